@@ -1,0 +1,140 @@
+"""Does `lorafleet train` learn as much as transformers + peft, from the same start on the same batches?
+
+Both adapters are scored on the held-out rows by stock PEFT in fp32.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+import engine
+from benchmarks.shapes import SMALL_MODEL
+from benchmarks.trainers import TARGETS
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MAX_LENGTH, LEARNING_RATE = 512, 2e-4
+
+
+def summed_loss(model, rows):
+    """Padded on the right, where causal attention needs no mask."""
+    ids = pad_sequence([torch.tensor(row.input_ids).long() for row in rows], batch_first=True)
+    labels = pad_sequence([torch.tensor(row.labels).long() for row in rows], batch_first=True, padding_value=-100)
+    return model(input_ids=ids.to(DEVICE), labels=labels.to(DEVICE), num_items_in_batch=1, use_cache=False).loss
+
+
+def fit(model, rows, size, steps, learning_rate, dtype, warmup=0):
+    """Return tokens per second, leaving out the first step."""
+    parameters = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, learning_rate, weight_decay=0.0, fused=True)
+    schedule = transformers.get_scheduler("linear", optimizer, warmup, steps)
+    tokens, seconds = [], []
+    for batch in islice(engine.batches(rows, size, shuffle=False, epochs=steps), steps):
+        start = time.perf_counter()
+        # Padding would change shapes at every step, and cuDNN's attention plans each shape anew.
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == "bf16"), attention_without_cudnn():
+            loss = summed_loss(model, batch) / sum(row.target_count for row in batch)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0).item()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        tokens.append(sum(map(len, batch)))
+        seconds.append(time.perf_counter() - start)
+    return sum(tokens[1:]) / sum(seconds[1:])
+
+
+def attention_without_cudnn():
+    backends = torch.nn.attention.SDPBackend
+    return torch.nn.attention.sdpa_kernel([backends.FLASH_ATTENTION, backends.EFFICIENT_ATTENTION, backends.MATH])
+
+
+def pretrain(source, text_file, steps, folder):
+    """A stand-in with the model's shape and tokenizer, for machines that cannot fetch its weights."""
+    tokenizer, config = (
+        transformers.AutoTokenizer.from_pretrained(source),
+        transformers.AutoConfig.from_pretrained(source),
+    )
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    fit(model, engine.read_examples(text_file, tokenizer, MAX_LENGTH), 16, steps, 5e-4, "bf16", warmup=steps // 10)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def load_peft(base, adapter, dtype="fp32"):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        base, dtype=torch.bfloat16 if dtype == "bf16" else torch.float32
+    )
+    return peft.PeftModel.from_pretrained(model.to(DEVICE), adapter, is_trainable=True)
+
+
+@torch.no_grad()
+def held_out_loss(base, adapter, rows):
+    model = load_peft(base, adapter).eval()
+    return sum(summed_loss(model, [row]).item() for row in rows) / sum(row.target_count for row in rows)
+
+
+def compare(arguments, folder):
+    torch.manual_seed(0)
+    base, size, steps = arguments.model, arguments.batch, arguments.steps
+    if arguments.pretrain_on:
+        base = pretrain(base, arguments.pretrain_on, arguments.pretrain_steps, folder / "base")
+    rows = engine.read_examples(arguments.data, transformers.AutoTokenizer.from_pretrained(base), MAX_LENGTH)
+    rows, held_out = rows[: -arguments.held_out], rows[-arguments.held_out :]
+    config = peft.LoraConfig(r=16, lora_alpha=16, target_modules=TARGETS, task_type="CAUSAL_LM")
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(
+        folder / "start"
+    )
+
+    settings = {
+        "model": base, "data": arguments.data, "init_adapter": folder / "start", "output_dir": folder / "lorafleet",
+        "val_size": arguments.held_out, "shuffle": False, "global_batch_size": size, "max_steps": steps, "nproc": 1,
+        "learning_rate": LEARNING_RATE, "max_length": MAX_LENGTH, "dtype": arguments.dtype,
+    }  # fmt: skip
+    flags = [f"--{key}={value}" for key, value in settings.items()]
+    subprocess.run([sys.executable, "-m", "engine", "train", *flags], check=True)
+    metrics = [json.loads(line) for line in (folder / "lorafleet/metrics.jsonl").read_text().splitlines()]
+    seconds = sum(line["tokens"] / line["tokens_per_second"] for line in metrics[1:])
+    speeds = {"lorafleet": sum(line["tokens"] for line in metrics[1:]) / seconds}
+
+    model = load_peft(base, folder / "start", arguments.dtype)
+    speeds["peft"] = fit(model, rows, size, steps, LEARNING_RATE, arguments.dtype)
+    model.save_pretrained(folder / "peft")
+
+    before, falls = held_out_loss(base, folder / "start", held_out), {}
+    for name, speed in speeds.items():
+        after = held_out_loss(base, folder / name, held_out)
+        falls[name] = before - after
+        print(f"{name:10} held-out loss {before:.4f} -> {after:.4f}, fall {falls[name]:.4f}, {speed:,.0f} tokens/s")
+    print(
+        f"lorafleet's own eval loss {metrics[-1]['eval_loss']:.4f}; ratio of falls {falls['lorafleet'] / falls['peft']:.4f}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="a file of training rows")
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--held-out", type=int, default=64)
+    parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16" if DEVICE == "cuda" else "fp32")
+    parser.add_argument("--pretrain-on", help="text rows; pretrain random weights on them in place of the model's")
+    parser.add_argument("--pretrain-steps", type=int, default=100)
+    with tempfile.TemporaryDirectory() as folder:
+        compare(parser.parse_args(), Path(folder))
+
+
+if __name__ == "__main__":
+    main()

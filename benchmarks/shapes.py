@@ -1,0 +1,67 @@
+"""Checkpoints with a real model's shape and random weights: speed and memory do not depend on the values."""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from engine.model.spec import EMBEDDING, FINAL_NORM, HEAD, NORMS, ModelSpec, layer_name
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
+_LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 131072, "rope_theta": 5e5, **_HEADS}
+SHAPES = {
+    "llama-3-8b": _LLAMA_3 | _WIDE,
+    "llama-3.2-1b": _LLAMA_3
+    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "mistral-7b": {"model_type": "mistral", "vocab_size": 32000, "sliding_window": 4096, **_WIDE, **_HEADS},
+}
+
+
+def write_model(shape, folder, tokenizer):
+    """One file a layer. A folder that is already complete is left alone."""
+    if (folder / "config.json").exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    config = transformers.AutoConfig.for_model(**SHAPES[shape], dtype="bfloat16")
+    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    spec, device = ModelSpec.from_config(config, shape), "cuda" if torch.cuda.is_available() else "cpu"
+    tables = dict.fromkeys([EMBEDDING] if spec.tied else [EMBEDDING, HEAD], (spec.vocab, spec.hidden))
+    files = [tables | {FINAL_NORM: (spec.hidden,)}]
+    for prefix in (f"{layer_name(layer)}." for layer in range(spec.layers)):
+        matrices = {name: size for name, size in spec.modules().items() if name.startswith(prefix)}
+        files.append(matrices | {prefix + norm: (spec.hidden,) for norm in NORMS})
+    torch.manual_seed(0)
+    index = {}
+    for number, sizes in enumerate(files, start=1):
+        name, tensors = f"model-{number:05}-of-{len(files):05}.safetensors", {}
+        for module, size in sizes.items():
+            values = torch.ones(size, dtype=torch.bfloat16, device=device)
+            tensors[f"{module}.weight"] = (values.normal_(0, 0.02) if len(size) == 2 else values).cpu()
+        save_file(tensors, folder / name, metadata={"format": "pt"})
+        index |= dict.fromkeys(tensors, name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+    tokenizer.save_pretrained(folder)
+    config.save_pretrained(folder)
+    return folder
+
+
+def add_model_arguments(parser):
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b")
+    parser.add_argument("--models", type=Path, default=Path("outputs/shapes"), help="where the checkpoint is kept")
+    parser.add_argument("--tokenizer", default=SMALL_MODEL, help="any tokenizer; the token ids are random")
+
+
+def model_from(arguments):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer)
+    return write_model(arguments.shape, arguments.models / arguments.shape, tokenizer)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_model_arguments(parser)
+    print(model_from(parser.parse_args()))

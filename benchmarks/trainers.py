@@ -1,0 +1,177 @@
+"""One trainer's whole steps, timed in a process of its own, because the peers patch what they import.
+
+The process imports its libraries, says so, and waits for a line of input before it touches the card.
+"""
+
+import importlib
+import json
+import statistics
+import subprocess
+import sys
+import time
+
+TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_IMPORTS = {
+    "lorafleet": ["engine.training.loop"],
+    "unsloth": ["unsloth"],
+    "liger": ["liger_kernel.transformers", "peft"],
+    "peft": ["peft"],
+}
+_MARK = "@benchmark "
+_WARM_UP_STEPS = 3
+
+
+def lorafleet_step(job):
+    import engine
+
+    model = engine.load(
+        job["model"], lora=engine.Lora(r=16, dropout=job["dropout"]), quantize=job["quantize"], dtype="bf16",
+        recompute=job["recompute"], max_length=job["length"], parallel=job.get("parallel", "auto"),
+    )  # fmt: skip
+    optimizer = engine.Optimizer(model, learning_rate=1e-4)
+
+    def step(ids):
+        loss = model.forward_backward([engine.Example(row) for row in ids])
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def peer_step(job):
+    import torch
+
+    model = (_unsloth_model if job["trainer"] == "unsloth" else _peft_model)(job).train()
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=1e-4, weight_decay=0.0, fused=True)
+    rows = job["rows"]
+
+    def accumulate(ids):
+        optimizer.zero_grad()
+        total = 0
+        for part in ids.cuda().split(rows):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(input_ids=part, labels=part, use_cache=False).loss * (len(part) / len(ids))
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        return total
+
+    def step(ids):
+        """A peer that cannot hold the whole batch accumulates over the largest part that it can."""
+        nonlocal rows
+        while True:
+            try:
+                return accumulate(ids)
+            except torch.OutOfMemoryError:
+                if rows == 1:
+                    raise
+                rows //= 2
+
+    return step
+
+
+def _unsloth_model(job):
+    import torch
+    from unsloth import FastLanguageModel
+
+    checkpointing = {"none": False, "all": True, "offload": "unsloth"}[job["recompute"]]
+    model, _ = FastLanguageModel.from_pretrained(
+        job["model"], max_seq_length=job["length"], dtype=torch.bfloat16, load_in_4bit=job["quantize"] == "nf4",
+        use_gradient_checkpointing=checkpointing,
+    )  # fmt: skip
+    return FastLanguageModel.get_peft_model(
+        model, r=16, lora_alpha=16, lora_dropout=job["dropout"], target_modules=TARGETS,
+        use_gradient_checkpointing=checkpointing,
+    )  # fmt: skip
+
+
+def _peft_model(job):
+    import peft
+    import torch
+    import transformers
+
+    if job["trainer"] == "liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama, apply_liger_kernel_to_mistral
+
+        apply_liger_kernel_to_llama()
+        apply_liger_kernel_to_mistral()
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )  # fmt: skip
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        job["model"], dtype=torch.bfloat16, device_map={"": 0},
+        quantization_config=nf4 if job["quantize"] == "nf4" else None,
+    )  # fmt: skip
+    if job["recompute"] != "none":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    config = peft.LoraConfig(r=16, lora_alpha=16, lora_dropout=job["dropout"], target_modules=TARGETS)
+    return peft.get_peft_model(model, config)
+
+
+def measure(job):
+    import torch
+
+    step = (lorafleet_step if job["trainer"] == "lorafleet" else peer_step)(job)
+    generator, times, losses = torch.Generator().manual_seed(0), [], []
+    for number in range(_WARM_UP_STEPS + job["steps"]):
+        ids = torch.randint(3, 32000, (job["rows"], job["length"]), generator=generator)
+        if number == _WARM_UP_STEPS:
+            torch.cuda.reset_peak_memory_stats()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        losses.append(step(ids))
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return {
+        "tokens_per_second": ids.numel() / statistics.median(times[_WARM_UP_STEPS:]),
+        "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
+        "first_loss": losses[0].item(),
+    }
+
+
+def add_step_arguments(parser):
+    parser.add_argument("--rows", type=int, default=4)
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--dropout", type=float, default=0.0)
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after three to warm up")
+
+
+def run_jobs(jobs, arguments, model):
+    """Yield each job with its result, or with an "error". All import at once; then one at a time has the card."""
+    common = {key: getattr(arguments, key) for key in ("rows", "length", "dropout", "steps")}
+    common["model"] = str(model.resolve())
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    workers = [subprocess.Popen([sys.executable, "-m", __name__, json.dumps(common | job)], **pipes) for job in jobs]
+    try:
+        greetings = [_next_message(worker) for worker in workers]
+        for job, worker, message in zip(jobs, workers, greetings, strict=True):
+            if "error" not in message:
+                print(file=worker.stdin, flush=True)
+                message = _next_message(worker)
+            worker.communicate()
+            yield job | message
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+def _next_message(worker):
+    output = []
+    for line in worker.stdout:
+        if _MARK in line:
+            return json.loads(line.partition(_MARK)[2])
+        output.append(line)
+    print("".join(output[-12:]), file=sys.stderr)
+    return {"error": output[-1].strip()[:80] if output else "no output"}
+
+
+if __name__ == "__main__":
+    this_job = json.loads(sys.argv[1])
+    for module in _IMPORTS[this_job["trainer"]]:
+        importlib.import_module(module)
+    print(_MARK + "{}", flush=True)
+    input()
+    print(_MARK + json.dumps(measure(this_job)), flush=True)

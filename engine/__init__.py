@@ -1,0 +1,33 @@
+"""lorafleet: LoRA fine-tuning on whatever GPUs you have. `__all__` is the public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from engine.data.example import Example, batches
+    from engine.data.rows import read_examples
+    from engine.errors import InputError
+    from engine.model.adapters import Lora
+    from engine.training.loop import train
+    from engine.training.model import load
+    from engine.training.optimizer import Optimizer
+
+__all__ = ["Example", "InputError", "Lora", "Optimizer", "batches", "load", "read_examples", "train"]
+
+# Imported on first use, so that `lorafleet --help` does not wait for torch.
+_HOMES = {
+    "Example": "data.example",
+    "InputError": "errors",
+    "Lora": "model.adapters",
+    "Optimizer": "training.optimizer",
+    "batches": "data.example",
+    "load": "training.model",
+    "read_examples": "data.rows",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'engine' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"engine.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""One file a command. Modules here import torch late, so that help and typing errors are instant."""

@@ -1,0 +1,1 @@
+"""Files -> examples -> packed micro-batches."""

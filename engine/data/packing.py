@@ -1,0 +1,80 @@
+"""One step's rows -> micro-batches for each replica. Every rank derives the same plan, with no communication."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from engine.data.example import Example
+from engine.errors import InputError
+
+# Rows that a loss function sees together, and that therefore share a micro-batch.
+Group = Example | tuple[Example, ...]
+
+# Stands in for work on a rank that has none but must take part in the others' collectives. It has no target.
+_FILLER = Example([0], place="filler")
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    groups: tuple[Group, ...]
+    rows: tuple[Example, ...]
+    row_numbers: tuple[int, ...]  # within the step's batch
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.rows))
+
+
+def rows_of(group: Group) -> tuple[Example, ...]:
+    rows = group if isinstance(group, tuple) else (group,)
+    if not rows or not all(isinstance(row, Example) for row in rows):
+        raise InputError(f"batch: got a {type(group).__name__}. Pass a list of engine.Example, or of tuples of them.")
+    return rows
+
+
+def plan_step(
+    batch: Sequence[Group], replicas: int, budget: int, attention_parity: float, equal_counts: bool = False
+) -> list[list[MicroBatch]]:
+    """Balance the work over replicas, then pack each share into as few micro-batches as the token budget allows.
+
+    `attention_parity` is the row length at which attention costs as much as the rest. A group that is over the
+    budget gets a micro-batch of its own. `equal_counts` gives every replica the same number, for sharded weights.
+    """
+    groups = [rows_of(group) for group in batch]
+    tokens = [sum(map(len, rows)) for rows in groups]
+    costs = [sum(len(row) * (1 + len(row) / attention_parity) for row in rows) for rows in groups]
+    first_row = [0, *accumulate(map(len, groups))]
+
+    def micro_batch(members: list[int]) -> MicroBatch:
+        if not members:
+            return MicroBatch((), (_FILLER,), (0,))
+        rows = tuple(row for index in members for row in groups[index])
+        numbers = tuple(number for index in members for number in range(first_row[index], first_row[index + 1]))
+        return MicroBatch(tuple(batch[index] for index in members), rows, numbers)
+
+    shares = _spread(range(len(batch)), costs, replicas)
+    packed = [_pack(share, tokens, budget, 0) for share in shares]
+    while equal_counts and len(counts := {len(bins) for bins in packed}) > 1:
+        packed = [_pack(share, tokens, budget, max(counts)) for share in shares]
+    return [[micro_batch(members) for members in bins] for bins in packed]
+
+
+def _spread(items: Sequence[int], sizes: Sequence[float], count: int) -> list[list[int]]:
+    """Largest first, each into the emptiest bin."""
+    bins: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0.0, index) for index in range(count)]
+    for item in sorted(items, key=lambda item: -sizes[item]):
+        load, index = loads[0]
+        bins[index].append(item)
+        heapq.heapreplace(loads, (load + sizes[item], index))
+    return [sorted(members) for members in bins]
+
+
+def _pack(items: Sequence[int], tokens: Sequence[int], budget: int, at_least: int) -> list[list[int]]:
+    count = max(at_least, -(-sum(min(tokens[item], budget) for item in items) // budget))
+    while True:
+        bins = _spread(items, tokens, count)
+        if all(len(members) == 1 or sum(tokens[item] for item in members) <= budget for members in bins):
+            return bins
+        count += 1

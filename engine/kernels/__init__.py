@@ -1,0 +1,51 @@
+"""One operation a file: a Triton class and its plain PyTorch twin, with the same methods.
+
+Tensors are `[tokens, features]`, with any row stride and adjacent columns. Results go into tensors that the
+caller gives, so that they can land inside a wider buffer. The token count is never a compile-time constant.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from triton.runtime import JITFunction
+
+from engine.errors import InputError
+from engine.hardware.profile import KERNEL_NAMES, CardProfile
+from engine.kernels.glu import TorchGlu, TritonGlu
+from engine.kernels.lora import TorchLora, TritonLora
+from engine.kernels.loss import TorchLoss, TritonLoss
+from engine.kernels.norm import TorchNorm, TritonNorm, _normalize
+from engine.kernels.quant import TorchQuant, TritonQuant
+from engine.kernels.rope import TorchRope, TritonRope
+
+
+@dataclass(frozen=True)
+class Kernels:
+    lora: TritonLora | TorchLora
+    rope: TritonRope | TorchRope
+    loss: TritonLoss | TorchLoss
+    norm: TritonNorm | TorchNorm
+    glu: TritonGlu | TorchGlu
+    quant: TritonQuant | TorchQuant
+    in_triton: frozenset[str]
+
+
+def select_kernels(setting: str, card: CardProfile, dtype: torch.dtype) -> Kernels:
+    names = {"auto": card.triton_kernels, "triton": KERNEL_NAMES, "torch": frozenset[str]()}[setting]
+    interpreted = not isinstance(_normalize, JITFunction)
+    if names and card.capability is None and not interpreted:
+        raise InputError(
+            "kernels: triton needs a GPU, and none is visible. "
+            "Use kernels: torch, or set TRITON_INTERPRET=1 to run them slowly on the CPU."
+        )
+    if names and interpreted and dtype == torch.bfloat16:
+        raise InputError("kernels: Triton's interpreter computes bf16 wrongly. Use dtype: fp32, or kernels: torch.")
+    return Kernels(
+        lora=TritonLora(card.shared_memory) if "lora" in names else TorchLora(),
+        rope=TritonRope() if "rope" in names else TorchRope(),
+        loss=TritonLoss() if "loss" in names else TorchLoss(),
+        norm=TritonNorm() if "norm" in names else TorchNorm(),
+        glu=TritonGlu() if "glu" in names else TorchGlu(),
+        quant=TritonQuant() if "quant" in names else TorchQuant(),
+        in_triton=names,
+    )

@@ -1,0 +1,93 @@
+"""Causal attention over packed rows, by the fastest of torch's operators that is right for them.
+
+q, k and v are `[tokens, heads, head_dim]`; k and v may have fewer heads. Results are differentiable.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from engine.hardware.profile import AttentionBackend
+
+# cuDNN builds a kernel for each new shape, so it gets only the few shapes that recur: full rows of a round length.
+_CUDNN_LENGTH_MULTIPLE = 256
+_CAUSAL_FROM_TOP_LEFT = 1
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    lengths: Sequence[int]
+    bounds: Tensor  # int32, on the device: where each row starts, and where the last one ends
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "PackedRows":
+        bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        return cls(lengths, bounds.to(device, non_blocking=True))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int | None, best: AttentionBackend) -> Tensor:
+    """A token sees itself and, within its row, the `window - 1` tokens before it."""
+    longest, head_dim = max(rows.lengths), q.shape[2]
+    if window is not None and window >= longest:
+        window = None
+    if best == "plain" or head_dim % 8:
+        return _row_by_row(q, k, v, rows, window)
+    # Flash attention's backward for heads above 192 needs more shared memory than consumer cards have.
+    if best == "efficient" or q.dtype == torch.float32 or head_dim > 192:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        return _Efficient.apply(q[None], k[None], v[None], rows.bounds, longest, window)[0]
+    uniform = min(rows.lengths) == longest and longest % _CUDNN_LENGTH_MULTIPLE == 0
+    if best == "cudnn" and uniform and window is None and head_dim <= 128:
+        return _cudnn(q, k, v, longest)
+    sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    bounds = rows.bounds
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, bounds, bounds, longest, longest, 0.0, True, False, **sides
+    )[0]
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, length: int) -> Tensor:
+    """Its packed form gives wrong gradients, hence the dense one. A build without cuDNN takes flash attention."""
+    q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+def _row_by_row(q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int | None) -> Tensor:
+    outputs = []
+    for row in zip(*(x.transpose(0, 1)[None].split(list(rows.lengths), dim=2) for x in (q, k, v)), strict=True):
+        length, mask = row[0].shape[2], None
+        if window is not None and window < length:
+            mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+        out = scaled_dot_product_attention(*row, attn_mask=mask, is_causal=mask is None, enable_gqa=True)
+        outputs.append(out[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+class _Efficient(torch.autograd.Function):
+    """The memory-efficient operator. Its own autograd formula forgets the window, so backward is called here."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None) -> Tensor:
+        out, logsumexp, seed, offset, _, _ = torch.ops.aten._efficient_attention_forward(
+            q, k, v, None, bounds, bounds, longest, longest, 0.0, _CAUSAL_FROM_TOP_LEFT, True, window_size=window
+        )
+        ctx.save_for_backward(q, k, v, out, bounds, logsumexp, seed, offset)
+        ctx.longest, ctx.window = longest, window
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, bounds, logsumexp, seed, offset = ctx.saved_tensors
+        dq, dk, dv, _ = torch.ops.aten._efficient_attention_backward(
+            grad.contiguous(), q, k, v, None, out, bounds, bounds, ctx.longest, ctx.longest, logsumexp,
+            0.0, seed, offset, _CAUSAL_FROM_TOP_LEFT, False, window_size=ctx.window,
+        )  # fmt: skip
+        return dq, dk, dv, None, None, None

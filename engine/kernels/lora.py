@@ -1,0 +1,260 @@
+"""LoRA's skinny products: everything but the two that fold into the base product.
+
+    forward   s  = scale * drop(x) @ A'        y  = x @ W' + s @ B'
+    backward  ds = scale * dy @ B              dB += dy' @ s          (one read of dy)
+              dA += ds' @ drop(x)              dx = dy @ W + drop(ds @ A)
+
+Adapters that share an input are stacked: A is `[adapters * rank, k]`, and s and ds have as many columns. Each has
+its own dropout mask. Sums over tokens are split over programs and added up in a second kernel, because atomics
+are neither repeatable nor available on Pascal.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.dropout import Dropout, keep_mask
+
+# Enough programs to keep every multiprocessor of a large card loading.
+_PROGRAMS = 256
+
+
+@triton.jit
+def _rank_columns(part, RANK: tl.constexpr, BLOCK_R: tl.constexpr):
+    """The adapter that a program serves, its columns of the stack, and which of those exist."""
+    parts = (RANK + BLOCK_R - 1) // BLOCK_R
+    within = part % parts * BLOCK_R + tl.arange(0, BLOCK_R)
+    return part // parts, part // parts * RANK + within, within < RANK
+
+
+@triton.jit(do_not_specialize=["tokens", "stream", "threshold"])
+def _project(
+    x_ptr, a_ptr, s_ptr, x_stride, a_stride, s_stride, tokens, scale, keys_ptr, stream, threshold,
+    K: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr, DROP: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
+):  # fmt: skip
+    adapter, ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
+    rows = (tl.program_id(0) // PARTS).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
+    is_row = rows < tokens
+    if DROP:
+        keys = tl.load(keys_ptr + rows, is_row, 0)
+    total = tl.zeros((BLOCK_T, BLOCK_R), tl.float32)
+    for start in range(0, K, BLOCK_C):
+        columns = start + tl.arange(0, BLOCK_C)
+        is_column = columns < K
+        x = tl.load(x_ptr + rows[:, None] * x_stride + columns[None, :], is_row[:, None] & is_column[None, :], 0.0)
+        a = tl.load(a_ptr + ranks[None, :] * a_stride + columns[:, None], is_rank[None, :] & is_column[:, None], 0.0)
+        if DROP:
+            x = tl.where(keep_mask(keys, columns, stream + adapter, threshold), x, tl.zeros_like(x))
+        total = tl.dot(x, a, total, input_precision="ieee")
+    tl.store(s_ptr + rows[:, None] * s_stride + ranks[None, :], total * scale, is_row[:, None] & is_rank[None, :])
+
+
+@triton.jit(do_not_specialize=["tokens", "span"])
+def _output_grads(
+    dy_ptr, s_ptr, b_ptr, ds_parts_ptr, db_parts_ptr, dy_stride, s_stride, tokens, span,
+    N: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
+):  # fmt: skip
+    _, ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
+    column_split, token_split = tl.program_id(0) // PARTS, tl.program_id(1)
+    columns = column_split * BLOCK_C + tl.arange(0, BLOCK_C)
+    b_at, in_b = columns[:, None] * RANK + ranks[None, :], (columns < N)[:, None] & is_rank[None, :]
+    b = tl.load(b_ptr + b_at, in_b, 0.0).to(dy_ptr.dtype.element_ty)
+    ds_ptr = ds_parts_ptr + column_split.to(tl.int64) * tokens * RANK
+    db = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
+    for start in range(0, span, BLOCK_T):
+        rows = token_split.to(tl.int64) * span + start + tl.arange(0, BLOCK_T)
+        in_dy, in_s = (rows < tokens)[:, None] & (columns < N)[None, :], (rows < tokens)[:, None] & is_rank[None, :]
+        dy = tl.load(dy_ptr + rows[:, None] * dy_stride + columns[None, :], in_dy, 0.0)
+        s = tl.load(s_ptr + rows[:, None] * s_stride + ranks[None, :], in_s, 0.0)
+        db = tl.dot(tl.trans(dy), s, db, input_precision="ieee")
+        tl.store(ds_ptr + rows[:, None] * RANK + ranks[None, :], tl.dot(dy, b, input_precision="ieee"), in_s)
+    tl.store(db_parts_ptr + token_split * (N * RANK) + b_at, db, in_b)
+
+
+@triton.jit(do_not_specialize=["tokens", "span", "stream", "threshold"])
+def _a_grad(
+    x_ptr, ds_ptr, da_parts_ptr, x_stride, ds_stride, split_stride, tokens, span, keys_ptr, stream, threshold,
+    K: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr, DROP: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
+):  # fmt: skip
+    adapter, ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
+    columns = tl.program_id(0) // PARTS * BLOCK_C + tl.arange(0, BLOCK_C)
+    total = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
+    for start in range(0, span, BLOCK_T):
+        rows = tl.program_id(1).to(tl.int64) * span + start + tl.arange(0, BLOCK_T)
+        is_row = rows < tokens
+        x = tl.load(x_ptr + rows[:, None] * x_stride + columns[None, :], is_row[:, None] & (columns < K)[None, :], 0.0)
+        ds = tl.load(ds_ptr + rows[:, None] * ds_stride + ranks[None, :], is_row[:, None] & is_rank[None, :], 0.0)
+        if DROP:
+            keys = tl.load(keys_ptr + rows, is_row, 0)
+            x = tl.where(keep_mask(keys, columns, stream + adapter, threshold), x, tl.zeros_like(x))
+        total = tl.dot(tl.trans(x), ds, total, input_precision="ieee")
+    write_at = da_parts_ptr + tl.program_id(1) * split_stride + ranks[None, :] * K + columns[:, None]
+    tl.store(write_at, total, (columns < K)[:, None] & is_rank[None, :])
+
+
+@triton.jit(do_not_specialize=["tokens", "stream", "threshold"])
+def _add_dropped(
+    dx_ptr, ds_ptr, a_ptr, dx_stride, ds_stride, a_stride, tokens, gain, keys_ptr, stream, threshold,
+    K: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
+):  # fmt: skip
+    blocks = (K + BLOCK_C - 1) // BLOCK_C
+    columns = tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)
+    rows = (tl.program_id(0) // blocks).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
+    is_row, is_column = rows < tokens, columns < K
+    keys = tl.load(keys_ptr + rows, is_row, 0)
+    total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+    for part in range(PARTS):
+        adapter, ranks, is_rank = _rank_columns(part, RANK, BLOCK_R)
+        ds = tl.load(ds_ptr + rows[:, None] * ds_stride + ranks[None, :], is_row[:, None] & is_rank[None, :], 0.0)
+        a = tl.load(a_ptr + ranks[:, None] * a_stride + columns[None, :], is_rank[:, None] & is_column[None, :], 0.0)
+        product = tl.dot(ds, a, input_precision="ieee")
+        total += tl.where(keep_mask(keys, columns, stream + adapter, threshold), product, 0.0)
+    dx_at, in_dx = dx_ptr + rows[:, None] * dx_stride + columns[None, :], is_row[:, None] & is_column[None, :]
+    tl.store(dx_at, tl.load(dx_at, in_dx, 0.0).to(tl.float32) + total * gain, in_dx)
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def _sum_splits(
+    parts_ptr, out_ptr, out_stride, rows, splits, scale, WIDTH: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr
+):
+    size = rows * WIDTH
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((8, BLOCK), tl.float32)
+    for start in range(0, splits, 8):
+        split = (start + tl.arange(0, 8)[:, None]).to(tl.int64)
+        total += tl.load(parts_ptr + split * size + index[None, :], (split < splits) & (index < size)[None, :], 0.0)
+    result = tl.sum(total, 0) * scale
+    out_at = out_ptr + (index // WIDTH).to(tl.int64) * out_stride + index % WIDTH
+    if ADD:
+        result += tl.load(out_at, index < size, 0.0)
+    tl.store(out_at, result, index < size)
+
+
+class TorchLora:
+    def project(self, x: Tensor, a: Tensor, s: Tensor, rank: int, scale: float, dropout: Dropout | None) -> None:
+        """s = scale * drop(x) @ a'"""
+        if dropout is None:
+            torch.mul(x @ a.T, scale, out=s)
+            return
+        for adapter, (its_a, its_s) in enumerate(zip(a.split(rank), s.split(rank, dim=1), strict=True)):
+            torch.mul((x * dropout.mask(adapter, x.shape[1])) @ its_a.T, scale * dropout.gain, out=its_s)
+
+    def output_grads(self, dy: Tensor, s: Tensor, b: Tensor, ds: Tensor, db: Tensor, scale: float) -> None:
+        """For one adapter, with its fp32 b: ds = scale * dy @ b, and db += dy' @ s."""
+        torch.mul(dy @ b.to(dy.dtype), scale, out=ds)
+        db += dy.T @ s
+
+    def a_grad(self, x: Tensor, ds: Tensor, da: Tensor, rank: int, dropout: Dropout | None) -> None:
+        """da += ds' @ drop(x)"""
+        if dropout is None:
+            da += ds.T @ x
+            return
+        for adapter, (its_da, its_ds) in enumerate(zip(da.split(rank), ds.split(rank, dim=1), strict=True)):
+            its_da.add_(its_ds.T @ (x * dropout.mask(adapter, x.shape[1])), alpha=dropout.gain)
+
+    def add_dropped(self, dx: Tensor, ds: Tensor, a: Tensor, rank: int, dropout: Dropout) -> None:
+        """dx += drop(ds @ a)"""
+        for adapter, (its_a, its_ds) in enumerate(zip(a.split(rank), ds.split(rank, dim=1), strict=True)):
+            dx.add_((its_ds @ its_a).mul_(dropout.mask(adapter, dx.shape[1])), alpha=dropout.gain)
+
+
+class Tile(NamedTuple):
+    tokens: int
+    columns: int
+    warps: int
+    stages: int
+
+
+class Tiles(NamedTuple):
+    project: Tile
+    output_grads: Tile
+    a_grad: Tile
+    add_dropped: Tile
+
+
+# Fixed, not autotuned, so that no run waits for tuning. The large ones were picked on an H100.
+_LARGE = Tiles(Tile(64, 128, 4, 5), Tile(64, 256, 4, 3), Tile(64, 128, 4, 4), Tile(64, 128, 4, 1))
+_MEDIUM = Tiles(Tile(64, 64, 4, 4), Tile(32, 128, 4, 3), Tile(64, 64, 4, 4), Tile(64, 64, 4, 1))
+_SMALL = Tiles(Tile(32, 64, 4, 2), Tile(32, 64, 4, 2), Tile(32, 64, 4, 2), Tile(32, 64, 4, 1))
+
+
+class TritonLora:
+    def __init__(self, shared_memory: int) -> None:
+        self.half_tiles = _LARGE if shared_memory >= 200 << 10 else _MEDIUM if shared_memory >= 96 << 10 else _SMALL
+
+    def project(self, x: Tensor, a: Tensor, s: Tensor, rank: int, scale: float, dropout: Dropout | None) -> None:
+        (tokens, k), tile = x.shape, self._tiles(x).project
+        shape = _launch_shape(tile, len(a), rank if dropout else len(a))
+        _project[(shape["PARTS"] * triton.cdiv(tokens, tile.tokens),)](
+            x, a, s, x.stride(0), a.stride(0), s.stride(0), tokens, scale * (dropout.gain if dropout else 1.0),
+            *_mask_arguments(dropout), K=k, DROP=dropout is not None, **shape,
+        )  # fmt: skip
+
+    def output_grads(self, dy: Tensor, s: Tensor, b: Tensor, ds: Tensor, db: Tensor, scale: float) -> None:
+        (tokens, n), rank, tile = dy.shape, b.shape[1], self._tiles(dy).output_grads
+        shape, column_splits = _launch_shape(tile, rank, rank), triton.cdiv(n, tile.columns)
+        span, token_splits = _split_tokens(tokens, tile, column_splits * shape["PARTS"])
+        ds_parts, db_parts = db.new_empty(column_splits, tokens, rank), db.new_empty(token_splits, n, rank)
+        _output_grads[(column_splits * shape["PARTS"], token_splits)](
+            dy, s, b, ds_parts, db_parts, dy.stride(0), s.stride(0), tokens, span, N=n, **shape
+        )
+        _finish(ds_parts, ds, scale, add=False)
+        _finish(db_parts, db, 1.0, add=True)
+
+    def a_grad(self, x: Tensor, ds: Tensor, da: Tensor, rank: int, dropout: Dropout | None) -> None:
+        (tokens, k), tile = x.shape, self._tiles(x).a_grad
+        shape = _launch_shape(tile, len(da), rank if dropout else len(da))
+        programs = shape["PARTS"] * triton.cdiv(k, tile.columns)
+        span, token_splits = _split_tokens(tokens, tile, programs)
+        parts = da.new_empty(token_splits, *da.shape)
+        _a_grad[(programs, token_splits)](
+            x, ds, parts, x.stride(0), ds.stride(0), da.numel(), tokens, span,
+            *_mask_arguments(dropout), K=k, DROP=dropout is not None, **shape,
+        )  # fmt: skip
+        _finish(parts, da, dropout.gain if dropout else 1.0, add=True)
+
+    def add_dropped(self, dx: Tensor, ds: Tensor, a: Tensor, rank: int, dropout: Dropout) -> None:
+        (tokens, k), tile = dx.shape, self._tiles(dx).add_dropped
+        _add_dropped[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(k, tile.columns),)](
+            dx, ds, a, dx.stride(0), ds.stride(0), a.stride(0), tokens, dropout.gain,
+            *_mask_arguments(dropout), K=k, **_launch_shape(tile, len(a), rank),
+        )  # fmt: skip
+
+    def _tiles(self, activations: Tensor) -> Tiles:
+        return _SMALL if activations.dtype == torch.float32 else self.half_tiles
+
+
+def _launch_shape(tile: Tile, stack: int, rank: int) -> dict[str, int]:
+    """Without dropout, callers pass the whole stack as one rank, so that the input is read once."""
+    block = min(max(triton.next_power_of_2(rank), 16), 64)
+    return {
+        "RANK": rank,
+        "PARTS": stack // rank * triton.cdiv(rank, block),
+        "BLOCK_T": tile.tokens,
+        "BLOCK_C": tile.columns,
+        "BLOCK_R": block,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+def _mask_arguments(dropout: Dropout | None) -> tuple[Tensor | None, int, int]:
+    return (dropout.token_keys, dropout.first_stream, dropout.threshold) if dropout else (None, 0, 0)
+
+
+def _split_tokens(tokens: int, tile: Tile, programs: int) -> tuple[int, int]:
+    """Tokens per split, in whole tiles, and the number of splits."""
+    span = triton.cdiv(triton.cdiv(tokens, tile.tokens), max(_PROGRAMS // programs, 1)) * tile.tokens
+    return span, triton.cdiv(tokens, span)
+
+
+def _finish(parts: Tensor, out: Tensor, scale: float, add: bool) -> None:
+    splits, rows, width = parts.shape
+    _sum_splits[(triton.cdiv(rows * width, 256),)](parts, out, out.stride(0), rows, splits, scale, width, add, 256)

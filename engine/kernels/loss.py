@@ -1,0 +1,65 @@
+"""Cross-entropy on a chunk of logits, which become their own gradient in place."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# The twin needs the logits in fp32; this many at a time keeps that copy at 64 MiB.
+_TWIN_ELEMENTS = 1 << 24
+
+
+@triton.jit
+def _log_softmax_at_target(
+    logits_ptr, targets_ptr, weights_ptr, logprobs_ptr, stride,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, GRADIENT: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    row = logits_ptr + token * stride
+    target = tl.load(targets_ptr + token)
+    target_logit = tl.load(row + target).to(tl.float32)
+    peak = target_logit
+    total = 0.0
+    for start in range(0, VOCAB, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        logits = tl.load(row + columns, columns < VOCAB, float("-inf")).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(logits))
+        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(logits - new_peak))
+        peak = new_peak
+    log_total = peak + tl.log(total)
+    tl.store(logprobs_ptr + token, target_logit - log_total)
+    if GRADIENT:
+        weight = tl.load(weights_ptr + token)
+        for start in range(0, VOCAB, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            logits = tl.load(row + columns, columns < VOCAB, 0.0).to(tl.float32)
+            gradient = (tl.where(columns == target, 1.0, 0.0) - tl.exp(logits - log_total)) * weight
+            tl.store(row + columns, gradient, columns < VOCAB)
+
+
+class TorchLoss:
+    def logprobs(self, logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Each target's log-probability. With `weights`, `logits` becomes the gradient of sum(weights * that)."""
+        result = logits.new_empty(len(logits), dtype=torch.float32)
+        step = max(_TWIN_ELEMENTS // logits.shape[1], 1)
+        for start in range(0, len(logits), step):
+            rows = slice(start, start + step)
+            everything, index = logits[rows].log_softmax(1, dtype=torch.float32), targets[rows, None]
+            picked = everything.gather(1, index)
+            result[rows] = picked[:, 0]
+            if weights is not None:
+                gradient = everything.exp_().neg_().scatter_(1, index, 1 - picked.exp())
+                logits[rows] = gradient.mul_(weights[rows, None])
+        return result
+
+
+class TritonLoss:
+    def logprobs(self, logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        tokens, vocab = logits.shape
+        result = logits.new_empty(tokens, dtype=torch.float32)
+        block = min(triton.next_power_of_2(vocab), 16384)
+        _log_softmax_at_target[(tokens,)](
+            logits, targets, result if weights is None else weights, result, logits.stride(0),
+            vocab, block, weights is not None, num_warps=max(block // 1024, 1),
+        )  # fmt: skip
+        return result

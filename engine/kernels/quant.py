@@ -1,0 +1,68 @@
+"""Decoding of bitsandbytes' NF4 into a buffer of ours."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+NF4_BLOCK = 64
+SCALE_BLOCK = 256
+# The kernel reads 32-bit words of eight weights, and a word must not span two rows.
+ROW_MULTIPLE = 8
+_WORDS = 512
+
+
+class Nf4(NamedTuple):
+    """One row-major matrix, two weights a byte with the first in the high nibble, and one scale a block.
+
+    With double quantization, a block's scale is `scale_code[scales[block]] * scale_scales[block // 256] + offset`.
+    """
+
+    packed: Tensor
+    code: Tensor
+    scales: Tensor
+    scale_code: Tensor | None = None
+    scale_scales: Tensor | None = None
+    offset: Tensor | None = None
+
+
+@triton.jit
+def _decode_nf4(
+    words_ptr, code_ptr, scales_ptr, scale_code_ptr, scale_scales_ptr, offset_ptr, out_ptr, out_stride,
+    WORDS: tl.constexpr, ROW_WORDS: tl.constexpr, BLOCK: tl.constexpr, NESTED: tl.constexpr,
+):  # fmt: skip
+    word = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = word < WORDS
+    block = word // 8
+    if NESTED:
+        scale = tl.load(scale_code_ptr + tl.load(scales_ptr + block, inside, 0).to(tl.int32))
+        scale = scale * tl.load(scale_scales_ptr + block // 256, inside, 0.0) + tl.load(offset_ptr)
+    else:
+        scale = tl.load(scales_ptr + block, inside, 0.0)
+    place = tl.arange(0, 8)[None, :]
+    nibbles = (tl.load(words_ptr + word, inside, 0)[:, None] >> ((place ^ 1) * 4)) & 15
+    start = (word // ROW_WORDS).to(tl.int64) * out_stride + word % ROW_WORDS * 8
+    tl.store(out_ptr + start[:, None] + place, tl.load(code_ptr + nibbles) * scale[:, None], inside[:, None])
+
+
+class TorchQuant:
+    def decode(self, weight: Nf4, out: Tensor) -> None:
+        scales = weight.scales
+        if weight.scale_code is not None and weight.scale_scales is not None and weight.offset is not None:
+            outer = weight.scale_scales.repeat_interleave(SCALE_BLOCK)[: len(scales)]
+            scales = weight.scale_code[scales.int()] * outer + weight.offset
+        pairs = torch.cartesian_prod(weight.code, weight.code)
+        values = pairs.index_select(0, weight.packed.int()).flatten()
+        values = torch.nn.functional.pad(values, (0, -len(values) % NF4_BLOCK)).view(-1, NF4_BLOCK)
+        out.copy_(values.mul_(scales[:, None]).flatten()[: out.numel()].view(out.shape))
+
+
+class TritonQuant:
+    def decode(self, weight: Nf4, out: Tensor) -> None:
+        words = weight.packed.view(torch.int32)
+        _decode_nf4[(triton.cdiv(len(words), _WORDS),)](
+            words, *weight[1:], out, out.stride(0),
+            len(words), out.shape[1] // ROW_MULTIPLE, _WORDS, weight.offset is not None,
+        )  # fmt: skip

@@ -1,0 +1,113 @@
+"""What trains: named fp32 tensors in one flat buffer, so that a step needs one reduction and one update."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+
+from engine.config.schema import PROJECTIONS
+from engine.model.frozen import round_up
+from engine.model.spec import EMBEDDING, ModelSpec
+
+PEFT_PREFIX = "base_model.model."
+# Flat buffers come in whole blocks of this many values on each rank: 8-bit optimizers and the norm work on such blocks.
+FLAT_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The adapters to train. The fields mean what they do in PEFT's LoraConfig."""
+
+    r: int = 16
+    alpha: float = 16
+    dropout: float = 0.0
+    target_modules: Sequence[str] | str = PROJECTIONS
+    use_rslora: bool = False
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (math.sqrt(self.r) if self.use_rslora else self.r)
+
+
+def a_name(module: str) -> str:
+    return PEFT_PREFIX + module + (".lora_embedding_A" if module == EMBEDDING else ".lora_A.weight")
+
+
+def b_name(module: str) -> str:
+    return PEFT_PREFIX + module + (".lora_embedding_B" if module == EMBEDDING else ".lora_B.weight")
+
+
+def adapter_shapes(spec: ModelSpec, modules: Iterable[str], rank: int) -> dict[str, tuple[int, ...]]:
+    """Within a layer all As come first, so that those of one product are adjacent and read as one matrix."""
+    sizes = spec.modules()
+    shapes: dict[str, tuple[int, ...]] = {}
+    for _, group in groupby(modules, key=lambda module: module.split(".")[:3]):
+        layer = list(group)
+        shapes |= {a_name(module): (rank, sizes[module][1]) for module in layer}
+        shapes |= {b_name(module): (sizes[module][0], rank) for module in layer}
+    return shapes
+
+
+class Named:
+    """The names and shapes of the tensors in a flat buffer that `parts` ranks can split evenly."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], parts: int) -> None:
+        self.shapes, self.starts, end = shapes, {}, 0
+        for name, shape in shapes.items():
+            self.starts[name], end = end, end + math.prod(shape)
+        self.size = round_up(max(end, 1), FLAT_BLOCK * parts)
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        return {
+            name: flat[self.starts[name] : self.starts[name] + math.prod(shape)].view(shape)
+            for name, shape in self.shapes.items()
+        }
+
+
+class Adapters:
+    """This rank's As and Bs. They are whole, fp32 and backed by real storage at all times, in every mode."""
+
+    def __init__(self, lora: Lora, names: Named, device: torch.device) -> None:
+        self.lora, self.names = lora, names
+        self.flat = nn.Parameter(torch.zeros(names.size, dtype=torch.float32, device=device))
+        self.gradient = torch.zeros_like(self.flat)
+        self.gradients = names.views(self.gradient)
+        self.parameters = {name: nn.Parameter(view) for name, view in names.views(self.flat.data).items()}
+        self.attach_gradients()
+
+    def __contains__(self, module: str) -> bool:
+        return a_name(module) in self.parameters
+
+    def initialize(self, seed: int, stored: Callable[[str], Tensor] | None) -> None:
+        """PEFT's distributions. Each tensor has its own generator, so its values do not depend on the layout."""
+        for name, parameter in self.parameters.items():
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            values = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")
+            if stored:
+                parameter.data.copy_(stored(name))
+            elif name.endswith("lora_A.weight"):
+                bound = parameter.shape[1] ** -0.5
+                parameter.data.copy_(values.uniform_(-bound, bound, generator=generator))
+            elif name.endswith("lora_embedding_B"):
+                parameter.data.copy_(values.normal_(generator=generator))
+
+    def stack(self, flat: Tensor, modules: Sequence[str]) -> Tensor:
+        """The adjacent As of `modules` in `flat`, or their gradients, as one matrix."""
+        start, (rank, inputs) = self.names.starts[a_name(modules[0])], self.names.shapes[a_name(modules[0])]
+        return flat.data[start : start + len(modules) * rank * inputs].view(-1, inputs)
+
+    def attach_gradients(self) -> None:
+        """Passes add into the flat gradient. A torch optimizer's zero_grad() detaches it, meaning zero."""
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not self.gradients[name]:
+                given = parameter.grad
+                parameter.grad = self.gradients[name].zero_() if given is None else self.gradients[name].copy_(given)
+
+    def follow_flat(self) -> None:
+        """Call after an engine has moved the flat parameter into a buffer of its own."""
+        for name, view in self.names.views(self.flat.data).items():
+            self.parameters[name].data = view

@@ -1,0 +1,118 @@
+"""The base model's weight files, read one tensor at a time."""
+
+import json
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from engine.errors import InputError, first_line
+from engine.kernels.quant import NF4_BLOCK, SCALE_BLOCK, Nf4
+from engine.text import read_json_object
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_NF4_STATE = ".quant_state.bitsandbytes__nf4"
+
+
+def weight_files(folder: Path, single: str) -> list[str]:
+    """The files that hold one format: those that its index lists, or the single one."""
+    index = folder / f"{single}.index.json"
+    if not index.exists():
+        return [single]
+    files = read_json_object(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise InputError(f"{index} has no weight_map. Copy or download the file again.")
+    return sorted({str(file) for file in files.values()})
+
+
+class TensorFile:
+    """A safetensors or torch file. It is mapped anew for each read, so that pages already read are let go."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._named_errors():
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt") as file:
+                    self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            else:
+                self.shapes = {name: tuple(tensor.shape) for name, tensor in self._load_pickled().items()}
+
+    def read(self, name: str) -> Tensor:
+        with self._named_errors():
+            if self.path.suffix != ".safetensors":
+                return self._load_pickled()[name]
+            with safe_open(self.path, "pt") as file:
+                return file.get_tensor(name)
+
+    def _load_pickled(self) -> dict[str, Tensor]:
+        loaded = torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path))
+        return {name: value for name, value in loaded.items() if isinstance(value, Tensor)}
+
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except pickle.UnpicklingError:
+            raise InputError(
+                f"{self.path} is damaged, or holds more than tensors and could run code. Use safetensors weights."
+            ) from None
+        except (SafetensorError, OSError, RuntimeError, EOFError, AttributeError) as error:
+            raise InputError(f"{self.path} cannot be read ({first_line(error)}). Copy or download it again.") from None
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        formats = [[folder / file for file in weight_files(folder, single)] for single in WEIGHT_FILES]
+        paths = next((paths for paths in formats if any(path.exists() for path in paths)), None)
+        if paths is None:
+            raise InputError(f"{folder} has no {' or '.join(WEIGHT_FILES)}. Copy or download the model's weights.")
+        self._files = {name: file for file in map(TensorFile, paths) for name in file.shapes}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str) -> Tensor:
+        return self._files[name].read(name)
+
+    def is_nf4(self, name: str) -> bool:
+        return name + _NF4_STATE in self
+
+    def is_double_quantized(self, name: str) -> bool:
+        return name + ".nested_absmax" in self
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        for name, shape in shapes.items():
+            if name not in self:
+                raise InputError(f"{self.folder}: the weights lack {name}. Copy or download the whole model again.")
+            found = self._nf4_shape(name) if self.is_nf4(name) else self._files[name].shapes[name]
+            if found != shape:
+                raise InputError(
+                    f"{self._files[name].path}: {name} is {list(found)}, but config.json implies {list(shape)}. "
+                    "Use the config that belongs to these weights."
+                )
+
+    def read_nf4(self, name: str) -> Nf4:
+        packed = self.read(name).flatten().view(torch.uint8)
+        weight = Nf4(packed, self.read(name + ".quant_map"), self.read(name + ".absmax"))
+        if not self.is_double_quantized(name):
+            return weight
+        return weight._replace(
+            scale_code=self.read(name + ".nested_quant_map"),
+            scale_scales=self.read(name + ".nested_absmax"),
+            offset=torch.tensor([self._nf4_state(name)["nested_offset"]]),
+        )
+
+    def _nf4_state(self, name: str) -> dict:
+        return json.loads(self.read(name + _NF4_STATE).numpy().tobytes())
+
+    def _nf4_shape(self, name: str) -> tuple[int, ...]:
+        state = self._nf4_state(name)
+        if (state["blocksize"], state.get("nested_blocksize", SCALE_BLOCK)) != (NF4_BLOCK, SCALE_BLOCK):
+            raise InputError(f"{self.folder}: {name} is not in blocks of {NF4_BLOCK}. Use the unquantized model.")
+        return tuple(state["shape"])

@@ -1,0 +1,149 @@
+"""PEFT's adapter folders: adapter_config.json and adapter_model.safetensors."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from engine.config.schema import TABLES, ModelSettings, check
+from engine.errors import InputError, first_line
+from engine.model.adapters import PEFT_PREFIX, Lora
+from engine.model.checkpoint import TensorFile
+from engine.model.spec import EMBEDDING, HEAD, ModelSpec
+from engine.model.table import Vocabulary
+from engine.text import read_json_object
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+
+# Any other key that is set changes the maths in a way that we do not implement.
+_UNDERSTOOD = {
+    "auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "exclude_modules", "inference_mode",
+    "layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core", "modules_to_save",
+    "peft_version", "qalora_group_size", "r", "revision", "runtime_config", "target_modules", "task_type",
+    "trainable_token_indices", "use_rslora",
+}  # fmt: skip
+_HARMLESS = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian", "orthogonal"]}
+
+
+class StoredAdapter:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        files = [path for path in (folder / WEIGHTS_FILE, folder / "adapter_model.bin") if path.exists()]
+        if not files or not (folder / CONFIG_FILE).exists():
+            raise InputError(
+                f"init_adapter: {folder} is not a folder with {CONFIG_FILE} and {WEIGHTS_FILE}. Check the path."
+            )
+        self.config, self.file = read_json_object(folder / CONFIG_FILE), TensorFile(files[0])
+        for key, value in self.config.items():
+            if value and key not in _UNDERSTOOD and value not in _HARMLESS.get(key, ()):
+                raise self._unsupported(key)
+        if any(module.split(".")[-1] not in TABLES for module in self.config.get("modules_to_save") or ()):
+            raise self._unsupported("modules_to_save")
+
+    def lora(self, dropout: float) -> Lora:
+        keys = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
+        # PEFT's own defaults, for keys that the file lacks.
+        config = {"r": 8, "lora_alpha": 8, "use_rslora": False} | self.config
+        places = {ours: f"{self.folder / CONFIG_FILE}, {theirs}" for ours, theirs in keys.items()}
+        found = check(ModelSettings, {"model": "-"} | {ours: config[theirs] for ours, theirs in keys.items()}, places)
+        return Lora(found.lora_r, found.lora_alpha, dropout, use_rslora=found.use_rslora)
+
+    def modules(self, spec: ModelSpec) -> list[str]:
+        from peft import LoraConfig  # slow to import, and only this needs it
+        from peft.tuners.tuners_utils import check_target_module_exists
+
+        keys = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save")
+        if self.config.get("target_modules") == "all-linear":
+            return [module for module in spec.modules() if module not in (EMBEDDING, HEAD)]
+        try:
+            config = LoraConfig(**{key: self.config.get(key) for key in keys})
+            return [module for module in spec.modules() if check_target_module_exists(config, module)]
+        except (ValueError, TypeError, re.error) as error:
+            raise InputError(f"{self.folder / CONFIG_FILE}: {first_line(error)}. Mend target_modules.") from None
+
+    def trained_rows(self) -> range:
+        """The embedding rows that this adapter holds."""
+        if self.config.get("modules_to_save"):
+            sizes = [self.file.shapes.get(f"{PEFT_PREFIX}{module}.weight", (0,))[0] for module in (EMBEDDING, HEAD)]
+            return range(max(sizes))
+        indices = self.config.get("trainable_token_indices") or []
+        lists = list(indices.values()) if isinstance(indices, dict) else [indices]
+        if not lists[0]:
+            return range(0)
+        rows = range(lists[0][0], lists[0][-1] + 1)
+        if any(ids != list(rows) for ids in lists):
+            raise self._unsupported("trainable_token_indices")
+        return rows
+
+    def read_rows(self, module: str) -> Tensor | None:
+        return next((self.file.read(name) for name in _row_names(module) if name in self.file.shapes), None)
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]], spec: ModelSpec) -> None:
+        """The file must hold exactly these adapters: one that is skipped would silently train from scratch."""
+        optional: dict[str, tuple[int, ...]] = {}
+        for module in (EMBEDDING, HEAD):
+            # PEFT saves a copy of the frozen table beside its adapter.
+            optional[f"{PEFT_PREFIX}{module}.base_layer.weight"] = (spec.vocab, spec.hidden)
+            if rows := self.trained_rows():
+                optional |= dict.fromkeys(_row_names(module), (len(rows), spec.hidden))
+        found, expected = self.file.shapes, {**optional, **shapes}
+        problems = [f"it has the unknown key {name}" for name in found if name not in expected][:1]
+        problems += [f"it lacks {name}" for name in shapes if name not in found][:1]
+        problems += [
+            f"{name} is {list(shape)}, not {list(expected[name])}"
+            for name, shape in found.items()
+            if shape != expected.get(name, shape)
+        ][:1]
+        if problems:
+            raise InputError(
+                f"init_adapter: {self.file.path} does not fit this model and its {CONFIG_FILE}: "
+                f"{'; '.join(problems)}. Use the base model that it was trained on, or mend the key."
+            )
+
+    def _unsupported(self, key: str) -> InputError:
+        return InputError(
+            f"init_adapter: {self.folder / CONFIG_FILE} has {key} = {str(self.config[key])[:80]}, which is not "
+            "supported. Merge that adapter into its base model, and train on the result."
+        )
+
+
+def _row_names(module: str) -> list[str]:
+    return [f"{PEFT_PREFIX}{module}.weight", f"{PEFT_PREFIX}{module}.token_adapter.trainable_tokens_delta"]
+
+
+def write_adapter(
+    folder: Path, tensors: dict[str, Tensor], base: str, lora: Lora, modules: Sequence[str], spec: ModelSpec,
+    vocabulary: Vocabulary,
+) -> None:  # fmt: skip
+    """The config has only the keys in use, so that older versions of PEFT read it too."""
+    short_names = sorted({module.split(".")[-1] for module in modules})
+    in_every_layer = [module for module in spec.modules() if module.split(".")[-1] in short_names] == list(modules)
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "inference_mode": True,
+        "r": lora.r,
+        "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        "lora_dropout": lora.dropout,
+        "use_rslora": lora.use_rslora,
+        "bias": "none",
+        "target_modules": short_names if in_every_layer else list(modules),
+    }
+    if vocabulary.all_trained:
+        config["modules_to_save"] = list(TABLES)
+        if spec.tied:
+            config["ensure_weight_tying"] = True
+            tensors = tensors | {vocabulary.rows_name(HEAD): tensors[vocabulary.rows_name(EMBEDDING)].clone()}
+    elif vocabulary.trained:
+        ids = list(vocabulary.trained)
+        config["trainable_token_indices"] = ids if spec.tied else dict.fromkeys(TABLES, ids)
+    partial = folder / f"{WEIGHTS_FILE}.partial"
+    save_file(tensors, partial, metadata={"format": "pt"})
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    os.replace(partial, folder / WEIGHTS_FILE)

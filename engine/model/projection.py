@@ -1,0 +1,138 @@
+"""Frozen matrices that share an input, with their adapters: one product forward and one backward.
+
+The folded path needs a margin around W and spare columns beside the activations. With B in W's spare columns and
+A in its spare rows, LoRA rides inside the base products, exactly:
+
+    y  = [x, s]   @ [W, B]'
+    dx = [dy, ds] @ [W; A]
+
+The plain path takes any weight and any activation: it writes LoRA's term first and lets the base product add to it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.kernels import Kernels
+from engine.kernels.dropout import Dropout
+from engine.model.adapters import Adapters, b_name
+from engine.model.frozen import Weight, round_up
+from engine.model.spec import Joined
+
+# Rows stay aligned to 128 bytes, and inner dimensions to what tensor cores take.
+_MARGIN_MULTIPLE, _WIDTH_MULTIPLE = 64, 16
+# Beyond this, the margins would cost more memory than folding is worth.
+_MAX_MARGIN = 192
+
+
+class Operands(NamedTuple):
+    """One pass's weights in the compute type. `a` is the stacked As, `b` the Bs as a block diagonal."""
+
+    matrix: Tensor
+    bias: Tensor | None
+    a: Tensor
+    b: Tensor
+
+
+class Projection:
+    def __init__(self, prefix: str, joined: Joined, adapters: Adapters, kernels: Kernels, stream: int) -> None:
+        self.adapters, self.kernels, self.lora, self.stream = adapters, kernels, adapters.lora, stream
+        self.inputs, self.outputs = joined.inputs, joined.rows
+        ranges = {prefix + name: rows for name, rows in joined.row_ranges().items()}
+        self.adapted = {module: rows for module, rows in ranges.items() if module in adapters}
+        self.stack = len(self.adapted) * self.lora.r
+        self.width = round_up(self.stack, _WIDTH_MULTIPLE)
+        self.margin = round_up(self.stack, _MARGIN_MULTIPLE) if self.stack <= _MAX_MARGIN else 0
+
+    def input_buffer(self, like: Tensor) -> Tensor:
+        return like.new_empty(len(like), self.inputs + self.margin)
+
+    def output_buffer(self, like: Tensor) -> Tensor:
+        return like.new_empty(len(like), self.outputs + self.margin)
+
+    def stage(self, weight: Weight, for_forward: bool = True) -> Operands:
+        """Copy the adapters beside the weight. Doing so at every fetch means that they can never be stale."""
+        (matrix, bias), n, k = weight, self.outputs, self.inputs
+        if len(matrix) > n:
+            a, b = matrix[n : n + self.width, :k], matrix[:n, k : k + self.width]
+        else:
+            a, b = matrix.new_empty(self.width, k), matrix.new_empty(n, self.width)
+        if self.adapted:
+            a[: self.stack] = self.adapters.stack(self.adapters.flat, list(self.adapted))
+            if self.width > self.stack:
+                a[self.stack :] = 0
+        if self.adapted and for_forward:
+            b.zero_()
+            for index, (module, rows) in enumerate(self.adapted.items()):
+                b[rows, self._ranks(index)] = self.adapters.parameters[b_name(module)].data
+        return Operands(matrix, bias, a, b)
+
+    def forward(
+        self, x: Tensor, w: Operands, keys: Tensor | None, out: Tensor | None = None, residual: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return y + residual, and s for backward. `x` may have spare columns; `keys` turns dropout on."""
+        n, k = self.outputs, self.inputs
+        folded = x.shape[1] > k and len(w.matrix) > n
+        s = self._thin_buffer(x, k if folded else None)
+        if self.adapted:
+            self.kernels.lora.project(
+                x[:, :k], w.a[: self.stack], s[:, : self.stack], self.lora.r, self.lora.scale, self._dropout(keys)
+            )
+        reach = k + self.width if folded else k
+        terms = [(s, w.b.T)] if self.adapted and not folded else []
+        start = w.bias if residual is None else residual if w.bias is None else residual + w.bias
+        return _sum_products([*terms, (x[:, :reach], w.matrix[:n, :reach].T)], start, out), s
+
+    def backward_output(self, dy: Tensor, s: Tensor, w: Operands) -> Tensor:
+        """Add to the Bs' gradients and return ds, which lies in dy's spare columns if it has them."""
+        folded = dy.shape[1] > self.outputs and len(w.matrix) > self.outputs
+        ds = self._thin_buffer(dy, self.outputs if folded else None)
+        for index, (module, rows) in enumerate(self.adapted.items()):
+            ranks, name = self._ranks(index), b_name(module)
+            b, db = self.adapters.parameters[name].data, self.adapters.gradients[name]
+            self.kernels.lora.output_grads(dy[:, rows], s[:, ranks], b, ds[:, ranks], db, self.lora.scale)
+        return ds
+
+    def input_grad(self, dy: Tensor, ds: Tensor, w: Operands, keys: Tensor | None) -> Tensor:
+        n, k, dropout = self.outputs, self.inputs, self._dropout(keys)
+        if dropout and self.adapted:
+            dx = dy[:, :n] @ w.matrix[:n, :k]
+            self.kernels.lora.add_dropped(dx, ds[:, : self.stack], w.a[: self.stack], self.lora.r, dropout)
+            return dx
+        folded = dy.shape[1] > n and len(w.matrix) > n
+        reach = n + self.width if folded else n
+        terms = [(ds, w.a)] if self.adapted and not folded else []
+        return _sum_products([*terms, (dy[:, :reach], w.matrix[:reach, :k])], None, None)
+
+    def backward_input(self, x: Tensor, ds: Tensor, keys: Tensor | None) -> None:
+        """Add to the As' gradients."""
+        if self.adapted:
+            da = self.adapters.stack(self.adapters.gradient, list(self.adapted))
+            self.kernels.lora.a_grad(x[:, : self.inputs], ds[:, : self.stack], da, self.lora.r, self._dropout(keys))
+
+    def backward(self, dy: Tensor, x: Tensor, s: Tensor, w: Operands, keys: Tensor | None) -> Tensor:
+        ds = self.backward_output(dy, s, w)
+        self.backward_input(x, ds, keys)
+        return self.input_grad(dy, ds, w, keys)
+
+    def _ranks(self, index: int) -> slice:
+        return slice(index * self.lora.r, (index + 1) * self.lora.r)
+
+    def _dropout(self, keys: Tensor | None) -> Dropout | None:
+        return None if keys is None else Dropout(self.lora.dropout, keys, self.stream)
+
+    def _thin_buffer(self, beside: Tensor, at: int | None) -> Tensor:
+        thin = beside.new_empty(len(beside), self.width) if at is None else beside[:, at : at + self.width]
+        if self.width > self.stack:
+            thin[:, self.stack :] = 0  # left-over bytes may be NaN, which a zero weight does not cancel
+        return thin
+
+
+def _sum_products(terms: Sequence[tuple[Tensor, Tensor]], start: Tensor | None, out: Tensor | None) -> Tensor:
+    first, *rest = terms
+    total = torch.mm(*first, out=out) if start is None else torch.addmm(start, *first, out=out)
+    for term in rest:
+        total.addmm_(*term)
+    return total

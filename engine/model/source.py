@@ -1,0 +1,88 @@
+"""Finding a model: a folder, or a Hub name that is downloaded into the cache. No code from it is ever run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from transformers import AutoConfig, AutoTokenizer
+
+from engine.errors import InputError, first_line
+from engine.model.checkpoint import WEIGHT_FILES, weight_files
+from engine.model.spec import FAMILIES
+from engine.text import read_json_object
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    on_hub: bool
+
+    @classmethod
+    def find(cls, name: str) -> "Source":
+        """Fetches everything but the weights, so that bad input is refused before the long download."""
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            return cls(str(folder.resolve()), folder, on_hub=False)
+        return cls(name, _download(name, _SMALL_FILES), on_hub=True)
+
+    def fetch_weights(self) -> None:
+        """Only one format: many repositories hold the same weights two or three times."""
+        if not self.on_hub:
+            return
+        for single in WEIGHT_FILES:
+            files = weight_files(self.folder, single)
+            if not all((self.folder / file).exists() for file in files):
+                _download(self.name, files, revision=self.folder.name)
+            if all((self.folder / file).exists() for file in files):
+                return
+
+    def read_config(self) -> Any:
+        if not (self.folder / "config.json").exists():
+            is_adapter = (self.folder / "adapter_config.json").exists()
+            remedy = "It is an adapter: give it as init_adapter" if is_adapter else "Give a Hugging Face model"
+            raise InputError(f"model {self.name} has no config.json. {remedy}.")
+        family = read_json_object(self.folder / "config.json").get("model_type")
+        if family not in FAMILIES:
+            raise InputError(
+                f"model {self.name}: its type {family!r} is not supported. Use a model of type {' or '.join(FAMILIES)}."
+            )
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # transformers' validators raise classes of their own
+            reason = " ".join(str(error).split())[:300]
+            raise InputError(f"model {self.name}: config.json is not valid ({reason}). Mend that file.") from None
+
+
+def read_tokenizer(folder: Path) -> Any:
+    remedy = "Copy the model's tokenizer files into that folder."
+    if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")):
+        raise InputError(f"{folder} has no tokenizer. {remedy}")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the Rust side raises plain Exception
+        raise InputError(f"{folder}: the tokenizer does not load ({first_line(error)}). {remedy}") from None
+
+
+def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns=["*/*"]))
+    except GatedRepoError:
+        problem = f"it is gated. Accept its terms at https://huggingface.co/{name}, then {_LOG_IN}"
+    except HFValidationError:
+        problem = "no such folder, and it is not a Hub name. Check the path"
+    except RepositoryNotFoundError:
+        problem = f"no such folder, and no such model on the Hub. Check the name; for a private model, {_LOG_IN}"
+    except LocalEntryNotFoundError as error:
+        reason = first_line(error.__cause__ or error)
+        problem = (
+            f"no such folder, and it is neither cached nor served by the Hub ({reason}). Check the name and the network"
+        )
+    except Exception as error:  # the HTTP client's classes differ between versions of huggingface_hub
+        problem = f"no such folder, and the download failed ({first_line(error)}). Check the name and the network"
+    raise InputError(f"model {name}: {problem}.")

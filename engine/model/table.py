@@ -1,0 +1,95 @@
+"""The two `[vocabulary, hidden]` tables: the embedding and the head's matrix. Some or all of their rows may train."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from engine.model.adapters import PEFT_PREFIX, Adapters, a_name, b_name
+from engine.model.checkpoint import Checkpoint
+from engine.model.frozen import Layout, Unit
+from engine.model.spec import EMBEDDING, ModelSpec
+
+T = TypeVar("T")
+
+_MEAN_CHUNK = 4096  # rows converted to fp32 at a time
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int  # rows of each table
+    stored: int  # rows in the base checkpoint, which may have spare ones beyond its tokenizer
+    new: range  # the added tokens' ids
+    trained: range
+
+    @property
+    def all_trained(self) -> bool:
+        return len(self.trained) == self.size
+
+    def rows_name(self, module: str) -> str:
+        """PEFT's name for the trained rows: a saved module, or trainable tokens."""
+        return PEFT_PREFIX + module + (".weight" if self.all_trained else ".token_adapter.trainable_tokens_delta")
+
+    def first_values(self, stored: Tensor, rows: range) -> Tensor:
+        """These rows in fp32 before any training. A new token starts at the mean of the old ones."""
+        values = torch.zeros(len(rows), stored.shape[1], dtype=torch.float32, device="cpu")
+        known = stored[rows.start : rows.stop]
+        values[: len(known)] = known
+        if self.new:
+            old = stored[: self.new.start]
+            total = torch.stack([chunk.sum(0, dtype=torch.float32) for chunk in old.split(_MEAN_CHUNK)]).sum(0)
+            values[self.new.start - rows.start : self.new.stop - rows.start] = total / len(old)
+        return values
+
+
+class TrainedRows(NamedTuple):
+    values: Tensor  # in the compute type; refreshed from the fp32 copy after each step
+    gradient: Tensor  # fp32
+
+
+class Table(Unit):
+    """Users pass a function to call, so that the weight is only touched inside this unit's forward."""
+
+    def __init__(
+        self, key: str, spec: ModelSpec, vocabulary: Vocabulary, dtype: torch.dtype, checkpoint: Checkpoint,
+        trained: TrainedRows | None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.key, self.checkpoint, self.trained, self.rows = key, checkpoint, trained, vocabulary.trained
+        self.layout = Layout({} if vocabulary.all_trained else {"weight": ((vocabulary.size, spec.hidden), dtype)})
+
+    def read(self, buffer: Tensor) -> None:
+        stored = self.checkpoint.read(self.key)
+        self.layout.views(buffer)["weight"][: len(stored)].copy_(stored)
+
+    def forward(self, use: Callable[[Tensor], T]) -> T:
+        if self.trained and not self.layout.bytes:
+            return use(self.trained.values)
+        weight = self.layout.views(self.frozen)["weight"]
+        if self.trained:
+            weight[self.rows.start : self.rows.stop] = self.trained.values
+        return use(weight)
+
+    def add_lookup_gradient(self, ids: Tensor, grad: Tensor) -> None:
+        assert self.trained
+        trains = (ids >= self.rows.start) & (ids < self.rows.stop)
+        rows = (ids - self.rows.start).clamp(0, len(self.rows) - 1)
+        self.trained.gradient.index_add_(0, rows, torch.where(trains[:, None], grad, 0).float())
+
+    def add_product_gradient(self, d_logits: Tensor, inputs: Tensor) -> None:
+        if self.trained:
+            self.trained.gradient.add_(d_logits[:, self.rows.start : self.rows.stop].T @ inputs)
+
+
+def embed(table: Table, adapters: Adapters, ids: Tensor) -> Tensor:
+    hidden = table(lambda weight: weight[ids])
+    # Blocks take part in backward only if their input does, and sharding engines hang their hooks on it.
+    hidden.requires_grad_(torch.is_grad_enabled())
+    if table.trained and hidden.requires_grad:
+        hidden.register_hook(lambda grad: table.add_lookup_gradient(ids, grad))
+    if EMBEDDING not in adapters:
+        return hidden
+    a, b = adapters.parameters[a_name(EMBEDDING)], adapters.parameters[b_name(EMBEDDING)]
+    return (hidden + a.T[ids] @ b.T * adapters.lora.scale).to(hidden.dtype)

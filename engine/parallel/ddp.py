@@ -1,0 +1,69 @@
+"""Data parallelism, and the interface of every mode: the others override what they do differently."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from engine.data.packing import Group, MicroBatch, plan_step
+from engine.model.adapters import Adapters
+from engine.model.decoder import Decoder
+from engine.model.head import Objective
+from engine.model.spec import ModelSpec
+from engine.model.tokens import Tokens
+from engine.parallel.ranks import Ranks
+from engine.parallel.share import Share
+
+Place = Callable[[MicroBatch], Tokens]
+
+
+class Ddp:
+    """Each rank holds the whole model and takes its share of the rows. One all-reduce a step sums the gradient."""
+
+    name = "ddp"
+    shards = 1  # ranks that hold one copy of a frozen weight between them
+    in_flight = 1  # micro-batches whose activations this rank holds at once
+
+    def __init__(self, ranks: Ranks, spec: ModelSpec) -> None:
+        self.ranks, self.spec = ranks, spec
+        self.layers = range(spec.layers)
+        # The ranks that run these same layers on other rows.
+        self.replicas = Share(None, ranks.rank, ranks.size)
+        # How the optimizer's state is held, for the adapters and for the trained embedding rows.
+        self.adapter_share = self.row_share = self.replicas
+
+    def load(self, decoder: Decoder) -> None:
+        """Give the decoder's units their frozen weights."""
+        for unit in decoder.units():
+            unit.allocate(self.ranks.device)
+            unit.read(unit.frozen)
+
+    def split(self, batch: Sequence[Group], budget: int) -> list[MicroBatch]:
+        """This rank's micro-batches."""
+        plan = plan_step(batch, self.replicas.size, budget, self.spec.attention_parity, equal_counts=self.shards > 1)
+        return plan[self.replicas.index]
+
+    def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], place: Place, objective: Objective) -> None:
+        """Forward, and backward too if gradients are enabled."""
+        for micro_batch in micro_batches:
+            end = decoder(place(micro_batch), objective)
+            if torch.is_grad_enabled():
+                end.backward()
+
+    def open_gradient(self, adapters: Adapters) -> None:
+        """Before a batch. A sum left from an earlier one must enter the next sum only once."""
+        if self.replicas.index != 0:
+            adapters.gradient.zero_()
+
+    def close_gradient(self, adapters: Adapters) -> None:
+        if self.replicas.size > 1:
+            dist.all_reduce(adapters.gradient, group=self.replicas.group)
+
+    def adopt(self, optimizer: torch.optim.Optimizer, adapters: Adapters) -> Callable[[], None]:
+        """Take the optimizer of the flat adapter parameter, and return the call that steps it."""
+
+        def step() -> None:
+            adapters.flat.grad = adapters.gradient
+            optimizer.step()
+
+        return step

@@ -1,0 +1,97 @@
+"""This process's place among the ranks."""
+
+import atexit
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from engine.parallel.launchers import find_launch
+
+T = TypeVar("T")
+
+# Downloads and tokenizing take as long as they take. A rank that dies closes its sockets, which ends the wait.
+_HOST_TIMEOUT = timedelta(days=2)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+    node_size: int = 1  # ranks on each node; all ranks, if the nodes are not alike
+    host_group: Any = None  # gloo, for small objects and long waits
+    store: Any = None
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def gather_on_first(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and nothing elsewhere."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
+        dist.gather_object(value, values, dst=0, group=self.host_group)
+        return values or []
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def wait(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.host_group)
+
+    @contextmanager
+    def one_per_node_first(self) -> Iterator[None]:
+        if self.local_rank != 0:
+            self.wait()
+        yield
+        if self.local_rank == 0:
+            self.wait()
+
+    def start_alone(self) -> None:
+        """Sharding engines need a process group even for one rank."""
+        if not dist.is_initialized():
+            _start_group(dist.HashStore(), 0, 1, self.device)
+
+
+@functools.cache
+def join() -> Ranks:
+    """Join the launcher's other ranks, or use the process group that the user's program has started."""
+    launch = find_launch()
+    local_rank = launch.local_rank if launch else 0
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        # Under `srun --gpus-per-task=1` each rank sees only its own card, as device 0.
+        device = torch.device("cuda", local_rank % torch.cuda.device_count() if launch else torch.cuda.current_device())
+        torch.cuda.set_device(device)
+    store = None
+    if launch and launch.size > 1 and not dist.is_initialized():
+        store, _, _ = next(dist.rendezvous(launch.url, launch.rank, launch.size))
+        _start_group(dist.PrefixStore("lorafleet", store), launch.rank, launch.size, device)
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return Ranks(0, 1, 0, device)
+    host_group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+    ranks = Ranks(dist.get_rank(), dist.get_world_size(), local_rank, device, host_group=host_group, store=store)
+    local_ranks = ranks.gather(local_rank)
+    node = list(range(max(local_ranks) + 1))
+    alike = launch is not None and local_ranks == node * (ranks.size // len(node))
+    return replace(ranks, node_size=len(node) if alike else ranks.size)
+
+
+def _start_group(store: Any, rank: int, size: int, device: torch.device) -> None:
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -1,0 +1,1 @@
+"""Decides how memory is spent."""

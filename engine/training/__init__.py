@@ -1,0 +1,1 @@
+"""The library's verbs, and the loop that the train command runs."""

@@ -1,0 +1,192 @@
+"""The model as users see it: a few verbs that are the same in every mode. Every rank makes the same calls."""
+
+import functools
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from engine.config.schema import ModelSettings, check
+from engine.data.packing import Group, rows_of
+from engine.errors import InputError
+from engine.hardware.profile import CardProfile, choose_dtype
+from engine.kernels import select_kernels
+from engine.model.adapters import Lora
+from engine.model.blueprint import Blueprint
+from engine.model.decoder import Decoder
+from engine.model.head import Objective
+from engine.model.peft_folder import write_adapter
+from engine.model.tokens import TokenPlacer
+from engine.parallel.modes import choose_mode
+from engine.parallel.ranks import join
+from engine.planner.budget import Room
+from engine.training.objectives import CrossEntropy, CustomLoss, Logprobs, LossFunction
+from engine.training.scaler import LossScaler
+
+PathLike = str | os.PathLike[str]
+
+
+def load(
+    model: PathLike,
+    *,
+    lora: Lora | None = None,
+    init_adapter: PathLike | None = None,
+    add_tokens: Sequence[str] | PathLike = (),
+    train_embeddings: str = "auto",
+    quantize: str | None = "none",
+    parallel: str = "auto",
+    pipeline_stages: int | str = "auto",
+    dtype: str = "auto",
+    max_length: int = 2048,
+    micro_batch_tokens: int | str = "auto",
+    recompute: bool | int | str = "auto",
+    kernels: str = "auto",
+    seed: int = 0,
+    card: CardProfile | None = None,
+) -> "Model":
+    """Load a model with adapters. The arguments are the config keys of those names; `card` overrides detection."""
+    lora = lora or Lora()
+    values = {
+        "model": model, "init_adapter": init_adapter, "add_tokens": add_tokens, "train_embeddings": train_embeddings,
+        "quantize": quantize, "parallel": parallel, "pipeline_stages": pipeline_stages, "dtype": dtype,
+        "max_length": max_length, "micro_batch_tokens": micro_batch_tokens, "recompute": recompute,
+        "kernels": kernels, "seed": seed, "lora_r": lora.r, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout,
+        "lora_target_modules": lora.target_modules, "use_rslora": lora.use_rslora,
+    }  # fmt: skip
+    unloaded = Model(check(ModelSettings, values), card)
+    return unloaded.load_weights(longest_row=max_length)
+
+
+class Model:
+    """Made by `load`. Names that docs/library.md does not list are the engine's own."""
+
+    def __init__(self, settings: ModelSettings, card: CardProfile | None = None) -> None:
+        """Everything that can be checked without the weights."""
+        self.settings, self.ranks = settings, join()
+        with self.ranks.one_per_node_first():
+            self.blueprint = Blueprint.draw(settings)
+        self.tokenizer, self.device = self.blueprint.tokenizer, self.ranks.device
+        self.card = card or CardProfile.detect(self.device)
+        self.mode = choose_mode(settings, self.ranks, self.blueprint.spec)
+        self.dtype = choose_dtype(settings.dtype, self.ranks.gather(self.card))
+        self.kernels = select_kernels(settings.kernels, self.card, self.dtype)
+        self.scaler = LossScaler(dynamic=self.dtype == torch.float16)
+        self.batches_seen = 0
+
+    def load_weights(self, longest_row: int) -> "Model":
+        plan, mode = self.blueprint, self.mode
+        with self.ranks.one_per_node_first():
+            plan.source.fetch_weights()
+        parts = self.ranks.size
+        self.decoder = Decoder(plan, mode.layers, parts, self.dtype, self.device, self.kernels, self.card.attention)
+        self.adapters = self.decoder.adapters
+        self.adapters.initialize(self.settings.seed, plan.stored.file.read if plan.stored else None)
+        self.rows = nn.Parameter(mode.row_share.part(self.decoder.first_rows()).to(self.device, copy=True))
+        self.ranks.wait()
+        mode.load(self.decoder)
+        self.ranks.wait()
+        self.refresh_rows()
+        self._placer = TokenPlacer(plan.config, self.device)
+        self._plan_memory(longest_row)
+        return self
+
+    def forward_backward(
+        self, batch: Sequence[Group], loss_fn: LossFunction | None = None, divisor: float | None = None
+    ) -> Tensor:
+        """Add the batch's gradient to the adapters' and return its loss, a scalar that is the same on every rank.
+
+        The loss is the sum of `loss_fn(logprobs, row)` over the batch, divided by `divisor`. By default these are
+        cross-entropy and the number of labelled tokens. A tuple of rows is given to `loss_fn` together.
+        """
+        labelled = self._check(batch)
+        divisor = max(labelled, 1) if divisor is None else divisor
+        if not divisor > 0:
+            raise InputError(f"divisor: got {divisor}. It should be above 0.")
+        scale = self.scaler.scale
+        objective = (
+            CustomLoss(self.device, scale / divisor, loss_fn) if loss_fn else CrossEntropy(self.device, scale / divisor)
+        )
+        self.adapters.attach_gradients()
+        self.mode.open_gradient(self.adapters)
+        if scale != 1:
+            self.adapters.gradient.mul_(scale)
+        self.batches_seen += 1
+        with torch.enable_grad():
+            self._run(batch, objective, dropout=self.blueprint.lora.dropout > 0)
+        if scale != 1:
+            self.adapters.gradient.div_(scale)
+        self.mode.close_gradient(self.adapters)
+        return (self.ranks.sum(objective.total) / divisor).float()
+
+    def logprobs(self, batch: Sequence[Group]) -> list:
+        """For each row, its labelled tokens' log-probabilities, on the host. No dropout, no gradient."""
+        self._check(batch)
+        objective = Logprobs()
+        with torch.no_grad():
+            self._run(batch, objective, dropout=False)
+        by_number = {number: row for rows in self.ranks.gather(objective.rows) for number, row in rows.items()}
+        ordered = (by_number[number] for number in range(len(by_number)))
+        return [tuple(next(ordered) for _ in item) if isinstance(item, tuple) else next(ordered) for item in batch]
+
+    def adapter_parameters(self) -> dict[str, nn.Parameter]:
+        """The live fp32 As and Bs of the layers that this rank runs, whole, by their names in PEFT's files."""
+        return dict(self.adapters.parameters)
+
+    def save_adapter(self, folder: PathLike) -> None:
+        """Rank 0 writes a PEFT adapter with the tokenizer. No frozen weight is touched."""
+        rows = self.decoder.row_names.views(self.mode.row_share.whole(self.rows.data))
+        tensors = self.collect({**self.adapters.parameters, **rows})
+        problem = None
+        if self.ranks.rank == 0:
+            plan, path = self.blueprint, Path(folder).expanduser()
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                self.tokenizer.save_pretrained(path)
+                write_adapter(path, tensors, plan.source.name, plan.lora, plan.modules, plan.spec, plan.vocabulary)
+            except OSError as error:
+                problem = f"{path}: the adapter cannot be written ({error.strerror}). Save to another folder."
+        if problem := self.ranks.gather(problem)[0]:
+            raise InputError(problem)
+
+    def collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One replica's named tensors, from all its ranks, as host copies on rank 0."""
+        mine = tensors if self.mode.replicas.index == 0 else {}
+        gathered = self.ranks.gather_on_first({name: value.data.to("cpu", copy=True) for name, value in mine.items()})
+        return {name: value for part in gathered for name, value in part.items()}
+
+    def refresh_rows(self) -> None:
+        if self.decoder.row_names.shapes:
+            self.mode.row_share.whole(self.rows.data.to(self.dtype), out=self.decoder.row_values)
+
+    def _check(self, batch: Sequence[Group]) -> int:
+        """On the host, where a bad id can be named: on the device it would be an assert. Returns the targets' count."""
+        rows = [row for group in batch for row in rows_of(group)]
+        for row in rows:
+            row.check_vocabulary(self.blueprint.spec.vocab)
+        return sum(row.target_count for row in rows)
+
+    def _run(self, batch: Sequence[Group], objective: Objective, dropout: bool) -> None:
+        seed = zlib.crc32(f"{self.settings.seed} {self.batches_seen}".encode()) - 2**31 if dropout else None
+        place = functools.partial(self._placer.place, dropout_seed=seed)
+        with torch.autocast(self.device.type, enabled=False):
+            self.mode.run(self.decoder, self.mode.split(batch, self.token_budget), place, objective)
+
+    def _plan_memory(self, longest_row: int) -> None:
+        settings, spec, decoder = self.settings, self.blueprint.spec, self.decoder
+        sizes = [unit.layout.bytes for unit in decoder.units()]
+        # Sharded weights: one unit in use, and the next one twice while it is gathered. NF4: one decoded layer.
+        transient = 3 * max(sizes) * (self.mode.shards > 1) + spec.layer_size * self.dtype.itemsize * self.blueprint.nf4
+        trainable = 16 * len(self.adapters.flat) + 12 * len(self.rows) + 8 * len(decoder.row_values)
+        memory = self.card.memory // (1 if self.card.capability else self.ranks.node_size)
+        free = memory - sum(sizes) // self.mode.shards - transient - trainable
+        room = Room(spec, len(decoder.blocks), self.mode.in_flight, self.dtype.itemsize, free)
+        budget = settings.micro_batch_tokens
+        if isinstance(budget, str):
+            budget = min(self.ranks.gather(room.token_budget(longest_row, settings.recompute)))
+        self.token_budget = budget
+        self.policies = room.policies(max(budget, longest_row), settings.recompute)
+        for block, policy in zip(decoder.blocks, self.policies, strict=True):
+            block.policy = policy  # type: ignore[assignment]

@@ -1,0 +1,29 @@
+"""Dynamic loss scaling, which keeps fp16 gradients clear of both underflow and overflow."""
+
+from dataclasses import dataclass
+
+_FIRST_SCALE, _SMALLEST, _LARGEST = 2.0**16, 2.0**-8, 2.0**32
+_GROWTH_INTERVAL = 1000
+
+
+@dataclass
+class LossScaler:
+    """Every rank sees the same gradient norm, so every rank's scaler moves alike."""
+
+    dynamic: bool
+    scale: float = 1.0
+    good_steps: int = 0
+
+    def __post_init__(self) -> None:
+        self.scale = _FIRST_SCALE if self.dynamic else 1.0
+
+    @property
+    def can_back_off(self) -> bool:
+        return self.dynamic and self.scale > _SMALLEST
+
+    def update(self, finite: bool) -> None:
+        self.good_steps = self.good_steps + 1 if finite else 0
+        if not finite and self.can_back_off:
+            self.scale /= 2
+        elif self.dynamic and self.good_steps >= _GROWTH_INTERVAL:
+            self.scale, self.good_steps = min(self.scale * 2, _LARGEST), 0

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from engine.hardware.profile import CardProfile
+from engine.kernels.attention import PackedRows, attend
+from tests.support.kernels import DTYPES, assert_accurate, inset, random
+from tests.support.reference import DEVICE
+
+BACKENDS = ["plain", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("efficient", "flash", "cudnn"))]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("lengths", [[1, 170, 33, 300], [256, 256], [1]])
+@pytest.mark.parametrize("window", [None, 40])
+def test_rows_see_only_their_own_past(dtype, backend, lengths, window):
+    if backend in ("flash", "cudnn") and CardProfile.detect(DEVICE).attention == "efficient":
+        pytest.skip("this card lacks that back end")
+
+    def through(attention, qkv, grad):
+        qkv = qkv.detach().requires_grad_()
+        out = attention(*qkv.unflatten(1, (-1, 64)).split([4, 2, 2], dim=1)).flatten(1)
+        (d_qkv,) = torch.autograd.grad(out, qkv, grad)
+        # A lone token's output is its value, whatever q and k are.
+        return [out, d_qkv] if lengths == [1] else [out, *d_qkv.split([256, 128, 128], dim=1)]
+
+    def eager(q, k, v):
+        row = torch.repeat_interleave(torch.tensor(lengths)).to(DEVICE)
+        gap = torch.arange(len(q), device=DEVICE)[:, None] - torch.arange(len(q), device=DEVICE)
+        visible = (row[:, None] == row) & (gap >= 0) & (gap < (window or len(q)))
+        k, v = k.repeat_interleave(2, dim=1), v.repeat_interleave(2, dim=1)
+        scores = (torch.einsum("qhd,khd->hqk", q, k) / 8).masked_fill(~visible, -torch.inf)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(2), v)
+
+    qkv, grad = random(sum(lengths), 512, dtype=dtype), random(sum(lengths), 256, dtype=dtype)
+    rows = PackedRows.of(lengths, DEVICE)
+    got = through(lambda q, k, v: attend(q, k, v, rows, window, backend), inset(qkv), grad)
+    assert_accurate(got, lambda *inputs: through(eager, *inputs), qkv, grad)

@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from engine.kernels.dropout import Dropout, scramble
+from tests.support.kernels import assert_accurate, every_version, inset, kernels, poisoned, random
+from tests.support.reference import DEVICE
+
+SHAPES = [
+    pytest.param(37, 72, 3, 3, id="odd"),
+    pytest.param(150, 320, 1, 80, id="large-rank"),
+    pytest.param(2111, 4096, 3, 16, id="real", marks=pytest.mark.gpu),
+]
+
+
+def make_dropout(rate, tokens, stream=5):
+    return Dropout(rate, scramble(torch.arange(tokens, dtype=torch.int32, device=DEVICE)), stream)
+
+
+@every_version
+@pytest.mark.parametrize(("tokens", "width", "adapters", "rank"), SHAPES)
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_products_on_the_input_side(kind, dtype, tokens, width, adapters, rank, rate):
+    def formula(x, a, ds, dx):
+        x, a = x.clone().requires_grad_(), a.clone().requires_grad_()
+        inputs = [x * dropout.mask(index, width) / (1 - rate) if rate else x for index in range(adapters)]
+        s = torch.cat([its_x @ its_a.T for its_x, its_a in zip(inputs, a.split(rank), strict=True)], dim=1)
+        through_lora, da = torch.autograd.grad(s, (x, a), ds)
+        return [s * 0.7, da + earlier.to(torch.promote_types(da.dtype, torch.float32)), dx + through_lora][: len(got)]
+
+    lora, stack, dropout = kernels(kind).lora, adapters * rank, make_dropout(rate, tokens) if rate else None
+    x, dx = random(tokens, width, dtype=dtype), random(tokens, width, dtype=dtype)
+    a, ds = random(stack, width, dtype=dtype, scale=0.1), random(tokens, stack, dtype=dtype)
+    earlier = random(stack, width)
+    got = [poisoned(tokens, stack, dtype), earlier.clone()]
+    lora.project(inset(x), inset(a), got[0], rank, 0.7, dropout)
+    lora.a_grad(inset(x), inset(ds), got[1], rank, dropout)
+    if dropout:
+        got.append(inset(dx))
+        lora.add_dropped(got[2], inset(ds), inset(a), rank, dropout)
+    assert_accurate(got, formula, x, a, ds, dx)
+
+
+@every_version
+@pytest.mark.parametrize(("tokens", "width", "adapters", "rank"), SHAPES)
+def test_products_on_the_output_side(kind, dtype, tokens, width, adapters, rank):
+    def formula(dy, s):
+        return dy @ b.to(dy.dtype) * 0.7, dy.T @ s + earlier
+
+    dy, s = random(tokens, width, dtype=dtype), random(tokens, rank, dtype=dtype)
+    b, earlier = random(width, rank, scale=0.1), random(width, rank)
+    ds, db = poisoned(tokens, rank, dtype), earlier.clone()
+    kernels(kind).lora.output_grads(inset(dy), inset(s), b, ds, db, 0.7)
+    assert_accurate([ds, db], formula, dy, s)
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.5])
+def test_masks_look_independent(rate):
+    size = 1024
+    first, second = (~make_dropout(rate, size).mask(adapter, size) for adapter in range(2))
+
+    def assert_rate(events, expected, sigmas=5):
+        assert (
+            abs(events.float().mean().item() - expected) < sigmas * (expected * (1 - expected) / events.numel()) ** 0.5
+        )
+
+    assert_rate(first, rate)
+    for one, other in ((first, second), (first[::2], first[1::2]), (first[:, ::2], first[:, 1::2])):
+        assert_rate(one & other, rate**2)
+    assert_rate(first[::2, ::2] & first[1::2, ::2] & first[::2, 1::2] & first[1::2, 1::2], rate**4)
+    for line in (*first, *first.T):
+        assert_rate(line, rate, sigmas=6)

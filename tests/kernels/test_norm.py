@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from tests.support.kernels import assert_accurate, every_version, inset, kernels, poisoned, random
+
+
+@every_version
+@pytest.mark.parametrize("width", [72, 4096])
+@pytest.mark.parametrize("residual", [False, True])
+def test_forward_and_backward(kind, dtype, width, residual):
+    def formula(x, delta, grad, skip, weight):
+        total = (x + delta if residual else x.clone()).requires_grad_()
+        exact = total.to(torch.promote_types(total.dtype, torch.float32))
+        out = weight * (exact * torch.rsqrt(exact.square().mean(1, keepdim=True) + 1e-2)).to(total.dtype)
+        (dx,) = torch.autograd.grad(out, total, grad)
+        return out, dx + skip if residual else dx
+
+    x, delta, grad, skip = (random(19, width, dtype=dtype) for _ in range(4))
+    weight, norm = random(width, dtype=dtype), kernels(kind).norm
+    out, dx, total = poisoned(19, width, dtype), poisoned(19, width, dtype), inset(delta if residual else x)
+    rstd = norm.forward(inset(x), weight, 1e-2, out, delta=total if residual else None)
+    norm.backward(inset(grad), total, weight, rstd, dx, skip=inset(skip) if residual else None)
+    assert_accurate([out, dx], formula, x, delta, grad, skip, weight)

@@ -1,0 +1,46 @@
+"""The bar for kernels: fp32 equals the formula, and 16 bits err at most twice as much as plain PyTorch does."""
+
+import pytest
+import torch
+
+from engine.hardware.profile import CardProfile
+from engine.kernels import select_kernels
+from tests.support.reference import DEVICE, error
+
+DTYPES = [
+    pytest.param(torch.float32, id="fp32"),
+    pytest.param(torch.float16, id="fp16", marks=pytest.mark.gpu),
+    pytest.param(torch.bfloat16, id="bf16", marks=pytest.mark.gpu),
+]
+
+
+def every_version(test):
+    return pytest.mark.parametrize("kind", ["triton", "torch"])(pytest.mark.parametrize("dtype", DTYPES)(test))
+
+
+def kernels(kind):
+    return select_kernels(kind, CardProfile.detect(DEVICE), torch.float32)
+
+
+def random(*shape, dtype=torch.float32, scale=1.0):
+    return (torch.randn(*shape, device=DEVICE) * scale).to(dtype)
+
+
+def inset(values):
+    """A copy inside a wider buffer of NaN, as the block passes its tensors."""
+    buffer = torch.full((len(values), values.shape[1] + 16), torch.nan, dtype=values.dtype, device=values.device)
+    return buffer[:, : values.shape[1]].copy_(values)
+
+
+def poisoned(rows, columns, dtype):
+    return inset(torch.full((rows, columns), torch.nan, dtype=dtype, device=DEVICE))
+
+
+def assert_accurate(results, formula, *inputs):
+    """`formula` is plain PyTorch. It runs on the inputs as they are, and in float64 for the reference."""
+    exact = formula(*(x.double() for x in inputs))
+    for result, plain, reference in zip(results, formula(*inputs), exact, strict=True):
+        bar = 1e-5 if inputs[0].dtype == torch.float32 else 2 * error(plain, reference)
+        assert error(result, reference) <= bar
+        if result._base is not None and result._base.shape[-1] == result.shape[-1] + 16:
+            assert result._base[:, -16:].isnan().all(), "wrote beyond its columns"

@@ -1,0 +1,4 @@
+"""What every test rank imports. Nothing here may start CUDA."""
+
+import engine.training.loop  # noqa: F401
+import tests.support.reference  # noqa: F401

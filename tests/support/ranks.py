@@ -1,0 +1,64 @@
+"""Real processes for distributed tests. They fork from a server that has done the slow imports once."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[2]
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def run_ranks(count, function, *arguments, node_size=None, timeout=400):
+    """Call `function(*arguments)` on each of `count` ranks, and return their results."""
+    with tempfile.TemporaryDirectory() as folder:
+        common = (count, node_size or count, free_port(), folder, function, arguments)
+        processes = [_CONTEXT.Process(target=_run_rank, args=(rank, *common)) for rank in range(count)]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + timeout
+        try:
+            while (running := [p.sentinel for p in processes if p.exitcode is None]) and time.monotonic() < deadline:
+                multiprocessing.connection.wait(running, 1)
+                if any(process.exitcode for process in processes):
+                    break
+            assert [process.exitcode for process in processes] == [0] * count
+        finally:
+            for process in processes:
+                process.kill()
+        return [torch.load(Path(folder, str(rank)), weights_only=False) for rank in range(count)]
+
+
+def run_command(*words, launcher=(sys.executable,), env=None):
+    """`python -m engine WORDS`, in a new interpreter."""
+    command = [*map(str, launcher), "-m", "engine", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | (env or {}), timeout=400)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _run_rank(rank, count, node_size, port, folder, function, arguments):
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank % node_size), WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo",
+    )  # fmt: skip
+    if 0 < torch.cuda.device_count() < count:
+        # NCCL lets ranks share a card if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.save(function(*arguments), Path(folder, str(rank)))
+    if torch.distributed.is_initialized():
+        from engine.parallel.ranks import join
+
+        join().wait()

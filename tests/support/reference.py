@@ -1,0 +1,85 @@
+"""The reference for every number: one process of plain transformers + peft, a row at a time."""
+
+import peft
+import torch
+import transformers
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def load(base, adapter, nf4=False, vocab=None):
+    """`nf4` may name the type that weights are rounded to before they are quantized."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
+    if vocab:
+        model.resize_token_embeddings(vocab, mean_resizing=False)
+    if nf4:
+        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+        for name, parameter in model.named_parameters():
+            if name.endswith("proj.weight"):
+                weight = parameter.data.to(DEVICE, torch.float32 if nf4 is True else nf4)
+                packed = quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
+                parameter.data.copy_(dequantize_4bit(*packed))
+    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+
+
+def logprobs(model, row):
+    ids, labels = torch.tensor(row.input_ids).long(), torch.tensor(row.labels).long()[1:]
+    everything = model(input_ids=ids[None]).logits[0, :-1].log_softmax(1)[labels != -100]
+    return everything.gather(1, labels[labels != -100, None])[:, 0]
+
+
+def loss(model, rows):
+    """transformers' own loss, summed over the rows and divided by their targets."""
+    count = sum(row.target_count for row in rows)
+    tensors = [[torch.tensor(part).long()[None] for part in (row.input_ids, row.labels)] for row in rows]
+    return sum(model(input_ids=ids, labels=labels, num_items_in_batch=count).loss for ids, labels in tensors)
+
+
+def parameters(model):
+    """By their names in PEFT's files."""
+    return {
+        name.replace(".modules_to_save.default", "").replace(".default", ""): parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+def gradients(model, rows):
+    model.zero_grad()
+    value = loss(model, rows)
+    value.backward()
+    return value.item(), {name: parameter.grad for name, parameter in parameters(model).items()}
+
+
+def train(model, batches, optimizer, max_grad_norm=1.0, schedule=None):
+    """Each step's loss, and its gradient norm before clipping."""
+    losses, norms = [], []
+    for batch in batches:
+        losses.append(gradients(model, batch)[0])
+        norms.append(torch.nn.utils.clip_grad_norm_(parameters(model).values(), max_grad_norm or 1e30).item())
+        optimizer.step()
+        if schedule:
+            schedule.step()
+    return losses, norms
+
+
+def error(actual, expected):
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    assert actual.shape == expected.shape
+    assert expected.norm() > 0, "a zero reference proves nothing"
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert error(actual[name], expected[name]) <= tolerance, name
+
+
+def engine_gradients(model):
+    return {name: parameter.grad.cpu().clone() for name, parameter in model.adapter_parameters().items()}
+
+
+def engine_weights(model):
+    return {name: parameter.data.cpu().clone() for name, parameter in model.adapter_parameters().items()}

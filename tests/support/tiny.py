@@ -1,0 +1,86 @@
+"""Tiny random models, adapters with non-zero B, a tokenizer and rows."""
+
+import json
+
+import numpy as np
+import peft
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+import engine
+from engine.config.schema import PROJECTIONS
+
+VOCAB = 320
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_CORPUS = (
+    "the user asks and the assistant answers: what is the capital of France? Paris is. say hello, hello there! "
+    "one two three four five six seven eight nine ten, think first and then reply with a number or a word"
+)
+
+
+def make_tokenizer(template=CHATML):
+    """It adds BOS to plain text, and its pad token is its end token."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    core.train_from_iterator([_CORPUS], trainer)
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+    )
+    assert len(tokenizer) == VOCAB
+    return tokenizer
+
+
+def write_model(folder, family="llama", shard_size="1GB", **fields):
+    shape = {
+        "vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "bos_token_id": 0,
+        "eos_token_id": 1,
+    }  # fmt: skip
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | fields))
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            parameter.data.normal_(float("norm" in name), 0.2)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_adapter(base, folder, **fields):
+    torch.manual_seed(1)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": list(PROJECTIONS)} | fields)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name or "lora_embedding_A" in name:
+            parameter.data.normal_(0, 0.05)
+    model.save_pretrained(folder)
+    return folder
+
+
+def make_rows(targets=(1, 3, 9, 27), seed=0, vocab=VOCAB):
+    """One row for each count of labelled tokens, after a prompt of 2 to 6."""
+    random, rows = np.random.default_rng(seed), []
+    for count in targets:
+        prompt = int(random.integers(2, 7))
+        ids = random.integers(0, vocab, prompt + count)
+        rows.append(engine.Example(ids, np.where(np.arange(len(ids)) < prompt, -100, ids)))
+    return rows
+
+
+def write_jsonl(path, rows):
+    as_dicts = [
+        {"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()} if isinstance(row, engine.Example) else row
+        for row in rows
+    ]
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in as_dicts), encoding="utf-8")
+    return path
