@@ -117,9 +117,8 @@ def compare(arguments, folder):
         after = held_out_loss(base, folder / name, held_out)
         falls[name] = before - after
         print(f"{name:10} held-out loss {before:.4f} -> {after:.4f}, fall {falls[name]:.4f}, {speed:,.0f} tokens/s")
-    print(
-        f"lorafleet's own eval loss {metrics[-1]['eval_loss']:.4f}; ratio of falls {falls['lorafleet'] / falls['peft']:.4f}"
-    )
+    print(f"lorafleet's own last eval loss: {metrics[-1]['eval_loss']:.4f}")
+    print(f"ratio of the falls: {falls['lorafleet'] / falls['peft']:.4f}")
 
 
 def main():

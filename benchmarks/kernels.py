@@ -7,7 +7,7 @@ import argparse
 from functools import partial
 
 import torch
-from triton.testing import do_bench_cudagraph
+from triton.testing import do_bench, do_bench_cudagraph
 
 from engine.hardware.profile import CardProfile
 from engine.kernels import select_kernels
@@ -73,7 +73,7 @@ def main():
     dtype = torch.bfloat16 if card.bf16 else torch.float16
     versions = [select_kernels(kind, card, dtype) for kind in ("triton", "torch")]
     source, target = torch.rand(2, 1 << 28, device="cuda")
-    bandwidth = 2 * source.nbytes / milliseconds(lambda: target.copy_(source))
+    bandwidth = 2 * source.nbytes / do_bench(lambda: target.copy_(source), return_mode="median")
     print(f"{card.name}, {tokens} tokens, copy bandwidth {bandwidth / 1e6:,.0f} GB/s")
     print(f"{'kernel':28}{'Triton ms':>10}{'twin ms':>10}{'speed-up':>10}{'of bandwidth':>14}")
     for name, moved, run in cases(tokens, dtype):

@@ -28,12 +28,9 @@ def main():
         kinds = ["all", "offload"] if (trainer, recompute) == ("unsloth", "all") else [recompute]
         jobs += [{"trainer": trainer, "quantize": quantize, "recompute": kind} for kind in kinds]
 
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {arguments.shape}, {arguments.rows} x {arguments.length}"
-    )
-    print(
-        f"{'trainer':10}{'quantize':10}{'recompute':10}{'tokens/s':>9}{'peak GiB':>10}{'first loss':>12}  lorafleet's ratio"
-    )
+    step = f"{arguments.shape}, {arguments.rows} x {arguments.length}"
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {step}")
+    print("trainer   quantize  recompute  tokens/s  peak GiB  first loss  lorafleet's ratio")
     ours = {}
     for result in run_jobs(jobs, arguments, model):
         line = "{trainer:10}{quantize:10}{recompute:10}".format(**result)

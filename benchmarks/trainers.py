@@ -5,6 +5,7 @@ The process imports its libraries, says so, and waits for a line of input before
 
 import importlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -151,7 +152,8 @@ def run_jobs(jobs, arguments, model):
             if "error" not in message:
                 print(file=worker.stdin, flush=True)
                 message = _next_message(worker)
-            worker.communicate()
+            worker.kill()  # its helper processes could keep a polite exit waiting
+            worker.wait()
             yield job | message
     finally:
         for worker in workers:
@@ -170,7 +172,8 @@ def _next_message(worker):
 
 if __name__ == "__main__":
     this_job = json.loads(sys.argv[1])
-    for module in _IMPORTS[this_job["trainer"]]:
+    os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+    for module in _IMPORTS[this_job["trainer"]] + ["deepspeed"] * this_job.get("parallel", "").startswith("zero"):
         importlib.import_module(module)
     print(_MARK + "{}", flush=True)
     input()

@@ -34,12 +34,18 @@ def rows_of(group: Group) -> tuple[Example, ...]:
 
 
 def plan_step(
-    batch: Sequence[Group], replicas: int, budget: int, attention_parity: float, equal_counts: bool = False
+    batch: Sequence[Group],
+    replicas: int,
+    budget: int,
+    attention_parity: float,
+    at_least: int = 0,
+    equal_counts: bool = False,
 ) -> list[list[MicroBatch]]:
     """Balance the work over replicas, then pack each share into as few micro-batches as the token budget allows.
 
     `attention_parity` is the row length at which attention costs as much as the rest. A group that is over the
-    budget gets a micro-batch of its own. `equal_counts` gives every replica the same number, for sharded weights.
+    budget gets a micro-batch of its own. Each replica gets `at_least` that many; with `equal_counts`, which
+    sharded weights need, all get the same number.
     """
     groups = [rows_of(group) for group in batch]
     tokens = [sum(map(len, rows)) for rows in groups]
@@ -54,7 +60,7 @@ def plan_step(
         return MicroBatch(tuple(batch[index] for index in members), rows, numbers)
 
     shares = _spread(range(len(batch)), costs, replicas)
-    packed = [_pack(share, tokens, budget, 0) for share in shares]
+    packed = [_pack(share, tokens, budget, at_least) for share in shares]
     while equal_counts and len(counts := {len(bins) for bins in packed}) > 1:
         packed = [_pack(share, tokens, budget, max(counts)) for share in shares]
     return [[micro_batch(members) for members in bins] for bins in packed]

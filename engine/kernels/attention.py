@@ -62,11 +62,12 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, length: int) -> Tensor:
 
 def _row_by_row(q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int | None) -> Tensor:
     outputs = []
-    for row in zip(*(x.transpose(0, 1)[None].split(list(rows.lengths), dim=2) for x in (q, k, v)), strict=True):
-        length, mask = row[0].shape[2], None
+    by_row = [x.transpose(0, 1)[None].split(list(rows.lengths), dim=2) for x in (q, k, v)]
+    for length, its_q, its_k, its_v in zip(rows.lengths, *by_row, strict=True):
+        mask = None
         if window is not None and window < length:
             mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
-        out = scaled_dot_product_attention(*row, attn_mask=mask, is_causal=mask is None, enable_gqa=True)
+        out = scaled_dot_product_attention(its_q, its_k, its_v, mask, is_causal=mask is None, enable_gqa=True)
         outputs.append(out[0].transpose(0, 1))
     return torch.cat(outputs)
 

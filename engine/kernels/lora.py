@@ -18,8 +18,8 @@ from torch import Tensor
 
 from engine.kernels.dropout import Dropout, keep_mask
 
-# Enough programs to keep every multiprocessor of a large card loading.
-_PROGRAMS = 256
+# One program for each multiprocessor of a large card: more would only write more partial sums.
+_PROGRAMS = 132
 
 
 @triton.jit
@@ -180,7 +180,7 @@ class Tiles(NamedTuple):
 
 
 # Fixed, not autotuned, so that no run waits for tuning. The large ones were picked on an H100.
-_LARGE = Tiles(Tile(64, 128, 4, 5), Tile(64, 256, 4, 3), Tile(64, 128, 4, 4), Tile(64, 128, 4, 1))
+_LARGE = Tiles(Tile(64, 128, 4, 5), Tile(64, 256, 8, 3), Tile(64, 128, 4, 4), Tile(64, 128, 4, 1))
 _MEDIUM = Tiles(Tile(64, 64, 4, 4), Tile(32, 128, 4, 3), Tile(64, 64, 4, 4), Tile(64, 64, 4, 1))
 _SMALL = Tiles(Tile(32, 64, 4, 2), Tile(32, 64, 4, 2), Tile(32, 64, 4, 2), Tile(32, 64, 4, 1))
 

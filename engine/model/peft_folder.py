@@ -27,7 +27,11 @@ _UNDERSTOOD = {
     "peft_version", "qalora_group_size", "r", "revision", "runtime_config", "target_modules", "task_type",
     "trainable_token_indices", "use_rslora",
 }  # fmt: skip
-_HARMLESS = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian", "orthogonal"]}
+_HARMLESS: dict[str, list[Any]] = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "orthogonal"],
+}
 
 
 class StoredAdapter:

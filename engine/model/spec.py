@@ -8,6 +8,7 @@ from engine.errors import InputError
 FAMILIES = ("llama", "mistral")
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm"
 NORMS = ("input_layernorm", "post_attention_layernorm")
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,11 @@ class ModelSpec:
     @classmethod
     def from_config(cls, config: Any, name: str) -> "ModelSpec":
         """A field that changes the maths and that the block lacks is refused, never ignored."""
+        rope = config.rope_parameters
         supported = {
             "hidden_act": config.hidden_act in ("silu", "swish"),
             "attention_dropout": not config.attention_dropout,
-            "rope_parameters": config.rope_parameters.get("partial_rotary_factor", 1.0) == 1.0,
+            "rope_parameters": rope.get("partial_rotary_factor", 1.0) == 1.0 and rope.get("rope_type") in _ROPE_TYPES,
             "layer_types": len(set(getattr(config, "layer_types", None) or ())) <= 1,
             "num_key_value_heads": config.num_attention_heads % config.num_key_value_heads == 0,
         }

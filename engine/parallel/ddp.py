@@ -23,6 +23,7 @@ class Ddp:
     name = "ddp"
     shards = 1  # ranks that hold one copy of a frozen weight between them
     in_flight = 1  # micro-batches whose activations this rank holds at once
+    link_buffers = 0  # hidden states of a whole micro-batch that it holds for sending and receiving
 
     def __init__(self, ranks: Ranks, spec: ModelSpec) -> None:
         self.ranks, self.spec = ranks, spec

@@ -2,7 +2,7 @@
 
 import atexit
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -61,6 +61,11 @@ class Ranks:
         yield
         if self.local_rank == 0:
             self.wait()
+
+    def own_group(self, groups: Sequence[Sequence[int]]) -> Any:
+        """Every rank must make every group. Returns the one that this rank is in, if any."""
+        made = [dist.new_group(list(members)) for members in groups]
+        return next((group for group, members in zip(made, groups, strict=True) if self.rank in members), None)
 
     def start_alone(self) -> None:
         """Sharding engines need a process group even for one rank."""

@@ -6,6 +6,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 @dataclass(frozen=True)
 class Share:
@@ -25,14 +29,14 @@ class Share:
         if not self.split or self.size == 1:
             return part if out is None else out.copy_(part)
         out = part.new_empty(self.size * len(part)) if out is None else out
-        dist.all_gather_into_tensor(out, part, group=self.group)
+        _all_gather(out, part, group=self.group)
         return out
 
     def sum(self, whole: Tensor) -> Tensor:
         """Add up the ranks' buffers, in place, and return this rank's part of the sum."""
         part = self.part(whole)
         if self.size > 1 and self.split:
-            dist.reduce_scatter_tensor(part, whole, group=self.group)
+            _reduce_scatter(part, whole, group=self.group)
         elif self.size > 1:
             dist.all_reduce(whole, group=self.group)
         return part

@@ -19,6 +19,7 @@ class Room:
     spec: ModelSpec
     layers: int
     in_flight: int
+    link_buffers: int
     itemsize: int
     free: int  # bytes left beside the weights, the adapters and the optimizer
 
@@ -27,13 +28,15 @@ class Room:
         kept = sum(joined.rows + joined.inputs for joined in spec.products.values()) + spec.hidden - spec.intermediate
         held = (self.layers - recomputed) * kept + recomputed * spec.hidden
         # One layer's backward: its activations, their gradients, and attention's workspace.
-        working = kept + 2 * spec.intermediate + 8 * spec.hidden
+        working = kept + 2 * spec.intermediate + (8 + self.link_buffers) * spec.hidden
         needed = tokens * self.itemsize * (self.in_flight * held + working) + 2 * LOGIT_CHUNK_BYTES
         return needed <= _USABLE * self.free
 
-    def token_budget(self, longest_row: int, recompute: str | int) -> int:
-        """Smaller micro-batches cost less time than recomputing does, so they are tried first."""
-        recomputed = self._count(recompute) or 0
+    def token_budget(self, longest_row: int, recompute: str | int, sharded: bool) -> int:
+        """Smaller micro-batches cost less time than recomputing does, unless each one gathers the whole model."""
+        recomputed = self._count(recompute)
+        if recomputed is None:
+            recomputed = self.layers if sharded else 0
         tokens, fewest = max(_FULL_SPEED_TOKENS, longest_row), max(_FEWEST_TOKENS, longest_row)
         while tokens > fewest and not self.fits(tokens, recomputed):
             tokens = max(tokens - _FEWEST_TOKENS, fewest)

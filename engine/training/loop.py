@@ -19,7 +19,7 @@ from engine.config.schema import Config, OptimizerSettings, check
 from engine.data.example import Example, batches
 from engine.data.rows import read_examples
 from engine.errors import InputError, TrainingError
-from engine.hardware.profile import DTYPES
+from engine.hardware.profile import DTYPES, CardProfile
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 from engine.training.records import Recorder, claim_folder
@@ -30,11 +30,13 @@ _FAILED_STEPS_ALLOWED = 3  # in a row
 _EVAL_ROWS = 1024  # whose log-probabilities are held at once
 
 
-def train(config: Mapping[str, Any] | str | os.PathLike[str] | Config) -> list[dict[str, float]]:
+def train(
+    config: Mapping[str, Any] | str | os.PathLike[str] | Config, *, card: CardProfile | None = None
+) -> list[dict[str, float]]:
     """Train as a mapping of config keys, or a YAML file, says. Returns the lines of metrics.jsonl."""
     if not isinstance(config, Config):
         config = check(Config, config) if isinstance(config, Mapping) else read_config(Path(config))
-    model, folder = Model(config), Path(config.output_dir).expanduser()
+    model, folder = Model(config, card), Path(config.output_dir).expanduser()
     examples, held_out = _read_data(config, model)
     if model.ranks.rank == 0:
         claim_folder(folder)

@@ -20,6 +20,7 @@ from engine.model.decoder import Decoder
 from engine.model.head import Objective
 from engine.model.peft_folder import write_adapter
 from engine.model.tokens import TokenPlacer
+from engine.parallel.accelerate import follow_accelerate
 from engine.parallel.modes import choose_mode
 from engine.parallel.ranks import join
 from engine.planner.budget import Room
@@ -65,13 +66,15 @@ class Model:
 
     def __init__(self, settings: ModelSettings, card: CardProfile | None = None) -> None:
         """Everything that can be checked without the weights."""
-        self.settings, self.ranks = settings, join()
+        self.ranks = join()
+        self.settings = settings = follow_accelerate(settings)
         with self.ranks.one_per_node_first():
             self.blueprint = Blueprint.draw(settings)
         self.tokenizer, self.device = self.blueprint.tokenizer, self.ranks.device
         self.card = card or CardProfile.detect(self.device)
-        self.mode = choose_mode(settings, self.ranks, self.blueprint.spec)
-        self.dtype = choose_dtype(settings.dtype, self.ranks.gather(self.card))
+        cards = self.ranks.gather(self.card)
+        self.mode = choose_mode(settings, self.ranks, self.blueprint.spec, cards)
+        self.dtype = choose_dtype(settings.dtype, cards)
         self.kernels = select_kernels(settings.kernels, self.card, self.dtype)
         self.scaler = LossScaler(dynamic=self.dtype == torch.float16)
         self.batches_seen = 0
@@ -137,7 +140,8 @@ class Model:
 
     def save_adapter(self, folder: PathLike) -> None:
         """Rank 0 writes a PEFT adapter with the tokenizer. No frozen weight is touched."""
-        rows = self.decoder.row_names.views(self.mode.row_share.whole(self.rows.data))
+        names = self.decoder.row_names
+        rows = names.views(self.mode.row_share.whole(self.rows.data)) if names.shapes else {}
         tensors = self.collect({**self.adapters.parameters, **rows})
         problem = None
         if self.ranks.rank == 0:
@@ -182,10 +186,10 @@ class Model:
         trainable = 16 * len(self.adapters.flat) + 12 * len(self.rows) + 8 * len(decoder.row_values)
         memory = self.card.memory // (1 if self.card.capability else self.ranks.node_size)
         free = memory - sum(sizes) // self.mode.shards - transient - trainable
-        room = Room(spec, len(decoder.blocks), self.mode.in_flight, self.dtype.itemsize, free)
+        room = Room(spec, len(decoder.blocks), self.mode.in_flight, self.mode.link_buffers, self.dtype.itemsize, free)
         budget = settings.micro_batch_tokens
         if isinstance(budget, str):
-            budget = min(self.ranks.gather(room.token_budget(longest_row, settings.recompute)))
+            budget = min(self.ranks.gather(room.token_budget(longest_row, settings.recompute, self.mode.shards > 1)))
         self.token_budget = budget
         self.policies = room.policies(max(budget, longest_row), settings.recompute)
         for block, policy in zip(decoder.blocks, self.policies, strict=True):

@@ -78,13 +78,14 @@ class Optimizer:
         for buffer in rows:
             buffer.parameter.grad = buffer.share.sum(model.decoder.row_gradient).div_(model.scaler.scale)
         model.adapters.attach_gradients()
+        self._norm = math.inf  # stays so if an engine skips the update because it saw an overflow itself
         self._step_adapters()
-        for buffer in rows:
+        finite = math.isfinite(self._norm)
+        for buffer in rows if finite else ():
             buffer.optimizer.step()
-            model.decoder.row_gradient.zero_()
             model.refresh_rows()
         model.adapters.gradient.zero_()
-        finite = math.isfinite(self._norm)
+        model.decoder.row_gradient.zero_()
         model.scaler.update(finite)
         self._steps, self._updates = self._steps + 1, self._updates + finite
         return self._norm

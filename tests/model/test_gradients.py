@@ -20,7 +20,9 @@ MODELS = {
     "linear-rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
     "dynamic-rope": {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, **SHORT},
     "yarn": {
-        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 16},
+        "rope_parameters": {
+            "rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 16,
+        },
         "max_position_embeddings": 64,
     },
     "llama3-rope": {

@@ -4,7 +4,7 @@ import peft
 import torch
 import transformers
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 def load(base, adapter, nf4=False, vocab=None):

@@ -67,11 +67,11 @@ def write_adapter(base, folder, **fields):
     return folder
 
 
-def make_rows(targets=(1, 3, 9, 27), seed=0, vocab=VOCAB):
-    """One row for each count of labelled tokens, after a prompt of 2 to 6."""
+def make_rows(targets=(1, 3, 9, 27), seed=0, longest_prompt=6, vocab=VOCAB):
+    """One row for each count of labelled tokens."""
     random, rows = np.random.default_rng(seed), []
     for count in targets:
-        prompt = int(random.integers(2, 7))
+        prompt = int(random.integers(longest_prompt) + 1)
         ids = random.integers(0, vocab, prompt + count)
         rows.append(engine.Example(ids, np.where(np.arange(len(ids)) < prompt, -100, ids)))
     return rows

@@ -1,0 +1,101 @@
+"""The bytes that a step sends in each mode, counted on the loopback interface, beside docs/parallel.md's formulas.
+
+Run it on an otherwise idle machine: torchrun --standalone --nproc-per-node 2 -m benchmarks.traffic
+"""
+
+import argparse
+import gc
+import re
+
+import psutil
+import torch
+
+import engine
+from benchmarks.modes import MODES
+from benchmarks.shapes import add_model_arguments, model_from
+from benchmarks.shared_card import connect_by_loopback
+from engine.parallel.ranks import join
+
+
+def formula(model, batch):
+    """Bytes sent by all ranks together."""
+    ranks, decoder, mode = model.ranks.size, model.decoder, model.mode
+    if mode.name == "pipeline":
+        return 2 * (ranks - 1) * sum(map(len, batch)) * decoder.spec.hidden * model.dtype.itemsize
+    sent = 2 * (ranks - 1) * model.adapters.flat.nbytes
+    if mode.shards > 1:
+        layers = sum(block.layout.bytes for block in decoder.blocks)
+        table = decoder.spec.vocab * decoder.spec.hidden * model.dtype.itemsize
+        sent += len(mode.split(batch, model.token_budget)) * (ranks - 1) * 2 * (layers + table)
+    return sent
+
+
+def counted(model, step):
+    def sent_so_far():
+        if model.device.type == "cuda":
+            torch.cuda.synchronize()
+        model.ranks.wait()
+        count = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        model.ranks.wait()
+        return count
+
+    before = sent_so_far()
+    step()
+    return sent_so_far() - before
+
+
+def gathers_issued_ahead(step, layers):
+    """From a profile: of the passes that follow another layer's, how many had their gather issued before it ran."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    order = [*range(layers), *reversed(range(layers))]
+    gathers, passes = {layer: [] for layer in order}, []
+    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
+        if found := re.fullmatch(r"FSDP::all_gather \(blocks\.(\d+)\)", event.name):
+            gathers[int(found[1])].append(event.time_range.start)
+        elif event.name in ("_BlockPass", "_BlockPassBackward"):
+            passes.append(event.time_range.start)
+    issued = [gathers[layer].pop(0) for layer in order]
+    followers = [index for index in range(len(order)) if index % layers]
+    return sum(issued[index] < passes[index - 1] for index in followers), len(followers)
+
+
+def measure(folder, mode, batch):
+    model = engine.load(folder, parallel=mode, max_length=len(batch[0]))
+    optimizer = engine.Optimizer(model)
+
+    def step():
+        model.forward_backward(batch)
+        optimizer.step()
+
+    step()
+    sent, expected = counted(model, step), formula(model, batch)
+    line = f"{mode:10}{sent / 1e6:12,.1f}{expected / 1e6:12,.1f}{sent / expected:8.3f}"
+    if mode == "fsdp":
+        line += "   gathers issued a layer ahead: {} of {}".format(
+            *gathers_issued_ahead(step, len(model.decoder.blocks))
+        )
+    return line
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_model_arguments(parser)
+    parser.set_defaults(shape="llama-3.2-1b")
+    arguments = parser.parse_args()
+    connect_by_loopback()
+    ranks = join()
+    with ranks.one_per_node_first():
+        folder = model_from(arguments)
+    ids = torch.randint(32000, (8, 1024), generator=torch.Generator().manual_seed(0))
+    if ranks.rank == 0:
+        print(f"{'mode':10}{'counted MB':>12}{'formula MB':>12}{'ratio':>8}")
+    for mode in MODES:
+        line = measure(folder, mode, [engine.Example(row) for row in ids])
+        gc.collect()
+        if ranks.rank == 0:
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""torch's `fully_shard` over the frozen weights.
+
+The adapters are not parameters of any module, so FSDP never sees them: they stay whole, and are summed as in ddp.
+There is no mixed-precision policy, because a cast would corrupt bytes that only pose as fp32.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from engine.model.decoder import Decoder
+from engine.model.spec import ModelSpec
+from engine.parallel.ddp import Ddp
+from engine.parallel.ranks import Ranks
+from engine.parallel.streaming import fill_shards
+
+# A model fits a node if its shards leave this much of each card for everything else.
+_ROOM_FOR_TRAINING = 0.4
+
+
+class Fsdp(Ddp):
+    name = "fsdp"
+
+    def __init__(self, ranks: Ranks, spec: ModelSpec, smallest_card: int) -> None:
+        super().__init__(ranks, spec)
+        ranks.start_alone()
+        self.smallest_card = smallest_card
+        self.row_share = replace(self.replicas, split=True)
+
+    def load(self, decoder: Decoder) -> None:
+        ranks = self.ranks
+        units: list[Any] = decoder.units()
+        # Links between nodes are the slow ones, so each node gets its own copy if it can hold one.
+        share = sum(unit.layout.bytes for unit in units) / ranks.node_size
+        self.shards = ranks.node_size if share <= (1 - _ROOM_FOR_TRAINING) * self.smallest_card else ranks.size
+        shape = (ranks.size // self.shards, self.shards)
+        mesh = init_device_mesh(ranks.device.type, shape, mesh_dim_names=("copy", "shard"))["shard"]
+        for unit in units:
+            unit.allocate(ranks.device, self.shards)
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        fully_shard(decoder, mesh=mesh)
+        with torch.no_grad():
+            fill_shards(units, [unit.frozen.to_local() for unit in units], mesh.get_group())
+
+        blocks: list[Any] = list(decoder.blocks)
+        for earlier, later in pairwise(blocks):
+            earlier.set_modules_to_forward_prefetch([later])
+            later.set_modules_to_backward_prefetch([earlier])
+        # Left alone, the first block would fetch the embedding, which backward does not need.
+        blocks[0].set_modules_to_backward_prefetch([blocks[0]])

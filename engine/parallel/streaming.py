@@ -1,0 +1,23 @@
+"""Loading sharded weights. Ranks take turns: each reads and quantizes one unit in N, and deals it out."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch import Tensor
+
+from engine.model.frozen import Unit
+
+
+def fill_shards(units: Sequence[Unit], shards: Sequence[Tensor], group: dist.ProcessGroup) -> None:
+    """`shards` are this rank's equal parts of `units`. Beside them it never holds more than one whole unit."""
+    members, index = dist.get_process_group_ranks(group), group.rank()
+    for start in range(0, len(units), len(members)):
+        parts = None
+        if start + index < len(units):
+            shard = shards[start + index]
+            whole = shard.new_empty(len(members) * len(shard))
+            units[start + index].read(whole)
+            parts = list(whole.chunk(len(members)))
+            del whole
+        for reader, shard in zip(members, shards[start : start + len(members)], strict=False):
+            dist.scatter(shard, parts if reader == members[index] else None, src=reader, group=group)

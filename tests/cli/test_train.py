@@ -1,0 +1,55 @@
+import subprocess
+import sys
+
+import pytest
+
+from engine.config.schema import Config
+from tests.support import tiny
+from tests.support.ranks import ROOT, run_command
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def assert_one_message(result, text):
+    assert result.returncode == 2, result.stderr
+    assert result.stderr.startswith("lorafleet: ")
+    assert text in result.stderr
+    assert result.stderr.count("\n") == 1, result.stderr
+
+
+def test_help_explains_every_key_without_importing_torch():
+    code = "import sys; from engine.cli.main import main; main(['train', '--help']); assert 'torch' not in sys.modules"
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, cwd=ROOT).stdout
+    assert all(f"--{key} " in shown for key in Config.model_fields)
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        (["trian"], "Did you mean 'train'"),
+        (["train", "absent.yaml"], "absent.yaml: no such file"),
+        (["train", "--model", "m", "--data", "d", "--lora_rnak", "8", "--nproc", "3"], "--lora_rnak: unknown key"),
+        (["train", "--model", "m", "--data", "d", "--nproc", "0"], "--nproc: got '0'"),
+    ],
+)
+def test_bad_arguments(words, text):
+    assert_one_message(run_command(*words), text)
+
+
+def test_a_broken_row_is_told_once_by_three_ranks(base, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"text": "a"}\n{"text": }\n')
+    result = run_command("train", "--model", base, "--data", tmp_path / "rows.jsonl", "--nproc", 3, env=NO_GPU)
+    assert_one_message(result, "rows.jsonl, line 2: not valid JSON")
+
+
+def test_a_failure_that_only_rank_0_meets_ends_all_ranks(base, adapter, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.make_rows())
+    result = run_command("train", "--model", base, "--data", data, "--output_dir", adapter, "--nproc", 2, env=NO_GPU)
+    assert_one_message(result, "already holds an adapter")
+
+
+def test_triton_without_a_gpu_or_the_interpreter_is_an_error(base):
+    result = run_command(
+        "train", "--model", base, "--data", "d", "--kernels", "triton", env=NO_GPU | {"TRITON_INTERPRET": "0"}
+    )
+    assert_one_message(result, "TRITON_INTERPRET=1")

@@ -1,0 +1,78 @@
+from pathlib import Path
+
+import pytest
+
+import engine
+from engine.config.read import read_config
+from engine.config.schema import PROJECTIONS, Config
+
+NEEDED = ["--model", "m", "--data", "d"]
+
+
+def from_yaml(tmp_path, text, flags=NEEDED, encoding="utf-8"):
+    (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
+    return read_config(tmp_path / "run.yaml", flags)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_as_people_write_it(tmp_path, encoding):
+    text = "learning_rate: 1e-4\r\nmax_steps:\r\nlora_r: 4\r\noutput_dir: 007\r\n"
+    text += "shuffle: no\r\nquantize: none\r\nrecompute: 1\r\n"
+    config = from_yaml(tmp_path, text, [*NEEDED, "--lora-r=8"], encoding)
+    assert config == Config(
+        model="m", data="d", learning_rate=1e-4, lora_r=8, output_dir="007", shuffle=False, recompute=1
+    )
+
+
+@pytest.mark.parametrize(
+    "words", [["[v_proj,q_proj]"], ["['q_proj','v_proj']"], ["q_proj,v_proj"], ["q_proj", "v_proj"]]
+)
+def test_lists(words):
+    assert read_config(None, [*NEEDED, "--lora_target_modules", *words]).lora_target_modules == ("q_proj", "v_proj")
+
+
+def test_switches_and_shorthands():
+    config = read_config(
+        None, ["--use_rslora", "--shuffle", "False", "--recompute", "--lora_target_modules", "all-linear", *NEEDED]
+    )
+    assert (config.use_rslora, config.shuffle, config.recompute) == (True, False, "all")
+    assert config.lora_target_modules == PROJECTIONS
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("seed: 1\nlearning_rat: 1", NEEDED, "line 2, learning_rat: unknown key. Did you mean 'learning_rate'"),
+        ("", [*NEEDED, "--epoch", "1"], "--epoch: unknown key. Did you mean 'epochs'"),
+        ("", ["--data", "d"], "model is not set"),
+        ("lora_r: 0", NEEDED, "line 1, lora_r: got '0'. It should be greater than or equal to 1"),
+        ("learning_rate: nan", NEEDED, "learning_rate: got 'nan'"),
+        ("lora_dropout: 1", NEEDED, "lora_dropout: got '1'. It should be less than 1"),
+        ("dtype: half", NEEDED, "It should be 'auto', 'bf16', 'fp16' or 'fp32'"),
+        ("seed: 1\nseed: 2", NEEDED, "line 2, seed: this key is set twice"),
+        ("seed: [1", NEEDED, "run.yaml, line 1"),
+        ("lora:\n  r: 8", NEEDED, "the config is flat"),
+        ("a: " + "[" * 5000, NEEDED, "the config is flat"),
+        ("a: &a [x, x]\nb: [*a, *a]", NEEDED, "the config is flat"),
+        ("model: !!python/object/apply:os.getcwd []", ["--data", "d"], "line 1, model"),
+        ("- a", NEEDED, "is not a config"),
+        ("", [*NEEDED, "--lora_r"], "--lora_r: no value follows"),
+        ("", [*NEEDED, "extra"], "--data: got 2 values"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_refusals(tmp_path, text, flags, message):
+    with pytest.raises(engine.InputError, match=message):
+        from_yaml(tmp_path, text, flags)
+
+
+@pytest.mark.parametrize(
+    "path", sorted((Path(__file__).parents[2] / "configs").glob("*.yaml")), ids=lambda path: path.name
+)
+def test_shipped_configs_are_valid(path):
+    assert read_config(path, ["--data", "d"]).output_dir.startswith("outputs/")
+
+
+def test_the_manual_lists_every_key():
+    manual = (Path(__file__).parents[2] / "docs/config.md").read_text()
+    assert [key for key in Config.model_fields if f"| `{key}` |" not in manual] == []

@@ -1,0 +1,118 @@
+from itertools import groupby
+
+import pytest
+
+import engine
+from tests.support import tiny
+
+WITH_BOS = "{{ bos_token }}" + tiny.CHATML
+INST = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content | trim }} [/INST]"
+    "{% else %} {{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}"
+)
+# Earlier answers lose their thinking, and the last one gets an empty block if it has none.
+THINKING = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}"
+    "{% if m.role != 'assistant' %}{{ m.content }}"
+    "{% elif not loop.last %}{{ m.content.split('</think>')[-1].lstrip() }}"
+    "{% else %}{{ ('' if '</think>' in m.content else '<think></think>\\n') + m.content }}{% endif %}"
+    "{{ '<|im_end|>\\n' }}{% endfor %}"
+)
+
+
+def chat(*turns):
+    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(turns)]
+
+
+def read(tmp_path, tokenizer, *rows, **settings):
+    return engine.read_examples(tiny.write_jsonl(tmp_path / "rows.jsonl", rows), tokenizer, **settings)
+
+
+def targets(example, tokenizer):
+    runs = groupby(example.labels.tolist(), key=lambda label: label != -100)
+    return [tokenizer.decode(list(ids)) for is_target, ids in runs if is_target]
+
+
+@pytest.mark.parametrize(
+    ("template", "turns", "expected"),
+    [
+        (tiny.CHATML, ["hello", "hello", "say one", "one é"], ["hello<|im_end|>", "one é<|im_end|>"]),
+        (WITH_BOS, ["assistant", "assistant", "a", ""], ["assistant<|im_end|>", "<|im_end|>"]),
+        (tiny.CHATML, ["q", "two\n"], ["two\n<|im_end|>"]),
+        (INST, ["one", "  one \n", "two", "two"], [" one</s>", " two</s>"]),
+        (THINKING, ["q", "<think>hm</think>\nsix", "q", "ten"], ["six<|im_end|>", "ten<|im_end|>"]),
+        (THINKING, ["q", "<think>hm</think>\nsix"], ["<think>hm</think>\nsix<|im_end|>"]),
+        (None, ["q", "one", "q", "two"], ["one</s>", "two</s>"]),
+    ],
+)
+def test_targets_are_the_answers_and_their_end_tokens(tmp_path, template, turns, expected):
+    tokenizer = tiny.make_tokenizer(template)
+    (example,) = read(tmp_path, tokenizer, {"messages": chat(*turns)})
+    assert targets(example, tokenizer) == expected
+    assert example.input_ids.tolist() == tokenizer.apply_chat_template(chat(*turns), return_dict=True)["input_ids"]
+
+
+def test_one_bos_when_template_and_tokenizer_both_add_it(tmp_path):
+    tokenizer = tiny.make_tokenizer(WITH_BOS)
+    rows = [{"messages": chat("q", "a")}, {"instruction": "q", "output": "a"}, {"text": "a"}, {"text": "<s>a"}]
+    for example in read(tmp_path, tokenizer, *rows):
+        assert example.input_ids[0] == tokenizer.bos_token_id
+        assert example.input_ids.tolist().count(tokenizer.bos_token_id) == 1
+
+
+def test_end_tokens_are_targets_although_pad_is_eos(tmp_path):
+    tokenizer = tiny.make_tokenizer(INST)
+    end = tokenizer.eos_token_id
+    assert tokenizer.pad_token_id == end
+    padded = {"input_ids": [5, 6, end, end, end], "attention_mask": [1, 1, 1, 0, 0]}
+    examples = read(
+        tmp_path, tokenizer, {"messages": chat("q", "a", "q", "b")}, {"text": "a"}, {"text": "a</s>"}, padded
+    )
+    assert [example.labels.tolist().count(end) for example in examples] == [2, 1, 1, 1]
+    assert all(example.labels[-1] == end for example in examples)
+
+
+def test_alpaca_rows_are_conversations(tmp_path, tokenizer):
+    row = {"system": "be brief", "history": [["a", "b"]], "instruction": "add", "input": "one two", "output": "three"}
+    messages = [{"role": "system", "content": "be brief"}, *chat("a", "b", "add\n\none two", "three")]
+    alpaca, conversation = read(tmp_path, tokenizer, row, {"messages": messages})
+    assert alpaca.input_ids.tolist() == conversation.input_ids.tolist()
+    assert targets(alpaca, tokenizer) == ["b<|im_end|>", "three<|im_end|>"]
+    (whole,) = read(tmp_path, tokenizer, row, train_on_inputs=True)
+    assert whole.labels.tolist() == alpaca.input_ids.tolist()
+
+
+def test_tokenized_rows_are_taken_as_they_are(tmp_path, tokenizer):
+    row = {"input_ids": [9, 8, 7, 6], "labels": [9, -100, 5, 6]}
+    (example,) = read(tmp_path, tokenizer, row, train_on_inputs=True)
+    assert {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()} == row
+    assert example.target_count == 2
+
+
+def test_a_long_text_is_split_and_each_token_is_a_target_once(tmp_path, tokenizer):
+    row = {"text": "one two three four five six seven eight nine ten"}
+    (whole,), pieces = read(tmp_path, tokenizer, row), read(tmp_path, tokenizer, row, max_length=5)
+    assert max(map(len, pieces)) == 5
+    assert [label for piece in pieces for label in piece.labels[1:]] == whole.labels[1:].tolist()
+
+
+def test_truncation_is_counted_or_refused(tmp_path, tokenizer, caplog):
+    lost, cut, whole = (
+        {"input_ids": [5] * n, "labels": [-100] * m + [5] * (n - m)} for n, m in [(9, 6), (9, 4), (3, 1)]
+    )
+    assert [row.target_count for row in read(tmp_path, tokenizer, lost, cut, whole, max_length=6)] == [2, 2]
+    assert "of 3 rows, 1 were cut short. Dropped: 1 lost every labelled token to max_length 6" in caplog.text
+    with pytest.raises(engine.InputError, match=r"none of the 2 rows.*2 lost every labelled token.*Raise max_length"):
+        read(tmp_path, tokenizer, lost, lost, max_length=6)
+
+
+def test_a_template_from_a_file_and_templates_that_fail(tmp_path, tokenizer):
+    (tmp_path / "inst.jinja").write_text(INST)
+    row = {"messages": chat("q", "one")}
+    assert targets(read(tmp_path, tokenizer, row, chat_template=str(tmp_path / "inst.jinja"))[0], tokenizer) == [
+        " one</s>"
+    ]
+    with pytest.raises(engine.InputError, match=r"row 1: the chat template refuses this row \(no\)"):
+        read(tmp_path, tokenizer, row, chat_template="{{ raise_exception('no') }}")
+    with pytest.raises(engine.InputError, match="drops or rewrites an answer"):
+        read(tmp_path, tokenizer, row, chat_template="{{ messages[0].content }}")

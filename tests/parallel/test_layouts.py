@@ -1,0 +1,164 @@
+"""How a model is laid out over ranks: loading, nodes, prefetching, stages, and what is refused."""
+
+import ctypes
+import importlib.util
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import engine
+from benchmarks.traffic import gathers_issued_ahead
+from engine.hardware.profile import CardProfile
+from engine.model.checkpoint import Checkpoint
+from engine.model.spec import ModelSpec
+from engine.parallel.pipeline import split_layers
+from tests.support import reference, tiny
+from tests.support.layouts import BATCHES, assert_same_run, merged, reference_steps, train_steps
+from tests.support.ranks import run_ranks
+
+_M_MMAP_THRESHOLD = -3
+
+
+@pytest.fixture(scope="module")
+def many_files(tmp_path_factory):
+    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12}
+    return tiny.write_model(tmp_path_factory.mktemp("large"), shard_size="20MB", **shape)
+
+
+def memory(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def load_and_watch(small, large, mode):
+    # Freed blocks go back to the system, so that the resident size tells what is held.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)
+    engine.load(small, parallel=mode, dtype="fp32")
+    read, original = set(), Checkpoint.read
+    Checkpoint.read = lambda self, name: read.add(name) or original(self, name)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = memory("VmRSS")
+    model = engine.load(large, parallel=mode, dtype="fp32", lora=engine.Lora(r=1, target_modules="q_proj"))
+    return {
+        "host": memory("VmHWM") - before,
+        "card": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0,
+        "layer": model.decoder.blocks[0].layout.bytes,
+        "layers_read": {int(found[1]) for name in read if (found := re.search(r"layers\.(\d+)", name))},
+    }
+
+
+@pytest.mark.parametrize("mode", ["fsdp", "zero3", "pipeline"])
+def test_a_rank_reads_its_share_and_holds_one_layer_more(base, many_files, mode):
+    results = run_ranks(3, load_and_watch, base, many_files, mode)
+    assert sorted(layer for result in results for layer in result["layers_read"]) == list(range(12))
+    for result in results:
+        assert len(result["layers_read"]) == 4
+        # Beyond the share of four layers and the one being read: one mapped tensor, the tables and the adapters.
+        assert max(result["host"], result["card"]) < (4 + 1 + 0.75) * result["layer"]
+
+
+def on_two_nodes(base, adapter, card_memory):
+    card = replace(CardProfile.detect(reference.DEVICE), memory=card_memory)
+    model = engine.load(base, init_adapter=adapter, dtype="fp32", parallel="fsdp", card=card)
+    frozen = model.decoder.blocks[0].frozen
+    return train_steps(model) | {"shard_ranks": frozen.device_mesh.mesh.tolist()}
+
+
+@pytest.mark.parametrize(("card_memory", "groups"), [(8 << 30, [[0, 1], [2, 3]]), (1 << 19, [[0, 1, 2, 3]] * 2)])
+def test_fsdp_shards_inside_a_node_when_the_model_fits_one(base, adapter, card_memory, groups):
+    results = run_ranks(4, on_two_nodes, base, adapter, card_memory, node_size=2)
+    assert [result["shard_ranks"] for result in results[::2]] == groups
+    assert_same_run(results, reference_steps(reference.load(base, adapter)))
+
+
+def profile_gathers(base):
+    model = engine.load(base, parallel="fsdp")
+    return gathers_issued_ahead(lambda: model.forward_backward(BATCHES[0]), layers=3)
+
+
+def test_fsdp_gathers_a_layer_ahead(base):
+    assert run_ranks(2, profile_gathers, base) == [(4, 4)] * 2
+
+
+def gather_every_byte_pattern(base, mode):
+    """Frozen bytes pose as fp32, so signalling NaNs and denormals must arrive unchanged."""
+    patterns = torch.arange(1 << 16, dtype=torch.int32)
+    patterns = torch.cat([patterns << 16 | 1, patterns]).to(reference.DEVICE)
+    from engine.model.block import Block
+
+    def read(block, buffer):
+        buffer.data.view(torch.int32)[: len(patterns)] = patterns
+
+    Block.read, seen = read, []
+    model = engine.load(base, parallel=mode, dtype="fp32", lora=engine.Lora(target_modules="lm_head"))
+    for block in model.decoder.blocks:
+        block.register_forward_pre_hook(
+            lambda b, _: seen.append(b.frozen.data.view(torch.int32)[: len(patterns)].clone())
+        )
+    model.logprobs(BATCHES[0])
+    return len(seen) == 3 and all(torch.equal(found, patterns) for found in seen)
+
+
+@pytest.mark.parametrize("mode", ["fsdp", "zero3"])
+def test_sharding_keeps_every_byte_pattern(tmp_path, mode):
+    assert all(run_ranks(3, gather_every_byte_pattern, tiny.write_model(tmp_path, intermediate_size=768), mode))
+
+
+def many_micro_batches(base, adapter, rows):
+    model = engine.load(base, init_adapter=adapter, dtype="fp32", parallel="pipeline", micro_batch_tokens=1)
+    model.forward_backward(rows)
+    return reference.engine_gradients(model)
+
+
+def test_a_pipeline_takes_more_micro_batches_than_one_wave_holds(base, adapter):
+    rows = tiny.make_rows([1 + number * 7 % 23 for number in range(35)])
+    gradients = merged(run_ranks(2, many_micro_batches, base, adapter, rows))
+    reference.assert_same(gradients, reference.gradients(reference.load(base, adapter), rows)[1])
+
+
+@pytest.mark.parametrize("mode", ["fsdp", "zero1", "zero3", "pipeline"])
+def test_a_mode_can_be_forced_on_one_rank(base, adapter, mode):
+    results = run_ranks(1, steps_in, base, adapter, mode)
+    assert_same_run(results, reference_steps(reference.load(base, adapter)))
+
+
+def steps_in(base, adapter, mode):
+    return train_steps(engine.load(base, init_adapter=adapter, dtype="fp32", parallel=mode))
+
+
+@given(st.integers(1, 80), st.integers(1, 80), st.integers(100, 300_000))
+def test_stages_cover_each_layer_once(layers, stages, vocab):
+    stages = min(stages, layers)
+    spec = ModelSpec(layers, 2048, 8192, 32, 8, 64, vocab, 1e-5, False, None, False, False)
+    split = split_layers(spec, stages)
+    assert [layer for stage in split for layer in stage] == list(range(layers))
+    assert len(split) == stages
+    assert all(split)
+
+
+def test_the_stage_with_the_head_gets_fewer_layers():
+    llama_3_8b = ModelSpec(32, 4096, 14336, 32, 8, 128, 128256, 1e-5, False, None, False, False)
+    assert [len(stage) for stage in split_layers(llama_3_8b, 4)] == [9, 8, 9, 6]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"parallel": "pipeline", "pipeline_stages": 4}, "only 3 layers. Set pipeline_stages to 1"),
+        ({"parallel": "pipeline", "pipeline_stages": 2}, "the rank count is 1. Set pipeline_stages to 1"),
+        ({"parallel": "fsdp", "pipeline_stages": 1}, "use parallel: pipeline"),
+        ({"parallel": "zero2"}, r'needs DeepSpeed. Run pip install "\.\[deepspeed\]"'),
+    ],
+)
+def test_impossible_layouts_are_refused_before_weights_load(base, monkeypatch, settings, message):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *a: None if name == "deepspeed" else find_spec(name, *a)
+    )
+    monkeypatch.setattr(Checkpoint, "__init__", lambda *_: pytest.fail("opened the weights"))
+    with pytest.raises(engine.InputError, match=message):
+        engine.load(base, **settings)

@@ -1,0 +1,153 @@
+"""Every mode against one process of transformers + peft, with real processes and the real engines."""
+
+import functools
+import importlib
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import engine
+from engine.hardware.profile import KERNEL_NAMES, CardProfile
+from tests.support import reference
+from tests.support.layouts import (
+    BATCHES,
+    SHORT_BATCHES,
+    assert_same_run,
+    changes,
+    layouts,
+    merged,
+    reference_steps,
+    train_steps,
+)
+from tests.support.ranks import run_ranks
+
+
+class Watch:
+    """Records which Triton kernels run, and checks the adapters from inside each of them."""
+
+    def __init__(self):
+        self.model, self.launched, self.passes = None, set(), set()
+        kernels = {
+            "lora": ["_project", "_output_grads", "_a_grad"], "rope": ["_rotate"], "loss": ["_log_softmax_at_target"],
+            "norm": ["_normalize", "_normalize_backward"], "glu": ["_swiglu", "_swiglu_backward"],
+            "quant": ["_decode_nf4"],
+        }  # fmt: skip
+        for file, names in kernels.items():
+            for name in names:
+                kernel = getattr(importlib.import_module(f"engine.kernels.{file}"), name)
+                kernel.add_pre_run_hook(functools.partial(self.on_launch, file, name))
+
+    def on_launch(self, file, name, *_, **__):
+        self.launched.add(file)
+        if name in ("_project", "_a_grad"):
+            self.passes.add(name)
+            for key, parameter in self.model.adapter_parameters().items():
+                assert type(parameter.data) is torch.Tensor
+                assert parameter.dtype == torch.float32
+                assert parameter.shape == self.shapes[key]
+                assert parameter.untyped_storage().nbytes() >= 4 * (parameter.storage_offset() + parameter.numel())
+
+
+def frozen_bytes_held(model):
+    """All the storage behind the frozen parameters, whichever engine has wrapped them."""
+    tensors = []
+    for unit in model.decoder.units():
+        tensors += [
+            getattr(unit.frozen, "_local_tensor", unit.frozen),
+            getattr(unit.frozen, "ds_tensor", torch.empty(0)),
+        ]
+        if hasattr(unit, "_get_fsdp_state"):
+            tensors += unit._get_fsdp_state()._fsdp_param_group.fsdp_params[0].all_gather_outputs
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+
+def run(base, adapter, layout, output):
+    from engine.parallel.ranks import join
+
+    watch, results = Watch(), {}
+    watch.shapes = {name: tensor.shape for name, tensor in load_file(adapter / "adapter_model.safetensors").items()}
+    for quantize in ("none", "nf4"):
+        torch.manual_seed(join().rank)
+        watch.launched, watch.passes = set(), set()
+        watch.model = model = engine.load(
+            base,
+            init_adapter=adapter,
+            dtype="fp32",
+            kernels="triton",
+            quantize=quantize,
+            micro_batch_tokens=7,
+            **layout,
+        )
+        result = results[quantize] = train_steps(model, SHORT_BATCHES)
+        result |= {"launched": watch.launched, "passes": watch.passes, "frozen": frozen_bytes_held(model)}
+        result |= {"layers": model.mode.layers, "has_head": model.decoder.is_last}
+        model.save_adapter(output / quantize)
+    return results
+
+
+@functools.cache
+def one_process(base, adapter, quantize):
+    model = engine.load(base, init_adapter=adapter, dtype="fp32", quantize=quantize)
+    sizes = {"layer": model.decoder.blocks[0].layout.bytes, "table": model.decoder.units()[0].layout.bytes}
+    return (
+        reference_steps(reference.load(base, adapter, quantize == "nf4"), SHORT_BATCHES),
+        sizes,
+        frozen_bytes_held(model),
+    )
+
+
+@layouts()
+def test_three_steps_equal_one_process(base, adapter, tmp_path, ranks, layout):
+    by_rank, mode = run_ranks(ranks, run, base, adapter, layout, tmp_path), layout["parallel"]
+    for quantize in ("none", "nf4"):
+        results, (expected, sizes, whole) = [each[quantize] for each in by_rank], one_process(base, adapter, quantize)
+        assert_same_run(results, expected)
+        saved = load_file(tmp_path / quantize / "adapter_model.safetensors")
+        assert merged([saved, *(result["weights"][-1] for result in results)]).keys() == saved.keys()
+        for result in results:
+            unused = {"quant"} if quantize == "none" else set()
+            assert result["launched"] == KERNEL_NAMES - unused - (set() if result["has_head"] else {"loss"})
+            assert result["passes"] == {"_project", "_a_grad"}
+            if mode == "pipeline":
+                tables = (result["layers"].start == 0) + result["has_head"]
+                assert result["frozen"] <= (len(result["layers"]) * sizes["layer"] + tables * sizes["table"]) * 1.02
+                assert len(result["layers"]) < 3
+            else:
+                assert result["frozen"] == pytest.approx(whole / (ranks if mode in ("fsdp", "zero3") else 1), rel=0.02)
+
+
+def run_in_16_bits(base, adapter, layout, dtypes):
+    results = {}
+    for dtype in dtypes:
+        for quantize in ("none", "nf4"):
+            model = engine.load(
+                base, init_adapter=adapter, dtype=dtype, quantize=quantize, micro_batch_tokens=40, **layout
+            )
+            if dtype == "fp16":
+                model.scaler.scale = 1024.0  # no step overflows, so all three can be compared
+            results[dtype, quantize] = train_steps(model)
+    return results
+
+
+@functools.cache
+def alone_in_16_bits(base, adapter, dtypes):
+    return run_in_16_bits(base, adapter, {}, dtypes)
+
+
+@pytest.mark.gpu
+@layouts()
+def test_16_bits_err_at_most_twice_as_much_as_one_process(base, adapter, ranks, layout):
+    dtypes = ("fp16", "bf16") if CardProfile.detect(reference.DEVICE).bf16 else ("fp16",)
+    by_rank = run_ranks(ranks, run_in_16_bits, base, adapter, layout, dtypes)
+    for (dtype, quantize), alone in alone_in_16_bits(base, adapter, dtypes).items():
+        nf4 = quantize == "nf4" and {"fp16": torch.float16, "bf16": torch.bfloat16}[dtype]
+        exact = reference_steps(reference.load(base, adapter, nf4), BATCHES)
+
+        def update(end, exact=exact):
+            return torch.cat([change.flatten() for change in changes(end, exact["start"]).values()])
+
+        together = merged(each[dtype, quantize]["weights"][-1] for each in by_rank)
+        errors = [reference.error(update(end), update(exact["end"])) for end in (together, alone["weights"][-1])]
+        assert errors[0] <= 2 * errors[1] < 0.2
+        assert by_rank[0][dtype, quantize]["losses"] == pytest.approx(exact["losses"], rel=0.01)

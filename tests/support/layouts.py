@@ -1,0 +1,65 @@
+"""The layouts that distributed tests cover, and the training run that most of them compare."""
+
+import pytest
+import torch
+
+import engine
+from tests.support import reference, tiny
+
+MODES = ["ddp", "fsdp", "zero1", "zero2", "zero3", "pipeline"]
+LEARNING_RATE = 0.1
+# Unequal rows; then a batch that no rank count divides; then fewer rows than ranks.
+BATCHES = [tiny.make_rows([1, 3, 9, 27], 0), tiny.make_rows([5, 2, 11, 1, 7, 4, 3], 1), tiny.make_rows([6], 2)]
+# The same in few tokens, for Triton's interpreter.
+SHORT_BATCHES = [tiny.make_rows([1, 2, 5], 0, 2), tiny.make_rows([2, 1, 3, 1, 1], 1, 1), tiny.make_rows([3], 2, 2)]
+
+
+def layouts(modes=MODES, counts=(2, 3)):
+    """`ranks` and the settings for `engine.load`. Pipelines also run as two replicas of two stages."""
+    cases = [pytest.param(count, {"parallel": mode}, id=f"{mode}-{count}") for mode in modes for count in counts]
+    if "pipeline" in modes:
+        cases.append(pytest.param(4, {"parallel": "pipeline", "pipeline_stages": 2}, id="pipeline-2x2"))
+    return pytest.mark.parametrize(("ranks", "layout"), cases)
+
+
+def train_steps(model, batches=BATCHES, **settings):
+    """SGD, because Adam would hide a gradient of the wrong scale. The norm is clipped at every step."""
+    optimizer = engine.Optimizer(model, LEARNING_RATE, **{"optimizer": "sgd"} | settings)
+    result = {"losses": [], "norms": [], "weights": []}
+    for batch in batches:
+        result["losses"].append(model.forward_backward(batch).item())
+        result["norms"].append(optimizer.step())
+        result["weights"].append(reference.engine_weights(model))
+    return result
+
+
+def reference_steps(peft_model, batches=BATCHES):
+    parameters = reference.parameters(peft_model)
+    start = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+    losses, norms = reference.train(peft_model, batches, torch.optim.SGD(parameters.values(), LEARNING_RATE))
+    assert min(norms) > 1, "clipping should be active"
+    return {"losses": losses, "norms": norms, "start": start, "end": parameters}
+
+
+def merged(dicts):
+    """One dict from every rank's. Ranks that hold the same tensor must agree to the bit."""
+    whole = {}
+    for tensors in dicts:
+        for name, tensor in tensors.items():
+            assert torch.equal(whole.setdefault(name, tensor), tensor), name
+    return whole
+
+
+def changes(end, start):
+    """Compared in place of the weights, which hardly move in three steps."""
+    assert end.keys() == start.keys()
+    return {name: end[name] - start[name] for name in start}
+
+
+def assert_same_run(results, expected, end=None):
+    for result in results:
+        assert result["losses"] == pytest.approx(expected["losses"], rel=1e-5)
+        assert result["norms"] == pytest.approx(expected["norms"], rel=1e-4)
+    steps = [merged(weights) for weights in zip(*(result["weights"] for result in results), strict=True)]
+    start = expected["start"]
+    reference.assert_same(changes(end or steps[-1], start), changes(expected["end"], start))
