@@ -79,7 +79,7 @@ def _steps(
             metrics["eval_loss"] = _evaluate(model, held_out)
         yield metrics
         updates += math.isfinite(grad_norm)
-        # An fp16 gradient that overflows is routine while the loss scale finds its level.
+        # An fp16 gradient that overflows is routine: the loss scale backs off.
         failures = 0 if math.isfinite(loss) and (math.isfinite(grad_norm) or can_back_off) else failures + 1
         if failures == _FAILED_STEPS_ALLOWED or (step == steps and not updates):
             raise TrainingError(

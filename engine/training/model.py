@@ -108,19 +108,19 @@ class Model:
         divisor = max(labelled, 1) if divisor is None else divisor
         if not divisor > 0:
             raise InputError(f"divisor: got {divisor}. It should be above 0.")
-        scale = self.scaler.scale
-        objective = (
-            CustomLoss(self.device, scale / divisor, loss_fn) if loss_fn else CrossEntropy(self.device, scale / divisor)
-        )
+        weight = self.scaler.scale if self.scaler.dynamic else 1 / divisor
+        objective = CustomLoss(self.device, weight, loss_fn) if loss_fn else CrossEntropy(self.device, weight)
         self.adapters.attach_gradients()
         self.mode.open_gradient(self.adapters)
-        if scale != 1:
-            self.adapters.gradient.mul_(scale)
         self.batches_seen += 1
+        # Between calls the gradients are unscaled, so what an earlier call left is scaled up to match.
+        scaled = [self.adapters.gradient, self.decoder.row_gradient] if self.scaler.dynamic else []
+        for gradient in scaled:
+            gradient.mul_(weight * divisor)
         with torch.enable_grad():
             self._run(batch, objective, dropout=self.blueprint.lora.dropout > 0)
-        if scale != 1:
-            self.adapters.gradient.div_(scale)
+        for gradient in scaled:
+            gradient.div_(weight * divisor)
         self.mode.close_gradient(self.adapters)
         return (self.ranks.sum(objective.total) / divisor).float()
 

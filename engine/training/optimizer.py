@@ -76,7 +76,7 @@ class Optimizer:
         for buffer in self._buffers:
             buffer.optimizer.param_groups[0]["lr"] = buffer.peak_rate * self._schedule(self._steps)
         for buffer in rows:
-            buffer.parameter.grad = buffer.share.sum(model.decoder.row_gradient).div_(model.scaler.scale)
+            buffer.parameter.grad = buffer.share.sum(model.decoder.row_gradient)
         model.adapters.attach_gradients()
         self._norm = math.inf  # stays so if an engine skips the update because it saw an overflow itself
         self._step_adapters()

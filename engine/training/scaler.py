@@ -1,8 +1,12 @@
-"""Dynamic loss scaling, which keeps fp16 gradients clear of both underflow and overflow."""
+"""Dynamic loss scaling, which keeps fp16 gradients clear of both underflow and overflow.
+
+The scale multiplies the summed loss, not the mean. A token's gradient then has the same size in any batch, so one
+first scale suits all runs, and none loses its first steps to finding it.
+"""
 
 from dataclasses import dataclass
 
-_FIRST_SCALE, _SMALLEST, _LARGEST = 2.0**16, 2.0**-8, 2.0**32
+_FIRST_SCALE, _SMALLEST, _LARGEST = 2.0**5, 2.0**-14, 2.0**24
 _GROWTH_INTERVAL = 1000
 
 

@@ -72,7 +72,6 @@ def test_in_every_mode(models, tmp_path, ranks, layout):
 
 def train_in_fp16(base, layout, folder):
     model = engine.load(base, add_tokens=NEW, dtype="fp16", **layout)
-    model.scaler.scale = 256.0
     train_steps(model, make_batches("new"), optimizer="adamw", embedding_learning_rate=1e-3)
     model.save_adapter(folder)
     return model.logprobs(make_batches("new")[0])

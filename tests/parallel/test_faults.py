@@ -66,7 +66,6 @@ def test_numbers_do_not_depend_on_the_layout(base, adapter, ranks, layout):
 
 def overflow_on_one_rank(base, adapter, layout):
     model = engine.load(base, init_adapter=adapter, dtype="fp16", **layout)
-    model.scaler.scale = 256.0
     optimizer, start = engine.Optimizer(model), reference.engine_weights(model)
 
     def poison(decoder, inputs):
@@ -92,7 +91,7 @@ def test_an_overflow_on_one_rank_makes_all_skip(base, adapter, ranks, layout):
     )
     for result in results:
         assert not math.isfinite(result["norm"])
-        assert result["scale"] == 128
+        assert result["scale"] == 16
         assert result["next_norm"] == pytest.approx(expected[0], rel=0.01)
     merged(result["weights"] for result in results)
 

@@ -124,8 +124,6 @@ def run_in_16_bits(base, adapter, layout, dtypes):
             model = engine.load(
                 base, init_adapter=adapter, dtype=dtype, quantize=quantize, micro_batch_tokens=40, **layout
             )
-            if dtype == "fp16":
-                model.scaler.scale = 1024.0  # no step overflows, so all three can be compared
             results[dtype, quantize] = train_steps(model)
     return results
 

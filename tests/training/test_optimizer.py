@@ -6,7 +6,7 @@ import transformers
 
 import engine
 from engine.training.scaler import LossScaler
-from tests.support import reference
+from tests.support import reference, tiny
 from tests.support.layouts import BATCHES, assert_same_run, changes, reference_steps, train_steps
 
 
@@ -84,14 +84,22 @@ def test_fp16_backs_off_until_the_gradient_fits(base, adapter):
     assert norms[-1] == pytest.approx(reference_steps(reference.load(base, adapter))["norms"][0], rel=0.01)
 
 
+def test_fp16_accumulates_and_skips_no_first_step_even_for_one_token(base, adapter):
+    batches, model = [tiny.make_rows([1]), BATCHES[1]], engine.load(base, init_adapter=adapter, dtype="fp16")
+    for batch in batches:
+        model.forward_backward(batch)
+    first, second = (reference.gradients(reference.load(base, adapter), batch)[1] for batch in batches)
+    reference.assert_same(reference.engine_gradients(model), {name: first[name] + second[name] for name in first}, 0.01)
+
+
 def test_the_loss_scale_grows_after_a_thousand_good_steps():
     scaler, fixed = LossScaler(dynamic=True), LossScaler(dynamic=False)
     for finite in [False] + [True] * 999:
         scaler.update(finite)
         fixed.update(finite)
-    assert scaler.scale == 2.0**15
+    assert scaler.scale == 16
     scaler.update(True)
-    assert (scaler.scale, fixed.scale) == (2.0**16, 1)
+    assert (scaler.scale, fixed.scale) == (32, 1)
 
 
 def test_a_decaying_schedule_needs_the_total(model):
