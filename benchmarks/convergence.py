@@ -82,7 +82,8 @@ def load_peft(base, adapter, dtype="fp32"):
 @torch.no_grad()
 def held_out_loss(base, adapter, rows):
     model = load_peft(base, adapter).eval()
-    return sum(summed_loss(model, [row]).item() for row in rows) / sum(row.target_count for row in rows)
+    total = sum(summed_loss(model, batch).item() for batch in engine.batches(sorted(rows, key=len), 4, shuffle=False))
+    return total / sum(row.target_count for row in rows)
 
 
 def compare(arguments, folder):

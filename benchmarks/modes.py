@@ -15,13 +15,14 @@ def main():
     add_model_arguments(parser)
     add_step_arguments(parser)
     parser.add_argument("--quantize", choices=["none", "nf4"], default="none")
+    parser.add_argument("--modes", nargs="+", choices=MODES[1:], default=MODES[1:])
     arguments = parser.parse_args()
     model = model_from(arguments)
     torch.cuda.empty_cache()
     common = {"trainer": "lorafleet", "quantize": arguments.quantize, "recompute": "none"}
     print(f"{'mode':10}{'tokens/s':>9}{'peak GiB':>10}{'first loss':>12}  of the plain path")
     plain = None
-    for result in run_jobs([common | {"parallel": mode} for mode in MODES], arguments, model):
+    for result in run_jobs([common | {"parallel": mode} for mode in ["ddp", *arguments.modes]], arguments, model):
         if "error" in result:
             print("{parallel:10}failed: {error}".format(**result), flush=True)
             continue

@@ -82,6 +82,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
     parser.set_defaults(shape="llama-3.2-1b")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     arguments = parser.parse_args()
     connect_by_loopback()
     ranks = join()
@@ -90,7 +91,7 @@ def main():
     ids = torch.randint(32000, (8, 1024), generator=torch.Generator().manual_seed(0))
     if ranks.rank == 0:
         print(f"{'mode':10}{'counted MB':>12}{'formula MB':>12}{'ratio':>8}")
-    for mode in MODES:
+    for mode in arguments.modes:
         line = measure(folder, mode, [engine.Example(row) for row in ids])
         gc.collect()
         if ranks.rank == 0:

@@ -173,7 +173,7 @@ def _next_message(worker):
 if __name__ == "__main__":
     this_job = json.loads(sys.argv[1])
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
-    for module in _IMPORTS[this_job["trainer"]] + ["deepspeed"] * this_job.get("parallel", "").startswith("zero"):
+    for module in _IMPORTS[this_job["trainer"]]:
         importlib.import_module(module)
     print(_MARK + "{}", flush=True)
     input()

@@ -15,7 +15,7 @@ import transformers
 
 from benchmarks.shapes import SHAPES, write_model
 
-ADDED_TOKENS, LENGTH, ROWS, STEPS = 8000, 2048, 4, 3
+ADDED_TOKENS, LENGTH, ROWS, STEPS = 8000, 2048, 8, 4
 
 
 def main():
@@ -29,7 +29,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         tokens, data, generator = Path(folder, "tokens.txt"), Path(folder, "rows.jsonl"), random.Random(0)
         tokens.write_text("".join(f"<new{number}>\n" for number in range(ADDED_TOKENS)))
-        rows = ({"input_ids": generator.choices(range(vocab + ADDED_TOKENS), k=LENGTH)} for _ in range(ROWS))
+        # Each row starts with BOS, as real ones do.
+        rows = ({"input_ids": [1, *generator.choices(range(vocab + ADDED_TOKENS), k=LENGTH - 1)]} for _ in range(ROWS))
         data.write_text("".join(json.dumps(row) + "\n" for row in rows))
         launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file=launch/accelerate/fsdp.yaml"]
         settings = {"model": model, "data": data, "add_tokens": tokens, "output_dir": Path(folder, "run")}

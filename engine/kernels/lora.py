@@ -192,14 +192,14 @@ class TritonLora:
     def project(self, x: Tensor, a: Tensor, s: Tensor, rank: int, scale: float, dropout: Dropout | None) -> None:
         (tokens, k), tile = x.shape, self._tiles(x).project
         shape = _launch_shape(tile, len(a), rank if dropout else len(a))
-        _project[(shape["PARTS"] * triton.cdiv(tokens, tile.tokens),)](
+        _project[(shape["PARTS"] * _cdiv(tokens, tile.tokens),)](
             x, a, s, x.stride(0), a.stride(0), s.stride(0), tokens, scale * (dropout.gain if dropout else 1.0),
             *_mask_arguments(dropout), K=k, DROP=dropout is not None, **shape,
         )  # fmt: skip
 
     def output_grads(self, dy: Tensor, s: Tensor, b: Tensor, ds: Tensor, db: Tensor, scale: float) -> None:
         (tokens, n), rank, tile = dy.shape, b.shape[1], self._tiles(dy).output_grads
-        shape, column_splits = _launch_shape(tile, rank, rank), triton.cdiv(n, tile.columns)
+        shape, column_splits = _launch_shape(tile, rank, rank), _cdiv(n, tile.columns)
         span, token_splits = _split_tokens(tokens, tile, column_splits * shape["PARTS"])
         ds_parts, db_parts = db.new_empty(column_splits, tokens, rank), db.new_empty(token_splits, n, rank)
         _output_grads[(column_splits * shape["PARTS"], token_splits)](
@@ -211,7 +211,7 @@ class TritonLora:
     def a_grad(self, x: Tensor, ds: Tensor, da: Tensor, rank: int, dropout: Dropout | None) -> None:
         (tokens, k), tile = x.shape, self._tiles(x).a_grad
         shape = _launch_shape(tile, len(da), rank if dropout else len(da))
-        programs = shape["PARTS"] * triton.cdiv(k, tile.columns)
+        programs = shape["PARTS"] * _cdiv(k, tile.columns)
         span, token_splits = _split_tokens(tokens, tile, programs)
         parts = da.new_empty(token_splits, *da.shape)
         _a_grad[(programs, token_splits)](
@@ -222,7 +222,7 @@ class TritonLora:
 
     def add_dropped(self, dx: Tensor, ds: Tensor, a: Tensor, rank: int, dropout: Dropout) -> None:
         (tokens, k), tile = dx.shape, self._tiles(dx).add_dropped
-        _add_dropped[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(k, tile.columns),)](
+        _add_dropped[(_cdiv(tokens, tile.tokens) * _cdiv(k, tile.columns),)](
             dx, ds, a, dx.stride(0), ds.stride(0), a.stride(0), tokens, dropout.gain,
             *_mask_arguments(dropout), K=k, **_launch_shape(tile, len(a), rank),
         )  # fmt: skip
@@ -233,10 +233,10 @@ class TritonLora:
 
 def _launch_shape(tile: Tile, stack: int, rank: int) -> dict[str, int]:
     """Without dropout, callers pass the whole stack as one rank, so that the input is read once."""
-    block = min(max(triton.next_power_of_2(rank), 16), 64)
+    block = min(max(1 << (rank - 1).bit_length(), 16), 64)
     return {
         "RANK": rank,
-        "PARTS": stack // rank * triton.cdiv(rank, block),
+        "PARTS": stack // rank * _cdiv(rank, block),
         "BLOCK_T": tile.tokens,
         "BLOCK_C": tile.columns,
         "BLOCK_R": block,
@@ -251,10 +251,15 @@ def _mask_arguments(dropout: Dropout | None) -> tuple[Tensor | None, int, int]:
 
 def _split_tokens(tokens: int, tile: Tile, programs: int) -> tuple[int, int]:
     """Tokens per split, in whole tiles, and the number of splits."""
-    span = triton.cdiv(triton.cdiv(tokens, tile.tokens), max(_PROGRAMS // programs, 1)) * tile.tokens
-    return span, triton.cdiv(tokens, span)
+    span = _cdiv(_cdiv(tokens, tile.tokens), max(_PROGRAMS // programs, 1)) * tile.tokens
+    return span, _cdiv(tokens, span)
 
 
 def _finish(parts: Tensor, out: Tensor, scale: float, add: bool) -> None:
     splits, rows, width = parts.shape
-    _sum_splits[(triton.cdiv(rows * width, 256),)](parts, out, out.stride(0), rows, splits, scale, width, add, 256)
+    _sum_splits[(_cdiv(rows * width, 256),)](parts, out, out.stride(0), rows, splits, scale, width, add, 256)
+
+
+def _cdiv(count: int, size: int) -> int:
+    """triton.cdiv takes microseconds, and a layer needs a hundred."""
+    return -(-count // size)

@@ -9,7 +9,7 @@ import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -18,11 +18,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from engine.data.packing import MicroBatch
 from engine.errors import InputError
 from engine.model.adapters import Adapters
 from engine.model.decoder import Decoder
+from engine.model.head import Objective
 from engine.model.spec import ModelSpec
-from engine.parallel.ddp import Ddp
+from engine.parallel.ddp import Ddp, Place
 from engine.parallel.ranks import Ranks
 from engine.parallel.streaming import fill_shards
 
@@ -61,6 +63,10 @@ class Zero(Ddp):
             # The engine works through its hooks on the decoder.
             self.weight_engine, *_ = deepspeed.initialize(model=decoder, config=config)
 
+    def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], place: Place, objective: Objective) -> None:
+        with self._deepspeed():
+            super().run(decoder, micro_batches, place, objective)
+
     # Until an optimizer is adopted, gradients are summed as in ddp, so that the user's own optimizer works too.
 
     def open_gradient(self, adapters: Adapters) -> None:
@@ -98,7 +104,7 @@ class Zero(Ddp):
 
     @contextmanager
     def _deepspeed(self) -> Iterator[Any]:
-        """While it starts, DeepSpeed wants torchrun's variables, with LOCAL_RANK as the device, and ninja."""
+        """DeepSpeed reads torchrun's variables under any launcher, takes LOCAL_RANK for the device, and runs ninja."""
         ranks = self.ranks
         wanted = {"RANK": ranks.rank, "WORLD_SIZE": ranks.size, "LOCAL_RANK": ranks.device.index or 0}
         path = os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])

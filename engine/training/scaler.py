@@ -26,8 +26,9 @@ class LossScaler:
         return self.dynamic and self.scale > _SMALLEST
 
     def update(self, finite: bool) -> None:
-        self.good_steps = self.good_steps + 1 if finite else 0
         if not finite and self.can_back_off:
-            self.scale /= 2
-        elif self.dynamic and self.good_steps >= _GROWTH_INTERVAL:
+            # Each overflow costs a batch, so a scale that has never worked falls faster.
+            self.scale /= 2 if self.good_steps else 4
+        self.good_steps = self.good_steps + 1 if finite else 0
+        if self.dynamic and self.good_steps >= _GROWTH_INTERVAL:
             self.scale, self.good_steps = min(self.scale * 2, _LARGEST), 0

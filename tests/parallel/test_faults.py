@@ -91,7 +91,7 @@ def test_an_overflow_on_one_rank_makes_all_skip(base, adapter, ranks, layout):
     )
     for result in results:
         assert not math.isfinite(result["norm"])
-        assert result["scale"] == 16
+        assert result["scale"] == 8
         assert result["next_norm"] == pytest.approx(expected[0], rel=0.01)
     merged(result["weights"] for result in results)
 

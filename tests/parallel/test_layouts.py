@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -121,12 +122,14 @@ def test_a_pipeline_takes_more_micro_batches_than_one_wave_holds(base, adapter):
 
 
 @pytest.mark.parametrize("mode", ["fsdp", "zero1", "zero3", "pipeline"])
-def test_a_mode_can_be_forced_on_one_rank(base, adapter, mode):
+def test_a_mode_can_be_forced_on_one_rank_without_a_launcher(base, adapter, mode):
     results = run_ranks(1, steps_in, base, adapter, mode)
     assert_same_run(results, reference_steps(reference.load(base, adapter)))
 
 
 def steps_in(base, adapter, mode):
+    for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[variable]
     return train_steps(engine.load(base, init_adapter=adapter, dtype="fp32", parallel=mode))
 
 

@@ -80,7 +80,7 @@ def test_fp16_backs_off_until_the_gradient_fits(base, adapter):
         assert len(norms) < 20
         model.forward_backward(BATCHES[0])
         norms.append(optimizer.step())
-    assert model.scaler.scale == 2.0 ** (25 - len(norms)) < 2.0**24
+    assert model.scaler.scale == 2.0 ** (26 - 2 * len(norms)) < 2.0**24
     assert norms[-1] == pytest.approx(reference_steps(reference.load(base, adapter))["norms"][0], rel=0.01)
 
 
@@ -94,7 +94,7 @@ def test_fp16_accumulates_and_skips_no_first_step_even_for_one_token(base, adapt
 
 def test_the_loss_scale_grows_after_a_thousand_good_steps():
     scaler, fixed = LossScaler(dynamic=True), LossScaler(dynamic=False)
-    for finite in [False] + [True] * 999:
+    for finite in [True, False] + [True] * 999:
         scaler.update(finite)
         fixed.update(finite)
     assert scaler.scale == 16
