@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 from engine.errors import InputError, TrainingError
 from engine.parallel.launchers import find_launch
 
+_MEMORY_REMEDY = "\nlorafleet: out of memory. Lower micro_batch_tokens, or set recompute: all or quantize: nf4."
+
 
 class _CurrentStderr(logging.Handler):
     """Looks the stream up for each line, because the progress bar replaces it to print above itself."""
@@ -35,8 +37,10 @@ def run_as_rank(command: Callable[[], object]) -> None:
         _fail(f"lorafleet: {error}", 2 if isinstance(error, InputError) else 1, store)
     except KeyboardInterrupt:
         _fail("lorafleet: interrupted.", 130, store)
-    except Exception:
-        _fail(traceback.format_exc().rstrip(), 1, store)
+    except Exception as error:
+        # By name, since torch may not be imported.
+        out_of_memory = type(error).__name__ == "OutOfMemoryError"
+        _fail(traceback.format_exc().rstrip() + _MEMORY_REMEDY * out_of_memory, 1, store)
 
 
 def _fail(message: str, status: int, store: Any) -> NoReturn:

@@ -80,6 +80,15 @@ class Checkpoint:
     def read(self, name: str) -> Tensor:
         return self._files[name].read(name)
 
+    def tied_key(self, first: str, second: str) -> str:
+        """A tied table is saved under either name, or under both."""
+        if first in self and second in self and not torch.equal(self.read(first), self.read(second)):
+            raise InputError(
+                f"{self.folder}: config.json ties {first} to {second}, but they differ. "
+                "Set tie_word_embeddings to false there."
+            )
+        return second if first not in self and second in self else first
+
     def is_nf4(self, name: str) -> bool:
         return name + _NF4_STATE in self
 

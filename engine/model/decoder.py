@@ -77,8 +77,8 @@ class Decoder(nn.Module):
 
     def _make_table(self, module: str) -> Table:
         vocabulary, key = self.plan.vocabulary, f"{module}.weight"
-        if self.spec.tied and key not in self.checkpoint:
-            key = f"{HEAD}.weight"  # a tied table is saved under either name
+        if self.spec.tied:
+            key = self.checkpoint.tied_key(key, f"{HEAD}.weight")
         self.checkpoint.check({key: (vocabulary.stored, self.spec.hidden)})
         trained = None
         if vocabulary.trained:

@@ -99,6 +99,9 @@ class StoredAdapter:
         problems = [f"it has the unknown key {name}" for name in found if name not in expected][:1]
         problems += [f"it lacks {name}" for name in shapes if name not in found][:1]
         problems += [
+            f"it lacks the rows of {name}" for name in self._tables(spec) if found.keys().isdisjoint(_row_names(name))
+        ]
+        problems += [
             f"{name} is {list(shape)}, not {list(expected[name])}"
             for name, shape in found.items()
             if shape != expected.get(name, shape)
@@ -108,6 +111,15 @@ class StoredAdapter:
                 f"init_adapter: {self.file.path} does not fit this model and its {CONFIG_FILE}: "
                 f"{'; '.join(problems)}. Use the base model that it was trained on, or mend the key."
             )
+
+    def _tables(self, spec: ModelSpec) -> list[str]:
+        """Those whose rows the config says are stored."""
+        saved, indices = self.config.get("modules_to_save"), self.config.get("trainable_token_indices")
+        if spec.tied and saved and not self.config.get("ensure_weight_tying"):
+            raise self._unsupported("modules_to_save")  # PEFT has untied them
+        names = saved or (indices if isinstance(indices, dict) else [EMBEDDING] * bool(indices))
+        tables = [table for table in (EMBEDDING, HEAD) if any(table.endswith(name) for name in names)]
+        return [EMBEDDING] if spec.tied and tables else tables
 
     def _unsupported(self, key: str) -> InputError:
         return InputError(

@@ -48,12 +48,12 @@ class ModelSpec:
     @classmethod
     def from_config(cls, config: Any, name: str) -> "ModelSpec":
         """A field that changes the maths and that the block lacks is refused, never ignored."""
-        rope = config.rope_parameters
+        rope, layer_types = config.rope_parameters, set(getattr(config, "layer_types", None) or ())
         supported = {
             "hidden_act": config.hidden_act in ("silu", "swish"),
             "attention_dropout": not config.attention_dropout,
             "rope_parameters": rope.get("partial_rotary_factor", 1.0) == 1.0 and rope.get("rope_type") in _ROPE_TYPES,
-            "layer_types": len(set(getattr(config, "layer_types", None) or ())) <= 1,
+            "layer_types": len(layer_types) <= 1,
             "num_key_value_heads": config.num_attention_heads % config.num_key_value_heads == 0,
         }
         for field, is_supported in supported.items():
@@ -73,7 +73,7 @@ class ModelSpec:
             vocab=config.vocab_size,
             norm_eps=config.rms_norm_eps,
             tied=config.tie_word_embeddings,
-            window=None if is_llama else config.sliding_window,
+            window=None if is_llama or "full_attention" in layer_types else config.sliding_window,
             attention_bias=is_llama and config.attention_bias,
             mlp_bias=is_llama and config.mlp_bias,
         )

@@ -7,6 +7,7 @@ import resource
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ def train(
     if model.ranks.rank == 0:
         claim_folder(folder)
     model.load_weights(longest_row=max(map(len, examples + held_out)))
-    steps = config.max_steps or math.ceil(config.epochs * math.ceil(len(examples) / config.global_batch_size))
+    steps = config.max_steps or _share_of(math.ceil(len(examples) / config.global_batch_size), config.epochs)
     log.info("%s\n%d rows, %d held out; %d steps.", _describe(model), len(examples), len(held_out), steps)
 
     history = []
@@ -108,7 +109,7 @@ def _read_data(config: Config, model: Model) -> tuple[list[Example], list[Exampl
     examples = read(config.data)
     if config.eval_data:
         return examples, read(config.eval_data)
-    count = int(config.val_size) if config.val_size >= 1 else math.ceil(round(config.val_size * len(examples), 6))
+    count = int(config.val_size) if config.val_size >= 1 else _share_of(len(examples), config.val_size)
     if count >= len(examples):
         raise InputError(f"val_size: holding out {count} of {len(examples)} rows leaves none to train on. Lower it.")
     order = (
@@ -116,6 +117,11 @@ def _read_data(config: Config, model: Model) -> tuple[list[Example], list[Exampl
     )
     kept, held_out = np.split(order, [len(examples) - count])
     return [examples[index] for index in np.sort(kept)], [examples[index] for index in np.sort(held_out)]
+
+
+def _share_of(count: int, fraction: float) -> int:
+    """Rounded up, but not by floating-point error: 1.1 times 10 is 11."""
+    return math.ceil(Fraction(str(fraction)) * count)
 
 
 def _peak_memory(device: torch.device) -> int:

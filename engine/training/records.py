@@ -21,13 +21,16 @@ log = logging.getLogger(__name__)
 
 CONFIG_FILE, METRICS_FILE = "lorafleet.yaml", "metrics.jsonl"
 _SECONDS_BETWEEN_LINES = 10
+# Files that a run would replace.
+_KEPT = {WEIGHTS_FILE: "an adapter", "adapter_model.bin": "an adapter", "tokenizer_config.json": "a model or tokenizer"}
 
 
 def claim_folder(folder: Path) -> None:
     """Find out now, not after training, that the result cannot be saved or would replace another."""
     try:
-        if (folder / WEIGHTS_FILE).exists():
-            raise InputError(f"output_dir: {folder} already holds an adapter. Choose another folder, or remove it.")
+        for file, what in _KEPT.items():
+            if (folder / file).exists():
+                raise InputError(f"output_dir: {folder} already holds {what}. Choose another folder, or remove it.")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / METRICS_FILE).touch()
     except OSError as error:

@@ -86,6 +86,7 @@ def test_an_already_quantized_checkpoint(base, adapter, tmp_path, double, skippe
         ({"attention_dropout": 0.1}, "attention_dropout = 0.1"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
+        ({"tie_word_embeddings": True}, "but they differ"),
         ({"num_hidden_layers": 4}, "the weights lack model.layers.3"),
         ({"intermediate_size": 64}, r"gate_proj.weight is \[192, 64\], but config.json implies \[64, 64\]"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"quantized \(gptq\)"),
@@ -126,6 +127,8 @@ def test_an_init_adapter_with_a_renamed_key(base, adapter, tmp_path):
         ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights = pissa"),
         ({"modules_to_save": ["norm"]}, "modules_to_save"),
+        ({"modules_to_save": ["lm_head"]}, "it lacks the rows of lm_head"),
+        ({"trainable_token_indices": [3, 4]}, "it lacks the rows of model.embed_tokens"),
         ({"r": 8}, r"is \[4, \d+\], not \[8, \d+\]"),
     ],
 )
@@ -159,3 +162,20 @@ def test_fresh_adapters_start_as_pefts_do(base):
 def test_a_token_beyond_the_table_is_refused_on_the_host(base):
     with pytest.raises(engine.InputError, match="token id 320 is beyond the model's 320 embeddings"):
         engine.load(base).forward_backward([engine.Example([1, 2], [-100, 320])])
+
+
+@pytest.mark.parametrize(
+    "fields", [{"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [3, 4, 5]}], ids=str
+)
+def test_embedding_rows_that_peft_trained(base, tmp_path, fields):
+    file = tiny.write_adapter(base, tmp_path, **fields) / "adapter_model.safetensors"
+    save_file({key: value * (1 if "lora" in key else 2) for key, value in load_file(file).items()}, file)
+    row = engine.Example([3, 9, 4, 5, 20])
+    (ours,) = engine.load(base, init_adapter=tmp_path, dtype="fp32").logprobs([row])
+    assert reference.error(ours, reference.logprobs(reference.load(base, tmp_path), row)) < 1e-5
+
+
+def test_an_adapter_that_untied_the_tables_is_refused(tied_base, tmp_path):
+    tiny.write_adapter(tied_base, tmp_path, modules_to_save=["embed_tokens", "lm_head"])
+    with pytest.raises(engine.InputError, match="modules_to_save"):
+        engine.load(tied_base, init_adapter=tmp_path)

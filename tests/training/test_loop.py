@@ -50,6 +50,10 @@ def test_the_resolved_config_repeats_the_run(config, tmp_path):
     assert [line["learning_rate"] for line in second] == pytest.approx([2e-4, 1.5e-4, 1e-4, 0.5e-4])
 
 
+def test_a_fraction_of_an_epoch(config):
+    assert len(engine.train(config | {"global_batch_size": 1, "val_size": 2, "epochs": 1.1})) == 11
+
+
 def test_truncated_rows_give_the_right_loss(config, base, adapter):
     (line,) = engine.train(config | {"max_length": 5})
     kept = [engine.Example(row.input_ids[:5], row.labels[:5]) for row in ROWS if (row.labels[:5] != -100).any()]
@@ -78,6 +82,7 @@ def test_bad_input_is_refused_before_weights_load(config, adapter, tmp_path, mon
         ({"val_size": 12}, "leaves none to train on"),
         ({"val_size": 1, "eval_data": config["data"]}, "both set"),
         ({"output_dir": adapter}, "already holds an adapter"),
+        ({"output_dir": config["model"]}, "already holds a model"),
         ({"output_dir": config["data"] / "run"}, "cannot be written"),
         ({"model": "./no/such/folder"}, "no such folder"),
         ({"model": adapter}, "give it as init_adapter"),
