@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from engine.data.packing import Group, MicroBatch, plan_step, rows_of
 from engine.errors import InputError
@@ -47,6 +47,9 @@ class Pipeline(Ddp):
                 f"pipeline_stages: {stages} stages are impossible, as {cause}. "
                 f"Set pipeline_stages to {' or '.join(possible)}, or change the rank count."
             )
+        if stages > 1 and ranks.device.type == "cpu" and torch.__version__ < "2.8":
+            # It waits for only the last of a batch of transfers. NCCL makes one of them, but gloo would hang.
+            raise InputError("parallel: a pipeline of CPU ranks needs torch 2.8 or newer. Upgrade it, or use fsdp.")
         ranks.start_alone()
         self.stages, (replica, self.stage) = stages, divmod(ranks.rank, stages)
         self.layers = split_layers(spec, stages)[self.stage]
@@ -91,7 +94,12 @@ class Pipeline(Ddp):
             module, self.stage, self.stages, self.ranks.device, group=self.group,
             input_args=(ticket if decoder.is_first else hidden,), output_args=(ticket if decoder.is_last else hidden,),
         )  # fmt: skip
-        schedule = Schedule1F1B(stage, count, (lambda end, _: end.sum()) if training else None, scale_grads=False)
+        # In torch 2.7, 1F1B cannot run without a backward.
+        schedule = (
+            Schedule1F1B(stage, count, lambda end, _: end.sum(), scale_grads=False)
+            if training
+            else ScheduleGPipe(stage, count)
+        )
         tickets = ticket.repeat(count)
         schedule.step(*[tickets] * decoder.is_first, target=tickets if decoder.is_last and training else None)
 
