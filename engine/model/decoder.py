@@ -1,6 +1,8 @@
 """A run of layers, with the embedding if it starts the model and the head if it ends it."""
 
+from collections.abc import Sequence
 from itertools import accumulate
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 from engine.hardware.profile import AttentionBackend
 from engine.kernels import Kernels
 from engine.model.adapters import Adapters, Named, adapter_shapes
-from engine.model.block import Block
+from engine.model.block import Block, Policy
 from engine.model.blueprint import Blueprint
 from engine.model.checkpoint import Checkpoint
 from engine.model.frozen import DenseLayer, Nf4Layer, Scratch, Unit
@@ -57,6 +59,10 @@ class Decoder(nn.Module):
 
     def units(self) -> list[Unit]:
         return [unit for unit in self.modules() if isinstance(unit, Unit) and unit.layout.bytes]
+
+    def set_policies(self, policies: Sequence[Policy]) -> None:
+        for block, policy in zip(self.blocks, policies, strict=True):
+            cast(Block, block).policy = policy
 
     def first_rows(self) -> Tensor:
         """The trained embedding rows before any step, flat, in fp32 on the host."""

@@ -6,6 +6,7 @@ parameter up at each call, since those engines swap and free its storage.
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -53,9 +54,9 @@ class Unit(nn.Module):
         size = round_up(self.layout.bytes, shards * _ALIGNMENT) // 4
         self.frozen = nn.Parameter(torch.empty(size, dtype=torch.float32, device=device), requires_grad=False)
 
+    @abstractmethod
     def read(self, buffer: Tensor) -> None:
         """Fill a buffer of this unit's layout from the checkpoint."""
-        raise AssertionError("each kind of unit reads its own tensors")
 
 
 class Weight(NamedTuple):

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from engine.hardware.profile import CardProfile
 from engine.model.block import Policy
+from engine.model.decoder import Decoder
 from engine.model.head import LOGIT_CHUNK_BYTES
 from engine.model.spec import ModelSpec
+from engine.parallel.modes import Mode
 
 # Products gain no more speed above the first figure, and lose it quickly below the second.
 _FULL_SPEED_TOKENS, _FEWEST_TOKENS = 8192, 1024
@@ -22,6 +25,19 @@ class Room:
     link_buffers: int
     itemsize: int
     free: int  # bytes left beside the weights, the adapters and the optimizer
+
+    @classmethod
+    def left_by(cls, decoder: Decoder, mode: Mode, card: CardProfile) -> "Room":
+        spec, itemsize, sizes = decoder.spec, decoder.dtype.itemsize, [unit.layout.bytes for unit in decoder.units()]
+        # One unit in use, and the next one twice while it is gathered.
+        gathered = 3 * max(sizes) if mode.shards > 1 else 0
+        decoded = spec.layer_size * itemsize if decoder.plan.nf4 else 0
+        # In fp32: a gradient, and the values with Adam's two moments. Rows also have two copies in 16 bits.
+        trained = 16 * len(decoder.adapters.flat) + 8 * len(decoder.row_values)
+        trained += 12 * len(mode.row_share.part(decoder.row_gradient))
+        memory = card.memory if card.capability else card.memory // mode.ranks.node_size
+        free = memory - sum(sizes) // mode.shards - gathered - decoded - trained
+        return cls(spec, len(decoder.blocks), mode.in_flight, mode.link_buffers, itemsize, free)
 
     def fits(self, tokens: int, recomputed: int) -> bool:
         spec = self.spec

@@ -179,18 +179,10 @@ class Model:
             self.mode.run(self.decoder, self.mode.split(batch, self.token_budget), place, objective)
 
     def _plan_memory(self, longest_row: int) -> None:
-        settings, spec, decoder = self.settings, self.blueprint.spec, self.decoder
-        sizes = [unit.layout.bytes for unit in decoder.units()]
-        # Sharded weights: one unit in use, and the next one twice while it is gathered. NF4: one decoded layer.
-        transient = 3 * max(sizes) * (self.mode.shards > 1) + spec.layer_size * self.dtype.itemsize * self.blueprint.nf4
-        trainable = 16 * len(self.adapters.flat) + 12 * len(self.rows) + 8 * len(decoder.row_values)
-        memory = self.card.memory // (1 if self.card.capability else self.ranks.node_size)
-        free = memory - sum(sizes) // self.mode.shards - transient - trainable
-        room = Room(spec, len(decoder.blocks), self.mode.in_flight, self.mode.link_buffers, self.dtype.itemsize, free)
-        budget = settings.micro_batch_tokens
+        room, recompute = Room.left_by(self.decoder, self.mode, self.card), self.settings.recompute
+        budget = self.settings.micro_batch_tokens
         if isinstance(budget, str):
-            budget = min(self.ranks.gather(room.token_budget(longest_row, settings.recompute, self.mode.shards > 1)))
+            budget = min(self.ranks.gather(room.token_budget(longest_row, recompute, self.mode.shards > 1)))
         self.token_budget = budget
-        self.policies = room.policies(max(budget, longest_row), settings.recompute)
-        for block, policy in zip(decoder.blocks, self.policies, strict=True):
-            block.policy = policy  # type: ignore[assignment]
+        self.policies = room.policies(max(budget, longest_row), recompute)
+        self.decoder.set_policies(self.policies)
