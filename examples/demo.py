@@ -1,14 +1,13 @@
 """Teach a small model to answer like a ship's captain, and ask it something new before and after."""
 
-import logging
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import peft
 import transformers
 import yaml
-
-import engine
 
 CONFIG = Path("configs/cpu-demo.yaml")
 QUESTION = "What is the capital of France?"
@@ -22,8 +21,6 @@ def answer(model, tokenizer):
 
 
 def main():
-    logging.getLogger("engine").setLevel(logging.INFO)
-    logging.getLogger("engine").addHandler(logging.StreamHandler())
     transformers.logging.disable_progress_bar()
     config = yaml.safe_load(CONFIG.read_text())
     tokenizer = transformers.AutoTokenizer.from_pretrained(config["model"])
@@ -31,7 +28,7 @@ def main():
     before = answer(base, tokenizer)
 
     shutil.rmtree(config["output_dir"], ignore_errors=True)  # the last demo's
-    engine.train(CONFIG)
+    subprocess.run([sys.executable, "-m", "engine", "train", CONFIG, "--nproc", "1"], check=True)
 
     after = answer(peft.PeftModel.from_pretrained(base, config["output_dir"]), tokenizer)
     print(f"\nQuestion: {QUESTION}\nBefore:   {before}\nAfter:    {after}")
