@@ -1,4 +1,4 @@
-# Two CPU cores, about three minutes. `make demo` runs it.
+# Two CPU cores, about two minutes. `make demo` runs it.
 # The data was written by a language model for this project.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: examples/captain.jsonl
