@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -18,6 +19,13 @@ SHAPES = {
     "llama-3-8b": _LLAMA_3 | _WIDE,
     "llama-3.2-1b": _LLAMA_3
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "llama-7b": {
+        "model_type": "llama",
+        "vocab_size": 32000,
+        **_WIDE,
+        "intermediate_size": 11008,
+        "num_attention_heads": 32,
+    },
     "mistral-7b": {"model_type": "mistral", "vocab_size": 32000, "sliding_window": 4096, **_WIDE, **_HEADS},
 }
 
@@ -35,15 +43,20 @@ def write_model(shape, folder, tokenizer):
     for prefix in (f"{layer_name(layer)}." for layer in range(spec.layers)):
         matrices = {name: size for name, size in spec.modules().items() if name.startswith(prefix)}
         files.append(matrices | {prefix + norm: (spec.hidden,) for norm in NORMS})
-    torch.manual_seed(0)
-    index = {}
-    for number, sizes in enumerate(files, start=1):
-        name, tensors = f"model-{number:05}-of-{len(files):05}.safetensors", {}
-        for module, size in sizes.items():
+    names = [f"model-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1)]
+
+    def write_file(number):
+        generator, tensors = torch.Generator(device).manual_seed(number), {}
+        for module, size in files[number].items():
             values = torch.ones(size, dtype=torch.bfloat16, device=device)
-            tensors[f"{module}.weight"] = (values.normal_(0, 0.02) if len(size) == 2 else values).cpu()
-        save_file(tensors, folder / name, metadata={"format": "pt"})
-        index |= dict.fromkeys(tensors, name)
+            tensors[f"{module}.weight"] = (
+                values.normal_(0, 0.02, generator=generator) if len(size) == 2 else values
+            ).cpu()
+        save_file(tensors, folder / names[number], metadata={"format": "pt"})
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write_file, range(len(files))))
+    index = {f"{module}.weight": name for name, sizes in zip(names, files, strict=True) for module in sizes}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
     tokenizer.save_pretrained(folder)
     config.save_pretrained(folder)

@@ -1,35 +1,54 @@
-"""One rank of `lorafleet train`, on a card that the ranks share, as if each had a smaller and older one.
+"""One rank of `lorafleet train`, on a card that the ranks share, as if each had a smaller or older one.
 
-LAUNCHER -m benchmarks.shared_card GIB CAPABILITY CONFIG [--key value ...]
+LAUNCHER -m benchmarks.shared_card CARDS [CONFIG] [--key value ...]
+
+CARDS is a list as for `lorafleet plan --gpus`. Each rank takes its card's code paths, and is capped to its memory less
+1 GiB. At the end, rank 0 prints a line of JSON with the losses, and each rank's planned and measured peak.
 """
 
+import json
 import os
 import sys
-from pathlib import Path
 
 import torch
 
-import engine
+from engine.cli.arguments import settings_from
 from engine.cli.rank import run_as_rank
-from engine.config.read import read_config
-from engine.hardware.profile import CardProfile
+from engine.config.schema import Config
+from engine.hardware.cuda import limit_allocator
+from engine.hardware.profile import GIB, cards_from
+from engine.parallel.ranks import join
+from engine.planner.report import as_json
+from engine.training.loop import run
+from engine.training.model import Model
+
+MARK = "@result "
 
 
 def connect_by_loopback():
     """NCCL lets ranks share a card if it takes them for different hosts. All their traffic then crosses `lo`."""
-    os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(NCCL_HOSTID=f"rank{os.environ.get('RANK')}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
-def main(gib, capability, config, *flags):
-    memory, (major, minor) = int(float(gib) * 2**30), map(int, capability.split("."))
-    device = torch.cuda.current_device()
-    torch.cuda.set_per_process_memory_fraction(memory / torch.cuda.get_device_properties(device).total_memory, device)
-    card = CardProfile.of_card(f"as sm_{major}{minor} with {gib} GiB", memory, (major, minor))
-    for line in engine.train(read_config(Path(config), flags), card=card):
-        if os.environ["RANK"] == "0":
-            print("step {step}: loss {loss:.4f}, gradient norm {grad_norm:.3f}".format(**line))
-    allocated, reserved = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.max_memory_reserved() / 2**30
-    print(f"rank {os.environ['RANK']}: peak {allocated:.2f} GiB allocated, {reserved:.2f} GiB reserved")
+def main(cards, *arguments):
+    ranks, config = join(), settings_from(Config, arguments)
+    card = cards_from(cards)[ranks.rank]
+    if ranks.device.type == "cuda":
+        limit_allocator(ranks.device, card.memory)
+    model = Model(config, card)
+    metrics = run(config, model)
+    planned = model.plan.ranks[ranks.rank]
+    mine = {
+        "planned": planned.memory.peak / GIB,
+        "reserved": torch.cuda.max_memory_reserved() / GIB,
+        "allocated": torch.cuda.max_memory_allocated() / GIB,
+        "pool": sum(page.nbytes for page in model.decoder.pool.pages) / GIB,
+        "retried": model.recovery.current != planned,
+    }
+    result = {"plan": as_json(model.plan), "ranks": ranks.gather(mine), "metrics": metrics}
+    if ranks.rank == 0:
+        print(MARK + json.dumps(result), flush=True)
+    return model
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def formula(model, batch):
     if mode.shards > 1:
         layers = sum(block.layout.bytes for block in decoder.blocks)
         table = decoder.spec.vocab * decoder.spec.hidden * model.dtype.itemsize
-        sent += len(mode.split(batch, model.token_budget)) * (ranks - 1) * 2 * (layers + table)
+        sent += len(mode.split(batch, model.recovery.current.budget)) * (ranks - 1) * 2 * (layers + table)
     return sent
 
 

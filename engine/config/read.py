@@ -6,21 +6,25 @@ from typing import Any
 
 import yaml
 
-from engine.config.schema import Config, check
+from engine.config.schema import Config, S, check
 from engine.errors import InputError, first_line
 from engine.text import read_text
 
 _MAX_CHARACTERS = 1 << 20
 _MAX_DEPTH = 2  # a mapping of lists
 _SWITCHES = {key for key, field in Config.model_fields.items() if field.annotation is bool} | {"recompute"}
-_LISTS = {"lora_target_modules", "add_tokens"}
+_LISTS = {"lora_target_modules", "add_tokens", "gpu_memory"}
 
 
 def read_config(path: Path | None, flags: Sequence[str] = ()) -> Config:
+    return read_settings(Config, path, flags)
+
+
+def read_settings(schema: type[S], path: Path | None, flags: Sequence[str]) -> S:
     values, places = _read_yaml(path) if path else ({}, {})
     for key, value in _read_flags(flags).items():
         values[key], places[key] = value, f"--{key}"
-    return check(Config, values, places)
+    return check(schema, values, places)
 
 
 def _read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:

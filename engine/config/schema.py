@@ -34,6 +34,16 @@ def _as_targets(value: Any) -> Any:
     return tuple(name for name in known if name in chosen)
 
 
+def _as_size(value: Any) -> Any:
+    """Sizes are in GiB, and people write the unit."""
+    return re.sub(r"(?i)(?<=\d)\s*g(ib|b)?\b", "", value) if isinstance(value, str) else value
+
+
+def _as_sizes(value: Any) -> Any:
+    values = _as_list(_as_size(value))
+    return [_as_size(each) for each in values] if isinstance(values, list | tuple) else [values]
+
+
 def _as_recompute(value: Any) -> Any:
     return {"true": "all", "false": "none"}.get(str(value).lower(), value)
 
@@ -50,6 +60,8 @@ Location = Annotated[
 Count = Annotated[int, Field(ge=1), BeforeValidator(_refuse_bool)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
 Rate = Annotated[Amount, Field(lt=1)]
+Size = Annotated[Amount, Field(gt=0, le=1e6)]
+Sizes = Annotated[tuple[Size, ...], Field(min_length=1), BeforeValidator(_as_sizes)]
 Targets = Annotated[tuple[str, ...], BeforeValidator(_as_targets)]
 Recompute = Annotated[
     Literal["auto", "none", "all", "offload"] | Annotated[int, Field(ge=0)], BeforeValidator(_as_recompute)
@@ -78,11 +90,17 @@ class ModelSettings(Settings):
         "auto", description="Which rows of the embedding and the head train; auto is the added tokens' rows"
     )
     parallel: Literal["auto", "ddp", "fsdp", "zero1", "zero2", "zero3", "pipeline"] = Field(
-        "auto", description="How ranks share the work; auto is ddp, or what accelerate's config says"
+        "auto", description="How ranks share the work; auto is the fastest that fits"
     )
-    pipeline_stages: Literal["auto"] | Count = Field("auto", description="Stages of one pipeline; auto is every rank")
+    pipeline_stages: Literal["auto"] | Count = Field("auto", description="Stages of one pipeline")
     quantize: Literal["none", "nf4"] = Field("none", description="How the frozen projections are stored")
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field("auto", description="auto follows the weakest card")
+    gpu_memory: Literal["auto"] | Sizes = Field(
+        "auto", description="GiB of its card that a rank may use: one value, or one for each rank"
+    )
+    host_memory: Literal["auto"] | Annotated[Amount, Field(le=1e6), BeforeValidator(_as_size)] = Field(
+        "auto", description="GiB of a node's memory that offloaded activations may use"
+    )
     micro_batch_tokens: Literal["auto"] | Count = Field("auto", description="The token budget of one micro-batch")
     recompute: Recompute = Field(
         "auto",
@@ -101,8 +119,10 @@ class OptimizerSettings(Settings):
     max_grad_norm: Amount = Field(1.0, description="Clip the gradient to this norm; 0 is off")
 
 
-class Config(OptimizerSettings, ModelSettings):
-    data: Location = Field(description="A JSON or JSONL file of training rows")
+class RunSettings(OptimizerSettings, ModelSettings):
+    """A run can be planned without its data."""
+
+    data: Location | None = None
     eval_data: Location | None = Field(None, description="A file of held-out rows")
     val_size: Amount = Field(0, description="Rows of data to hold out: a count, or below 1 a fraction")
     output_dir: Location = Field("outputs/run", description="Where the adapter, the config and the metrics go")
@@ -114,6 +134,10 @@ class Config(OptimizerSettings, ModelSettings):
     epochs: Annotated[Amount, Field(gt=0)] = Field(1, description="Passes over the data")
     max_steps: Count | None = Field(None, description="Train exactly this many steps, whatever epochs says")
     eval_steps: Count | None = Field(None, description="Evaluate this often, besides at the end")
+
+
+class Config(RunSettings):
+    data: Location = Field(description="A JSON or JSONL file of training rows")
 
 
 S = TypeVar("S", bound=Settings)

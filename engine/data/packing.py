@@ -11,9 +11,6 @@ from engine.errors import InputError
 # Rows that a loss function sees together, and that therefore share a micro-batch.
 Group = Example | tuple[Example, ...]
 
-# Stands in for work on a rank that has none but must take part in the others' collectives. It has no target.
-_FILLER = Example([0], place="filler")
-
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -26,6 +23,10 @@ class MicroBatch:
         return sum(map(len, self.rows))
 
 
+# Stands in for work on a rank that has none but must take part in the others' collectives. It has no target.
+FILLER = MicroBatch((), (Example([0], place="filler"),), (0,))
+
+
 def rows_of(group: Group) -> tuple[Example, ...]:
     rows = group if isinstance(group, tuple) else (group,)
     if not rows or not all(isinstance(row, Example) for row in rows):
@@ -35,13 +36,13 @@ def rows_of(group: Group) -> tuple[Example, ...]:
 
 def plan_step(
     batch: Sequence[Group],
-    replicas: int,
+    speeds: Sequence[float],
     budget: int,
     attention_parity: float,
     at_least: int = 0,
     equal_counts: bool = False,
 ) -> list[list[MicroBatch]]:
-    """Balance the work over replicas, then pack each share into as few micro-batches as the token budget allows.
+    """Share the work among replicas by their speeds, then pack each share into as few micro-batches as fit.
 
     `attention_parity` is the row length at which attention costs as much as the rest. A group that is over the
     budget gets a micro-batch of its own. Each replica gets `at_least` that many; with `equal_counts`, which
@@ -54,33 +55,36 @@ def plan_step(
 
     def micro_batch(members: list[int]) -> MicroBatch:
         if not members:
-            return MicroBatch((), (_FILLER,), (0,))
+            return FILLER
         rows = tuple(row for index in members for row in groups[index])
         numbers = tuple(number for index in members for number in range(first_row[index], first_row[index + 1]))
         return MicroBatch(tuple(batch[index] for index in members), rows, numbers)
 
-    shares = _spread(range(len(batch)), costs, replicas)
+    shares = _spread(range(len(batch)), costs, speeds)
     packed = [_pack(share, tokens, budget, at_least) for share in shares]
     while equal_counts and len(counts := {len(bins) for bins in packed}) > 1:
         packed = [_pack(share, tokens, budget, max(counts)) for share in shares]
     return [[micro_batch(members) for members in bins] for bins in packed]
 
 
-def _spread(items: Sequence[int], sizes: Sequence[float], count: int) -> list[list[int]]:
-    """Largest first, each into the emptiest bin."""
-    bins: list[list[int]] = [[] for _ in range(count)]
-    loads = [(0.0, index) for index in range(count)]
+def _spread(items: Sequence[int], sizes: Sequence[float], speeds: Sequence[float]) -> list[list[int]]:
+    """Largest first, each into the bin that would be done soonest: the emptiest one of some speed."""
+    bins: list[list[int]] = [[] for _ in speeds]
+    loads: dict[float, list[tuple[float, int]]] = {}
+    for index, speed in enumerate(speeds):
+        loads.setdefault(speed, []).append((0.0, index))
     for item in sorted(items, key=lambda item: -sizes[item]):
-        load, index = loads[0]
+        _, speed = min(((heap[0][0] + sizes[item]) / speed, speed) for speed, heap in loads.items())
+        load, index = loads[speed][0]
         bins[index].append(item)
-        heapq.heapreplace(loads, (load + sizes[item], index))
+        heapq.heapreplace(loads[speed], (load + sizes[item], index))
     return [sorted(members) for members in bins]
 
 
 def _pack(items: Sequence[int], tokens: Sequence[int], budget: int, at_least: int) -> list[list[int]]:
     count = max(at_least, -(-sum(min(tokens[item], budget) for item in items) // budget))
     while True:
-        bins = _spread(items, tokens, count)
+        bins = _spread(items, tokens, [1.0] * count)
         if all(len(members) == 1 or sum(tokens[item] for item in members) <= budget for members in bins):
             return bins
         count += 1

@@ -1,19 +1,25 @@
 """The one record that every hardware choice reads. Pass another to take another card's code paths."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-import psutil
 import torch
 
-from engine.errors import InputError
+from engine.errors import InputError, suggest
+from engine.hardware.cards import CARDS, CPU_SPEED, Speed, speed_of
+from engine.hardware.host import available_memory
 
 AttentionBackend = Literal["cudnn", "flash", "efficient", "plain"]
 
 KERNEL_NAMES = frozenset({"lora", "rope", "loss", "norm", "glu", "quant"})
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
+GIB = 1 << 30
+# What a process holds on its card outside torch's allocator: CUDA's context, loaded kernels and NCCL's buffers.
+_CONTEXT = GIB
+_MOST_CARDS = 1024
 # Bytes that one thread block may use, from NVIDIA's table of compute capabilities.
 _SHARED_MEMORY = {(7, 0): 96 << 10, (7, 5): 64 << 10, (8, 0): 163 << 10, (9, 0): 227 << 10, (10, 0): 227 << 10}
 
@@ -21,34 +27,69 @@ _SHARED_MEMORY = {(7, 0): 96 << 10, (7, 5): 64 << 10, (8, 0): 163 << 10, (9, 0):
 @dataclass(frozen=True)
 class CardProfile:
     name: str
-    memory: int  # bytes that this rank may use
+    memory: int  # bytes that this rank may allocate, beside the context
     capability: tuple[int, int] | None  # None on a CPU
     bf16: bool
     attention: AttentionBackend  # the best one; each micro-batch may need a more general one
     triton_kernels: frozenset[str]  # the others run as their PyTorch twins
+    speed: Speed
 
     @classmethod
-    def of_card(cls, name: str, memory: int, capability: tuple[int, int]) -> "CardProfile":
+    def of_card(cls, name: str, memory: int, capability: tuple[int, int], speed: Speed) -> "CardProfile":
         # Below sm_80, bf16 is emulated and tl.dot has no tensor cores, while cuBLAS has.
         modern = capability >= (8, 0)
         attention: AttentionBackend = "cudnn" if capability >= (9, 0) else "flash" if modern else "efficient"
-        return cls(name, memory, capability, modern, attention, KERNEL_NAMES if modern else KERNEL_NAMES - {"lora"})
+        kernels = KERNEL_NAMES if modern else KERNEL_NAMES - {"lora"}
+        return cls(name, memory, capability, modern, attention, kernels, speed)
 
     @classmethod
-    def detect(cls, device: torch.device) -> "CardProfile":
+    def named(cls, name: str) -> "CardProfile":
+        mebibytes, capability, speed = CARDS[name]
+        return cls.of_card(name, (mebibytes << 20) - _CONTEXT, capability, speed)
+
+    @classmethod
+    def detect(cls, device: torch.device, ranks_on_node: int = 1) -> "CardProfile":
         if device.type == "cpu":
-            return cls("cpu", psutil.virtual_memory().available, None, False, "plain", frozenset())
+            return cls("cpu", available_memory() // ranks_on_node, None, False, "plain", frozenset(), CPU_SPEED)
         card = torch.cuda.get_device_properties(device)
         free, total = torch.cuda.mem_get_info(device)
+        # About half of the context exists by now; the rest comes as libraries load.
+        unclaimed = free + torch.cuda.memory_reserved(device) - _CONTEXT // 2
         cap = int(torch.cuda.get_per_process_memory_fraction(device) * total)
-        memory = min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
-        return cls.of_card(card.name, memory, (card.major, card.minor))
+        memory = min(unclaimed, total - _CONTEXT, cap) - torch.cuda.memory_allocated(device)
+        capability = (card.major, card.minor)
+        return cls.of_card(card.name, memory, capability, speed_of(card.name, capability, card.multi_processor_count))
+
+    def limited_to(self, gib: float) -> "CardProfile":
+        return replace(self, memory=min(self.memory, int(gib * GIB) - self.context))
+
+    @property
+    def context(self) -> int:
+        return _CONTEXT if self.capability else 0
 
     @property
     def shared_memory(self) -> int:
         if self.capability is None or self.capability < (7, 0):
             return 48 << 10
         return _SHARED_MEMORY.get(self.capability, 99 << 10)
+
+
+def cards_from(text: str) -> list[CardProfile]:
+    """A list such as `v100-16gb,gtx1070x2`."""
+    cards: list[CardProfile] = []
+    for entry in re.sub(r"\s", "", text.lower()).split(","):
+        found = re.fullmatch(r"(.+)(?<![gr]t)x(\d{1,9})", entry)
+        name, count = (found[1], int(found[2])) if found else (entry, 1)
+        if name not in CARDS:
+            raise InputError(f"--gpus: unknown card {name!r}.{suggest(name, CARDS)} Choose from {', '.join(CARDS)}.")
+        if not 0 < count <= _MOST_CARDS - len(cards):
+            raise InputError(f"--gpus: got {entry}. List 1 to {_MOST_CARDS} cards in all.")
+        cards += [CardProfile.named(name)] * count
+    return cards
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name, known in DTYPES.items() if known == dtype)
 
 
 def choose_dtype(setting: str, cards: Sequence[CardProfile]) -> torch.dtype:

@@ -30,8 +30,12 @@ class Kernels:
     in_triton: frozenset[str]
 
 
+def wanted_in_triton(setting: str, card: CardProfile) -> frozenset[str]:
+    return {"auto": card.triton_kernels, "triton": KERNEL_NAMES, "torch": frozenset[str]()}[setting]
+
+
 def select_kernels(setting: str, card: CardProfile, dtype: torch.dtype) -> Kernels:
-    names = {"auto": card.triton_kernels, "triton": KERNEL_NAMES, "torch": frozenset[str]()}[setting]
+    names = wanted_in_triton(setting, card)
     interpreted = not isinstance(_normalize, JITFunction)
     if names and card.capability is None and not interpreted:
         raise InputError(

@@ -5,7 +5,8 @@ q, k and v are `[tokens, heads, head_dim]`; k and v may have fewer heads. Result
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -18,6 +19,14 @@ from engine.hardware.profile import AttentionBackend
 # cuDNN builds a kernel for each new shape, so it gets only the few shapes that recur: full rows of a round length.
 _CUDNN_LENGTH_MULTIPLE = 256
 _CAUSAL_FROM_TOP_LEFT = 1
+# In the memory-efficient operator's workspace, a row takes up to this many tokens more than the longest one has.
+_ROW_PADDING = 128
+_FEWEST_PADDED_TOKENS = 8192
+
+
+def padded_tokens(tokens: int) -> int:
+    """The most tokens that the memory-efficient operator's workspace is made for."""
+    return max(tokens + _ROW_PADDING, _FEWEST_PADDED_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -30,18 +39,35 @@ class PackedRows:
         bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
         return cls(lengths, bounds.to(device, non_blocking=True))
 
+    @cached_property
+    def runs(self) -> list[tuple[slice, Tensor, int]]:
+        """Runs of rows, as their tokens, their own bounds and their longest length.
+
+        The memory-efficient operator's workspace pads every row of a call to the longest, so one long row among many
+        short ones would take gigabytes. Called a run at a time, it stays linear in the tokens.
+        """
+        limit, starts, firsts, longest = padded_tokens(sum(self.lengths)), [0, *accumulate(self.lengths)], [0], 0
+        for row, length in enumerate(self.lengths):
+            longest = max(longest, length)
+            if (row + 1 - firsts[-1]) * (longest + _ROW_PADDING) > limit:
+                firsts.append(row)
+                longest = length
+        return [
+            (slice(starts[a], starts[b]), self.bounds[a : b + 1] - starts[a], max(self.lengths[a:b]))
+            for a, b in pairwise([*firsts, len(self.lengths)])
+        ]
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int | None, best: AttentionBackend) -> Tensor:
     """A token sees itself and, within its row, the `window - 1` tokens before it."""
     longest, head_dim = max(rows.lengths), q.shape[2]
     if window is not None and window >= longest:
         window = None
-    if best == "plain" or head_dim % 8:
+    if best == "plain" or q.is_cpu or head_dim % 8:
         return _row_by_row(q, k, v, rows, window)
     # Flash attention's backward for heads above 192 needs more shared memory than consumer cards have.
     if best == "efficient" or q.dtype == torch.float32 or head_dim > 192:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        return _Efficient.apply(q[None], k[None], v[None], rows.bounds, longest, window)[0]
+        return _Efficient.apply(q, k, v, rows, window)
     uniform = min(rows.lengths) == longest and longest % _CUDNN_LENGTH_MULTIPLE == 0
     if best == "cudnn" and uniform and window is None and head_dim <= 128:
         return _cudnn(q, k, v, longest)
@@ -76,19 +102,34 @@ class _Efficient(torch.autograd.Function):
     """The memory-efficient operator. Its own autograd formula forgets the window, so backward is called here."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None) -> Tensor:
-        out, logsumexp, seed, offset, _, _ = torch.ops.aten._efficient_attention_forward(
-            q, k, v, None, bounds, bounds, longest, longest, 0.0, _CAUSAL_FROM_TOP_LEFT, True, window_size=window
-        )
-        ctx.save_for_backward(q, k, v, out, bounds, logsumexp, seed, offset)
-        ctx.longest, ctx.window = longest, window
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int | None) -> Tensor:
+        out = q.new_empty(q.shape)
+        ctx.rows, ctx.window, ctx.states = rows, window, []
+        for tokens, bounds, longest in rows.runs:
+            out[None, tokens], *state, _, _ = torch.ops.aten._efficient_attention_forward(
+                *_ungrouped(q, k, v, tokens), None, bounds, bounds, longest, longest, 0.0, _CAUSAL_FROM_TOP_LEFT, True,
+                window_size=window,
+            )  # fmt: skip
+            ctx.states.append(state)
+        ctx.save_for_backward(q, k, v, out)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, bounds, logsumexp, seed, offset = ctx.saved_tensors
-        dq, dk, dv, _ = torch.ops.aten._efficient_attention_backward(
-            grad.contiguous(), q, k, v, None, out, bounds, bounds, ctx.longest, ctx.longest, logsumexp,
-            0.0, seed, offset, _CAUSAL_FROM_TOP_LEFT, False, window_size=ctx.window,
-        )  # fmt: skip
-        return dq, dk, dv, None, None, None
+        q, k, v, out = ctx.saved_tensors
+        parts = []
+        for (tokens, bounds, longest), (logsumexp, seed, offset) in zip(ctx.rows.runs, ctx.states, strict=True):
+            dq, dk, dv, _ = torch.ops.aten._efficient_attention_backward(
+                grad[None, tokens].contiguous(), *_ungrouped(q, k, v, tokens), None, out[None, tokens], bounds, bounds,
+                longest, longest, logsumexp, 0.0, seed, offset, _CAUSAL_FROM_TOP_LEFT, False, window_size=ctx.window,
+            )  # fmt: skip
+            if k.shape != q.shape:
+                dk, dv = (d.unflatten(2, (k.shape[1], -1)).sum(3) for d in (dk, dv))
+            parts.append((dq[0], dk[0], dv[0]))
+        return *(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))), None, None
+
+
+def _ungrouped(q: Tensor, k: Tensor, v: Tensor, tokens: slice) -> list[Tensor]:
+    """The operator wants a batch, and as many k and v heads as q has. The repeats are not kept for backward."""
+    heads, group = [x[None, tokens] for x in (q, k, v)], q.shape[1] // k.shape[1]
+    return heads if group == 1 else [heads[0], *(x.repeat_interleave(group, dim=2) for x in heads[1:])]

@@ -3,7 +3,6 @@
 Adapter gradients are added straight into the flat gradient buffer, so autograd sees one node a layer.
 """
 
-from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,12 +12,15 @@ from engine.hardware.profile import AttentionBackend
 from engine.kernels import Kernels
 from engine.kernels.attention import attend
 from engine.model.frozen import DenseLayer, Unit
+from engine.model.offload import HostPool
 from engine.model.projection import Operands, Projection
 from engine.model.spec import ModelSpec
 from engine.model.tokens import Tokens
 
 # What a layer holds between its forward and its backward: everything, its input, or its input on the host.
 Policy = Literal["keep", "recompute", "offload"]
+# The MLP's activations are the widest. A layer that does not keep them makes them this many tokens at a time.
+MLP_CHUNK_TOKENS = 8192
 
 
 class _Weights(NamedTuple):
@@ -38,23 +40,26 @@ class _Normed(NamedTuple):
     s: Tensor
 
 
-class _Activations(NamedTuple):
-    attention_input: _Normed
+class _Attention(NamedTuple):
+    normed: _Normed
     heads: list[Tensor]  # q, k and v: the leaves of attention's own small graph
     attended: Tensor
     s_o: Tensor
+
+
+class _Mlp(NamedTuple):
     residual: Tensor
-    mlp_input: _Normed
+    normed: _Normed
     gate_up: Tensor
 
 
 class Block(Unit):
     def __init__(
         self, spec: ModelSpec, provider: DenseLayer, projections: dict[str, Projection], kernels: Kernels,
-        attention: AttentionBackend, needs_input_grad: bool,
+        attention: AttentionBackend, pool: HostPool, needs_input_grad: bool,
     ) -> None:  # fmt: skip
         super().__init__()
-        self.spec, self.provider, self.layout = spec, provider, provider.layout
+        self.spec, self.provider, self.layout, self.pool = spec, provider, provider.layout, pool
         self.kernels, self.attention, self.needs_input_grad = kernels, attention, needs_input_grad
         self.qkv, self.o, self.gate_up, self.down = projections.values()
         self.policy: Policy = "keep"
@@ -65,33 +70,48 @@ class Block(Unit):
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
         if not torch.is_grad_enabled():
             return self.run_forward(x, tokens, keep=False)[0]
-        with torch.autograd.graph.save_on_cpu() if self.policy == "offload" else nullcontext():
-            return _BlockPass.apply(x, self, tokens)
+        return _BlockPass.apply(x, self, tokens)
 
-    def run_forward(self, x: Tensor, tokens: Tokens, keep: bool) -> tuple[Tensor, Tensor, _Activations | None]:
+    def run_forward(self, x: Tensor, tokens: Tokens, keep: bool) -> tuple[Tensor, Tensor, list[Any]]:
+        """Returns the output, the down projection's s, and what is kept: attention's activations and the MLP's."""
         w = self._fetch(for_forward=True)
-        kept = self._up_to_gate(x, w, tokens, differentiable=keep)
-        hidden = self.down.input_buffer(x)
-        self.kernels.glu.forward(kept.gate_up[:, : self.gate_up.outputs], hidden[:, : self.down.inputs])
-        out, s_down = self.down.forward(hidden, w.down, tokens.dropout_keys, residual=kept.residual)
+        attention, delta = self._attend(x, w, tokens, differentiable=keep)
+        kept: list[Any] = [attention] if keep else []
+        del attention
         # With s_down kept, backward needs neither `hidden` nor, when it recomputes, the down projection.
-        return out, s_down.clone(), kept if keep else None
+        out, s_down = x.new_empty(x.shape), x.new_empty(len(x), self.down.width)
+        for rows, keys in _chunks(tokens, len(x) if keep else MLP_CHUNK_TOKENS):
+            mlp = self._up_to_gate(x[rows], delta[rows], w, keys)
+            hidden = self.down.input_buffer(mlp.residual)
+            self.kernels.glu.forward(mlp.gate_up[:, : self.gate_up.outputs], hidden[:, : self.down.inputs])
+            s_down[rows] = self.down.forward(hidden, w.down, keys, out=out[rows], residual=mlp.residual)[1]
+            kept += [mlp] * keep
+            del mlp, hidden
+        return out, s_down, kept
 
-    def run_backward(
-        self, grad: Tensor, x: Tensor, s_down: Tensor, kept: _Activations | None, tokens: Tokens
-    ) -> Tensor | None:
-        w, keys, hidden = self._fetch(for_forward=kept is None), tokens.dropout_keys, self.spec.hidden
-        if kept is None:
-            kept = self._up_to_gate(x, w, tokens, differentiable=True)
-        grad = self._backward_mlp(self._with_spare_columns(grad), s_down, kept, w, keys)
-        d_qkv = self._backward_attention(grad, kept, w, tokens)
-        normed = kept.attention_input
+    def run_backward(self, grad: Tensor, x: Tensor, s_down: Tensor, kept: list[Any], tokens: Tokens) -> Tensor | None:
+        """Empties `kept`, so that each half's activations are freed once it is done."""
+        w, hidden = self._fetch(for_forward=not kept), self.spec.hidden
+        grad, d_residual = self._with_spare_columns(grad), self.o.output_buffer(x)
+        if kept:
+            self._backward_mlp(grad, s_down, kept.pop(), w, tokens.dropout_keys, d_residual)
+            attention = kept.pop()
+        else:
+            attention, delta = self._attend(x, w, tokens, differentiable=True)
+            for rows, keys in _chunks(tokens, MLP_CHUNK_TOKENS):
+                mlp = self._up_to_gate(x[rows], delta[rows], w, keys)
+                self._backward_mlp(grad[rows], s_down[rows], mlp, w, keys, d_residual[rows])
+                del mlp
+            del delta
+        d_qkv, normed = self._backward_attention(d_residual, attention, w, tokens), attention.normed
+        del attention
         ds = self.qkv.backward_output(d_qkv, normed.s, w.qkv)
-        self.qkv.backward_input(normed.values, ds, keys)
+        self.qkv.backward_input(normed.values, ds, tokens.dropout_keys)
         if not self.needs_input_grad:
             return None
-        d_normed, dx = self.qkv.input_grad(d_qkv, ds, w.qkv, keys), self.down.output_buffer(x)[:, :hidden]
-        self.kernels.norm.backward(d_normed, x, w.attention_norm, normed.rstd, dx, skip=grad[:, :hidden])
+        d_normed = self.qkv.input_grad(d_qkv, ds, w.qkv, tokens.dropout_keys)
+        dx = self.down.output_buffer(x)[:, :hidden]
+        self.kernels.norm.backward(d_normed, x, w.attention_norm, normed.rstd, dx, skip=d_residual[:, :hidden])
         return dx
 
     def _fetch(self, for_forward: bool) -> _Weights:
@@ -101,42 +121,42 @@ class Block(Unit):
             attention_norm, mlp_norm, *(projection.stage(weight, for_forward) for projection, weight in pairs)
         )
 
-    def _up_to_gate(self, x: Tensor, w: _Weights, tokens: Tokens, differentiable: bool) -> _Activations:
-        spec, norm, keys = self.spec, self.kernels.norm, tokens.dropout_keys
-        normed = self.qkv.input_buffer(x)
-        rstd = norm.forward(x, w.attention_norm, spec.norm_eps, normed[:, : spec.hidden])
+    def _attend(self, x: Tensor, w: _Weights, tokens: Tokens, differentiable: bool) -> tuple[_Attention, Tensor]:
+        """Also returns what attention adds to x."""
+        spec, keys, normed = self.spec, tokens.dropout_keys, self.qkv.input_buffer(x)
+        rstd = self.kernels.norm.forward(x, w.attention_norm, spec.norm_eps, normed[:, : spec.hidden])
         qkv, s = self.qkv.forward(normed, w.qkv, keys)
-        attention_input = _Normed(normed, rstd, s)
-
         q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
         self.kernels.rope.rotate(q, k, tokens.cos, tokens.sin, qkv[:, : self._rotated_columns])
         heads = [head.detach().requires_grad_(differentiable) for head in (q, k, v)]
         with torch.set_grad_enabled(differentiable):
             attended = attend(heads[0], heads[1], heads[2], tokens.rows, spec.window, self.attention).flatten(1)
-        residual, s_o = self.o.forward(attended.detach(), w.o, keys)
+        delta, s_o = self.o.forward(attended.detach(), w.o, keys)
+        return _Attention(_Normed(normed, rstd, s), heads, attended, s_o), delta
 
+    def _up_to_gate(self, x: Tensor, delta: Tensor, w: _Weights, keys: Tensor | None) -> _Mlp:
+        """`delta` becomes the residual, x + delta."""
         normed, gate_up = self.gate_up.input_buffer(x), self.gate_up.output_buffer(x)
-        rstd = norm.forward(x, w.mlp_norm, spec.norm_eps, normed[:, : spec.hidden], delta=residual)
+        rstd = self.kernels.norm.forward(x, w.mlp_norm, self.spec.norm_eps, normed[:, : self.spec.hidden], delta=delta)
         _, s = self.gate_up.forward(normed, w.gate_up, keys, out=gate_up[:, : self.gate_up.outputs])
-        return _Activations(attention_input, heads, attended, s_o, residual, _Normed(normed, rstd, s), gate_up)
+        return _Mlp(delta, _Normed(normed, rstd, s), gate_up)
 
     def _backward_mlp(
-        self, grad: Tensor, s_down: Tensor, kept: _Activations, w: _Weights, keys: Tensor | None
-    ) -> Tensor:
+        self, grad: Tensor, s_down: Tensor, kept: _Mlp, w: _Weights, keys: Tensor | None, d_residual: Tensor
+    ) -> None:
         ds = self.down.backward_output(grad, s_down, w.down)
         hidden = self.down.input_grad(grad, ds, w.down, keys)
         # From here on `hidden` holds the down projection's input, and `gate_up` its own gradient.
         self.kernels.glu.backward(kept.gate_up[:, : self.gate_up.outputs], hidden)
         self.down.backward_input(hidden, ds, keys)
         del hidden
-        normed, width, d_residual = kept.mlp_input, self.spec.hidden, self.o.output_buffer(grad)
+        normed, width = kept.normed, self.spec.hidden
         d_normed = self.gate_up.backward(kept.gate_up, normed.values, normed.s, w.gate_up, keys)
         self.kernels.norm.backward(
             d_normed, kept.residual, w.mlp_norm, normed.rstd, d_residual[:, :width], skip=grad[:, :width]
         )
-        return d_residual
 
-    def _backward_attention(self, grad: Tensor, kept: _Activations, w: _Weights, tokens: Tokens) -> Tensor:
+    def _backward_attention(self, grad: Tensor, kept: _Attention, w: _Weights, tokens: Tokens) -> Tensor:
         d_attended = self.o.backward(grad, kept.attended.detach(), kept.s_o, w.o, tokens.dropout_keys)
         dq, dk, dv = torch.autograd.grad(kept.attended, kept.heads, d_attended)
         d_qkv, rotated = self.qkv.output_buffer(grad), self._rotated_columns
@@ -159,17 +179,32 @@ class Block(Unit):
         return (self.spec.heads + self.spec.kv_heads) * self.spec.head_dim
 
 
+def _chunks(tokens: Tokens, size: int) -> list[tuple[slice, Tensor | None]]:
+    """Runs of tokens, each with its dropout keys."""
+    runs, keys = [slice(start, start + size) for start in range(0, len(tokens.ids), size)], tokens.dropout_keys
+    return [(rows, None if keys is None else keys[rows]) for rows in runs]
+
+
 class _BlockPass(torch.autograd.Function):
     """Holds activations only. The frozen weights are fetched again in backward, and may be absent in between."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, block: Block, tokens: Tokens) -> Tensor:
+        # The copy to the host runs beside this layer's forward.
+        parked = block.pool.park(x) if block.policy == "offload" else None
         out, s_down, ctx.kept = block.run_forward(x, tokens, keep=block.policy == "keep")
+        if parked:
+            block.pool.wait()
+            tokens.parked.append(parked)
         ctx.block, ctx.tokens = block, tokens
-        ctx.save_for_backward(x, s_down)
+        ctx.save_for_backward(None if parked else x, s_down)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        (x, s_down), kept, ctx.kept = ctx.saved_tensors, ctx.kept, None
-        return ctx.block.run_backward(grad, x, s_down, kept, ctx.tokens), None, None
+        (x, s_down), parked = ctx.saved_tensors, ctx.tokens.parked
+        if x is None:
+            x = parked.pop().take()
+            if parked:
+                parked[-1].call_back()  # beside this layer's backward
+        return ctx.block.run_backward(grad, x, s_down, ctx.kept, ctx.tokens), None, None

@@ -8,7 +8,7 @@ from engine.config.schema import ModelSettings
 from engine.errors import InputError
 from engine.model.adapters import Lora, adapter_shapes
 from engine.model.peft_folder import StoredAdapter
-from engine.model.source import Source, read_tokenizer
+from engine.model.source import Source, has_tokenizer, read_tokenizer
 from engine.model.spec import EMBEDDING, HEAD, ModelSpec
 from engine.model.table import Vocabulary
 from engine.text import read_text
@@ -19,7 +19,7 @@ class Blueprint:
     source: Source
     config: Any
     spec: ModelSpec  # its vocabulary includes the added tokens
-    tokenizer: Any
+    tokenizer: Any  # None only in a plan that is made from config.json alone
     vocabulary: Vocabulary
     lora: Lora
     modules: list[str]  # those with an adapter
@@ -28,12 +28,16 @@ class Blueprint:
     already_quantized: bool
 
     @classmethod
-    def draw(cls, settings: ModelSettings) -> "Blueprint":
+    def draw(cls, settings: ModelSettings, needs_tokenizer: bool = True) -> "Blueprint":
         source = Source.find(settings.model)
         config = source.read_config()
         spec = ModelSpec.from_config(config, source.name)
         stored = StoredAdapter(Path(settings.init_adapter).expanduser()) if settings.init_adapter else None
-        tokenizer, vocabulary = _extend_vocabulary(settings, source, spec, stored)
+        if needs_tokenizer or (settings.add_tokens and has_tokenizer(source.folder)):
+            tokenizer, new = _extend_tokenizer(settings, source, stored)
+        else:
+            tokenizer, new = None, range(spec.vocab, spec.vocab + len(_tokens_to_add(settings.add_tokens)))
+        vocabulary = _vocabulary(settings, spec, new, stored)
         spec = replace(spec, vocab=vocabulary.size)
         if stored:
             lora, modules = stored.lora(settings.lora_dropout), stored.modules(spec)
@@ -62,16 +66,18 @@ def _is_quantized(config: Any, name: str) -> bool:
     return bool(found)
 
 
-def _extend_vocabulary(
-    settings: ModelSettings, source: Source, spec: ModelSpec, stored: StoredAdapter | None
-) -> tuple[Any, Vocabulary]:
+def _extend_tokenizer(settings: ModelSettings, source: Source, stored: StoredAdapter | None) -> tuple[Any, range]:
+    """Also returns the added tokens' ids."""
     tokenizer = read_tokenizer(source.folder)
     first_new = len(tokenizer)
-    stored_rows = stored.trained_rows() if stored else range(0)
-    if stored and stored_rows and (stored.folder / "tokenizer_config.json").exists():
+    if stored and stored.trained_rows() and (stored.folder / "tokenizer_config.json").exists():
         tokenizer = read_tokenizer(stored.folder)
     tokenizer.add_tokens(_tokens_to_add(settings.add_tokens))
-    new = range(first_new, len(tokenizer))
+    return tokenizer, range(first_new, len(tokenizer))
+
+
+def _vocabulary(settings: ModelSettings, spec: ModelSpec, new: range, stored: StoredAdapter | None) -> Vocabulary:
+    stored_rows = stored.trained_rows() if stored else range(0)
     size = max(spec.vocab, new.stop if new else 0, stored_rows.stop)
     spans = [rows for rows in (new, stored_rows) if rows]
     if settings.train_embeddings == "all":
@@ -85,7 +91,7 @@ def _extend_vocabulary(
         # Rows between the checkpoint's last and the first added one exist nowhere else, so they train too.
         starts = [spec.vocab, *(rows.start for rows in spans)]
         trained = range(min(starts), max(rows.stop for rows in spans)) if spans else range(0)
-    return tokenizer, Vocabulary(size, spec.vocab, new, trained)
+    return Vocabulary(size, spec.vocab, new, trained)
 
 
 def _tokens_to_add(setting: tuple[str, ...] | str) -> list[str]:

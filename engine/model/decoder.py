@@ -15,6 +15,7 @@ from engine.model.blueprint import Blueprint
 from engine.model.checkpoint import Checkpoint
 from engine.model.frozen import DenseLayer, Nf4Layer, Scratch, Unit
 from engine.model.head import Head, Objective
+from engine.model.offload import HostPool
 from engine.model.projection import Projection
 from engine.model.spec import EMBEDDING, FINAL_NORM, HEAD, Joined, layer_name
 from engine.model.table import Table, TrainedRows, embed
@@ -25,27 +26,32 @@ class Decoder(nn.Module):
     """Its units come without storage: a parallel mode allocates, shards and fills them."""
 
     def __init__(
-        self, plan: Blueprint, layers: range, parts: int, dtype: torch.dtype, device: torch.device, kernels: Kernels,
-        attention: AttentionBackend,
+        self, blueprint: Blueprint, layers: range, parts: int, dtype: torch.dtype, device: torch.device,
+        kernels: Kernels, attention: AttentionBackend,
     ) -> None:  # fmt: skip
         super().__init__()
-        spec = self.spec = plan.spec
-        self.plan, self.dtype, self.kernels, self.checkpoint = plan, dtype, kernels, Checkpoint(plan.source.folder)
+        spec = self.spec = blueprint.spec
+        self.blueprint, self.dtype, self.kernels, self.checkpoint = (
+            blueprint,
+            dtype,
+            kernels,
+            Checkpoint(blueprint.source.folder),
+        )
         self.is_first, self.is_last = layers.start == 0, layers.stop == spec.layers
         ends = [EMBEDDING] * self.is_first + [HEAD] * self.is_last
         prefixes = tuple(f"{layer_name(layer)}." for layer in layers)
-        modules = [module for module in plan.modules if module in ends or module.startswith(prefixes)]
-        self.adapters = Adapters(plan.lora, Named(adapter_shapes(spec, modules, plan.lora.r), parts), device)
+        modules = [module for module in blueprint.modules if module in ends or module.startswith(prefixes)]
+        self.adapters = Adapters(blueprint.lora, Named(adapter_shapes(spec, modules, blueprint.lora.r), parts), device)
 
         self._table_of = {end: EMBEDDING if spec.tied else end for end in ends}
         tables = list(dict.fromkeys(self._table_of.values()))
-        rows = (len(plan.vocabulary.trained), spec.hidden)
-        self.row_names = Named({plan.vocabulary.rows_name(table): rows for table in tables if rows[0]}, parts)
+        rows = (len(blueprint.vocabulary.trained), spec.hidden)
+        self.row_names = Named({blueprint.vocabulary.rows_name(table): rows for table in tables if rows[0]}, parts)
         self.row_values = torch.zeros(self.row_names.size, dtype=dtype, device=device)
         self.row_gradient = torch.zeros(self.row_names.size, dtype=torch.float32, device=device)
         self.tables = nn.ModuleDict({_attribute(table): self._make_table(table) for table in tables})
 
-        scratch = Scratch()
+        scratch, self.pool = Scratch(), HostPool(device)
         self.blocks = nn.ModuleList(self._make_block(layer, scratch, attention) for layer in layers)
         self.head = self._make_head(device) if self.is_last else None
 
@@ -67,7 +73,7 @@ class Decoder(nn.Module):
     def first_rows(self) -> Tensor:
         """The trained embedding rows before any step, flat, in fp32 on the host."""
         flat = torch.zeros(self.row_names.size, dtype=torch.float32, device="cpu")
-        views, vocabulary, stored = self.row_names.views(flat), self.plan.vocabulary, self.plan.stored
+        views, vocabulary, stored = self.row_names.views(flat), self.blueprint.vocabulary, self.blueprint.stored
         for module in set(self._table_of.values()) if vocabulary.trained else ():
             values = views[vocabulary.rows_name(module)]
             values.copy_(vocabulary.first_values(self.checkpoint.read(self._table(module).key), vocabulary.trained))
@@ -82,7 +88,7 @@ class Decoder(nn.Module):
         return table
 
     def _make_table(self, module: str) -> Table:
-        vocabulary, key = self.plan.vocabulary, f"{module}.weight"
+        vocabulary, key = self.blueprint.vocabulary, f"{module}.weight"
         if self.spec.tied:
             key = self.checkpoint.tied_key(key, f"{HEAD}.weight")
         self.checkpoint.check({key: (vocabulary.stored, self.spec.hidden)})
@@ -93,7 +99,7 @@ class Decoder(nn.Module):
         return Table(key, self.spec, vocabulary, self.dtype, self.checkpoint, trained)
 
     def _make_block(self, layer: int, scratch: Scratch, attention: AttentionBackend) -> Block:
-        plan, products = self.plan, self.spec.products
+        blueprint, products = self.blueprint, self.spec.products
         # Each projection of the model has its own dropout stream, whichever rank runs it. Stream 0 is the head's.
         counts = [len(joined.outputs) for joined in products.values()]
         streams = accumulate(counts, initial=1 + layer * sum(counts))
@@ -103,9 +109,13 @@ class Decoder(nn.Module):
         }
         margins = {name: projection.margin for name, projection in projections.items()}
         common = (self.spec, layer, margins, self.dtype, self.checkpoint)
-        provider = Nf4Layer(*common, self.kernels, scratch, plan.already_quantized) if plan.nf4 else DenseLayer(*common)
-        needs_input_grad = layer > 0 or bool(plan.vocabulary.trained) or EMBEDDING in self.adapters
-        return Block(self.spec, provider, projections, self.kernels, attention, needs_input_grad)
+        provider = (
+            Nf4Layer(*common, self.kernels, scratch, blueprint.already_quantized)
+            if blueprint.nf4
+            else DenseLayer(*common)
+        )
+        needs_input_grad = layer > 0 or bool(blueprint.vocabulary.trained) or EMBEDDING in self.adapters
+        return Block(self.spec, provider, projections, self.kernels, attention, self.pool, needs_input_grad)
 
     def _make_head(self, device: torch.device) -> Head:
         spec, key = self.spec, f"{FINAL_NORM}.weight"

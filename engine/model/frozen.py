@@ -151,7 +151,7 @@ class Nf4Layer(DenseLayer):
                 fields[module] = ((rows, joined.inputs), self.dtype)
                 continue
             nested = not self.already_quantized or self.checkpoint.is_double_quantized(self._key(module))
-            parts = _nf4_fields(rows * joined.inputs, nested)
+            parts = nf4_fields(rows * joined.inputs, nested)
             fields |= {f"{module}.{part}": field for part, field in parts.items()}
         return fields
 
@@ -188,7 +188,7 @@ def quantize(matrix: Tensor) -> Nf4:
     return Nf4(packed.flatten(), state.code, state.absmax, state.state2.code, state.state2.absmax, state.offset.view(1))
 
 
-def _nf4_fields(size: int, nested: bool) -> dict[str, Field]:
+def nf4_fields(size: int, nested: bool) -> dict[str, Field]:
     blocks = -(-size // NF4_BLOCK)
     fields: dict[str, Field] = {
         "packed": ((size // 2,), torch.uint8),

@@ -15,7 +15,11 @@ from engine.model.projection import Operands, Projection
 from engine.model.table import Table
 from engine.model.tokens import Tokens
 
-LOGIT_CHUNK_BYTES = 512 << 20
+_LOGIT_CHUNK_BYTES = 512 << 20
+
+
+def logit_chunk_rows(vocab: int, itemsize: int) -> int:
+    return max(_LOGIT_CHUNK_BYTES // (vocab * itemsize) // 128 * 128, 128)
 
 
 class Objective(Protocol):
@@ -31,7 +35,7 @@ class Objective(Protocol):
 class Head:
     def __init__(self, table: Table, norm: Tensor, eps: float, projection: Projection, kernels: Kernels) -> None:
         self.table, self.norm, self.eps, self.projection, self.kernels = table, norm, eps, projection, kernels
-        self.chunk_rows = max(LOGIT_CHUNK_BYTES // (projection.outputs * norm.itemsize) // 128 * 128, 128)
+        self.chunk_rows = logit_chunk_rows(projection.outputs, norm.itemsize)
 
     def score(self, hidden: Tensor, tokens: Tokens, objective: Objective) -> Tensor:
         """Return a scalar whose backward sends the objective's gradient into `hidden`."""

@@ -27,6 +27,11 @@ _MARGIN_MULTIPLE, _WIDTH_MULTIPLE = 64, 16
 _MAX_MARGIN = 192
 
 
+def margin_for(stack: int) -> int:
+    """The spare rows and columns that adapters of this total rank need beside their weight."""
+    return round_up(stack, _MARGIN_MULTIPLE) if stack <= _MAX_MARGIN else 0
+
+
 class Operands(NamedTuple):
     """One pass's weights in the compute type. `a` is the stacked As, `b` the Bs as a block diagonal."""
 
@@ -44,7 +49,7 @@ class Projection:
         self.adapted = {module: rows for module, rows in ranges.items() if module in adapters}
         self.stack = len(self.adapted) * self.lora.r
         self.width = round_up(self.stack, _WIDTH_MULTIPLE)
-        self.margin = round_up(self.stack, _MARGIN_MULTIPLE) if self.stack <= _MAX_MARGIN else 0
+        self.margin = margin_for(self.stack)
 
     def input_buffer(self, like: Tensor) -> Tensor:
         return like.new_empty(len(like), self.inputs + self.margin)

@@ -59,9 +59,13 @@ class Source:
             raise InputError(f"model {self.name}: config.json is not valid ({reason}). Mend that file.") from None
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"))
+
+
 def read_tokenizer(folder: Path) -> Any:
     remedy = "Copy the model's tokenizer files into that folder."
-    if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")):
+    if not has_tokenizer(folder):
         raise InputError(f"{folder} has no tokenizer. {remedy}")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

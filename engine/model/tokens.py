@@ -1,7 +1,7 @@
 """A micro-batch as tensors on the device: flat tokens, with no padding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from engine.data.example import IGNORED
 from engine.data.packing import MicroBatch
 from engine.kernels.attention import PackedRows
 from engine.kernels.dropout import scramble
+from engine.model.offload import Parked
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Tokens:
     labelled: Tensor  # the positions whose next token is a target
     targets: Tensor
     dropout_keys: Tensor | None
+    parked: list[Parked] = field(default_factory=list)  # the layer inputs that wait on the host, in the layers' order
 
 
 class TokenPlacer:

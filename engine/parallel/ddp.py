@@ -11,6 +11,7 @@ from engine.model.decoder import Decoder
 from engine.model.head import Objective
 from engine.model.spec import ModelSpec
 from engine.model.tokens import Tokens
+from engine.parallel.arrangement import Arrangement
 from engine.parallel.ranks import Ranks
 from engine.parallel.share import Share
 
@@ -20,14 +21,12 @@ Place = Callable[[MicroBatch], Tokens]
 class Ddp:
     """Each rank holds the whole model and takes its share of the rows. One all-reduce a step sums the gradient."""
 
-    name = "ddp"
-    shards = 1  # ranks that hold one copy of a frozen weight between them
-    in_flight = 1  # micro-batches whose activations this rank holds at once
-    link_buffers = 0  # hidden states of a whole micro-batch that it holds for sending and receiving
-
-    def __init__(self, ranks: Ranks, spec: ModelSpec) -> None:
-        self.ranks, self.spec = ranks, spec
-        self.layers = range(spec.layers)
+    def __init__(self, ranks: Ranks, spec: ModelSpec, arrangement: Arrangement) -> None:
+        self.ranks, self.spec, self.name = ranks, spec, arrangement.name
+        self.shards, self.speeds = arrangement.shards, arrangement.speeds
+        self.layers = arrangement.stages[ranks.rank % len(arrangement.stages)]
+        # Whether one rank can abandon `run` and start it again. Not if others wait in it, or an engine keeps state.
+        self.can_retry = self.name in ("ddp", "zero1", "zero2")
         # The ranks that run these same layers on other rows.
         self.replicas = Share(None, ranks.rank, ranks.size)
         # How the optimizer's state is held, for the adapters and for the trained embedding rows.
@@ -41,8 +40,12 @@ class Ddp:
 
     def split(self, batch: Sequence[Group], budget: int) -> list[MicroBatch]:
         """This rank's micro-batches."""
-        plan = plan_step(batch, self.replicas.size, budget, self.spec.attention_parity, equal_counts=self.shards > 1)
+        plan = plan_step(batch, self.speeds, budget, self.spec.attention_parity, equal_counts=self.shards > 1)
         return plan[self.replicas.index]
+
+    def rehearsal(self, worst: MicroBatch) -> list[MicroBatch]:
+        """The least work that takes this rank to its peak."""
+        return [worst]
 
     def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], place: Place, objective: Objective) -> None:
         """Forward, and backward too if gradients are enabled."""

@@ -14,29 +14,21 @@ from torch.distributed.fsdp import fully_shard
 
 from engine.model.decoder import Decoder
 from engine.model.spec import ModelSpec
+from engine.parallel.arrangement import Arrangement
 from engine.parallel.ddp import Ddp
 from engine.parallel.ranks import Ranks
 from engine.parallel.streaming import fill_shards
 
-# A model fits a node if its shards leave this much of each card for everything else.
-_ROOM_FOR_TRAINING = 0.4
-
 
 class Fsdp(Ddp):
-    name = "fsdp"
-
-    def __init__(self, ranks: Ranks, spec: ModelSpec, smallest_card: int) -> None:
-        super().__init__(ranks, spec)
+    def __init__(self, ranks: Ranks, spec: ModelSpec, arrangement: Arrangement) -> None:
+        super().__init__(ranks, spec, arrangement)
         ranks.start_alone()
-        self.smallest_card = smallest_card
         self.row_share = replace(self.replicas, split=True)
 
     def load(self, decoder: Decoder) -> None:
         ranks = self.ranks
         units: list[Any] = decoder.units()
-        # Links between nodes are the slow ones, so each node gets its own copy if it can hold one.
-        share = sum(unit.layout.bytes for unit in units) / ranks.node_size
-        self.shards = ranks.node_size if share <= (1 - _ROOM_FOR_TRAINING) * self.smallest_card else ranks.size
         shape = (ranks.size // self.shards, self.shards)
         mesh = init_device_mesh(ranks.device.type, shape, mesh_dim_names=("copy", "shard"))["shard"]
         for unit in units:

@@ -1,32 +1,55 @@
-"""From the settings to a mode."""
+"""From an arrangement to the mode that carries it out."""
 
-from collections.abc import Sequence
+import importlib.util
 
 from engine.config.schema import ModelSettings
 from engine.errors import InputError
-from engine.hardware.profile import CardProfile
 from engine.model.spec import ModelSpec
+from engine.parallel.arrangement import Arrangement
 from engine.parallel.ddp import Ddp
 from engine.parallel.ranks import Ranks
 
 Mode = Ddp
 
 
-def choose_mode(settings: ModelSettings, ranks: Ranks, spec: ModelSpec, cards: Sequence[CardProfile]) -> Mode:
-    """Each engine is imported only when it is asked for: they are slow to import, and DeepSpeed is optional."""
+def check_mode(settings: ModelSettings, layers: int, ranks: int) -> None:
     name, stages = settings.parallel, settings.pipeline_stages
-    if name == "pipeline" or (name == "auto" and stages != "auto"):
+    if stages != "auto" and name not in ("auto", "pipeline"):
+        raise InputError(f"pipeline_stages is set, but parallel is {name}. Leave it out, or use parallel: pipeline.")
+    if stages == "auto":
+        stages = ranks if name == "pipeline" else 1
+    if stages not in (possible := possible_stages(layers, ranks)):
+        cause = f"the model has only {layers} layers" if stages > layers else f"the rank count is {ranks}"
+        raise InputError(
+            f"pipeline_stages: {stages} stages are impossible, as {cause}. "
+            f"Set pipeline_stages to {' or '.join(map(str, possible))}, or change the rank count."
+        )
+
+
+def check_installed(name: str) -> None:
+    if name.startswith("zero") and importlib.util.find_spec("deepspeed") is None:
+        raise InputError(
+            f'parallel: {name} needs DeepSpeed. Run pip install ".[deepspeed]" in lorafleet\'s folder, '
+            "or use parallel: fsdp."
+        )
+
+
+def possible_stages(layers: int, ranks: int) -> list[int]:
+    return [count for count in range(1, layers + 1) if ranks % count == 0]
+
+
+def start_mode(arrangement: Arrangement, ranks: Ranks, spec: ModelSpec) -> Mode:
+    """Each engine is imported only when it is asked for: they are slow to import, and DeepSpeed is optional."""
+    if arrangement.name == "pipeline":
         from engine.parallel.pipeline import Pipeline
 
-        return Pipeline(ranks, spec, ranks.size if stages == "auto" else stages)
-    if stages != "auto":
-        raise InputError(f"pipeline_stages is set, but parallel is {name}. Leave it out, or use parallel: pipeline.")
-    if name == "fsdp":
+        return Pipeline(ranks, spec, arrangement)
+    if arrangement.name == "fsdp":
         from engine.parallel.fsdp import Fsdp
 
-        return Fsdp(ranks, spec, min(card.memory for card in cards))
-    if name.startswith("zero"):
+        return Fsdp(ranks, spec, arrangement)
+    if arrangement.name.startswith("zero"):
         from engine.parallel.zero import Zero
 
-        return Zero(ranks, spec, stage=int(name[-1]))
-    return Ddp(ranks, spec)
+        return Zero(ranks, spec, arrangement)
+    return Ddp(ranks, spec, arrangement)

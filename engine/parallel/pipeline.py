@@ -5,6 +5,7 @@ each wave gets a schedule of its own, with buffers as long as its longest micro-
 computed on.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -13,49 +14,25 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from engine.data.packing import Group, MicroBatch, plan_step, rows_of
-from engine.errors import InputError
+from engine.data.packing import FILLER, Group, MicroBatch, plan_step, rows_of
 from engine.model.decoder import Decoder
 from engine.model.head import Objective
 from engine.model.spec import ModelSpec
 from engine.model.tokens import Tokens
+from engine.parallel.arrangement import Arrangement, fewest_micro_batches
 from engine.parallel.ddp import Ddp, Place
 from engine.parallel.ranks import Ranks
 from engine.parallel.share import Share
-
-# Per stage. Stages idle for (stages - 1) micro-batches of each wave, so more are better, until they get too small
-# to fill a card or their buffers too large.
-_WANTED_MICRO_BATCHES, _LARGEST_WAVE = 4, 8
-_FEWEST_TOKENS = 512
 
 
 class Pipeline(Ddp):
     """Consecutive ranks form one pipeline. With fewer stages than ranks, the pipelines share the rows as in ddp."""
 
-    name = "pipeline"
-
-    def __init__(self, ranks: Ranks, spec: ModelSpec, stages: int) -> None:
-        super().__init__(ranks, spec)
-        if stages > spec.layers or ranks.size % stages:
-            possible = [str(count) for count in range(1, spec.layers + 1) if ranks.size % count == 0]
-            cause = (
-                f"the model has only {spec.layers} layers"
-                if stages > spec.layers
-                else f"the rank count is {ranks.size}"
-            )
-            raise InputError(
-                f"pipeline_stages: {stages} stages are impossible, as {cause}. "
-                f"Set pipeline_stages to {' or '.join(possible)}, or change the rank count."
-            )
-        if stages > 1 and ranks.device.type == "cpu" and torch.__version__ < "2.8":
-            # It waits for only the last of a batch of transfers. NCCL makes one of them, but gloo would hang.
-            raise InputError("parallel: a pipeline of CPU ranks needs torch 2.8 or newer. Upgrade it, or use fsdp.")
+    def __init__(self, ranks: Ranks, spec: ModelSpec, arrangement: Arrangement) -> None:
+        super().__init__(ranks, spec, arrangement)
         ranks.start_alone()
+        stages, self.wave = len(arrangement.stages), arrangement.wave
         self.stages, (replica, self.stage) = stages, divmod(ranks.rank, stages)
-        self.layers = split_layers(spec, stages)[self.stage]
-        self.in_flight = stages - self.stage
-        self.link_buffers = _LARGEST_WAVE * stages * ((self.stage > 0) + (self.stage < stages - 1))
-
         self.group = ranks.own_group([range(first, first + stages) for first in range(0, ranks.size, stages)])
         # NCCL needs all of a group in its first call, and the schedule's first calls involve only neighbours.
         dist.all_reduce(torch.zeros(1, device=ranks.device), group=self.group)
@@ -68,20 +45,22 @@ class Pipeline(Ddp):
             self.row_share = Share(group, ends.index(ranks.rank), len(ends))
 
     def split(self, batch: Sequence[Group], budget: int) -> list[MicroBatch]:
+        share = self.speeds[self.replicas.index] / sum(self.speeds)
         tokens = sum(len(row) for group in batch for row in rows_of(group))
-        worthwhile = min(len(batch), tokens // _FEWEST_TOKENS) // self.replicas.size
-        wanted = min(_WANTED_MICRO_BATCHES * self.stages, worthwhile) if self.stages > 1 else 1
-        # 1F1B needs as many micro-batches as stages; those that no row is left for are fillers.
-        plan = plan_step(batch, self.replicas.size, budget, self.spec.attention_parity, max(wanted, self.stages))
-        return plan[self.replicas.index]
+        at_least = fewest_micro_batches(self.stages, share * len(batch), share * tokens)
+        return plan_step(batch, self.speeds, budget, self.spec.attention_parity, at_least)[self.replicas.index]
+
+    def rehearsal(self, worst: MicroBatch) -> list[MicroBatch]:
+        """No stage holds more than `stages` micro-batches at once. Fillers are enough to get the other buffers made."""
+        return [worst] * self.stages + [FILLER] * (self.wave - self.stages)
 
     def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], place: Place, objective: Objective) -> None:
         count = len(micro_batches)
-        waves = -(-count // (_LARGEST_WAVE * self.stages))
+        waves = min(-(-count // self.wave), count // self.stages)
         for start, end in pairwise(count * wave // waves for wave in range(waves + 1)):
             wave = micro_batches[start:end]
             capacity = max(micro_batch.tokens for micro_batch in wave)
-            self._run_wave(_Stage(decoder, map(place, wave), objective, capacity), len(wave))
+            self._run_wave(_Stage(decoder, map(place, wave), objective, capacity, self.stages - self.stage), len(wave))
 
     def _run_wave(self, module: "_Stage", count: int) -> None:
         decoder, training = module.decoder, torch.is_grad_enabled()
@@ -90,7 +69,8 @@ class Pipeline(Ddp):
         hidden = torch.empty(
             module.capacity, self.spec.hidden, dtype=decoder.dtype, device="meta", requires_grad=training
         )
-        stage = PipelineStage(
+        stage_class = _SelfSending if self.ranks.device.type == "cpu" and torch.__version__ < "2.8" else PipelineStage
+        stage = stage_class(
             module, self.stage, self.stages, self.ranks.device, group=self.group,
             input_args=(ticket if decoder.is_first else hidden,), output_args=(ticket if decoder.is_last else hidden,),
         )  # fmt: skip
@@ -102,26 +82,51 @@ class Pipeline(Ddp):
         )
         tickets = ticket.repeat(count)
         schedule.step(*[tickets] * decoder.is_first, target=tickets if decoder.is_last and training else None)
+        for send in getattr(stage, "sends", ()):
+            send.wait()
 
 
 class _Stage(nn.Module):
     """The schedule runs forward passes in order, so each call takes the next micro-batch."""
 
-    def __init__(self, decoder: Decoder, work: Iterator[Tokens], objective: Objective, capacity: int) -> None:
+    def __init__(
+        self, decoder: Decoder, work: Iterator[Tokens], objective: Objective, capacity: int, most_in_flight: int
+    ) -> None:
         super().__init__()
         self.decoder, self.work, self.objective, self.capacity = decoder, work, objective, capacity
+        self.most_in_flight = most_in_flight  # with that many, 1F1B does the oldest one's backward first
+        self.in_flight: deque[tuple[Tensor, Tensor]] = deque()
 
     def forward(self, received: Tensor) -> Tensor:
+        self._release_finished()
         tokens = next(self.work)
-        count = len(tokens.ids)
-        out = self.decoder(tokens, self.objective, None if self.decoder.is_first else received[:count])
-        return out.repeat(1) if self.decoder.is_last else nn.functional.pad(out, (0, 0, 0, self.capacity - count))
+        count, decoder = len(tokens.ids), self.decoder
+        out = decoder(tokens, self.objective, None if decoder.is_first else received[:count])
+        out = out.repeat(1) if decoder.is_last else nn.functional.pad(out, (0, 0, 0, self.capacity - count))
+        if out.requires_grad:
+            self.in_flight.append((received, out))
+        return out
+
+    def _release_finished(self) -> None:
+        """Older versions of torch hold every output and input gradient until the wave ends: twice the buffers."""
+        if len(self.in_flight) == self.most_in_flight:
+            received, out = self.in_flight.popleft()
+            received.grad = None
+            if not self.decoder.is_last:
+                out.data = out.new_empty(0)
 
 
-def split_layers(spec: ModelSpec, stages: int) -> list[range]:
-    """Equal work for each stage, so the last one, which also runs the head, gets fewer layers."""
-    work = spec.layers + spec.vocab * spec.hidden / spec.layer_size
-    bounds = [0]
-    for stage in range(1, stages):
-        bounds.append(min(max(round(work * stage / stages), bounds[-1] + 1), spec.layers - (stages - stage)))
-    return [range(start, end) for start, end in pairwise([*bounds, spec.layers])]
+class _SelfSending(PipelineStage):
+    """torch 2.7 keeps only the last handle of a batch of transfers. NCCL makes just one, but gloo would hang."""
+
+    sends: tuple[dist.Work, ...] = ()
+
+    def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._send(super().get_fwd_send_ops(fwd_chunk_id))
+
+    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._send(super().get_bwd_send_ops(bwd_chunk_id))
+
+    def _send(self, operations: list[dist.P2POp]) -> list[dist.P2POp]:
+        self.sends += tuple(dist.batch_isend_irecv(operations) if operations else ())
+        return []

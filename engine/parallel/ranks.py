@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -64,6 +65,8 @@ class Ranks:
 
     def own_group(self, groups: Sequence[Sequence[int]]) -> Any:
         """Every rank must make every group. Returns the one that this rank is in, if any."""
+        if len(groups[0]) == self.size:
+            return dist.group.WORLD  # each further NCCL group costs memory, on the host too
         made = [dist.new_group(list(members)) for members in groups]
         return next((group for group, members in zip(made, groups, strict=True) if self.rank in members), None)
 
@@ -99,4 +102,5 @@ def join() -> Ranks:
 
 def _start_group(store: Any, rank: int, size: int, device: torch.device) -> None:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    # After an uncaught error, the other ranks may be inside a collective, and a tidy shutdown would wait for them.
+    atexit.register(lambda: dist.is_initialized() and not hasattr(sys, "last_value") and dist.destroy_process_group())

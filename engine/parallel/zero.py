@@ -5,7 +5,6 @@ summed gradient and the optimizer's state. It gets a step's gradient once, howev
 zero3 adds an engine of stage 3 with no optimizer, which partitions and gathers the frozen weights.
 """
 
-import importlib.util
 import logging
 import os
 import sys
@@ -19,27 +18,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from engine.data.packing import MicroBatch
-from engine.errors import InputError
 from engine.model.adapters import Adapters
 from engine.model.decoder import Decoder
 from engine.model.head import Objective
 from engine.model.spec import ModelSpec
+from engine.parallel.arrangement import Arrangement
 from engine.parallel.ddp import Ddp, Place
 from engine.parallel.ranks import Ranks
 from engine.parallel.streaming import fill_shards
 
 
 class Zero(Ddp):
-    def __init__(self, ranks: Ranks, spec: ModelSpec, stage: int) -> None:
-        super().__init__(ranks, spec)
-        if importlib.util.find_spec("deepspeed") is None:
-            raise InputError(
-                f'parallel: zero{stage} needs DeepSpeed. Run pip install ".[deepspeed]" in lorafleet\'s folder, '
-                "or use parallel: fsdp."
-            )
+    def __init__(self, ranks: Ranks, spec: ModelSpec, arrangement: Arrangement) -> None:
+        super().__init__(ranks, spec, arrangement)
         ranks.start_alone()
-        self.name, self.stage = f"zero{stage}", stage
-        self.shards = ranks.size if stage == 3 else 1
+        self.stage = int(self.name.removeprefix("zero"))
         self.adapter_share = self.row_share = replace(self.replicas, split=True)
         self.adapter_engine: Any = None
 

@@ -1,1 +1,1 @@
-"""Decides how memory is spent."""
+"""Chooses a layout from sizes alone, before any weight is read. Every rank derives the same plan."""

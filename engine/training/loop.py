@@ -20,7 +20,9 @@ from engine.config.schema import Config, OptimizerSettings, check
 from engine.data.example import Example, batches
 from engine.data.rows import read_examples
 from engine.errors import InputError, TrainingError
-from engine.hardware.profile import DTYPES, CardProfile
+from engine.hardware.profile import CardProfile, dtype_name
+from engine.model.blueprint import Blueprint
+from engine.planner.workload import Workload
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 from engine.training.records import Recorder, claim_folder
@@ -37,18 +39,25 @@ def train(
     """Train as a mapping of config keys, or a YAML file, says. Returns the lines of metrics.jsonl."""
     if not isinstance(config, Config):
         config = check(Config, config) if isinstance(config, Mapping) else read_config(Path(config))
-    model, folder = Model(config, card), Path(config.output_dir).expanduser()
-    examples, held_out = _read_data(config, model)
+    return run(config, Model(config, card))
+
+
+def run(config: Config, model: Model) -> list[dict[str, float]]:
+    folder = Path(config.output_dir).expanduser()
+    examples, held_out = read_data(config, model.blueprint)
+    plan = model.make_plan(workload_of(config, examples, held_out), config.optimizer)
     if model.ranks.rank == 0:
         claim_folder(folder)
-    model.load_weights(longest_row=max(map(len, examples + held_out)))
+    model.load_weights(plan)
     steps = config.max_steps or _share_of(math.ceil(len(examples) / config.global_batch_size), config.epochs)
-    log.info("%s\n%d rows, %d held out; %d steps.", _describe(model), len(examples), len(held_out), steps)
+    optimizer = Optimizer(model, total_steps=steps, **config.model_dump(include=set(OptimizerSettings.model_fields)))
+    model.rehearse()
+    log.info("The worst micro-batch fits. %d rows, %d held out; %d steps.", len(examples), len(held_out), steps)
 
     history = []
     recorder = Recorder(folder, steps) if model.ranks.rank == 0 else None
     with recorder.running(_resolved(config, model)) if recorder else nullcontext():
-        for metrics in _steps(config, model, examples, held_out, steps):
+        for metrics in _steps(config, model, optimizer, examples, held_out, steps):
             history.append(metrics)
             if recorder:
                 recorder.record(metrics)
@@ -58,9 +67,8 @@ def train(
 
 
 def _steps(
-    config: Config, model: Model, examples: list[Example], held_out: list[Example], steps: int
+    config: Config, model: Model, optimizer: Optimizer, examples: list[Example], held_out: list[Example], steps: int
 ) -> Iterator[dict[str, float]]:
-    optimizer = Optimizer(model, total_steps=steps, **config.model_dump(include=set(OptimizerSettings.model_fields)))
     order = batches(examples, config.global_batch_size, config.seed, config.shuffle, epochs=steps)
     failures = updates = 0
     for step, batch in enumerate(islice(order, steps), start=1):
@@ -94,14 +102,18 @@ def _evaluate(model: Model, examples: Sequence[Example]) -> float:
     return -sum(row.double().sum().item() for row in rows) / sum(example.target_count for example in examples)
 
 
-def _read_data(config: Config, model: Model) -> tuple[list[Example], list[Example]]:
+def workload_of(config: Config, examples: Sequence[Example], held_out: Sequence[Example]) -> Workload:
+    return Workload.of([len(row) for row in (*examples, *held_out)], min(config.global_batch_size, len(examples)))
+
+
+def read_data(config: Config, blueprint: Blueprint) -> tuple[list[Example], list[Example]]:
     def read(path: str) -> list[Example]:
         examples = read_examples(
-            Path(path).expanduser(), model.tokenizer, config.max_length, chat_template=config.chat_template,
+            Path(path).expanduser(), blueprint.tokenizer, config.max_length, chat_template=config.chat_template,
             train_on_inputs=config.train_on_inputs or config.objective == "pretrain",
         )  # fmt: skip
         for example in examples:
-            example.check_vocabulary(model.blueprint.spec.vocab)
+            example.check_vocabulary(blueprint.spec.vocab)
         return examples
 
     if config.eval_data and config.val_size:
@@ -130,29 +142,13 @@ def _peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _dtype_name(model: Model) -> str:
-    return next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
-
-
 def _resolved(config: Config, model: Model) -> dict[str, Any]:
     """The config with what decides the numbers filled in. It runs again on any layout."""
     lora = model.blueprint.lora
     return config.model_dump(mode="json") | {
-        "dtype": _dtype_name(model),
+        "dtype": dtype_name(model.dtype),
         "lora_r": lora.r,
         "lora_alpha": lora.alpha,
         "lora_target_modules": list(lora.target_modules),
         "use_rslora": lora.use_rslora,
     }
-
-
-def _describe(model: Model) -> str:
-    layers, recomputed = model.mode.layers, sum(policy != "keep" for policy in model.policies)
-    in_triton = ", ".join(sorted(model.kernels.in_triton)) or "none"
-    mine = (
-        f"  rank {model.ranks.rank}: {model.card.name}, layers {layers.start}-{layers.stop - 1}, "
-        f"{recomputed} recomputed; Triton kernels: {in_triton}"
-    )
-    base = ", NF4 base" if model.blueprint.nf4 else ""
-    head = f"{model.mode.name}, {_dtype_name(model)}{base}, micro-batches of up to {model.token_budget} tokens"
-    return "\n".join([head, *model.ranks.gather(mine)])

@@ -1,17 +1,21 @@
 """The model as users see it: a few verbs that are the same in every mode. Every rank makes the same calls."""
 
 import functools
+import logging
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from engine.config.schema import ModelSettings, check
-from engine.data.packing import Group, rows_of
+from engine.data.example import Example
+from engine.data.packing import Group, MicroBatch, rows_of
 from engine.errors import InputError
+from engine.hardware.cuda import limit_allocator
 from engine.hardware.profile import CardProfile, choose_dtype
 from engine.kernels import select_kernels
 from engine.model.adapters import Lora
@@ -21,11 +25,19 @@ from engine.model.head import Objective
 from engine.model.peft_folder import write_adapter
 from engine.model.tokens import TokenPlacer
 from engine.parallel.accelerate import follow_accelerate
-from engine.parallel.modes import choose_mode
+from engine.parallel.modes import check_installed, start_mode
 from engine.parallel.ranks import join
-from engine.planner.budget import Room
+from engine.planner.job import Job
+from engine.planner.remedies import check_hardware_keys, make_plan
+from engine.planner.report import describe
+from engine.planner.search import Plan
+from engine.planner.workload import Workload
 from engine.training.objectives import CrossEntropy, CustomLoss, Logprobs, LossFunction
+from engine.training.preflight import check_links, find_cards, spare_host_memory, with_tested_kernels
+from engine.training.recovery import Recovery
 from engine.training.scaler import LossScaler
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -42,6 +54,8 @@ def load(
     pipeline_stages: int | str = "auto",
     dtype: str = "auto",
     max_length: int = 2048,
+    gpu_memory: float | Sequence[float] | str = "auto",
+    host_memory: float | str = "auto",
     micro_batch_tokens: int | str = "auto",
     recompute: bool | int | str = "auto",
     kernels: str = "auto",
@@ -56,9 +70,11 @@ def load(
         "max_length": max_length, "micro_batch_tokens": micro_batch_tokens, "recompute": recompute,
         "kernels": kernels, "seed": seed, "lora_r": lora.r, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout,
         "lora_target_modules": lora.target_modules, "use_rslora": lora.use_rslora,
+        "gpu_memory": gpu_memory, "host_memory": host_memory,
     }  # fmt: skip
     unloaded = Model(check(ModelSettings, values), card)
-    return unloaded.load_weights(longest_row=max_length)
+    plan = unloaded.make_plan(Workload.unknown(unloaded.settings.max_length, unloaded.ranks.size))
+    return unloaded.load_weights(plan)
 
 
 class Model:
@@ -71,30 +87,57 @@ class Model:
         with self.ranks.one_per_node_first():
             self.blueprint = Blueprint.draw(settings)
         self.tokenizer, self.device = self.blueprint.tokenizer, self.ranks.device
-        self.card = card or CardProfile.detect(self.device)
-        cards = self.ranks.gather(self.card)
-        self.mode = choose_mode(settings, self.ranks, self.blueprint.spec, cards)
+        cards = find_cards(self.ranks, card)
+        check_hardware_keys(settings, self.blueprint.spec.layers, self.ranks.size)
+        check_installed(settings.parallel)
         self.dtype = choose_dtype(settings.dtype, cards)
-        self.kernels = select_kernels(settings.kernels, self.card, self.dtype)
+        self.cards = with_tested_kernels(self.ranks, cards, settings, self.dtype)
+        self.kernels = select_kernels(settings.kernels, self.cards[self.ranks.rank], self.dtype)
         self.scaler = LossScaler(dynamic=self.dtype == torch.float16)
         self.batches_seen = 0
 
-    def load_weights(self, longest_row: int) -> "Model":
-        plan, mode = self.blueprint, self.mode
-        with self.ranks.one_per_node_first():
-            plan.source.fetch_weights()
-        parts = self.ranks.size
-        self.decoder = Decoder(plan, mode.layers, parts, self.dtype, self.device, self.kernels, self.card.attention)
+    def make_plan(self, workload: Workload, optimizer: str = "adamw") -> Plan:
+        node_size = self.ranks.node_size
+        spare = min(self.ranks.gather(spare_host_memory(node_size)))
+        plan = make_plan(Job(self.settings, self.blueprint, workload, tuple(self.cards), node_size, optimizer, spare))
+        log.info("%s", describe(plan))
+        return plan
+
+    def load_weights(self, plan: Plan) -> "Model":
+        blueprint, ranks, card = self.blueprint, self.ranks, plan.job.cards[self.ranks.rank]
+        if self.device.type == "cuda" and card.memory < self.cards[ranks.rank].memory:
+            limit_allocator(self.device, torch.cuda.memory_allocated(self.device) + card.memory)
+        check_links(ranks, self.cards, plan.arrangement)
+        self.plan, self.mode = plan, start_mode(plan.arrangement, ranks, blueprint.spec)
+        with ranks.one_per_node_first():
+            blueprint.source.fetch_weights()
+        layers = self.mode.layers
+        self.decoder = Decoder(blueprint, layers, ranks.size, self.dtype, self.device, self.kernels, card.attention)
         self.adapters = self.decoder.adapters
-        self.adapters.initialize(self.settings.seed, plan.stored.file.read if plan.stored else None)
-        self.rows = nn.Parameter(mode.row_share.part(self.decoder.first_rows()).to(self.device, copy=True))
-        self.ranks.wait()
-        mode.load(self.decoder)
-        self.ranks.wait()
+        self.adapters.initialize(self.settings.seed, blueprint.stored.file.read if blueprint.stored else None)
+        self.rows = nn.Parameter(self.mode.row_share.part(self.decoder.first_rows()).to(self.device, copy=True))
+        ranks.wait()
+        self.mode.load(self.decoder)
+        ranks.wait()
         self.refresh_rows()
-        self._placer = TokenPlacer(plan.config, self.device)
-        self._plan_memory(longest_row)
+        torch.cuda.empty_cache()
+        self._placer = TokenPlacer(blueprint.config, self.device)
+        self.recovery = Recovery(plan, self.mode, self.decoder)
         return self
+
+    def rehearse(self) -> None:
+        """Before the first step, run the worst micro-batch that the plan allows, and throw its gradient away."""
+        workload, gradients = self.plan.job.workload, [self.adapters.gradient, self.decoder.row_gradient]
+
+        def worst(budget: int) -> list[MicroBatch]:
+            rows = tuple(Example(np.zeros(length, dtype=np.int32)) for length in workload.worst(budget))
+            return self.mode.rehearsal(MicroBatch(rows, rows, tuple(range(len(rows)))))
+
+        with torch.enable_grad():
+            self._run(worst, workload.longest[0], CrossEntropy(self.device, 1.0), gradients)
+        for gradient in gradients:
+            gradient.zero_()
+        self.ranks.wait()
 
     def forward_backward(
         self, batch: Sequence[Group], loss_fn: LossFunction | None = None, divisor: float | None = None
@@ -114,11 +157,12 @@ class Model:
         self.mode.open_gradient(self.adapters)
         self.batches_seen += 1
         # Between calls the gradients are unscaled, so what an earlier call left is scaled up to match.
-        scaled = [self.adapters.gradient, self.decoder.row_gradient] if self.scaler.dynamic else []
+        gradients = [self.adapters.gradient, self.decoder.row_gradient]
+        scaled = gradients if self.scaler.dynamic else []
         for gradient in scaled:
             gradient.mul_(weight * divisor)
         with torch.enable_grad():
-            self._run(batch, objective, dropout=self.blueprint.lora.dropout > 0)
+            self._run_batch(batch, objective, [*gradients, objective.total])
         for gradient in scaled:
             gradient.div_(weight * divisor)
         self.mode.close_gradient(self.adapters)
@@ -129,7 +173,7 @@ class Model:
         self._check(batch)
         objective = Logprobs()
         with torch.no_grad():
-            self._run(batch, objective, dropout=False)
+            self._run_batch(batch, objective, [])
         by_number = {number: row for rows in self.ranks.gather(objective.rows) for number, row in rows.items()}
         ordered = (by_number[number] for number in range(len(by_number)))
         return [tuple(next(ordered) for _ in item) if isinstance(item, tuple) else next(ordered) for item in batch]
@@ -145,11 +189,14 @@ class Model:
         tensors = self.collect({**self.adapters.parameters, **rows})
         problem = None
         if self.ranks.rank == 0:
-            plan, path = self.blueprint, Path(folder).expanduser()
+            blueprint, path = self.blueprint, Path(folder).expanduser()
             try:
                 path.mkdir(parents=True, exist_ok=True)
                 self.tokenizer.save_pretrained(path)
-                write_adapter(path, tensors, plan.source.name, plan.lora, plan.modules, plan.spec, plan.vocabulary)
+                write_adapter(
+                    path, tensors, blueprint.source.name, blueprint.lora, blueprint.modules, blueprint.spec,
+                    blueprint.vocabulary,
+                )  # fmt: skip
             except OSError as error:
                 problem = f"{path}: the adapter cannot be written ({error.strerror}). Save to another folder."
         if problem := self.ranks.gather(problem)[0]:
@@ -172,17 +219,18 @@ class Model:
             row.check_vocabulary(self.blueprint.spec.vocab)
         return sum(row.target_count for row in rows)
 
-    def _run(self, batch: Sequence[Group], objective: Objective, dropout: bool) -> None:
+    def _run_batch(self, batch: Sequence[Group], objective: Objective, sums: Sequence[Tensor]) -> None:
+        longest = max((sum(map(len, rows_of(group))) for group in batch), default=1)
+        self._run(functools.partial(self.mode.split, batch), longest, objective, sums)
+
+    def _run(
+        self, split: Callable[[int], list[MicroBatch]], longest: int, objective: Objective, sums: Sequence[Tensor]
+    ) -> None:
+        """`split` makes this rank's micro-batches for a token budget. `sums` are what the passes add to."""
+        dropout = torch.is_grad_enabled() and self.blueprint.lora.dropout > 0
         seed = zlib.crc32(f"{self.settings.seed} {self.batches_seen}".encode()) - 2**31 if dropout else None
         place = functools.partial(self._placer.place, dropout_seed=seed)
         with torch.autocast(self.device.type, enabled=False):
-            self.mode.run(self.decoder, self.mode.split(batch, self.token_budget), place, objective)
-
-    def _plan_memory(self, longest_row: int) -> None:
-        room, recompute = Room.left_by(self.decoder, self.mode, self.card), self.settings.recompute
-        budget = self.settings.micro_batch_tokens
-        if isinstance(budget, str):
-            budget = min(self.ranks.gather(room.token_budget(longest_row, recompute, self.mode.shards > 1)))
-        self.token_budget = budget
-        self.policies = room.policies(max(budget, longest_row), recompute)
-        self.decoder.set_policies(self.policies)
+            self.recovery.run(
+                lambda budget: self.mode.run(self.decoder, split(budget), place, objective), longest, sums
+            )

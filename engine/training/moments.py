@@ -25,13 +25,20 @@ def read_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[st
     return moments
 
 
+def start_moments(optimizer: Any, parameter: Tensor) -> None:
+    """Optimizers make their state in the first step. Made now, it is there when a rehearsal tries the memory."""
+    if isinstance(optimizer, torch.optim.AdamW):
+        write_moments(optimizer, parameter, {moment: torch.zeros_like(parameter) for moment in MOMENTS}, 0)
+    elif not isinstance(optimizer, torch.optim.SGD):
+        optimizer.init_state(optimizer.param_groups[0], parameter, 0, 0)
+
+
 def write_moments(optimizer: Any, parameter: Tensor, moments: Mapping[str, Tensor], updates: int) -> None:
     if isinstance(optimizer, torch.optim.AdamW):
         optimizer.state[parameter] = {**moments, "step": parameter.new_tensor(updates)}
         return
     from bitsandbytes.functional import quantize_blockwise
 
-    optimizer.init_state(optimizer.param_groups[0], parameter, 0, 0)
     state = optimizer.state[parameter]
     state["step"] = updates
     for number, moment in enumerate(MOMENTS, start=1):

@@ -13,7 +13,7 @@ from engine.errors import InputError
 from engine.model.adapters import FLAT_BLOCK, Named
 from engine.parallel.share import Share
 from engine.training.model import Model
-from engine.training.moments import MOMENTS, read_moments, write_moments
+from engine.training.moments import MOMENTS, read_moments, start_moments, write_moments
 
 
 class _Buffer(NamedTuple):
@@ -64,6 +64,8 @@ class Optimizer:
         # Only just before the update has every engine summed the gradient, so that is where it is clipped.
         self._adapters.optimizer.register_step_pre_hook(self._clip)
         self._step_adapters = mode.adopt(self._adapters.optimizer, model.adapters)
+        for buffer in self._buffers:
+            start_moments(buffer.optimizer, buffer.parameter)
 
     @property
     def learning_rate(self) -> float:

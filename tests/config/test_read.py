@@ -31,6 +31,12 @@ def test_lists(words):
     assert read_config(None, [*NEEDED, "--lora_target_modules", *words]).lora_target_modules == ("q_proj", "v_proj")
 
 
+@pytest.mark.parametrize("words", [["15,7.5"], ["[15, 7.5]"], ["15GiB", "7.5", "GB"]])
+def test_sizes(words):
+    config = read_config(None, [*NEEDED, "--host_memory", "2 GiB", "--gpu_memory", *words])
+    assert (config.gpu_memory, config.host_memory) == ((15, 7.5), 2)
+
+
 def test_switches_and_shorthands():
     config = read_config(
         None, ["--use_rslora", "--shuffle", "False", "--recompute", "--lora_target_modules", "all-linear", *NEEDED]
@@ -49,6 +55,8 @@ def test_switches_and_shorthands():
         ("learning_rate: nan", NEEDED, "learning_rate: got 'nan'"),
         ("lora_dropout: 1", NEEDED, "lora_dropout: got '1'. It should be less than 1"),
         ("dtype: half", NEEDED, "It should be 'auto', 'bf16', 'fp16' or 'fp32'"),
+        ("gpu_memory: 8000MB", NEEDED, "line 1, gpu_memory: got '8000MB'"),
+        ("gpu_memory: [8, 0]", NEEDED, "greater than 0"),
         ("seed: 1\nseed: 2", NEEDED, "line 2, seed: this key is set twice"),
         ("seed: [1", NEEDED, "run.yaml, line 1"),
         ("lora:\n  r: 8", NEEDED, "the config is flat"),

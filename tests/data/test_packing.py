@@ -9,13 +9,13 @@ ROWS = st.integers(1, 60).map(lambda length: engine.Example([1] * length))
 
 @given(
     st.lists(ROWS | st.tuples(ROWS, ROWS), max_size=25),
-    st.integers(1, 5),
+    st.lists(st.sampled_from([1.0, 1.0, 0.1]), min_size=1, max_size=5),
     st.integers(1, 150),
     st.integers(0, 4),
     st.booleans(),
 )
-def test_a_plan_holds_each_row_once_within_the_budget(batch, replicas, budget, at_least, equal):
-    plan = plan_step(batch, replicas, budget, 100.0, at_least, equal)
+def test_a_plan_holds_each_row_once_within_the_budget(batch, speeds, budget, at_least, equal):
+    plan = plan_step(batch, speeds, budget, 100.0, at_least, equal)
     real = [micro for share in plan for micro in share if micro.groups]
     numbered = sorted(
         (pair for micro in real for pair in zip(micro.row_numbers, micro.rows, strict=True)), key=lambda p: p[0]
@@ -24,7 +24,7 @@ def test_a_plan_holds_each_row_once_within_the_budget(batch, replicas, budget, a
     assert all(micro.rows == tuple(row for group in micro.groups for row in rows_of(group)) for micro in real)
     assert all(micro.tokens <= budget or len(micro.groups) == 1 for micro in real)
     assert all(micro.rows[0].target_count == 0 for share in plan for micro in share if not micro.groups)
-    assert len(plan) == replicas
+    assert len(plan) == len(speeds)
     assert min(map(len, plan)) >= at_least
     assert not equal or len(set(map(len, plan))) == 1
 
@@ -32,7 +32,12 @@ def test_a_plan_holds_each_row_once_within_the_budget(batch, replicas, budget, a
 def test_work_is_balanced_by_tokens_and_attention_not_by_rows():
     batch = [engine.Example([1] * length) for length in [1000] + [100] * 18]
     # With attention, the long row costs 2,000 and each short one 110.
-    assert [[micro.tokens for micro in share] for share in plan_step(batch, 2, 4096, 1000.0)] == [[1000], [1800]]
+    assert [[micro.tokens for micro in share] for share in plan_step(batch, [1, 1], 4096, 1000.0)] == [[1000], [1800]]
+
+
+def test_a_faster_replica_gets_more_rows():
+    shares = plan_step([engine.Example([1] * 10)] * 24, [0.1, 1.0, 0.1], 4096, 1000.0)
+    assert [sum(len(micro.rows) for micro in share) for share in shares] == [2, 20, 2]
 
 
 def test_batches_keep_file_order_or_shuffle_anew_each_epoch():

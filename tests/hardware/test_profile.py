@@ -2,12 +2,14 @@ import pytest
 import torch
 
 import engine
-from engine.hardware.profile import CardProfile, choose_dtype
+from engine.hardware.cards import CARDS, NVLINK, speed_of
+from engine.hardware.cuda import build_problem
+from engine.hardware.profile import CardProfile, cards_from, choose_dtype
 from engine.kernels import select_kernels
 from engine.kernels.lora import TorchLora, TritonLora
 from engine.kernels.norm import TritonNorm
 
-GTX_1070, V100, RTX_3090 = (CardProfile.of_card(str(c), 8 << 30, c) for c in [(6, 1), (7, 0), (8, 6)])
+GTX_1070, V100, RTX_3090 = map(CardProfile.named, ["gtx1070", "v100-16gb", "rtx3090"])
 CPU = CardProfile.detect(torch.device("cpu"))
 
 
@@ -15,7 +17,7 @@ def test_precision_follows_the_weakest_card():
     assert choose_dtype("auto", [RTX_3090]) == torch.bfloat16
     assert choose_dtype("auto", [RTX_3090, V100, GTX_1070]) == torch.float16
     assert choose_dtype("auto", [CPU]) == torch.float32
-    with pytest.raises(engine.InputError, match=r"\(7, 0\) has no bf16"):
+    with pytest.raises(engine.InputError, match="v100-16gb has no bf16"):
         choose_dtype("bf16", [RTX_3090, V100])
 
 
@@ -29,3 +31,49 @@ def test_the_profile_picks_the_kernels():
 def test_triton_is_refused_where_it_would_be_wrong_or_cannot_run():
     with pytest.raises(engine.InputError, match="kernels: "):
         select_kernels("triton", CPU, torch.bfloat16)
+
+
+def test_lists_of_cards():
+    assert [card.name for card in cards_from("V100-16GB, gtx1070x2,rtx3090")] == [
+        "v100-16gb",
+        *["gtx1070"] * 2,
+        "rtx3090",
+    ]
+    assert [card.name for name in CARDS for card in cards_from(f"{name},{name}x1")[1:]] == list(CARDS)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("gtx1071x2", "Did you mean 'gtx1070'"), ("t4x0", "1 to 1024"), ("t4x999999999", "1 to 1024"), ("t4,", "card ''")],
+)
+def test_bad_lists_of_cards(text, message):
+    with pytest.raises(engine.InputError, match=message):
+        cards_from(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("NVIDIA GeForce GTX 1080 Ti", "gtx1080ti"), ("Tesla V100-PCIE-32GB", "v100-32gb"), ("NVIDIA A10", "a10"),
+        ("NVIDIA RTX A6000", "a6000"), ("NVIDIA L4", "l4"), ("Tesla T4", "t4"),
+    ],
+)  # fmt: skip
+def test_the_drivers_names_find_their_speed(name, key):
+    assert speed_of(name, CARDS[key].capability, 1) == CARDS[key].speed
+
+
+def test_other_cards_get_a_speed_by_their_size():
+    assert (
+        speed_of("NVIDIA L40S", (8, 9), 142).flops
+        > 2 * speed_of("NVIDIA GeForce RTX 4090 Laptop GPU", (8, 9), 58).flops
+    )
+    assert speed_of("NVIDIA H100 80GB HBM3", (9, 0), 132)[2:] == (NVLINK, True)
+    assert not speed_of("NVIDIA H100 PCIe", (9, 0), 114).measured
+
+
+def test_a_torch_build_serves_a_card_with_its_generations_code_or_with_ptx():
+    old, new = ["sm_50", "sm_60", "sm_70", "sm_86"], ["sm_75", "sm_80", "sm_90a", "sm_100", "compute_120"]
+    assert [build_problem("card", each, old) for each in [(6, 1), (7, 5), (8, 9)]] == [None] * 3
+    assert [build_problem("card", each, new) for each in [(8, 6), (9, 0), (13, 0)]] == [None] * 3
+    for capability, build in [((6, 1), new), ((7, 0), new), ((8, 0), old), ((12, 0), old)]:
+        assert "launch/install.sh" in build_problem("card", capability, build)

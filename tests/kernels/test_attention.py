@@ -1,8 +1,10 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from engine.hardware.profile import CardProfile
-from engine.kernels.attention import PackedRows, attend
+from engine.kernels.attention import PackedRows, attend, padded_tokens
 from tests.support.kernels import DTYPES, assert_accurate, inset, random
 from tests.support.reference import DEVICE
 
@@ -11,7 +13,7 @@ BACKENDS = ["plain", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("e
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("lengths", [[1, 170, 33, 300], [256, 256], [1]])
+@pytest.mark.parametrize("lengths", [[1, 170, 33, 300], [256, 256], [1], [600, *[9] * 14, 70]])
 @pytest.mark.parametrize("window", [None, 40])
 def test_rows_see_only_their_own_past(dtype, backend, lengths, window):
     if backend in ("flash", "cudnn") and CardProfile.detect(DEVICE).attention == "efficient":
@@ -36,3 +38,24 @@ def test_rows_see_only_their_own_past(dtype, backend, lengths, window):
     rows = PackedRows.of(lengths, DEVICE)
     got = through(lambda q, k, v: attend(q, k, v, rows, window, backend), inset(qkv), grad)
     assert_accurate(got, lambda *inputs: through(eager, *inputs), qkv, grad)
+
+
+@given(st.lists(st.integers(1, 40) | st.integers(1, 9000), min_size=1, max_size=60))
+def test_runs_cover_the_rows_and_pad_them_by_a_bounded_amount(lengths):
+    runs = PackedRows.of(lengths, torch.device("cpu")).runs
+    assert [length for _, bounds, _ in runs for length in bounds.diff().tolist()] == lengths
+    assert [tokens.start for tokens, _, _ in runs] == [0, *(tokens.stop for tokens, _, _ in runs[:-1])]
+    for tokens, bounds, longest in runs:
+        assert (bounds[0], bounds[-1], longest) == (0, tokens.stop - tokens.start, bounds.diff().max())
+        assert (len(bounds) - 1) * longest <= padded_tokens(sum(lengths))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[16384], [8192, *[32] * 256]], ids=["one-row", "one-long-among-short"])
+def test_memory_is_linear_in_the_tokens_on_old_cards(lengths):
+    qkv = random(sum(lengths), 12, 128, dtype=torch.float16).requires_grad_()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    attend(*qkv.split([8, 2, 2], dim=1), PackedRows.of(lengths, DEVICE), None, "efficient").sum().backward()
+    # The scores of one head alone would be 11 times qkv, and the second case's rows padded to the longest 170 times.
+    assert torch.cuda.max_memory_allocated() - before < 10 * qkv.nbytes

@@ -48,7 +48,7 @@ def check(base, adapter, tmp_path):
         expected = reference_steps(reference.load(base, adapter), [ROWS[:3], ROWS[3:6], ROWS[6:]])
         metrics = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
         assert [line["loss"] for line in metrics] == pytest.approx(expected["losses"], rel=1e-5)
-        assert output.count(f"{mode}, fp32") == output.count(f"rank {ranks - 1}: cpu") == 1, output
+        assert output.count(f"{mode}, fp32") == output.count(f"Ranks 0-{ranks - 1}: ") == 1, output
         reference.load(base, tmp_path / "run")
 
     return check

@@ -6,6 +6,7 @@ import torch
 import engine
 from engine.hardware.profile import CardProfile
 from engine.kernels.dropout import Dropout
+from engine.model.block import Block
 from tests.support import reference, tiny
 from tests.support.reference import assert_same, engine_gradients, error
 
@@ -82,6 +83,18 @@ def test_any_split_into_micro_batches(base, adapter, budget, recompute):
     check(base, adapter, micro_batch_tokens=budget, recompute=recompute)
 
 
+@BOTH
+def test_the_mlp_in_token_chunks(base, adapter, kernels, monkeypatch):
+    monkeypatch.setattr("engine.model.block.MLP_CHUNK_TOKENS", 8)
+    chunks, up_to_gate = [], Block._up_to_gate
+    monkeypatch.setattr(
+        Block, "_up_to_gate", lambda self, x, *rest: chunks.append(len(x)) or up_to_gate(self, x, *rest)
+    )
+    rows = [engine.Example(range(1, 20))]
+    check(base, adapter, rows, kernels=kernels, recompute=1)
+    assert chunks == [8, 8, 3, 19, 19, 8, 8, 3]
+
+
 def test_logits_in_several_chunks(base, adapter):
     rows, model = tiny.make_rows(), engine.load(base, init_adapter=adapter, dtype="fp32")
     model.decoder.head.chunk_rows = 7
@@ -135,7 +148,8 @@ def test_loss_fn_over_rows_and_pairs(base, adapter, kernels):
 
 @BOTH
 @pytest.mark.parametrize("recompute", ["none", "all"])
-def test_dropout_equals_peft_given_the_same_masks(base, adapter, kernels, recompute):
+def test_dropout_equals_peft_given_the_same_masks(base, adapter, kernels, recompute, monkeypatch):
+    monkeypatch.setattr("engine.model.block.MLP_CHUNK_TOKENS", 16)
     (row,) = tiny.make_rows([20])
     lora = engine.Lora(dropout=0.3)
     model = engine.load(base, init_adapter=adapter, lora=lora, dtype="fp32", kernels=kernels, recompute=recompute)
@@ -165,7 +179,7 @@ def test_packed_rows_do_not_see_each_other(base, adapter, kernels):
     model = engine.load(base, init_adapter=adapter, dtype="fp32", kernels=kernels)
     first, second = tiny.make_rows([9, 9])
     changed = engine.Example((first.input_ids + 1) % tiny.VOCAB, first.labels)
-    assert len(model.mode.split([first, second], model.token_budget)) == 1
+    assert len(model.mode.split([first, second], model.recovery.current.budget)) == 1
     before, after = model.logprobs([first, second]), model.logprobs([changed, second])
     assert not torch.allclose(before[0], after[0])
     assert torch.equal(before[1], after[1])
@@ -181,14 +195,14 @@ def test_a_row_without_targets_adds_nothing(base, adapter):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype", "capability"), [("bf16", None), ("fp16", None), ("fp16", (6, 1)), ("bf16", (8, 6))], ids=str
+    ("dtype", "like"), [("bf16", None), ("fp16", None), ("fp16", "gtx1070"), ("bf16", "rtx3090")], ids=str
 )
 @pytest.mark.parametrize("lengths", [(256, 256), (40, 300, 7)], ids=str)
 @pytest.mark.parametrize("nf4", [False, True])
-def test_16_bits_err_at_most_twice_as_much_as_peft(base, adapter, dtype, capability, lengths, nf4):
+def test_16_bits_err_at_most_twice_as_much_as_peft(base, adapter, dtype, like, lengths, nf4):
     if dtype == "bf16" and not CardProfile.detect(reference.DEVICE).bf16:
         pytest.skip("this card lacks bf16")
-    card = capability and CardProfile.of_card("other", 8 << 30, capability)
+    card = like and CardProfile.named(like)
     assert_16_bits_are_accurate(base, adapter, dtype, lengths, nf4, card)
 
 

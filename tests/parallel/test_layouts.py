@@ -9,15 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import engine
 from benchmarks.traffic import gathers_issued_ahead
-from engine.hardware.profile import CardProfile
+from engine.config.schema import ModelSettings, check
 from engine.model.checkpoint import Checkpoint
-from engine.model.spec import ModelSpec
-from engine.parallel.pipeline import split_layers
+from engine.planner.search import best_plan
+from engine.planner.workload import Workload
+from engine.training.model import Model
 from tests.support import reference, tiny
 from tests.support.layouts import BATCHES, assert_same_run, merged, reference_steps, train_steps
 from tests.support.ranks import run_ranks
@@ -62,16 +61,21 @@ def test_a_rank_reads_its_share_and_holds_one_layer_more(base, many_files, mode)
         assert max(result["host"], result["card"]) < (4 + 1 + 0.75) * result["layer"]
 
 
-def on_two_nodes(base, adapter, card_memory):
-    card = replace(CardProfile.detect(reference.DEVICE), memory=card_memory)
-    model = engine.load(base, init_adapter=adapter, dtype="fp32", parallel="fsdp", card=card)
-    frozen = model.decoder.blocks[0].frozen
-    return train_steps(model) | {"shard_ranks": frozen.device_mesh.mesh.tolist()}
+def on_two_nodes(base, adapter, tight):
+    settings = check(ModelSettings, {"model": base, "init_adapter": adapter, "dtype": "fp32", "parallel": "fsdp"})
+    model, workload = Model(settings), Workload.assumed(40, 8)
+    if tight:
+        job = model.make_plan(workload).job
+        model.cards = [replace(card, memory=0) for card in model.cards]
+        least = best_plan(replace(job, found=tuple(model.cards))).shortfall
+        model.cards = [replace(card, memory=least) for card in model.cards]
+    model.load_weights(model.make_plan(workload))
+    return train_steps(model) | {"shard_ranks": model.decoder.blocks[0].frozen.device_mesh.mesh.tolist()}
 
 
-@pytest.mark.parametrize(("card_memory", "groups"), [(8 << 30, [[0, 1], [2, 3]]), (1 << 19, [[0, 1, 2, 3]] * 2)])
-def test_fsdp_shards_inside_a_node_when_the_model_fits_one(base, adapter, card_memory, groups):
-    results = run_ranks(4, on_two_nodes, base, adapter, card_memory, node_size=2)
+@pytest.mark.parametrize(("tight", "groups"), [(False, [[0, 1], [2, 3]]), (True, [[0, 1, 2, 3]] * 2)])
+def test_fsdp_shards_inside_a_node_when_the_model_fits_one(base, adapter, tight, groups):
+    results = run_ranks(4, on_two_nodes, base, adapter, tight, node_size=2)
     assert [result["shard_ranks"] for result in results[::2]] == groups
     assert_same_run(results, reference_steps(reference.load(base, adapter)))
 
@@ -131,21 +135,6 @@ def steps_in(base, adapter, mode):
     for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
         del os.environ[variable]
     return train_steps(engine.load(base, init_adapter=adapter, dtype="fp32", parallel=mode))
-
-
-@given(st.integers(1, 80), st.integers(1, 80), st.integers(100, 300_000))
-def test_stages_cover_each_layer_once(layers, stages, vocab):
-    stages = min(stages, layers)
-    spec = ModelSpec(layers, 2048, 8192, 32, 8, 64, vocab, 1e-5, False, None, False, False)
-    split = split_layers(spec, stages)
-    assert [layer for stage in split for layer in stage] == list(range(layers))
-    assert len(split) == stages
-    assert all(split)
-
-
-def test_the_stage_with_the_head_gets_fewer_layers():
-    llama_3_8b = ModelSpec(32, 4096, 14336, 32, 8, 128, 128256, 1e-5, False, None, False, False)
-    assert [len(stage) for stage in split_layers(llama_3_8b, 4)] == [9, 8, 9, 6]
 
 
 @pytest.mark.parametrize(

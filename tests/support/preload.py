@@ -4,7 +4,7 @@ import torch
 
 import engine.parallel.fsdp
 import engine.parallel.pipeline
-import engine.training.model  # noqa: F401
+import engine.training.loop  # noqa: F401
 
 if not torch.cuda.is_available():
     import bitsandbytes  # noqa: F401

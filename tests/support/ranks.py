@@ -8,33 +8,64 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+
+from engine.cli.rank import run_as_rank
 
 ROOT = Path(__file__).parents[2]
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
-def run_ranks(count, function, *arguments, node_size=None, timeout=400):
-    """Call `function(*arguments)` on each of `count` ranks, and return their results."""
+@contextmanager
+def _started(count, node_size, function, arguments):
     with tempfile.TemporaryDirectory() as folder:
         common = (count, node_size or count, free_port(), folder, function, arguments)
         processes = [_CONTEXT.Process(target=_run_rank, args=(rank, *common)) for rank in range(count)]
         for process in processes:
             process.start()
-        deadline = time.monotonic() + timeout
         try:
-            while (running := [p.sentinel for p in processes if p.exitcode is None]) and time.monotonic() < deadline:
-                multiprocessing.connection.wait(running, 1)
-                if any(process.exitcode for process in processes):
-                    break
-            assert [process.exitcode for process in processes] == [0] * count
+            yield processes, Path(folder)
         finally:
             for process in processes:
                 process.kill()
-        return [torch.load(Path(folder, str(rank)), weights_only=False) for rank in range(count)]
+
+
+def run_ranks(count, function, *arguments, node_size=None, timeout=400):
+    """Call `function(*arguments)` on each of `count` ranks, and return their results."""
+    with _started(count, node_size, function, arguments) as (processes, folder):
+        deadline = time.monotonic() + timeout
+        while (running := [p.sentinel for p in processes if p.exitcode is None]) and time.monotonic() < deadline:
+            multiprocessing.connection.wait(running, 1)
+            if any(process.exitcode for process in processes):
+                break
+        assert [process.exitcode for process in processes] == [0] * count
+        return [torch.load(folder / str(rank), weights_only=False) for rank in range(count)]
+
+
+def run_to_failure(count, function, *arguments):
+    """Run ranks as the command does, with no launcher to stop them. Returns their statuses and what they printed.
+
+    Those that still run a minute after the first has ended have the status None.
+    """
+    with (
+        tempfile.NamedTemporaryFile("r") as log,
+        _started(count, None, _as_command, (log.name, function, arguments)) as (processes, _),
+    ):
+        multiprocessing.connection.wait([process.sentinel for process in processes], 300)
+        deadline = time.monotonic() + 60
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+        return [process.exitcode for process in processes], log.read()
+
+
+def _as_command(log, function, arguments):
+    with open(log, "a") as sys.stderr:
+        run_as_rank(lambda: function(*arguments))
+    sys.stderr = sys.__stderr__
 
 
 def run_command(*words, launcher=(sys.executable,), env=None):

@@ -1,0 +1,184 @@
+"""Planned against measured memory, for whole runs at full size. Ranks share one card, each held to a smaller one's
+memory and code paths, so this shows what fits and not how fast it is. The status is 1 if a plan is off its bounds.
+"""
+
+import argparse
+import json
+import random
+import re
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import tokenizers
+import torch
+import transformers
+
+import engine
+from benchmarks.shapes import SHAPES, SMALL_MODEL, write_model
+from benchmarks.shared_card import MARK
+from engine.cli.arguments import settings_from
+from engine.config.schema import RunSettings
+from engine.hardware.profile import cards_from
+
+ADDED_TOKENS, MOST_ABOVE = 8000, 1.10
+RANK_MODULE = "benchmarks.shared_card"
+
+
+class Case(NamedTuple):
+    shape: str
+    cards: str
+    arguments: str
+    rows: str = "full"  # of max_length; "mixed" lengths up to it; or "alpaca"
+    steps: int = 3
+
+
+CASES = {
+    "five-1070": Case("llama-7b", "gtx1070x5", "configs/five-1070.yaml", "alpaca"),
+    "five-1070-nf4": Case("llama-7b", "gtx1070x5", "configs/five-1070.yaml --quantize nf4", "alpaca"),
+    "v100-and-1070s": Case("llama-7b", "v100-16gb,gtx1070x2", "configs/v100-and-1070s.yaml", "alpaca"),
+    "two-v100": Case("mistral-7b", "v100-16gbx2", "configs/two-v100.yaml --global_batch_size 2", steps=2),
+    "long-rows": Case("mistral-7b", "a6000", "configs/long-rows.yaml"),
+    "long-rows-offload": Case("mistral-7b", "a6000", "configs/long-rows.yaml --recompute offload --host_memory 2"),
+    "one-3090": Case("llama-3-8b", "rtx3090", "configs/one-3090.yaml"),
+    "64k-row": Case("llama-3-8b", "rtx3090", "--quantize nf4 --max_length 65536 --global_batch_size 1", steps=1),
+    "8b-h100": Case("llama-3-8b", "h100", "--global_batch_size 4"),
+    "8b-3060": Case("llama-3-8b", "rtx3060", "--quantize nf4 --lora_dropout 0.05 --global_batch_size 8", "mixed"),
+    "8b-r64": Case("llama-3-8b", "a100-40gb", "--lora_r 64 --max_length 1024", "mixed"),
+    "7b-t4": Case("mistral-7b", "t4", "--quantize nf4 --max_length 8192 --global_batch_size 2", "mixed"),
+    "7b-twins": Case("llama-7b", "gtx1080ti", "--quantize nf4 --kernels torch --global_batch_size 4", "mixed"),
+    "1b-1070": Case("llama-3.2-1b", "gtx1070", "--max_length 8192 --lora_dropout 0.05 --global_batch_size 4", "mixed"),
+    "1b-short": Case("llama-3.2-1b", "rtx3060", "--max_length 128 --global_batch_size 256", "mixed"),
+    "1b-fsdp": Case("llama-3.2-1b", "rtx3060x2", "--parallel fsdp --global_batch_size 4", "mixed", 2),
+    "1b-zero2": Case("llama-3.2-1b", "rtx2080tix2", "--parallel zero2 --global_batch_size 8", "mixed"),
+    "1b-zero3": Case("llama-3.2-1b", "rtx3060x2", "--parallel zero3 --global_batch_size 4", "mixed", 2),
+}
+
+
+def checkpoint(shape, folder):
+    words = {f"w{number}": number for number in range(SHAPES[shape]["vocab_size"])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    return write_model(shape, folder / f"{shape}-words", transformers.PreTrainedTokenizerFast(tokenizer_object=core))
+
+
+def write_rows(case, settings, options, path):
+    vocab, length, generator = SHAPES[case.shape]["vocab_size"], settings.max_length, random.Random(0)
+    if case.rows == "alpaca" and options.alpaca:
+        # Real lengths and labels. The ids are folded into this shape's vocabulary.
+        examples = engine.read_examples(
+            options.alpaca, transformers.AutoTokenizer.from_pretrained(options.tokenizer), length
+        )
+        rows = [
+            {
+                "input_ids": (row.input_ids % vocab).tolist(),
+                "labels": [n % vocab if n > 0 else n for n in row.labels.tolist()],
+            }
+            for row in examples
+        ]
+    else:
+        count = settings.global_batch_size * case.steps
+        lengths = [length, *(length if case.rows == "full" else generator.randint(8, length) for _ in range(count - 1))]
+        # Each row starts with BOS, as real ones do.
+        rows = [{"input_ids": [1, *generator.choices(range(vocab), k=each - 1)]} for each in lengths]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def command_for(name, options, flags, folder):
+    case = CASES[name]
+    arguments = [*case.arguments.split(), f"--model={checkpoint(case.shape, options.models)}", *flags]
+    write_rows(case, settings_from(RunSettings, arguments), options, folder / "rows.jsonl")
+    arguments += [f"--data={folder}/rows.jsonl", f"--output_dir={folder}/run", f"--max_steps={case.steps}", *flags]
+    ranks = len(cards_from(case.cards))
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    if name == "two-v100":
+        (folder / "tokens.txt").write_text("".join(f"<new{number}>\n" for number in range(ADDED_TOKENS)))
+        launcher = ["-m", "accelerate.commands.launch", "--config_file=launch/accelerate/fsdp.yaml"]
+        arguments.append(f"--add_tokens={folder}/tokens.txt")
+    return [sys.executable, *launcher, "-m", RANK_MODULE, case.cards, *arguments]
+
+
+def host_memory(process):
+    """Of a process and its children, with shared pages counted once: all of it, and what is not a file's cache."""
+    sizes = dict.fromkeys(("Pss", "Pss_File"), 0)
+    with suppress(psutil.Error):
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(OSError):
+                for key, kib in re.findall(
+                    r"(Pss|Pss_File): +(\d+)", Path(f"/proc/{member.pid}/smaps_rollup").read_text()
+                ):
+                    sizes[key] += int(kib) / 2**20
+    return sizes["Pss"], sizes["Pss"] - sizes["Pss_File"]
+
+
+def measure(name, options, flags):
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+        start, samples = time.monotonic(), [(0, 0)]
+        process = psutil.Popen(command_for(name, options, flags, Path(folder)), stdout=log, stderr=log)
+        while process.poll() is None:
+            samples.append(host_memory(process))
+            time.sleep(0.5)
+        output, _, result = Path(folder, "log").read_text().partition(MARK)
+    host, host_own = map(max, zip(*samples, strict=True))
+    print(f"\n== {name}: {time.monotonic() - start:.0f} s\n{output}{result}", end="", file=sys.stderr, flush=True)
+    print(f"host memory: {host:.1f} GiB, {host_own:.1f} without mapped files", file=sys.stderr, flush=True)
+    return json.loads(result.splitlines()[0]) if result and not process.returncode else None
+
+
+def room_for(name):
+    return sum(card.memory + card.context for card in cards_from(CASES[name].cards))
+
+
+def measure_all(names, options, flags):
+    """As many cases at once as the card holds."""
+    total = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
+    running, changed = [], threading.Condition()
+
+    def when_there_is_room(name):
+        size = room_for(name)
+        with changed:
+            changed.wait_for(lambda: not running or sum(running) + size <= total)
+            running.append(size)
+        try:
+            return measure(name, options, flags)
+        finally:
+            with changed:
+                running.remove(size)
+                changed.notify_all()
+
+    with ThreadPoolExecutor(len(names)) as pool:
+        list(pool.map(lambda shape: checkpoint(shape, options.models), {CASES[name].shape for name in names}))
+        torch.cuda.empty_cache()
+        return list(pool.map(when_there_is_room, names))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to `lorafleet train`.")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--models", type=Path, default=Path("outputs/shapes"), help="where the checkpoints are kept")
+    parser.add_argument("--alpaca", type=Path, help="a file of Alpaca rows; without it, their lengths are random")
+    parser.add_argument("--tokenizer", default=SMALL_MODEL, help="for the Alpaca rows")
+    options, flags = parser.parse_known_args()
+    results, all_hold = measure_all(options.cases, options, flags), True
+    print("| Case | Mode | Tokens | Planned GiB | Reserved GiB | Ratio |\n|---|---|---|---|---|---|")
+    for name, result in zip(options.cases, results, strict=True):
+        if result is None:
+            print(f"| {name} | failed |")
+            all_hold = False
+            continue
+        ranks, plan = result["ranks"], result["plan"]
+        ratios = [rank["planned"] / max(rank["reserved"], 1e-3) for rank in ranks]
+        all_hold &= 1 <= min(ratios) <= max(ratios) <= MOST_ABOVE and not any(rank["retried"] for rank in ranks)
+        columns = [[f"{rank[key]:.2f}" for rank in ranks] for key in ("planned", "reserved")]
+        cells = [", ".join(column) for column in (*columns, [f"{ratio:.3f}" for ratio in ratios])]
+        print(f"| {name} | {plan['parallel']} | {plan['micro_batch_tokens']:,} | {' | '.join(cells)} |")
+    sys.exit(not all_hold)
+
+
+if __name__ == "__main__":
+    main()

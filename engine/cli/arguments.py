@@ -1,0 +1,29 @@
+"""What the commands' arguments have in common."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.config.read import read_settings
+from engine.config.schema import S
+from engine.errors import InputError
+
+
+def take_option(arguments: Sequence[str], flag: str) -> tuple[str | None, list[str]]:
+    """The value of a flag that is no config key, and the other arguments."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith(f"{flag}=") else [word])]
+    if flag not in words:
+        return None, words
+    at = words.index(flag)
+    return "".join(words[at + 1 : at + 2]), words[:at] + words[at + 2 :]
+
+
+def take_nproc(arguments: Sequence[str]) -> tuple[int | None, list[str]]:
+    value, rest = take_option(arguments, "--nproc")
+    if value is not None and not (value.isdecimal() and len(value) < 6 and int(value) > 0):
+        raise InputError(f"--nproc: got {value!r}. Give the number of ranks, 1 or more.")
+    return None if value is None else int(value), rest
+
+
+def settings_from(schema: type[S], arguments: Sequence[str]) -> S:
+    has_file = bool(arguments) and not arguments[0].startswith("--")
+    return read_settings(schema, Path(arguments[0]) if has_file else None, arguments[has_file:])

@@ -1,0 +1,112 @@
+"""Each Triton kernel against its twin. It runs as a child process, because a compiler that fails may abort.
+
+usage: python -m engine.kernels.selftest DEVICE DTYPE MAJOR MINOR NAME...
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from engine.errors import first_line
+from engine.hardware.cards import CPU_SPEED
+from engine.hardware.profile import DTYPES, CardProfile
+from engine.kernels import Kernels, select_kernels
+from engine.kernels.dropout import Dropout
+from engine.kernels.quant import Nf4
+
+MARK, READY, PASSED = "@selftest", "ready", "passed"
+# A 7B model's widths, since a kernel's use of registers and shared memory depends on them.
+_TOKENS, _HIDDEN, _VOCAB, _RANK = 3, 4096, 32000, 16
+# This is to catch garbage, not to grade rounding.
+_TOLERANCE = 0.03
+
+Random = Callable[..., Tensor]
+
+
+def _norm(kernels: Kernels, random: Random) -> list[Tensor]:
+    (x, delta, grad, plain, added), weight = (random(_TOKENS, _HIDDEN) for _ in range(5)), random(_HIDDEN)
+    rstd = kernels.norm.forward(x, weight, 1e-5, plain)
+    kernels.norm.forward(x, weight, 1e-5, added, delta)
+    gradients = [torch.empty_like(x), torch.empty_like(x)]
+    for out, skip in zip(gradients, (None, delta), strict=True):
+        kernels.norm.backward(grad, x, weight, rstd, out, skip)
+    return [plain, added, *gradients]
+
+
+def _rope(kernels: Kernels, random: Random) -> list[Tensor]:
+    heads, angles = random(_TOKENS, 40, 128), random(_TOKENS, 64).float()
+    kernels.rope.rotate(heads[:, :32], heads[:, 32:], angles.cos(), angles.sin(), heads.flatten(1))
+    return [heads]
+
+
+def _glu(kernels: Kernels, random: Random) -> list[Tensor]:
+    gate_up, out, grad = random(_TOKENS, 2 * _HIDDEN), random(_TOKENS, _HIDDEN), random(_TOKENS, _HIDDEN)
+    kernels.glu.forward(gate_up, out)
+    kernels.glu.backward(gate_up, grad)
+    return [out, gate_up, grad]
+
+
+def _loss(kernels: Kernels, random: Random) -> list[Tensor]:
+    logits, weights = random(_TOKENS, _VOCAB), random(_TOKENS).float()
+    targets = torch.arange(_TOKENS, device=logits.device) * 15000
+    return [kernels.loss.logprobs(logits, targets), kernels.loss.logprobs(logits, targets, weights), logits]
+
+
+def _quant(kernels: Kernels, random: Random) -> list[Tensor]:
+    plain, nested, code = random(4, _HIDDEN), random(4, _HIDDEN), random(16).float()
+    packed = (random(2 * _HIDDEN).float() * 1000).int().to(torch.uint8)
+    kernels.quant.decode(Nf4(packed, code, random(256).float()), plain)
+    kernels.quant.decode(Nf4(packed, code, packed[:256], *(random(size).float() for size in (256, 1, 1))), nested)
+    return [plain, nested]
+
+
+def _lora(kernels: Kernels, random: Random) -> list[Tensor]:
+    x, a, b, results = random(_TOKENS, 512), random(3 * _RANK, 512), random(512, _RANK).float(), []
+    dropping = Dropout(0.25, torch.arange(_TOKENS, dtype=torch.int32, device=x.device), 1)
+    for dropout in (None, dropping):
+        s, da = random(_TOKENS, len(a)), torch.zeros_like(a, dtype=torch.float32)
+        kernels.lora.project(x, a, s, _RANK, 0.1, dropout)
+        kernels.lora.a_grad(x, s, da, _RANK, dropout)
+        results += [s, da]
+    ds, db, dx = random(_TOKENS, _RANK), torch.zeros_like(b), x.clone()
+    kernels.lora.output_grads(x, s[:, :_RANK], b, ds, db, 0.1)
+    kernels.lora.add_dropped(dx, s, a, _RANK, dropping)
+    return [*results, ds, db, dx]
+
+
+_EXERCISES = {"norm": _norm, "rope": _rope, "glu": _glu, "loss": _loss, "quant": _quant, "lora": _lora}
+
+
+def exercise(name: str, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Launch every kernel of one operation, in each of its forms, on inputs that are always the same."""
+    generator = torch.Generator().manual_seed(0)
+    return _EXERCISES[name](kernels, lambda *shape: torch.randn(shape, generator=generator).to(device, dtype))
+
+
+def _verdict(name: str, card: CardProfile, device: torch.device, dtype: torch.dtype) -> str:
+    try:
+        ours, twins = (exercise(name, select_kernels(kind, card, dtype), device, dtype) for kind in ("triton", "torch"))
+        pairs = [(a.float(), b.float()) for a, b in zip(ours, twins, strict=True)]
+        return PASSED if all((a - b).norm() <= _TOLERANCE * b.norm() for a, b in pairs) else "its results are wrong"
+    except Exception as error:  # compilers raise classes of their own
+        return first_line(error)
+
+
+def main(arguments: Sequence[str]) -> None:
+    device, dtype, names = torch.device(arguments[0]), DTYPES[arguments[1]], arguments[4:]
+    card = CardProfile.of_card("", 0, (int(arguments[2]), int(arguments[3])), CPU_SPEED)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    torch.ones(1, device=device).item()
+    print(MARK, READY, flush=True)
+    for name in names:
+        verdict = _verdict(name, card, device, dtype)
+        print(MARK, verdict, flush=True)
+        if verdict != PASSED:
+            return  # it may have left CUDA unusable, and the next kernel would get the blame
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

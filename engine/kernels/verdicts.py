@@ -1,0 +1,90 @@
+"""Which Triton kernels work on a card: runs the self-test in a child process, and remembers the outcome."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import torch
+import triton
+
+from engine.hardware.profile import CardProfile, dtype_name
+from engine.kernels.selftest import MARK, PASSED, READY
+
+_CHILD = [sys.executable, "-m", "engine.kernels.selftest"]
+_SECONDS = 300
+
+
+class CannotTest(Exception):
+    """The child could not use the card at all, which says nothing about the kernels."""
+
+
+def failed_kernels(
+    names: Iterable[str], card: CardProfile, device: torch.device, dtype: torch.dtype, again: bool = False
+) -> dict[str, str]:
+    """Those of `names` that fail, each with the reason. `again` replaces what was remembered."""
+    names, verdicts = sorted(names), {}
+    with _memo(card, device, dtype) as memo:
+        if memo and not again:
+            with suppress(ValueError, TypeError):
+                verdicts = dict(json.load(memo))
+        if untested := [name for name in names if name not in verdicts]:
+            while untested:
+                verdicts |= _run_child(untested, card, device, dtype)
+                untested = [name for name in names if name not in verdicts]
+            if memo:
+                with suppress(OSError):
+                    memo.truncate(0)
+                    # A card that is full now may be free next time.
+                    memo.write(json.dumps({k: v for k, v in verdicts.items() if "out of memory" not in v}).encode())
+    return {name: verdicts[name] for name in names if verdicts[name] != PASSED}
+
+
+def _run_child(names: list[str], card: CardProfile, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+    """The verdicts of `names`, up to and including the first that fails."""
+    command = [*_CHILD, str(device), dtype_name(dtype), *map(str, card.capability or (0, 0)), *names]
+    try:
+        # From our own folder, so that the child imports this package and nothing of the user's.
+        child = subprocess.run(command, capture_output=True, timeout=_SECONDS, cwd=Path(__file__).parents[2])
+        output, errors = child.stdout, child.stderr.decode(errors="replace").strip().splitlines()
+        end = signal.strsignal(-child.returncode) if child.returncode < 0 else f"status {child.returncode}"
+        death = f"it ended the process ({end}{': ' + errors[-1][:200] if errors else ''})"
+    except subprocess.TimeoutExpired as error:
+        output, death = error.stdout or b"", f"it took over {_SECONDS} s"
+    lines = output.decode(errors="replace").splitlines()
+    said = [line.partition(f"{MARK} ")[2] for line in lines if MARK in line]
+    if said[:1] != [READY]:
+        raise CannotTest(death)
+    died_in_next = all(verdict == PASSED for verdict in said[1:])
+    return dict(zip(names, said[1:] + [death] * died_in_next, strict=False))
+
+
+@contextmanager
+def _memo(card: CardProfile, device: torch.device, dtype: torch.dtype) -> Iterator[IO[bytes] | None]:
+    """Locked, so that ranks with the same kind of card wait for one child. None if it cannot be written."""
+    facts = [
+        torch.cuda.get_device_name(device) if device.type == "cuda" else os.environ.get("TRITON_INTERPRET"),
+        card.capability, dtype, torch.__version__, triton.__version__, sys.prefix,
+        [shutil.which(compiler) for compiler in (os.environ.get("CC", "cc"), "gcc", "clang")],
+        [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
+    ]  # fmt: skip
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lorafleet")
+        folder.mkdir(parents=True, exist_ok=True)
+        memo = (folder / f"kernels-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json").open("a+b", 0)
+    except (OSError, RuntimeError):  # the latter when there is no home folder
+        yield None
+        return
+    with memo:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(memo, fcntl.LOCK_EX)
+        memo.seek(0)
+        yield memo

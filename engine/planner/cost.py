@@ -1,0 +1,76 @@
+"""How long a step takes. It only has to rank layouts, so it is simple: products, memory traffic, links and Python."""
+
+import math
+from collections.abc import Sequence
+
+from engine.hardware.cards import NVLINK
+from engine.model.spec import HEAD
+from engine.parallel.arrangement import fewest_micro_batches
+from engine.planner.job import Job
+from engine.planner.memory import Seat
+
+# Measured on an H100: how much slower than a large product each attention back end does an operation; the passes that
+# the other kernels make over a layer's activations; and the least time that Python needs for a layer.
+_ATTENTION_SLOWDOWN = {"cudnn": 1.6, "flash": 2.5, "efficient": 5.0, "plain": 2.0}
+_PASSES_OVER_ACTIVATIONS = 7
+_PYTHON_SECONDS = 4e-3
+# Assumed.
+_NETWORK = 3e9  # bytes a second between nodes
+_TENSOR_CORE_GAIN = 8  # over fp32
+_NOT_HIDDEN = 0.1
+
+
+def micro_batches(job: Job, rows: float, budget: int, stages: int) -> tuple[int, float]:
+    """How many a replica makes of this many usual rows, and their tokens."""
+    tokens = rows * job.workload.mean
+    count = max(math.ceil(rows / max(budget // job.workload.mean, 1)), fewest_micro_batches(stages, rows, tokens))
+    return count, max(tokens / count, job.workload.mean)
+
+
+def seat_seconds(job: Job, seat: Seat, kept: int, tokens: float) -> float:
+    """One micro-batch's forward and backward."""
+    spec, card, item = job.spec, seat.card, job.dtype.itemsize
+    has_tensor_cores = card.capability is not None and card.capability >= (7, 0)
+    flops = card.speed.flops / (_TENSOR_CORE_GAIN if has_tensor_cores and item == 4 else 1)
+    products = 4 * spec.layer_size * tokens / flops
+    attended = min(job.workload.attended, 2 * (spec.window or math.inf))
+    slowdown = _ATTENTION_SLOWDOWN[card.attention if has_tensor_cores else "plain"]
+    attention = products * slowdown * attended / spec.attention_parity
+    activations = tokens * item * (6 * spec.hidden + 2 * spec.intermediate)
+    weights = 2 * job.dense_layer_bytes * (2 if job.blueprint.nf4 else 1)
+    traffic = (_PASSES_OVER_ACTIVATIONS * activations + weights) / card.speed.bandwidth
+    keeping = products + attention + traffic
+    # Recomputing leaves the down projection out.
+    again = products / 2 * (1 - spec.hidden * spec.intermediate / spec.layer_size) + (attention + traffic) / 4
+    link = _link(job, seat, max(seat.shards, seat.stages))
+    gathers = 2 * job.frozen_bytes[1] * (seat.shards - 1) / seat.shards / link
+
+    def overlapped(compute: float) -> float:
+        """Python and the next layer's gather run beside the card's work, but are never wholly hidden."""
+        *hidden, longest = sorted([compute, gathers, _PYTHON_SECONDS])
+        return longest + _NOT_HIDDEN * sum(hidden)
+
+    total = kept * overlapped(keeping) + (seat.layers - kept) * overlapped(keeping + again)
+    if HEAD in seat.ends:
+        total += 4 * spec.vocab * spec.hidden * tokens / flops
+    return total + (2 * tokens * spec.hidden * item / link if seat.stages > 1 else 0)
+
+
+def replica_seconds(job: Job, seats: Sequence[Seat], kept: Sequence[int], rows: float, budget: int) -> float:
+    """A step of one replica, whose seats are a pipeline's stages, or just one."""
+    count, tokens = micro_batches(job, rows, budget, len(seats))
+    stages = [seat_seconds(job, seat, its_kept, tokens) for seat, its_kept in zip(seats, kept, strict=True)]
+    # Each wave fills the pipeline and drains it. In between, the slowest stage sets the pace.
+    waves, seat = math.ceil(count / seats[0].wave), seats[0]
+    passes = waves * sum(stages) + (count - waves) * max(stages)
+    trained = job.adapter_values[seat.layers] + len(job.blueprint.vocabulary.trained) * job.spec.hidden
+    return passes + 8 * trained * (seat.replicas - 1) / seat.replicas / _link(job, seat, len(job.cards))
+
+
+def _link(job: Job, seat: Seat, span: int) -> float:
+    """Bytes a second between the ranks of a run of `span`, while all of them send."""
+    rate = seat.card.speed.link
+    if rate < NVLINK:
+        # Over PCIe, copies cross the host twice, and more cards get fewer lanes each.
+        rate /= min(max(span, 3), 8)
+    return min(rate, _NETWORK) if span > job.node_size else rate

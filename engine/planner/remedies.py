@@ -1,0 +1,110 @@
+"""A plan that fits, or a refusal that names the smallest changes that would."""
+
+import functools
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from engine.config.schema import ModelSettings
+from engine.errors import InputError
+from engine.hardware.profile import GIB
+from engine.parallel.modes import check_mode
+from engine.planner.job import Job
+from engine.planner.search import Plan, best_plan, fits
+
+_LENGTH_STEP = 128
+_MOST_ADDED_CARDS = 16
+_HARDWARE_KEYS = (
+    "recompute", "micro_batch_tokens", "parallel", "pipeline_stages", "kernels", "host_memory", "gpu_memory", "dtype",
+)  # fmt: skip
+_QUANTIZE = "quantize: nf4"
+
+
+def make_plan(job: Job) -> Plan:
+    plan = best_plan(job)
+    if not plan.shortfall:
+        return plan
+    number, rank = max(enumerate(plan.ranks), key=lambda item: item[1].shortfall)
+    card, remedies = rank.seat.card, list(_remedies(job))
+    advice = f"It would fit with {'; or with '.join(remedies)}." if remedies else "Use a smaller model or larger cards."
+    raise InputError(
+        f"model {job.blueprint.source.name} does not fit: it is {max(rank.shortfall / GIB, 0.01):.2f} GiB short. "
+        f"In the leanest layout ({plan.arrangement.name}), rank {number} ({card.name}) needs "
+        f"{(rank.memory.peak + card.context) / GIB:.2f} GiB and has {(card.memory + card.context) / GIB:.2f}. {advice}"
+    )
+
+
+def check_hardware_keys(settings: ModelSettings, layers: int, ranks: int) -> None:
+    check_mode(settings, layers, ranks)
+    if not isinstance(limits := settings.gpu_memory, str) and len(limits) not in (1, ranks):
+        raise InputError(f"gpu_memory: got {len(limits)} values for {ranks} ranks. Give one, or one for each rank.")
+
+
+def _remedies(job: Job) -> Iterator[str]:
+    """Each single change that is enough, or else a combination with nothing to spare; and then more cards."""
+    changes = _changes(job)
+
+    def changed(names: Sequence[str]) -> Job:
+        return functools.reduce(lambda so_far, name: changes[name](so_far), names, job)
+
+    if singles := [name for name in changes if fits(changed([name]))] + list(_resizings(job)):
+        yield from singles
+    elif fits(changed(names := list(changes))):
+        for name in reversed(changes):
+            if fits(changed(fewer := [other for other in names if other != name])):
+                names = fewer
+        yield " and ".join(names)
+    else:
+        yield from (" and ".join([*names, resizing]) for resizing in _resizings(changed(names)))
+    if cards := _more_cards(job):
+        yield cards
+    elif _QUANTIZE in changes and (cards := _more_cards(changed([_QUANTIZE]))):
+        yield f"{_QUANTIZE} and {cards}"
+
+
+def _changes(job: Job) -> dict[str, Callable[[Job], Job]]:
+    """Those that leave the numbers alone come first."""
+    keys = [key for key in _HARDWARE_KEYS if getattr(job.settings, key) != "auto"]
+    changes: dict[str, Callable[[Job], Job]] = {f"{key}: auto": functools.partial(_on_auto, keys=[key]) for key in keys}
+    if not job.blueprint.nf4:
+        changes[_QUANTIZE] = lambda job: _with_blueprint(job, nf4=True)
+    if job.optimizer == "adamw":
+        changes["optimizer: adamw_8bit"] = lambda job: replace(job, optimizer="adamw_8bit")
+    if job.settings.train_embeddings == "all" and not job.blueprint.stored:
+        fewer = replace(job.blueprint.vocabulary, trained=job.blueprint.vocabulary.new)
+        name = f"train_embeddings: {'new' if fewer.trained else 'none'}"
+        changes[name] = lambda job: _with_blueprint(job, vocabulary=fewer)
+    return changes
+
+
+def _resizings(job: Job) -> Iterator[str]:
+    lengths = range((job.workload.longest[0] - 1) // _LENGTH_STEP * _LENGTH_STEP, 0, -_LENGTH_STEP)
+    if length := _first(lengths, lambda length: replace(job, workload=job.workload.cut_to(length))):
+        yield f"max_length: {length}"
+    lora = job.blueprint.lora
+    ranks = [] if job.blueprint.stored else [1 << power for power in range(10, 2, -1) if 1 << power < lora.r]
+    if r := _first(ranks, lambda r: _with_blueprint(job, lora=replace(lora, r=r))):
+        yield f"lora_r: {r}"
+
+
+def _more_cards(job: Job) -> str | None:
+    card, unlimited = job.cards[-1], _on_auto(job, ["gpu_memory", "pipeline_stages"])
+    room = job.spec.layers - len(job.cards) if job.settings.parallel == "pipeline" else _MOST_ADDED_CARDS
+    counts = range(1, min(room, _MOST_ADDED_CARDS) + 1 if card.capability else 0)
+    count = _first(counts, lambda n: replace(unlimited, found=job.cards + (card,) * n, node_size=len(job.cards) + n))
+    return f"{count} more {card.name}" if count else None
+
+
+def _first(values: Sequence[int], changed: Callable[[int], Job]) -> int | None:
+    """Of values that need less and less memory, the first that fits."""
+    index = bisect_left(values, True, key=lambda value: fits(changed(value)))
+    return values[index] if index < len(values) else None
+
+
+def _on_auto(job: Job, keys: Sequence[str]) -> Job:
+    return replace(job, settings=job.settings.model_copy(update=dict.fromkeys(keys, "auto")))
+
+
+def _with_blueprint(job: Job, **values: Any) -> Job:
+    return replace(job, blueprint=replace(job.blueprint, **values))

@@ -1,0 +1,175 @@
+"""The fastest layout that fits: a mode, a token budget, a split of the layers, and what each layer holds."""
+
+import functools
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from engine.model.block import Policy
+from engine.parallel.arrangement import Arrangement
+from engine.parallel.modes import possible_stages
+from engine.planner.cost import micro_batches, replica_seconds, seat_seconds
+from engine.planner.job import Job
+from engine.planner.memory import Memory, MemoryModel, Seat
+
+# Products gain nothing above 8,192 tokens. Sharded weights do, since each micro-batch gathers the whole model.
+_BUDGETS = (512, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
+_SHARDED_BUDGETS = (*_BUDGETS, 12288, 16384, 32768)
+# A larger budget, or a mode with more moving parts, must be faster by this much to be chosen.
+_BUDGET_GAIN, _MODE_GAIN = 1.01, 1.05
+_LONGEST_WAVE = 8  # micro-batches for each stage
+_LEANER = 0.7  # of the activations that ran out of memory
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    seat: Seat
+    budget: int
+    kept: int
+    offloaded: int
+    memory: Memory
+
+    @property
+    def shortfall(self) -> int:
+        return max(self.memory.peak - self.seat.card.memory, 0)
+
+    @property
+    def policies(self) -> list[Policy]:
+        """The last layers keep: by the time backward recomputes the others, their activations are gone."""
+        lean = self.seat.layers - self.kept
+        return [
+            "keep" if layer >= lean else "offload" if 1 <= layer <= self.offloaded else "recompute"
+            for layer in range(self.seat.layers)
+        ]
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    arrangement: Arrangement
+    ranks: tuple[RankPlan, ...]
+    seconds: float  # of a usual step
+
+    @property
+    def shortfall(self) -> int:
+        return max(rank.shortfall for rank in self.ranks)
+
+
+class _Shape(NamedTuple):
+    mode: str
+    stages: int = 1
+    shards: int = 1
+
+
+def best_plan(job: Job) -> Plan:
+    """If nothing fits, the plan that comes closest."""
+    by_shape = [[_lay_out(job, shape, budget) for budget in _budgets(job, shape.shards)] for shape in _shapes(job)]
+    return _choose([_choose(plans, _BUDGET_GAIN) for plans in by_shape], _MODE_GAIN)
+
+
+def fits(job: Job) -> bool:
+    return any(not _lay_out(job, shape, _budgets(job, shape.shards)[0]).shortfall for shape in _shapes(job))
+
+
+def leaner(job: Job, failed: RankPlan, longest_row: int) -> RankPlan | None:
+    """For a rank that ran out of memory all the same: a plan with fewer activations, if the settings allow one."""
+    job = replace(job, workload=job.workload.including(longest_row))
+    before = MemoryModel(job, failed.seat, failed.budget).estimate(failed.kept, failed.offloaded)
+    room = min(before.peak - (1 - _LEANER) * before.activations, failed.seat.card.memory)
+    seat = replace(failed.seat, card=replace(failed.seat.card, memory=int(room)))
+    plans = [_fit(job, seat, budget) for budget in _budgets(job, seat.shards)]
+    rows = job.workload.batch_size / seat.replicas
+    best = min(plans, key=lambda plan: (plan.shortfall, replica_seconds(job, [seat], [plan.kept], rows, plan.budget)))
+    return replace(best, seat=failed.seat) if best.memory.activations < before.activations else None
+
+
+def _choose(plans: Sequence[Plan], gain: float) -> Plan:
+    """The first that is about as fast as the fastest."""
+    closest = min(plan.shortfall for plan in plans)
+    plans = [plan for plan in plans if plan.shortfall == closest]
+    return next(plan for plan in plans if plan.seconds <= gain * min(plan.seconds for plan in plans))
+
+
+def _shapes(job: Job) -> Iterator[_Shape]:
+    """Simplest first. ZeRO is never chosen unasked: it is an optional package, and fsdp splits the same things."""
+    mode, stages, ranks = job.settings.parallel, job.settings.pipeline_stages, len(job.cards)
+    if mode == "pipeline" or stages != "auto":
+        yield _Shape("pipeline", ranks if stages == "auto" else stages)
+        return
+    if mode != "fsdp":
+        yield _Shape("ddp" if mode == "auto" else mode, shards=ranks if mode == "zero3" else 1)
+    if mode == "fsdp" or (mode == "auto" and ranks > 1):
+        # Links between nodes are the slow ones, so each node may get a copy of its own.
+        yield from (_Shape("fsdp", shards=shards) for shards in sorted({job.node_size, ranks}))
+    if mode == "auto":
+        yield from (_Shape("pipeline", count) for count in possible_stages(job.spec.layers, ranks)[1:])
+
+
+def _budgets(job: Job, shards: int) -> list[int]:
+    if not isinstance(job.settings.micro_batch_tokens, str):
+        return [job.settings.micro_batch_tokens]
+    # The longest row has to fit anyway.
+    return sorted({max(budget, job.workload.longest[0]) for budget in (_SHARDED_BUDGETS if shards > 1 else _BUDGETS)})
+
+
+def _lay_out(job: Job, shape: _Shape, budget: int) -> Plan:
+    (mode, stages, shards), batch_size = shape, job.workload.batch_size
+    replicas = len(job.cards) // stages
+    usual_count, usual_tokens = micro_batches(job, math.ceil(batch_size / replicas), budget, stages)
+    # Waves are of equal length, so with room for two pipelines' worth, none is too short for 1F1B.
+    wave = min(max(math.ceil(1.25 * usual_count), 2 * stages), _LONGEST_WAVE * stages, max(batch_size, stages))
+    fit = functools.cache(lambda seat: _fit(job, seat, budget))
+
+    def plan_for(rank: int, layers: int) -> RankPlan:
+        return fit(Seat(job.cards[rank], mode, layers, rank % stages, stages, replicas, shards, wave))
+
+    @functools.cache
+    def strain(stage: int, layers: int) -> tuple[int, float]:
+        plans = {plan_for(rank, layers) for rank in range(stage, len(job.cards), stages)}
+        return max((plan.shortfall, seat_seconds(job, plan.seat, plan.kept, usual_tokens)) for plan in plans)
+
+    counts = _split_layers(job.spec.layers, stages, strain)
+    ranks = tuple(plan_for(rank, counts[rank % stages]) for rank in range(len(job.cards)))
+    by_replica = [ranks[first : first + stages] for first in range(0, len(ranks), stages)]
+
+    @functools.cache
+    def seconds(replica: tuple[RankPlan, ...], rows: float) -> float:
+        return replica_seconds(job, [plan.seat for plan in replica], [plan.kept for plan in replica], rows, budget)
+
+    # Ranks that gather each other's weights move in step, so a faster card gains nothing from more rows.
+    times = [1.0 if shards > 1 else seconds(replica, batch_size) for replica in by_replica]
+    speeds = tuple(round(min(times) / time, 3) or 1e-3 for time in times)
+    rows = [batch_size * speed / sum(speeds) for speed in speeds]
+    rows = [math.ceil(share) if speed == 1 else share for share, speed in zip(rows, speeds, strict=True)]
+    layers = tuple(range(start, end) for start, end in pairwise(accumulate(counts, initial=0)))
+    return Plan(job, Arrangement(mode, layers, speeds, shards, wave), ranks, max(map(seconds, by_replica, rows)))
+
+
+def _split_layers(layers: int, stages: int, strain: Callable[[int, int], tuple[int, float]]) -> list[int]:
+    """Each layer goes to the stage that it strains least: where it fits, and then where it is done soonest."""
+    counts = [1] * stages if stages > 1 else [layers]
+    while sum(counts) < layers:
+        counts[min(range(stages), key=lambda stage: strain(stage, counts[stage] + 1))] += 1
+    return counts
+
+
+def _fit(job: Job, seat: Seat, budget: int) -> RankPlan:
+    """Keep as many layers as fit. Offload only when recomputing all that may be is not enough."""
+    model, setting = MemoryModel(job, seat, budget), job.settings.recompute
+
+    def overflows(kept: int, offloaded: int) -> bool:
+        return model.estimate(kept, offloaded).peak > seat.card.memory
+
+    if setting == "auto":
+        kept = bisect_left(range(1, seat.layers + 1), True, key=lambda count: overflows(count, 0))
+    else:
+        kept = seat.layers if setting == "none" else 0 if isinstance(setting, str) else max(seat.layers - setting, 0)
+    offloaded = most = max(min(model.most_offloaded, seat.layers - kept - 1), 0)
+    if setting != "offload":
+        # A CPU rank's host memory is the memory that it is short of.
+        counts = range(most if seat.card.capability else 0)
+        offloaded = bisect_left(counts, True, key=lambda count: not overflows(kept, count))
+    return RankPlan(seat, budget, kept, offloaded, model.estimate(kept, offloaded))

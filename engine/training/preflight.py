@@ -1,0 +1,75 @@
+"""The quick form of `lorafleet doctor`: what each rank finds out about its hardware before any weight is read."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from engine.config.schema import ModelSettings
+from engine.errors import InputError, TrainingError
+from engine.hardware.cuda import check_build, use_expandable_segments
+from engine.hardware.host import available_memory
+from engine.hardware.profile import GIB, CardProfile
+from engine.kernels import wanted_in_triton
+from engine.kernels.verdicts import CannotTest, failed_kernels
+from engine.parallel.arrangement import Arrangement
+from engine.parallel.links import link_problem
+from engine.parallel.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+# What a rank's libraries and its reading of the checkpoint still take once the plan is made.
+_HOST_MEMORY_TO_COME = GIB
+
+
+def find_cards(ranks: Ranks, given: CardProfile | None) -> list[CardProfile]:
+    """Every rank's card, once it is known that this torch can run on them."""
+    on_gpu = ranks.device.type == "cuda"
+    for problem in filter(None, ranks.gather(check_build(ranks.device) if on_gpu else None)):
+        raise InputError(problem)
+    if on_gpu:
+        use_expandable_segments(ranks.device)
+    return ranks.gather(given or CardProfile.detect(ranks.device, ranks.node_size))
+
+
+def with_tested_kernels(
+    ranks: Ranks, cards: Sequence[CardProfile], settings: ModelSettings, dtype: torch.dtype
+) -> list[CardProfile]:
+    """The cards, less the kernels that fail on them."""
+    card, failed, untested = cards[ranks.rank], {}, None
+    if card.capability:
+        try:
+            failed = failed_kernels(wanted_in_triton(settings.kernels, card), card, ranks.device, dtype)
+        except CannotTest as error:  # such as on a card in exclusive mode
+            untested = f"Rank {ranks.rank} ({card.name}): the kernels go untested, as their test cannot start: {error}."
+    outcomes = ranks.gather((failed, untested))
+    for rank, (its_failed, its_untested) in enumerate(outcomes):
+        if its_untested:
+            log.warning("%s", its_untested)
+        if its_failed:
+            problem = f"rank {rank} ({cards[rank].name}): {describe_failures(its_failed)}"
+            if settings.kernels == "triton":
+                raise InputError(f"kernels: triton, but on {problem}. Use kernels: auto, which falls back to PyTorch.")
+            log.warning("On %s. PyTorch twins run instead; `lorafleet doctor` tests again.", problem)
+    return [
+        replace(card, triton_kernels=card.triton_kernels - set(its_failed))
+        for card, (its_failed, _) in zip(cards, outcomes, strict=True)
+    ]
+
+
+def describe_failures(failed: dict[str, str]) -> str:
+    by_reason = {reason: [name for name in failed if failed[name] == reason] for reason in failed.values()}
+    return "; ".join(f"the self-test of {', '.join(names)} failed: {reason}" for reason, names in by_reason.items())
+
+
+def check_links(ranks: Ranks, cards: Sequence[CardProfile], arrangement: Arrangement) -> None:
+    stages = len(arrangement.stages)
+    neighbours = [(rank - 1, rank) for rank in range(ranks.size) if rank % stages]
+    if problem := link_problem(ranks, [card.name for card in cards], neighbours):
+        raise TrainingError(problem)
+
+
+def spare_host_memory(ranks_on_node: int) -> int:
+    """What offloading may take on this node."""
+    return available_memory() - ranks_on_node * _HOST_MEMORY_TO_COME

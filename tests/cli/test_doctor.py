@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+from engine.cli.doctor import examine_ranks
+from engine.errors import TrainingError
+from tests.support.ranks import run_command
+
+
+def test_a_sound_machine():
+    ranks = torch.cuda.device_count() or 2
+    done = run_command("doctor", "--nproc", ranks)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(line.startswith("ok ") for line in done.stdout.splitlines())
+    assert f"rank {ranks - 1}: " in done.stdout
+    assert ("arrives intact" in done.stdout) == (ranks > 1)
+    assert ("Triton kernels: glu" in done.stdout) == ("attention works" in done.stdout) == torch.cuda.is_available()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch must see no card")
+def test_cards_that_torch_does_not_see(tmp_path, monkeypatch, capsys):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA GeForce GTX 1070'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    with pytest.raises(TrainingError, match="1 of 2 checks failed"):
+        examine_ranks()
+    assert "FAIL nvidia-smi lists cards that torch does not see" in capsys.readouterr().out

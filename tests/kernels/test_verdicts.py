@@ -1,0 +1,66 @@
+import sys
+
+import pytest
+import torch
+
+import engine
+from engine.hardware.profile import KERNEL_NAMES, CardProfile
+from engine.kernels import verdicts
+from tests.support import reference, tiny
+
+CARD = CardProfile.named("rtx3090")
+# The real self-test, over kernels that fail as they do on old cards.
+BROKEN = """
+import os, sys
+from engine.kernels import TritonGlu, TritonRope, selftest
+TritonGlu.forward = lambda self, gate_up, out: out.zero_()
+TritonRope.rotate = lambda *_: print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True) or os.abort()
+selftest.main(sys.argv[1:])
+"""
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def use_child(monkeypatch, code):
+    monkeypatch.setattr(verdicts, "_CHILD", [sys.executable, "-c", code])
+
+
+def test_kernels_that_are_wrong_or_abort_run_as_twins_and_the_verdict_is_kept(base, adapter, monkeypatch, caplog):
+    use_child(monkeypatch, BROKEN)
+    model, rows = engine.load(base, init_adapter=adapter, dtype="fp32", card=CARD), tiny.make_rows([4])
+    assert model.kernels.in_triton == KERNEL_NAMES - {"glu", "rope"}
+    assert "glu failed: its results are wrong" in caplog.text
+    assert "rope failed: it ended the process (Aborted: LLVM ERROR: Cannot select)" in caplog.text
+    model.forward_backward(rows)
+    reference.assert_same(
+        reference.engine_gradients(model), reference.gradients(reference.load(base, adapter), rows)[1]
+    )
+
+    use_child(monkeypatch, "print('@selftest ready'); print('@selftest passed')")
+    with pytest.raises(engine.InputError, match=r"kernels: triton, but on rank 0 \(rtx3090\): the self-test of glu"):
+        engine.load(base, dtype="fp32", card=CARD, kernels="triton")
+    assert verdicts.failed_kernels(["glu"], CARD, reference.DEVICE, torch.float32, again=True) == {}
+
+
+def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
+    def failed(said):
+        use_child(monkeypatch, f"print('@selftest ready'); print('@selftest {said}')")
+        return verdicts.failed_kernels(["glu"], CARD, reference.DEVICE, torch.float16)
+
+    assert failed("CUDA out of memory") == {"glu": "CUDA out of memory"}
+    assert failed("passed") == failed("not asked") == {}
+    (memo,) = tmp_path.glob("lorafleet/*.json")
+    memo.write_bytes(b"\xff{")
+    assert failed("first") == failed("not asked") == {"glu": "first"}
+    monkeypatch.setenv("XDG_CACHE_HOME", str(memo))
+    assert [failed("one"), failed("two")] == [{"glu": "one"}, {"glu": "two"}]
+
+
+def test_a_child_that_cannot_use_the_card_says_nothing_about_the_kernels(base, monkeypatch, caplog):
+    use_child(monkeypatch, "raise SystemExit('CUDA-capable device is busy')")
+    assert engine.load(base, dtype="fp32", card=CARD).kernels.in_triton == KERNEL_NAMES
+    assert "go untested" in caplog.text
+    assert "device is busy" in caplog.text

@@ -1,0 +1,40 @@
+import os
+import subprocess
+
+import pytest
+
+from tests.support.ranks import ROOT
+
+CARDS = "0, 8192, GPU-aa, GeForce GTX 1070\n1, 16384, GPU-bb, Tesla V100-PCIE-16GB\n2, 8192, GPU-cc, GeForce GTX 1070"
+SHOW = 'echo "$CUDA_DEVICE_ORDER $CUDA_VISIBLE_DEVICES $NCCL_P2P_DISABLE $*"'
+
+
+def launch(folder, cards, **env):
+    for name, script in {"nvidia-smi": f"echo '{cards}'", "torchrun": SHOW}.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    env["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.run([ROOT / "launch/mixed.sh", "run.yaml"], capture_output=True, text=True, env=env)
+
+
+def test_the_largest_card_comes_first_and_direct_copies_are_off(tmp_path):
+    done = launch(tmp_path, CARDS)
+    assert done.stdout == "PCI_BUS_ID 1,0,2 1 --standalone --nproc-per-node 3 -m engine train run.yaml\n"
+    assert done.stderr.splitlines() == [
+        "rank 0: GPU 1, Tesla V100-PCIE-16GB, 16384 MiB",
+        "rank 1: GPU 0, GeForce GTX 1070, 8192 MiB",
+        "rank 2: GPU 2, GeForce GTX 1070, 8192 MiB",
+    ]
+
+
+def test_the_users_choices_win(tmp_path):
+    done = launch(tmp_path, CARDS, CUDA_VISIBLE_DEVICES="2,GPU-b", NCCL_P2P_DISABLE="0")
+    assert done.stdout.startswith("PCI_BUS_ID 2,GPU-b 0 --standalone --nproc-per-node 2 ")
+    assert "rank 1: GPU 1, Tesla" in done.stderr
+
+
+@pytest.mark.parametrize(("cards", "visible", "message"), [("", "", "lists no card"), (CARDS, "0,7", "names 7")])
+def test_missing_cards(tmp_path, cards, visible, message):
+    done = launch(tmp_path, cards, CUDA_VISIBLE_DEVICES=visible)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr

@@ -1,0 +1,64 @@
+"""The memory model against the tensors that the engine really makes. benchmarks/memory.py does it at full size."""
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import engine
+from engine.config.schema import ModelSettings, check
+from engine.planner.workload import Workload
+from engine.training.model import Model
+from tests.support import tiny
+
+
+class PeakOfNewTensors(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = operator(*arguments, **options or {})
+        given, made = (
+            {StorageWeakRef(t.untyped_storage()): t for t in tree_leaves(tree) if isinstance(t, torch.Tensor)}
+            for tree in ((arguments, options), result)
+        )
+        self.live = {storage: size for storage, size in self.live.items() if not storage.expired()}
+        self.live |= {storage: t.untyped_storage().nbytes() for storage, t in made.items() if storage not in given}
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return tiny.write_model(
+        tmp_path_factory.mktemp("wide"), hidden_size=256, intermediate_size=896, num_hidden_layers=8
+    )
+
+
+def loaded(model, **keys):
+    unloaded = Model(check(ModelSettings, {"model": model, "dtype": "fp32", "micro_batch_tokens": 1024, **keys}))
+    return unloaded.load_weights(unloaded.make_plan(Workload.of([512, 512], 2)))
+
+
+@pytest.mark.parametrize("recompute", ["none", 4, "all", "offload"])
+def test_activations(wide, recompute):
+    model = loaded(wide, recompute=recompute)
+    with PeakOfNewTensors() as tracker:
+        model.rehearse()
+    assert tracker.peak <= model.plan.ranks[0].memory.activations <= 1.35 * tracker.peak
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"quantize": "nf4"}, {"lora_r": 128}, {"lora_target_modules": "q_proj,lm_head"}, {"train_embeddings": "all"}],
+    ids=str,
+)
+def test_weights_and_training_state(wide, keys):
+    model = loaded(wide, **keys)
+    state = engine.Optimizer(model).state_dict()
+    memory, decoder = model.plan.ranks[0].memory, model.decoder
+    assert memory.weights == sum(unit.frozen.nbytes for unit in decoder.units())
+    trained = [model.adapters.flat, model.adapters.gradient, model.rows, decoder.row_values, decoder.row_gradient]
+    assert memory.training == pytest.approx(sum(each.nbytes for each in (*trained, *state.values())), rel=0.005)

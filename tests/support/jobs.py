@@ -1,0 +1,32 @@
+"""Jobs for the planner, at real models' shapes, from config.json alone."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import transformers
+
+from benchmarks.shapes import SHAPES
+from engine.config.read import read_settings
+from engine.config.schema import RunSettings
+from engine.hardware.profile import cards_from
+from engine.model.blueprint import Blueprint
+from engine.planner.job import Job
+from engine.planner.workload import Workload
+from tests.support.ranks import ROOT
+
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def config_only(shape):
+    transformers.AutoConfig.for_model(**SHAPES[shape]).save_pretrained(folder := Path(_FOLDER.name, shape))
+    return folder
+
+
+def job_for(shape, gpus, config=None, node_size=None, **keys):
+    flags = [f"--{key}={value}" for key, value in {"model": config_only(shape), **keys}.items()]
+    settings, cards = read_settings(RunSettings, config and ROOT / "configs" / config, flags), cards_from(gpus)
+    workload = Workload.assumed(settings.max_length, settings.global_batch_size)
+    blueprint = Blueprint.draw(settings, needs_tokenizer=False)
+    return Job(settings, blueprint, workload, tuple(cards), node_size or len(cards), settings.optimizer)
