@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Asking for the cards this way leaves CUDA unstarted, so that ranks can still be forked.
@@ -17,6 +18,10 @@ from tests.support import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Triton's interpreter makes the collector run often, and it need not walk the libraries
 
 
 def pytest_runtest_setup(item):

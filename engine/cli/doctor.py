@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from engine.cli.arguments import take_nproc
+from engine.cli.rank import import_quickly
 from engine.cli.spawn import run_on_ranks
 from engine.errors import InputError, TrainingError
 
@@ -25,6 +26,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def examine_ranks() -> None:
+    import_quickly("engine.training.checkup")
     from engine.parallel.ranks import join
     from engine.training.checkup import examine
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from engine.cli.arguments import settings_from, take_nproc, take_option
+from engine.cli.rank import import_quickly
 from engine.cli.spawn import rank_count
 from engine.config.schema import Config, RunSettings, check
 from engine.errors import InputError
@@ -33,6 +34,7 @@ def run(arguments: Sequence[str]) -> None:
         raise InputError("--gpus and --nproc are both given. --gpus sets the rank count, as in gtx1070x5.")
     settings, launch = settings_from(RunSettings, rest), find_launch()
 
+    import_quickly("engine.training.loop")
     import torch
 
     from engine.hardware.profile import CardProfile, cards_from

@@ -1,5 +1,7 @@
 """Running a command as one rank of many: rank 0 logs, and a failure is told once, by whoever meets it first."""
 
+import gc
+import importlib
 import logging
 import os
 import sys
@@ -26,6 +28,17 @@ class _CurrentStderr(logging.Handler):
         print(record.getMessage(), file=sys.stderr, flush=True)
 
 
+def import_quickly(module: str) -> None:
+    """Importing torch and transformers takes a third less time if the garbage collector keeps out of it."""
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(module)
+            gc.freeze()
+        finally:
+            gc.enable()
+
+
 def run_as_rank(command: Callable[[], object]) -> None:
     store = None
     try:
@@ -34,6 +47,7 @@ def run_as_rank(command: Callable[[], object]) -> None:
         logger.handlers, logger.propagate = [_CurrentStderr()], False
         logger.setLevel(logging.ERROR if launch and launch.rank else logging.INFO)
         if launch:
+            import_quickly("torch")
             from engine.parallel.lifeline import lifeline
             from engine.parallel.ranks import join
 

@@ -6,12 +6,13 @@ import socket
 import sys
 from collections.abc import Callable
 
-from engine.cli.rank import run_as_rank
+from engine.cli.rank import import_quickly, run_as_rank
 from engine.errors import InputError, TrainingError
 from engine.parallel.launchers import find_launch
 
 
 def rank_count(nproc: int | None) -> int:
+    import_quickly("torch")
     import torch
 
     gpus = torch.cuda.device_count()
@@ -48,6 +49,7 @@ def run_on_ranks(work: Callable[[], object], nproc: int | None) -> None:
 
 
 def _run_rank(rank: int, work: Callable[[], object], count: int, port: int) -> None:
+    import_quickly("torch")
     import torch
 
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}

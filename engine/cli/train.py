@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import engine
 from engine.cli.arguments import settings_from, take_nproc
+from engine.cli.rank import import_quickly
 from engine.cli.spawn import run_on_ranks
 from engine.config.schema import Config
 
@@ -34,4 +35,5 @@ def run(arguments: Sequence[str]) -> None:
 
 def _train(config: Config) -> None:
     """Pickling engine.train itself would import the whole engine into the process that only starts the ranks."""
+    import_quickly("engine.training.loop")
     engine.train(config)

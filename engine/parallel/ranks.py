@@ -3,7 +3,7 @@
 import atexit
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -38,13 +38,21 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def gather_on_first(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and nothing elsewhere."""
-        if self.size == 1:
-            return [value]
-        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(value, values, dst=0, group=self.host_group)
-        return values or []
+    def tensors_on_first(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Every rank's named tensors as host copies on rank 0. They go one by one: pickling makes several copies."""
+        shapes = self.gather({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})
+        holders = {name: rank for rank in reversed(range(self.size)) for name in shapes[rank]}
+        found = {}
+        for name, holder in holders.items():
+            if self.rank == holder == 0:
+                found[name] = tensors[name].data.to("cpu", copy=True)
+            elif self.rank == holder:
+                dist.send(tensors[name].data.cpu().contiguous(), 0, self.host_group)
+            elif self.rank == 0:
+                shape, dtype = shapes[holder][name]
+                found[name] = torch.empty(shape, dtype=dtype, device="cpu")
+                dist.recv(found[name], holder, self.host_group)
+        return found
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:

@@ -15,10 +15,10 @@ from engine.planner.job import Job
 
 _MIB = 1 << 20
 _STATE_BYTES = {"adamw": 8.0, "adamw_8bit": 2.04, "sgd": 0.0}  # for each trained value
-# Measured by benchmarks/memory.py: cuBLAS's workspaces and the allocator's pages, and the gaps between tensors.
-_FIXED_SLACK, _SLACK_OF_LASTING, _SLACK_OF_PASSING = 200 * _MIB, 0.01, 0.08
-# Python with torch, CUDA and NCCL, without shared libraries.
-_HOST_PROCESS = 1536 * _MIB
+# Fitted to benchmarks/memory.py.
+_FIXED_SLACK = 96 * _MIB  # cuBLAS's workspaces and the allocator's pages
+_SLACK_OF_LASTING, _SLACK_OF_PASSING = 0.01, 0.05  # gaps between tensors that stay, and that come and go
+_HOST_PROCESS = 1664 * _MIB  # with torch, CUDA and NCCL, without shared libraries
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,8 @@ class MemoryModel:
         # The passes, the update and the loading come one after another, and use the same memory.
         activations = max(self._activations(kept, offloaded), self._update(), self._loading() - training)
         slack = _SLACK_OF_LASTING * (weights + training + buffers) + _SLACK_OF_PASSING * activations
+        # A large tensor may find no gap that it fits. fsdp makes and frees a whole layer among the activations.
+        slack += self.hidden + (self.job.frozen_bytes[1] if self._unshards else 0)
         slack += _FIXED_SLACK if seat.card.capability else 0
         pinned = offloaded * self.offload_slot
         # A table is converted on the host, and trained rows start there in fp32.
@@ -104,9 +106,9 @@ class MemoryModel:
     def _buffers(self) -> int:
         seat, layer = self.seat, self.job.frozen_bytes[1]
         total = self.job.dense_layer_bytes if self.job.blueprint.nf4 else 0
+        # Gathers land in memory of their own stream, which nothing else can use. DeepSpeed computes on them there.
         if seat.shards > 1:
-            # Gathers land in memory of their own stream, which nothing else can use.
-            total += layer + max(layer, self.table_bytes)
+            total += layer + max(layer, self.table_bytes) * (2 if seat.mode == "zero3" else 1)
         neighbours = (seat.stage > 0) + (seat.stage < seat.stages - 1)
         return total + neighbours * (seat.wave + seat.in_flight) * self.hidden
 
@@ -116,12 +118,13 @@ class MemoryModel:
         return zero + (4 if self.row_shards > 1 else self.item) * self.row_values
 
     def _loading(self) -> int:
-        whole_unit = max(self.job.frozen_bytes[1], self.table_bytes) if self._gathers else 0
+        whole_unit = max(self.job.frozen_bytes[1], self.table_bytes) if self.seat.mode in ("fsdp", "zero3") else 0
         return whole_unit + 2 * self.item * self.spec.hidden * self.spec.intermediate
 
     @property
-    def _gathers(self) -> bool:
-        return self.seat.mode in ("fsdp", "zero3")
+    def _unshards(self) -> bool:
+        """Whether the unit in use is a copy of what was gathered."""
+        return self.seat.mode == "fsdp" or (self.seat.mode == "zero3" and self.seat.shards == 1)
 
     def _activations(self, kept: int, offloaded: int) -> int:
         spec, seat, hidden, tokens, item = self.spec, self.seat, self.hidden, self.tokens, self.item
@@ -147,7 +150,7 @@ class MemoryModel:
 
     def _weights_in_use(self) -> int:
         twin_decodes = self.job.blueprint.nf4 and "quant" not in self.in_triton
-        return self._gathers * self.job.frozen_bytes[1] + twin_decodes * 10 * self.spec.hidden * self.spec.intermediate
+        return self._unshards * self.job.frozen_bytes[1] + twin_decodes * 10 * self.spec.hidden * self.spec.intermediate
 
     def _mlp_work(self, tokens: int) -> int:
         """The down projection's input gradient, and beside it the largest of the kernels' temporaries."""
@@ -183,4 +186,4 @@ class MemoryModel:
         logits = item * (rows * spec.vocab + max(rows, trained) * spec.hidden)
         logits += 0 if "loss" in self.in_triton else min(12 * rows * spec.vocab, 192 * _MIB)
         norm = self.hidden if "norm" in self.in_triton else 20 * self.tokens * spec.hidden
-        return self._gathers * self.table_bytes + 2 * self.hidden + max(logits, norm)
+        return self._unshards * self.table_bytes + 2 * self.hidden + max(logits, norm)

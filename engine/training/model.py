@@ -99,12 +99,11 @@ class Model:
     def make_plan(self, workload: Workload, optimizer: str = "adamw") -> Plan:
         node_size = self.ranks.node_size
         spare = min(self.ranks.gather(spare_host_memory(node_size)))
-        plan = make_plan(Job(self.settings, self.blueprint, workload, tuple(self.cards), node_size, optimizer, spare))
-        log.info("%s", describe(plan))
-        return plan
+        return make_plan(Job(self.settings, self.blueprint, workload, tuple(self.cards), node_size, optimizer, spare))
 
     def load_weights(self, plan: Plan) -> "Model":
         blueprint, ranks, card = self.blueprint, self.ranks, plan.job.cards[self.ranks.rank]
+        log.info("%s", describe(plan))
         if self.device.type == "cuda" and card.memory < self.cards[ranks.rank].memory:
             limit_allocator(self.device, torch.cuda.memory_allocated(self.device) + card.memory)
         check_links(ranks, self.cards, plan.arrangement)
@@ -204,9 +203,7 @@ class Model:
 
     def collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """One replica's named tensors, from all its ranks, as host copies on rank 0."""
-        mine = tensors if self.mode.replicas.index == 0 else {}
-        gathered = self.ranks.gather_on_first({name: value.data.to("cpu", copy=True) for name, value in mine.items()})
-        return {name: value for part in gathered for name, value in part.items()}
+        return self.ranks.tensors_on_first(tensors if self.mode.replicas.index == 0 else {})
 
     def refresh_rows(self) -> None:
         if self.decoder.row_names.shapes:

@@ -38,7 +38,7 @@ ADAPTERS = {
     "up-only": {"target_modules": ["up_proj"], "r": 1},
     "o-and-down": {"target_modules": ["o_proj", "down_proj"], "r": 16},
     "rank-3-rslora": {"r": 3, "use_rslora": True},
-    "too-wide-to-fold": {"r": 200, "lora_alpha": 50},
+    "too-wide-to-fold": {"r": 200, "lora_alpha": 50, "layers_to_transform": [1]},
     "one-layer": {"layers_to_transform": [1]},
     "pattern": {"target_modules": r".*\.[02]\..*\.(k|gate)_proj"},
 }
@@ -53,11 +53,14 @@ def check(base, adapter, rows=None, nf4=False, **settings):
     assert_same(engine_gradients(model), expected)
 
 
-@BOTH
-@pytest.mark.parametrize("name", MODELS)
+# Tying, the window and RoPE's tables are outside the kernels.
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [(name, "torch") for name in MODELS] + [(name, "triton") for name in ("llama", "biases", "odd-shapes", "yarn")],
+)
 def test_models(tmp_path, name, kernels):
     base = tiny.write_model(tmp_path / "base", num_hidden_layers=2, **MODELS[name])
-    check(base, tiny.write_adapter(base, tmp_path / "adapter"), kernels=kernels)
+    check(base, tiny.write_adapter(base, tmp_path / "adapter"), tiny.make_rows([3, 19]), kernels=kernels)
 
 
 @BOTH
@@ -69,7 +72,7 @@ def test_adapters(base, tmp_path, name, kernels):
 @BOTH
 @pytest.mark.parametrize("recompute", ["none", "all"])
 def test_nf4(base, adapter, kernels, recompute):
-    check(base, adapter, nf4=True, kernels=kernels, recompute=recompute)
+    check(base, adapter, tiny.make_rows([2, 5]), nf4=True, kernels=kernels, recompute=recompute)
 
 
 def test_nf4_layers_with_different_targets_share_a_scratch(base, tmp_path):
@@ -122,7 +125,7 @@ def test_frozen_weights_may_be_freed_between_forward_and_backward(base, adapter,
 
     for block in model.decoder.blocks:
         block.register_forward_hook(free_until_backward)
-    rows = tiny.make_rows()
+    rows = tiny.make_rows([2, 5])
     model.forward_backward(rows)
     assert len(restored) == 3
     assert_same(engine_gradients(model), reference.gradients(reference.load(base, adapter, quantize == "nf4"), rows)[1])
@@ -135,8 +138,8 @@ def test_loss_fn_over_rows_and_pairs(base, adapter, kernels):
             return -torch.nn.functional.logsigmoid(0.1 * (logprobs[0].sum() - logprobs[1].sum()))
         return logprobs.square().sum() / len(rows)
 
-    a, b, c, d, e = tiny.make_rows([1, 3, 9, 12, 5])
-    model = engine.load(base, init_adapter=adapter, dtype="fp32", kernels=kernels, micro_batch_tokens=16)
+    a, b, c, d, e = tiny.make_rows([1, 3, 4, 6, 2], longest_prompt=3)
+    model = engine.load(base, init_adapter=adapter, dtype="fp32", kernels=kernels, micro_batch_tokens=12)
     loss = model.forward_backward([(d, c), e, (a, b)], loss_fn=loss_fn, divisor=3)
     peft_model = reference.load(base, adapter)
     of = {row: reference.logprobs(peft_model, row) for row in (a, b, c, d, e)}

@@ -1,13 +1,19 @@
 """What every test rank imports. Nothing here may start CUDA, as bitsandbytes, DeepSpeed and some peft versions do."""
 
+import gc
+
 import torch
 
 import engine.parallel.fsdp
 import engine.parallel.pipeline
-import engine.training.loop  # noqa: F401
+import engine.training.model
 
 if not torch.cuda.is_available():
     import bitsandbytes  # noqa: F401
 
+    import engine.training.loop  # noqa: F401
     import tests.support.layouts
     import tests.support.quick_deepspeed  # noqa: F401
+
+# Otherwise each rank's garbage collector walks all these modules, which copies their pages.
+gc.freeze()
