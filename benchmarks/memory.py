@@ -50,7 +50,7 @@ CASES = {
     "64k-row": Case("llama-3-8b", "rtx3090", "--quantize nf4 --max_length 65536 --global_batch_size 1", steps=1),
     "8b-h100": Case("llama-3-8b", "h100", "--global_batch_size 4"),
     "8b-3060": Case("llama-3-8b", "rtx3060", "--quantize nf4 --lora_dropout 0.05 --global_batch_size 8", "mixed"),
-    "8b-r64": Case("llama-3-8b", "a100-40gb", "--lora_r 64 --max_length 1024", "mixed"),
+    "8b-r64": Case("llama-3-8b", "rtx4090", "--lora_r 64 --max_length 1024", "mixed"),
     "7b-t4": Case("mistral-7b", "t4", "--quantize nf4 --max_length 8192 --global_batch_size 2", "mixed"),
     "7b-twins": Case("llama-7b", "gtx1080ti", "--quantize nf4 --kernels torch --global_batch_size 4", "mixed"),
     "1b-1070": Case("llama-3.2-1b", "gtx1070", "--max_length 8192 --lora_dropout 0.05 --global_batch_size 4", "mixed"),

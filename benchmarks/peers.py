@@ -17,7 +17,7 @@ def main():
     add_step_arguments(parser)
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS)
     parser.add_argument("--quantize", nargs="+", choices=["none", "nf4"], default=["none", "nf4"])
-    parser.add_argument("--recompute", nargs="+", choices=["none", "all"], default=["none", "all"])
+    parser.add_argument("--recompute", nargs="+", choices=["none", "all", "offload"], default=["none", "all"])
     arguments = parser.parse_args()
     model = model_from(arguments)
     torch.cuda.empty_cache()

@@ -88,14 +88,18 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, length: int) -> Tensor:
 
 def _row_by_row(q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int | None) -> Tensor:
     outputs = []
-    by_row = [x.transpose(0, 1)[None].split(list(rows.lengths), dim=2) for x in (q, k, v)]
+    # Each k and v head is a batch of its own, seen by its group of q heads. With enable_gqa instead, older versions of
+    # torch would fall back to quadratic memory on the CPU.
+    group = q.shape[1] // k.shape[1]
+    grouped = [q.unflatten(1, (-1, group)), *(x[:, :, None].expand(-1, -1, group, -1) for x in (k, v))]
+    by_row = [x.permute(1, 2, 0, 3).split(list(rows.lengths), dim=2) for x in grouped]
     for length, its_q, its_k, its_v in zip(rows.lengths, *by_row, strict=True):
         mask = None
         if window is not None and window < length:
             mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
-        out = scaled_dot_product_attention(its_q, its_k, its_v, mask, is_causal=mask is None, enable_gqa=True)
-        outputs.append(out[0].transpose(0, 1))
-    return torch.cat(outputs)
+        out = scaled_dot_product_attention(its_q, its_k, its_v, mask, is_causal=mask is None)
+        outputs.append(out.permute(2, 0, 1, 3))
+    return torch.cat(outputs).flatten(1, 2)
 
 
 class _Efficient(torch.autograd.Function):

@@ -76,14 +76,23 @@ def fits(job: Job) -> bool:
 
 def leaner(job: Job, failed: RankPlan, longest_row: int) -> RankPlan | None:
     """For a rank that ran out of memory all the same: a plan with fewer activations, if the settings allow one."""
-    job = replace(job, workload=job.workload.including(longest_row))
-    before = MemoryModel(job, failed.seat, failed.budget).estimate(failed.kept, failed.offloaded)
-    room = min(before.peak - (1 - _LEANER) * before.activations, failed.seat.card.memory)
-    seat = replace(failed.seat, card=replace(failed.seat.card, memory=int(room)))
-    plans = [_fit(job, seat, budget) for budget in _budgets(job, seat.shards)]
+    job, seat = replace(job, workload=job.workload.including(longest_row)), failed.seat
+    before = MemoryModel(job, seat, failed.budget).estimate(failed.kept, failed.offloaded)
+    budgets = [budget for budget in _budgets(job, seat.shards) if budget <= max(failed.budget, longest_row)]
+
+    def within(room: float, budget: int) -> RankPlan:
+        return _fit(job, replace(seat, card=replace(seat.card, memory=int(room))), budget)
+
+    room = min(before.peak - (1 - _LEANER) * before.activations, seat.card.memory)
+    fitting = [plan for plan in (within(room, budget) for budget in budgets) if not plan.shortfall]
     rows = job.workload.batch_size / seat.replicas
-    best = min(plans, key=lambda plan: (plan.shortfall, replica_seconds(job, [seat], [plan.kept], rows, plan.budget)))
-    return replace(best, seat=failed.seat) if best.memory.activations < before.activations else None
+    # The model has been wrong once, so the leanest plan gets its turn even if it promises little.
+    best = min(
+        fitting or [within(0, budgets[0])],
+        key=lambda plan: replica_seconds(job, [seat], [plan.kept], rows, plan.budget),
+    )
+    is_leaner = best.budget < failed.budget or best.kept < failed.kept or best.offloaded > failed.offloaded
+    return replace(best, seat=seat) if is_leaner else None
 
 
 def _choose(plans: Sequence[Plan], gain: float) -> Plan:

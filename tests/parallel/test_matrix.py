@@ -23,6 +23,15 @@ from tests.support.layouts import (
 from tests.support.ranks import run_ranks
 
 
+class Watched:
+    def __init__(self, kernel, before_launch):
+        self.kernel, self.before_launch = kernel, before_launch
+
+    def __getitem__(self, grid):
+        self.before_launch()
+        return self.kernel[grid]
+
+
 class Watch:
     """Records which Triton kernels run, and checks the adapters from inside each of them."""
 
@@ -35,10 +44,10 @@ class Watch:
         }  # fmt: skip
         for file, names in kernels.items():
             for name in names:
-                kernel = getattr(importlib.import_module(f"engine.kernels.{file}"), name)
-                kernel.add_pre_run_hook(functools.partial(self.on_launch, file, name))
+                module = importlib.import_module(f"engine.kernels.{file}")
+                setattr(module, name, Watched(getattr(module, name), functools.partial(self.on_launch, file, name)))
 
-    def on_launch(self, file, name, *_, **__):
+    def on_launch(self, file, name):
         self.launched.add(file)
         if name in ("_project", "_a_grad"):
             self.passes.add(name)

@@ -120,10 +120,17 @@ def test_leaner_plans_shrink_until_there_is_none():
     job = job_for("llama-3-8b", "h100")
     plans = [make_plan(job).ranks[0]]
     while plan := leaner(job, plans[-1], 2048):
-        assert plan.memory.activations < plans[-1].memory.activations
+        assert plan.memory.activations <= plans[-1].memory.activations
+        assert plan.budget <= plans[-1].budget
         plans.append(plan)
     assert 5 < len(plans) < 20
-    assert (plans[-1].budget, plans[-1].kept) == (2048, 0)
+    assert (plans[-1].budget, plans[-1].kept, plans[-1].offloaded) == (2048, 0, 31)
+
+
+def test_a_row_beyond_max_length_gets_a_plan_of_its_size_at_once():
+    job = job_for("llama-3-8b", "rtx3090", quantize="nf4")
+    plan = leaner(job, make_plan(job).ranks[0], 30000)
+    assert (plan.budget, plan.shortfall) == (30000, 0)
 
 
 @pytest.mark.parametrize(
