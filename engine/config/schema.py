@@ -61,7 +61,7 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_refuse_bool)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
 Rate = Annotated[Amount, Field(lt=1)]
 Size = Annotated[Amount, Field(gt=0, le=1e6)]
-Sizes = Annotated[tuple[Size, ...], Field(min_length=1), BeforeValidator(_as_sizes)]
+Sizes = Annotated[tuple[Size, ...], BeforeValidator(_as_sizes)]
 Targets = Annotated[tuple[str, ...], BeforeValidator(_as_targets)]
 Recompute = Annotated[
     Literal["auto", "none", "all", "offload"] | Annotated[int, Field(ge=0)], BeforeValidator(_as_recompute)

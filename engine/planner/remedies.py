@@ -13,7 +13,7 @@ from engine.parallel.modes import check_mode
 from engine.planner.job import Job
 from engine.planner.search import Plan, best_plan, fits
 
-_LENGTH_STEP = 128
+_LENGTH_STEP, _LONGEST = 128, 1 << 24
 _MOST_ADDED_CARDS = 16
 _HARDWARE_KEYS = (
     "recompute", "micro_batch_tokens", "parallel", "pipeline_stages", "kernels", "host_memory", "gpu_memory", "dtype",
@@ -79,7 +79,7 @@ def _changes(job: Job) -> dict[str, Callable[[Job], Job]]:
 
 
 def _resizings(job: Job) -> Iterator[str]:
-    lengths = range((job.workload.longest[0] - 1) // _LENGTH_STEP * _LENGTH_STEP, 0, -_LENGTH_STEP)
+    lengths = range(min(job.workload.longest[0] - 1, _LONGEST) // _LENGTH_STEP * _LENGTH_STEP, 0, -_LENGTH_STEP)
     if length := _first(lengths, lambda length: replace(job, workload=job.workload.cut_to(length))):
         yield f"max_length: {length}"
     lora = job.blueprint.lora
