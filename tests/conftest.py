@@ -10,6 +10,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    import tests.support.quick_interpreter  # noqa: F401
 
 import pytest
 from hypothesis import settings

@@ -13,7 +13,8 @@ if not torch.cuda.is_available():
 
     import engine.training.loop  # noqa: F401
     import tests.support.layouts
-    import tests.support.quick_deepspeed  # noqa: F401
+    import tests.support.quick_deepspeed
+    import tests.support.quick_interpreter  # noqa: F401
 
 # Otherwise each rank's garbage collector walks all these modules, which copies their pages.
 gc.freeze()
