@@ -23,7 +23,7 @@ def describe(plan: Plan) -> str:
     basis = "measured speeds" if all(card.speed.measured for card in job.cards) else "speeds that were not measured"
     return "\n".join(
         [
-            f"{arrangement.name}{copies}, {dtype_name(job.dtype)}{base}, "
+            f"{arrangement.name}, {dtype_name(job.dtype)}{base}{copies}, "
             f"micro-batches of up to {plan.ranks[0].budget:,} tokens. Memory is in GiB.",
             *("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table),
             *_kernel_lines(plan),
