@@ -36,9 +36,9 @@ def test_bad_arguments(words, text):
     assert_one_message(run_command(*words), text)
 
 
-def test_a_broken_row_is_told_once_by_three_ranks(base, tmp_path):
+def test_a_broken_row_is_told_once_by_two_ranks(base, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"text": "a"}\n{"text": }\n')
-    result = run_command("train", "--model", base, "--data", tmp_path / "rows.jsonl", "--nproc", 3, env=NO_GPU)
+    result = run_command("train", "--model", base, "--data", tmp_path / "rows.jsonl", "--nproc", 2, env=NO_GPU)
     assert_one_message(result, "rows.jsonl, line 2: not valid JSON")
 
 

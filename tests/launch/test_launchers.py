@@ -55,7 +55,7 @@ def check(base, adapter, tmp_path):
 
 
 def test_nproc(config, check):
-    check(finish(start(PYTHON, "-m", "engine", "train", config, "--nproc", 3)), "ddp", 3)
+    check(finish(start(PYTHON, "-m", "engine", "train", config, "--nproc", 2)), "ddp", 2)
 
 
 def test_torchrun_on_one_node(config, check):

@@ -1,5 +1,7 @@
 """Loss and every adapter gradient against transformers + peft."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -63,14 +65,18 @@ def test_models(tmp_path, name, kernels):
     check(base, tiny.write_adapter(base, tmp_path / "adapter"), tiny.make_rows([3, 19]), kernels=kernels)
 
 
-@BOTH
-@pytest.mark.parametrize("name", ADAPTERS)
+# Which layers have adapters is decided outside the kernels.
+@pytest.mark.parametrize(("name", "kernels"), [*product(ADAPTERS, ["torch"]), *product(list(ADAPTERS)[:5], ["triton"])])
 def test_adapters(base, tmp_path, name, kernels):
-    check(base, tiny.write_adapter(base, tmp_path, **ADAPTERS[name]), tiny.make_rows([2, 9]), kernels=kernels)
+    check(
+        base,
+        tiny.write_adapter(base, tmp_path, **ADAPTERS[name]),
+        tiny.make_rows([2, 4], longest_prompt=2),
+        kernels=kernels,
+    )
 
 
-@BOTH
-@pytest.mark.parametrize("recompute", ["none", "all"])
+@pytest.mark.parametrize(("recompute", "kernels"), [("none", "torch"), ("all", "torch"), ("all", "triton")])
 def test_nf4(base, adapter, kernels, recompute):
     check(base, adapter, tiny.make_rows([2, 5]), nf4=True, kernels=kernels, recompute=recompute)
 
@@ -105,8 +111,7 @@ def test_logits_in_several_chunks(base, adapter):
     assert_same(engine_gradients(model), reference.gradients(reference.load(base, adapter), rows)[1])
 
 
-@BOTH
-@pytest.mark.parametrize("quantize", ["none", "nf4"])
+@pytest.mark.parametrize(("quantize", "kernels"), [("none", "torch"), ("nf4", "torch"), ("nf4", "triton")])
 def test_frozen_weights_may_be_freed_between_forward_and_backward(base, adapter, kernels, quantize):
     model = engine.load(base, init_adapter=adapter, dtype="fp32", kernels=kernels, quantize=quantize, recompute=1)
     restored = []

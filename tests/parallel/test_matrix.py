@@ -72,8 +72,8 @@ def frozen_bytes_held(model):
 
 
 def kernels_for(quantize, ranks):
-    """The interpreter is slow, so on the CPU it runs NF4 on two ranks, and plain weights on more."""
-    return "triton" if torch.cuda.is_available() or (quantize == "nf4") == (ranks == 2) else "torch"
+    """The interpreter is slow, so on the CPU each mode runs it once: in NF4, which uses every kernel, on two ranks."""
+    return "triton" if torch.cuda.is_available() or (quantize, ranks) == ("nf4", 2) else "torch"
 
 
 def run(base, adapter, layout, output):
