@@ -36,8 +36,8 @@ def cases(tokens, dtype):
     yield "rope", 2 * size(qk, cos), lambda k: k.rope.rotate(*heads, cos, sin, qk)
 
     gate_up, hidden, wide = random(tokens, 2 * MLP), random(tokens, MLP), random(tokens, MLP)
-    yield "swiglu", size(gate_up, hidden), lambda k: k.glu.forward(gate_up, hidden)
-    yield "swiglu backward", 2 * size(gate_up, hidden), lambda k: k.glu.backward(gate_up, hidden)
+    yield "swiglu", size(gate_up, hidden), lambda k: k.glu.forward(*gate_up.chunk(2, dim=1), hidden)
+    yield "swiglu backward", 2 * size(gate_up, hidden), lambda k: k.glu.backward(*gate_up.chunk(2, dim=1), hidden)
 
     logits, targets = random(tokens // 4, VOCAB), torch.randint(VOCAB, (tokens // 4,), device="cuda")
     yield "cross-entropy", 2 * size(logits), lambda k: k.loss.logprobs(logits, targets, rstd[: len(logits)])

@@ -8,7 +8,7 @@ import torch
 from benchmarks.shapes import add_model_arguments, model_from
 from benchmarks.trainers import add_step_arguments, run_jobs
 
-TRAINERS = ["lorafleet", "unsloth", "liger", "peft"]
+TRAINERS = ["lorafleet", "unsloth", "liger", "peft", "fuse"]  # the last is PEFT with engine.fuse
 
 
 def main():
@@ -16,7 +16,7 @@ def main():
     add_model_arguments(parser)
     add_step_arguments(parser)
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS)
-    parser.add_argument("--quantize", nargs="+", choices=["none", "nf4"], default=["none", "nf4"])
+    parser.add_argument("--quantize", nargs="+", choices=["none", "nf4", "int8"], default=["none", "nf4"])
     parser.add_argument("--recompute", nargs="+", choices=["none", "all", "offload"], default=["none", "all"])
     arguments = parser.parse_args()
     model = model_from(arguments)
@@ -24,6 +24,8 @@ def main():
 
     jobs = []
     for quantize, recompute, trainer in product(arguments.quantize, arguments.recompute, arguments.trainers):
+        if quantize == "int8" and trainer != "lorafleet":
+            continue
         # Unsloth has two kinds of checkpointing, and either may be its best.
         kinds = ["all", "offload"] if (trainer, recompute) == ("unsloth", "all") else [recompute]
         jobs += [{"trainer": trainer, "quantize": quantize, "recompute": kind} for kind in kinds]

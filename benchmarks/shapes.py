@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from engine.model.spec import EMBEDDING, FINAL_NORM, HEAD, NORMS, ModelSpec, layer_name
+from engine.model.skeleton import build_skeleton
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -27,6 +28,34 @@ SHAPES = {
         "num_attention_heads": 32,
     },
     "mistral-7b": {"model_type": "mistral", "vocab_size": 32000, "sliding_window": 4096, **_WIDE, **_HEADS},
+    "qwen3-1.7b": {
+        "model_type": "qwen3",
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+    },
+    "gemma-2-2b": {"model_type": "gemma2", "vocab_size": 256000},
+    "gemma-3-1b": {
+        "model_type": "gemma3_text",
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "sliding_window": 512,
+        "vocab_size": 262144,
+    },
+    "pythia-1.4b": {
+        "model_type": "gpt_neox",
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "vocab_size": 50304,
+    },
 }
 
 
@@ -36,27 +65,24 @@ def write_model(shape, folder, tokenizer):
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     config = transformers.AutoConfig.for_model(**SHAPES[shape], dtype="bfloat16")
-    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
-    spec, device = ModelSpec.from_config(config, shape), "cuda" if torch.cuda.is_available() else "cpu"
-    tables = dict.fromkeys([EMBEDDING] if spec.tied else [EMBEDDING, HEAD], (spec.vocab, spec.hidden))
-    files = [tables | {FINAL_NORM: (spec.hidden,)}]
-    for prefix in (f"{layer_name(layer)}." for layer in range(spec.layers)):
-        matrices = {name: size for name, size in spec.modules().items() if name.startswith(prefix)}
-        files.append(matrices | {prefix + norm: (spec.hidden,) for norm in NORMS})
+    skeleton, device = build_skeleton(config), "cuda" if torch.cuda.is_available() else "cpu"
+    config.architectures, by_layer = [type(skeleton).__name__], {}
+    for name, parameter in skeleton.named_parameters():
+        if name not in skeleton.all_tied_weights_keys:
+            by_layer.setdefault("".join(re.findall(r"\.\d+\.", name)[:1]), {})[name] = parameter.shape
+    files = list(by_layer.values())
     names = [f"model-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1)]
 
     def write_file(number):
         generator, tensors = torch.Generator(device).manual_seed(number), {}
-        for module, size in files[number].items():
-            values = torch.ones(size, dtype=torch.bfloat16, device=device)
-            tensors[f"{module}.weight"] = (
-                values.normal_(0, 0.02, generator=generator) if len(size) == 2 else values
-            ).cpu()
+        for name, size in files[number].items():
+            values = torch.full(size, float("bias" not in name), dtype=torch.bfloat16, device=device)
+            tensors[name] = (values.normal_(0, 0.02, generator=generator) if len(size) > 1 else values).cpu()
         save_file(tensors, folder / names[number], metadata={"format": "pt"})
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write_file, range(len(files))))
-    index = {f"{module}.weight": name for name, sizes in zip(names, files, strict=True) for module in sizes}
+    index = {key: name for name, sizes in zip(names, files, strict=True) for key in sizes}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
     tokenizer.save_pretrained(folder)
     config.save_pretrained(folder)

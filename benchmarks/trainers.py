@@ -1,15 +1,9 @@
-"""One trainer's whole steps, timed in a process of its own, because the peers patch what they import.
+"""One trainer's whole steps, timed."""
 
-The process imports its libraries, says so, and waits for a line of input before it touches the card.
-"""
-
-import importlib
-import json
-import os
 import statistics
-import subprocess
-import sys
 import time
+
+from benchmarks import workers
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _IMPORTS = {
@@ -17,8 +11,8 @@ _IMPORTS = {
     "unsloth": ["unsloth"],
     "liger": ["liger_kernel.transformers", "peft"],
     "peft": ["peft"],
+    "fuse": ["peft", "engine.model.fuse"],
 }
-_MARK = "@benchmark "
 _WARM_UP_STEPS = 3
 
 
@@ -42,7 +36,7 @@ def lorafleet_step(job):
 def peer_step(job):
     import torch
 
-    model = (_unsloth_model if job["trainer"] == "unsloth" else _peft_model)(job).train()
+    model = peer_model(job).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-4, weight_decay=0.0, fused=True)
     rows = job["rows"]
@@ -73,6 +67,10 @@ def peer_step(job):
     return step
 
 
+def peer_model(job):
+    return (_unsloth_model if job["trainer"] == "unsloth" else _peft_model)(job)
+
+
 def _unsloth_model(job):
     import torch
     from unsloth import FastLanguageModel
@@ -93,23 +91,26 @@ def _peft_model(job):
     import torch
     import transformers
 
+    loader = transformers.AutoModelForCausalLM
     if job["trainer"] == "liger":
-        from liger_kernel.transformers import apply_liger_kernel_to_llama, apply_liger_kernel_to_mistral
-
-        apply_liger_kernel_to_llama()
-        apply_liger_kernel_to_mistral()
+        from liger_kernel.transformers import AutoLigerKernelForCausalLM as loader
     nf4 = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.bfloat16,
     )  # fmt: skip
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        job["model"], dtype=torch.bfloat16, device_map={"": 0},
+    model = loader.from_pretrained(
+        job["model"], dtype=torch.bfloat16, device_map={"": 0 if torch.cuda.is_available() else "cpu"},
         quantization_config=nf4 if job["quantize"] == "nf4" else None,
     )  # fmt: skip
     if job["recompute"] != "none":
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    config = peft.LoraConfig(r=16, lora_alpha=16, lora_dropout=job["dropout"], target_modules=TARGETS)
-    return peft.get_peft_model(model, config)
+    config = peft.LoraConfig(r=16, lora_alpha=16, lora_dropout=job["dropout"], target_modules="all-linear")
+    model = peft.get_peft_model(model, config)
+    if job["trainer"] == "fuse":
+        import engine
+
+        engine.fuse(model)
+    return model
 
 
 def measure(job):
@@ -141,40 +142,10 @@ def add_step_arguments(parser):
 
 
 def run_jobs(jobs, arguments, model):
-    """Yield each job with its result, or with an "error". All import at once; then one at a time has the card."""
     common = {key: getattr(arguments, key) for key in ("rows", "length", "dropout", "steps")}
     common["model"] = str(model.resolve())
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    workers = [subprocess.Popen([sys.executable, "-m", __name__, json.dumps(common | job)], **pipes) for job in jobs]
-    try:
-        greetings = [_next_message(worker) for worker in workers]
-        for job, worker, message in zip(jobs, workers, greetings, strict=True):
-            if "error" not in message:
-                print(file=worker.stdin, flush=True)
-                message = _next_message(worker)
-            worker.kill()  # its helper processes could keep a polite exit waiting
-            worker.wait()
-            yield job | message
-    finally:
-        for worker in workers:
-            worker.kill()
-
-
-def _next_message(worker):
-    output = []
-    for line in worker.stdout:
-        if _MARK in line:
-            return json.loads(line.partition(_MARK)[2])
-        output.append(line)
-    print("".join(output[-12:]), file=sys.stderr)
-    return {"error": output[-1].strip()[:80] if output else "no output"}
+    return workers.run_jobs(__name__, [common | job for job in jobs])
 
 
 if __name__ == "__main__":
-    this_job = json.loads(sys.argv[1])
-    os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
-    for module in _IMPORTS[this_job["trainer"]]:
-        importlib.import_module(module)
-    print(_MARK + "{}", flush=True)
-    input()
-    print(_MARK + json.dumps(measure(this_job)), flush=True)
+    workers.serve(_IMPORTS, measure)

@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from engine.data.rows import read_examples
     from engine.errors import InputError
     from engine.model.adapters import Lora
+    from engine.model.fuse import fuse
+    from engine.parallel.shard import shard
     from engine.training.loop import train
     from engine.training.model import load
     from engine.training.optimizer import Optimizer
 
-__all__ = ["Example", "InputError", "Lora", "Optimizer", "batches", "load", "read_examples", "train"]
+__all__ = ["Example", "InputError", "Lora", "Optimizer", "batches", "fuse", "load", "read_examples", "shard", "train"]
 
 # Imported on first use, so that `lorafleet --help` does not wait for torch.
 _HOMES = {
@@ -21,8 +23,10 @@ _HOMES = {
     "Lora": "model.adapters",
     "Optimizer": "training.optimizer",
     "batches": "data.example",
+    "fuse": "model.fuse",
     "load": "training.model",
     "read_examples": "data.rows",
+    "shard": "parallel.shard",
     "train": "training.loop",
 }
 

@@ -1,4 +1,6 @@
+import functools
 import gc
+import logging
 import os
 
 # Asking for the cards this way leaves CUDA unstarted, so that ranks can still be forked.
@@ -16,6 +18,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import tiny
+from tests.support.zoo import FUSED, GENERIC
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -43,6 +46,37 @@ def tied_base(tmp_path_factory):
 @pytest.fixture(scope="session")
 def adapter(base, tmp_path_factory):
     return tiny.write_adapter(base, tmp_path_factory.mktemp("adapter"))
+
+
+@pytest.fixture(scope="session")
+def short_base(tmp_path_factory):
+    """For Triton's interpreter, whose time goes with the layers."""
+    return tiny.write_model(tmp_path_factory.mktemp("short"), num_hidden_layers=2)
+
+
+@pytest.fixture(scope="session")
+def short_adapter(short_base, tmp_path_factory):
+    return tiny.write_adapter(short_base, tmp_path_factory.mktemp("short-adapter"))
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    """The base and an adapter for a name in tests/support/zoo.py."""
+
+    @functools.cache
+    def write(name):
+        base = tiny.write_model(tmp_path_factory.mktemp(name), **(FUSED | GENERIC)[name])
+        return base, tiny.write_adapter(base, tmp_path_factory.mktemp(f"{name}-adapter"))
+
+    return write
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    """The engine's log, which a command that ran earlier in this process may have taken over."""
+    monkeypatch.setattr(logging.getLogger("engine"), "propagate", True)
+    caplog.set_level(logging.INFO, "engine")
+    return caplog
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """`lorafleet plan`."""
 
 import json
+import logging
 from collections.abc import Sequence
 
 from engine.cli.arguments import settings_from, take_nproc, take_option
@@ -9,6 +10,8 @@ from engine.cli.spawn import rank_count
 from engine.config.schema import Config, RunSettings, check
 from engine.errors import InputError
 from engine.parallel.launchers import find_launch
+
+log = logging.getLogger(__name__)
 
 SUMMARY = "Show the layout and each rank's memory, without loading weights"
 
@@ -45,7 +48,7 @@ def run(arguments: Sequence[str]) -> None:
     from engine.planner.remedies import check_hardware_keys, make_plan
     from engine.planner.report import as_json, describe
     from engine.planner.workload import Workload
-    from engine.training.loop import read_data, workload_of
+    from engine.training.dataset import Dataset
     from engine.training.preflight import spare_host_memory
 
     if gpus is not None:
@@ -58,11 +61,15 @@ def run(arguments: Sequence[str]) -> None:
     node_size = join().node_size if launch and gpus is None else len(cards)
     blueprint = Blueprint.draw(settings, needs_tokenizer=settings.data is not None)
     hardware = follow_accelerate(settings)
-    check_hardware_keys(hardware, blueprint.spec.layers, len(cards))
-    workload = Workload.assumed(settings.max_length, settings.global_batch_size)
+    check_hardware_keys(hardware, blueprint.spec, len(cards))
+    for note in blueprint.notes(settings):
+        log.warning("%s", note)
+    workload = Workload.assumed(
+        blueprint.max_length, settings.global_batch_size, 2 if settings.objective == "dpo" else 1
+    )
     if settings.data:
         config = check(Config, settings.model_dump())
-        workload = workload_of(config, *read_data(config, blueprint))
+        workload = Dataset.read(config, blueprint).workload(config, blueprint)
     spare = None if gpus else spare_host_memory(node_size)
     plan = make_plan(Job(hardware, blueprint, workload, tuple(cards), node_size, settings.optimizer, spare))
     if not launch or launch.rank == 0:

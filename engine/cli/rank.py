@@ -66,6 +66,17 @@ def run_as_rank(command: Callable[[], object]) -> None:
         _fail(traceback.format_exc().rstrip(), 1, store)
 
 
+def on_first_rank(work: Callable[[], object]) -> None:
+    """For a command that needs only one process, but was given to a launcher."""
+    launch = find_launch()
+    if not launch or launch.rank == 0:
+        work()
+    if launch:
+        from engine.parallel.ranks import join
+
+        join().wait()
+
+
 def _mourn(rank: int, store: Any) -> NoReturn:
     unexplained = False
     with _FAILING, suppress(RuntimeError), _muted():

@@ -1,11 +1,10 @@
 """`lorafleet train`."""
 
 import functools
-import typing
 from collections.abc import Sequence
 
 import engine
-from engine.cli.arguments import settings_from, take_nproc
+from engine.cli.arguments import flag_lines, settings_from, take_nproc
 from engine.cli.rank import import_quickly
 from engine.cli.spawn import run_on_ranks
 from engine.config.schema import Config
@@ -18,13 +17,8 @@ def usage() -> str:
         "usage: lorafleet train [CONFIG.yaml] [--nproc N] [--key value ...]\n",
         "Each flag is also a key of the config, and wins over it. --model and --data are enough.\n",
         f"  --{'nproc':25}How many ranks to start; by default one for each visible GPU",
+        flag_lines(Config),
     ]
-    for key, field in sorted(Config.model_fields.items(), key=lambda item: not item[1].is_required()):
-        choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
-        default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
-        notes = [", ".join(choices), "" if field.is_required() or default in (None, "") else f"default {default}"]
-        note = "; ".join(filter(None, notes))
-        lines.append(f"  --{key:25}{field.description}" + (f" ({note})" if note else ""))
     return "\n".join(lines)
 
 

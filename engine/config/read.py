@@ -6,13 +6,12 @@ from typing import Any
 
 import yaml
 
-from engine.config.schema import Config, S, check
+from engine.config.schema import Config, S, Settings, check
 from engine.errors import InputError, first_line
 from engine.text import read_text
 
 _MAX_CHARACTERS = 1 << 20
 _MAX_DEPTH = 2  # a mapping of lists
-_SWITCHES = {key for key, field in Config.model_fields.items() if field.annotation is bool} | {"recompute"}
 _LISTS = {"lora_target_modules", "add_tokens", "gpu_memory"}
 
 
@@ -22,7 +21,7 @@ def read_config(path: Path | None, flags: Sequence[str] = ()) -> Config:
 
 def read_settings(schema: type[S], path: Path | None, flags: Sequence[str]) -> S:
     values, places = _read_yaml(path) if path else ({}, {})
-    for key, value in _read_flags(flags).items():
+    for key, value in _read_flags(schema, flags).items():
         values[key], places[key] = value, f"--{key}"
     return check(schema, values, places)
 
@@ -68,7 +67,7 @@ def _refuse_nesting(path: Path, text: str) -> None:
             raise InputError(f"{path}, line {line}: the config is flat. Give one value or a list of values.")
 
 
-def _read_flags(flags: Sequence[str]) -> dict[str, Any]:
+def _read_flags(schema: type[Settings], flags: Sequence[str]) -> dict[str, Any]:
     given: dict[str, list[str]] = {}
     words: list[str] | None = None
     for flag in flags:
@@ -79,14 +78,14 @@ def _read_flags(flags: Sequence[str]) -> dict[str, Any]:
             raise InputError(f"{flag}: unexpected argument. Give one config file first, then --key value pairs.")
         else:
             words.append(flag)
-    return {key: _flag_value(key, words) for key, words in given.items()}
+    return {key: _flag_value(schema, key, words) for key, words in given.items()}
 
 
-def _flag_value(key: str, words: list[str]) -> Any:
-    if key not in Config.model_fields:
+def _flag_value(schema: type[Settings], key: str, words: list[str]) -> Any:
+    if key not in schema.model_fields:
         return words  # the schema names it, with a suggestion
     if not words:
-        if key not in _SWITCHES:
+        if schema.model_fields[key].annotation is not bool and key != "recompute":
             raise InputError(f"--{key}: no value follows. Write --{key} VALUE.")
         return True
     if len(words) > 1:

@@ -9,8 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from engine.errors import InputError, suggest
 
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-TABLES = ("embed_tokens", "lm_head")
+ALL_LINEAR = "all-linear"
 
 
 def _as_list(value: Any) -> Any:
@@ -24,14 +23,9 @@ def _as_targets(value: Any) -> Any:
     names = _as_list(value)
     if not isinstance(names, list | tuple | set | frozenset):
         return names
-    known = (*PROJECTIONS, *TABLES)
-    chosen = [part for name in names for part in (PROJECTIONS if name in ("all", "all-linear") else [name])]
-    for name in chosen:
-        if name not in known:
-            raise ValueError(f"there is no module {name!r}.{suggest(str(name), known)} Choose from {', '.join(known)}")
-    if not chosen:
+    if not names:
         raise ValueError("the list is empty. Name at least one module, or all-linear")
-    return tuple(name for name in known if name in chosen)
+    return tuple(dict.fromkeys(ALL_LINEAR if name == "all" else name for name in names))
 
 
 def _as_size(value: Any) -> Any:
@@ -59,6 +53,7 @@ Location = Annotated[
 ]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_refuse_bool)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Rate = Annotated[Amount, Field(lt=1)]
 Size = Annotated[Amount, Field(gt=0, le=1e6)]
 Sizes = Annotated[tuple[Size, ...], BeforeValidator(_as_sizes)]
@@ -78,11 +73,11 @@ class Settings(BaseModel):
 class ModelSettings(Settings):
     model: Location = Field(description="A model folder, or a name on the Hugging Face Hub")
     max_length: Annotated[Count, Field(ge=2)] = Field(2048, description="Longer rows are cut; longer texts are split")
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="Seeds adapters, row order and dropout")
+    seed: Seed = Field(0, description="Seeds adapters, row order and dropout")
     lora_r: Count = Field(16, description="The adapters' rank")
     lora_alpha: Annotated[Amount, Field(gt=0)] = Field(16, description="Updates are scaled by alpha / r")
     lora_dropout: Rate = Field(0.0, description="Dropout on the adapters' input")
-    lora_target_modules: Targets = Field(PROJECTIONS, description="Projections, all-linear, lm_head or embed_tokens")
+    lora_target_modules: Targets = Field((ALL_LINEAR,), description="Modules such as q_proj or lm_head, or all-linear")
     use_rslora: bool = Field(False, description="Scale by alpha / sqrt(r)")
     init_adapter: Location | None = Field(None, description="A PEFT folder to start from; its r, alpha and targets win")
     add_tokens: tuple[str, ...] | Location = Field((), description="New tokens: a list, or a file with one a line")
@@ -93,7 +88,7 @@ class ModelSettings(Settings):
         "auto", description="How ranks share the work; auto is the fastest that fits"
     )
     pipeline_stages: Literal["auto"] | Count = Field("auto", description="Stages of one pipeline")
-    quantize: Literal["none", "nf4"] = Field("none", description="How the frozen projections are stored")
+    quantize: Literal["none", "nf4", "int8"] = Field("none", description="How the frozen projections are stored")
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field("auto", description="auto follows the weakest card")
     gpu_memory: Literal["auto"] | Sizes = Field(
         "auto", description="GiB of its card that a rank may use: one value, or one for each rank"
@@ -126,7 +121,10 @@ class RunSettings(OptimizerSettings, ModelSettings):
     eval_data: Location | None = Field(None, description="A file of held-out rows")
     val_size: Amount = Field(0, description="Rows of data to hold out: a count, or below 1 a fraction")
     output_dir: Location = Field("outputs/run", description="Where the adapter, the config and the metrics go")
-    objective: Literal["auto", "sft", "pretrain"] = Field("auto", description="pretrain labels every token")
+    objective: Literal["auto", "sft", "pretrain", "dpo"] = Field(
+        "auto", description="auto is dpo for preference pairs, else sft; pretrain labels every token"
+    )
+    dpo_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="How closely DPO stays to the starting model")
     train_on_inputs: bool = Field(False, description="Label the prompts too")
     chat_template: Location | None = Field(None, description="A Jinja template, or its file, in place of the model's")
     shuffle: bool = Field(True, description="false takes the rows in file order")
@@ -138,6 +136,24 @@ class RunSettings(OptimizerSettings, ModelSettings):
 
 class Config(RunSettings):
     data: Location = Field(description="A JSON or JSONL file of training rows")
+
+
+class ResultSettings(Settings):
+    model: Location | None = Field(None, description="The base, if it is not where adapter_config.json says")
+    quantize: Literal["auto", "none", "nf4", "int8"] = Field("auto", description="auto is how the base was in training")
+
+
+class MergeSettings(ResultSettings):
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field("auto", description="Of the result; auto is the base's")
+
+
+class GenerateSettings(ResultSettings):
+    prompt: str = Field(description="What the user says")
+    system: str | None = Field(None, description="A system message")
+    raw: bool = Field(False, description="Continue the prompt as plain text, without the chat template")
+    max_new_tokens: Count = Field(256, description="The longest answer")
+    temperature: Amount = Field(0, description="0 always takes the likeliest token")
+    seed: Seed = Field(0, description="Seeds the sampling")
 
 
 S = TypeVar("S", bound=Settings)
@@ -152,7 +168,7 @@ def check(schema: type[S], values: Mapping[str, Any], places: Mapping[str, str] 
     for key in values:
         if key not in schema.model_fields:
             hint = suggest(str(key), schema.model_fields)
-            raise InputError(f"{place(key)}: unknown key.{hint} `lorafleet train --help` lists the keys.")
+            raise InputError(f"{place(key)}: unknown key.{hint} The command's --help lists the keys.")
     try:
         return schema.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
@@ -160,7 +176,8 @@ def check(schema: type[S], values: Mapping[str, Any], places: Mapping[str, str] 
     key, kind = str(problems[0]["loc"][0]), problems[0]["type"]
     if kind == "missing":
         about = schema.model_fields[key].description
-        raise InputError(f"{key} is not set. Pass --{key} or put it in the config: {about}.")
+        where = " or put it in the config" * issubclass(schema, ModelSettings)
+        raise InputError(f"{key} is not set. Pass --{key}{where}: {about}.")
     if kind == "value_error":
         raise InputError(f"{place(key)}: {problems[0]['ctx']['error']}.")
     wanted = " or ".join(p["msg"].removeprefix("Input should be ") for p in problems if p["loc"][0] == key)

@@ -39,8 +39,10 @@ class ChatEncoder:
         self.tokenizer = tokenizer
         self.control_tokens = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
 
-    def encode(self, messages: Sequence[Message], tools: Any, place: str) -> tuple[list[int], list[int]]:
-        """The ids are apply_chat_template's. The labels are the assistant's text and its end-of-turn token."""
+    def encode(
+        self, messages: Sequence[Message], tools: Any, place: str, start: int = 0
+    ) -> tuple[list[int], list[int]]:
+        """The ids are apply_chat_template's. Labelled: each answer from message `start` on, with its end token."""
         if not self.tokenizer.chat_template:
             self.tokenizer.chat_template = DEFAULT_TEMPLATE
         text = self._render(messages, tools, place)
@@ -49,8 +51,9 @@ class ChatEncoder:
             raise InputError("model: its tokenizer cannot map tokens to text. Add a tokenizer.json to its folder.")
         ids, offsets = encoded["input_ids"], np.array(encoded["offset_mapping"]).reshape(-1, 2)
         labels = [IGNORED] * len(ids)
-        for start, end in self._answer_spans(messages, tools, text, place):
-            first, last = int((offsets[:, 1] <= start).sum()), int((offsets[:, 0] < end).sum())
+        skipped = sum(message["role"] == "assistant" for message in messages[:start])
+        for begin, end in self._answer_spans(messages, tools, text, place)[skipped:]:
+            first, last = int((offsets[:, 1] <= begin).sum()), int((offsets[:, 0] < end).sum())
             for index in range(last, len(ids)):
                 if ids[index] in self.control_tokens:
                     last = index + 1
@@ -59,6 +62,15 @@ class ChatEncoder:
                     break
             labels[first:last] = ids[first:last]
         return ids, labels
+
+    def encode_text(self, text: str, end: bool = True) -> list[int]:
+        """No template: one BOS if the tokenizer adds any, and with `end` one end token."""
+        ids, eos = self.tokenizer(text, verbose=False)["input_ids"], self.tokenizer.eos_token_id
+        if ids[:2] == [self.tokenizer.bos_token_id] * 2:
+            ids = ids[1:]
+        if not end:
+            return ids[:-1] if ids[-1:] == [eos] else ids
+        return ids if eos in (None, *ids[-1:]) else [*ids, eos]
 
     def _answer_spans(self, messages: Sequence[Message], tools: Any, text: str, place: str) -> list[tuple[int, int]]:
         answers = [message["content"] for message in messages if message["role"] == "assistant"]

@@ -23,6 +23,9 @@ class MicroBatch:
         return sum(map(len, self.rows))
 
 
+# More padded tokens than this cost more than another micro-batch does.
+MOST_PADDING = 1024
+
 # Stands in for work on a rank that has none but must take part in the others' collectives. It has no target.
 FILLER = MicroBatch((), (Example([0], place="filler"),), (0,))
 
@@ -34,6 +37,10 @@ def rows_of(group: Group) -> tuple[Example, ...]:
     return rows
 
 
+def tokens_in(group: Group) -> int:
+    return sum(map(len, rows_of(group)))
+
+
 def plan_step(
     batch: Sequence[Group],
     speeds: Sequence[float],
@@ -41,12 +48,13 @@ def plan_step(
     attention_parity: float,
     at_least: int = 0,
     equal_counts: bool = False,
+    padded: bool = False,
 ) -> list[list[MicroBatch]]:
     """Share the work among replicas by their speeds, then pack each share into as few micro-batches as fit.
 
     `attention_parity` is the row length at which attention costs as much as the rest. A group that is over the
     budget gets a micro-batch of its own. Each replica gets `at_least` that many; with `equal_counts`, which
-    sharded weights need, all get the same number.
+    sharded weights need, all get the same number. With `padded`, every row counts as long as its micro-batch's longest.
     """
     groups = [rows_of(group) for group in batch]
     tokens = [sum(map(len, rows)) for rows in groups]
@@ -61,9 +69,13 @@ def plan_step(
         return MicroBatch(tuple(batch[index] for index in members), rows, numbers)
 
     shares = _spread(range(len(batch)), costs, speeds)
-    packed = [_pack(share, tokens, budget, at_least) for share in shares]
+
+    def pack(share: list[int], count: int) -> list[list[int]]:
+        return _pack_padded(share, groups, budget, count) if padded else _pack(share, tokens, budget, count)
+
+    packed = [pack(share, at_least) for share in shares]
     while equal_counts and len(counts := {len(bins) for bins in packed}) > 1:
-        packed = [_pack(share, tokens, budget, max(counts)) for share in shares]
+        packed = [pack(share, max(counts)) for share in shares]
     return [[micro_batch(members) for members in bins] for bins in packed]
 
 
@@ -88,3 +100,20 @@ def _pack(items: Sequence[int], tokens: Sequence[int], budget: int, at_least: in
         if all(len(members) == 1 or sum(tokens[item] for item in members) <= budget for members in bins):
             return bins
         count += 1
+
+
+def _pack_padded(
+    items: Sequence[int], groups: Sequence[Sequence[Example]], budget: int, at_least: int
+) -> list[list[int]]:
+    """Rows of about one length go together."""
+    longest = {item: max(map(len, groups[item])) for item in items}
+    bins: list[list[int]] = []
+    rows = padding = 0
+    for item in sorted(items, key=lambda item: -longest[item]):
+        length, count = longest[bins[-1][0]] if bins else budget + 1, len(groups[item])
+        rows, padding = rows + count, padding + count * (length - longest[item])
+        if rows * length > budget or padding > MOST_PADDING:
+            bins.append([])
+            rows, padding = count, 0
+        bins[-1].append(item)
+    return bins + [[] for _ in range(at_least - len(bins))]

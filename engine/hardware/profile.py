@@ -13,7 +13,7 @@ from engine.hardware.host import available_memory
 
 AttentionBackend = Literal["cudnn", "flash", "efficient", "plain"]
 
-KERNEL_NAMES = frozenset({"lora", "rope", "loss", "norm", "glu", "quant"})
+KERNEL_NAMES = frozenset({"lora", "rope", "loss", "norm", "glu", "quant", "softcap"})
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 GIB = 1 << 30

@@ -17,6 +17,7 @@ from engine.kernels.loss import TorchLoss, TritonLoss
 from engine.kernels.norm import TorchNorm, TritonNorm, _normalize
 from engine.kernels.quant import TorchQuant, TritonQuant
 from engine.kernels.rope import TorchRope, TritonRope
+from engine.kernels.softcap import TorchSoftcap, TritonSoftcap
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Kernels:
     norm: TritonNorm | TorchNorm
     glu: TritonGlu | TorchGlu
     quant: TritonQuant | TorchQuant
+    softcap: TritonSoftcap | TorchSoftcap
     in_triton: frozenset[str]
 
 
@@ -51,5 +53,6 @@ def select_kernels(setting: str, card: CardProfile, dtype: torch.dtype) -> Kerne
         norm=TritonNorm() if "norm" in names else TorchNorm(),
         glu=TritonGlu() if "glu" in names else TorchGlu(),
         quant=TritonQuant() if "quant" in names else TorchQuant(),
+        softcap=TritonSoftcap() if "softcap" in names else TorchSoftcap(),
         in_triton=names,
     )

@@ -58,35 +58,43 @@ class PackedRows:
         ]
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int | None, best: AttentionBackend) -> Tensor:
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rows: PackedRows,
+    window: int | None,
+    best: AttentionBackend,
+    scale: float | None = None,
+) -> Tensor:
     """A token sees itself and, within its row, the `window - 1` tokens before it."""
     longest, head_dim = max(rows.lengths), q.shape[2]
     if window is not None and window >= longest:
         window = None
     if best == "plain" or q.is_cpu or head_dim % 8:
-        return _row_by_row(q, k, v, rows, window)
-    # Flash attention's backward for heads above 192 needs more shared memory than consumer cards have.
-    if best == "efficient" or q.dtype == torch.float32 or head_dim > 192:
-        return _Efficient.apply(q, k, v, rows, window)
+        return _row_by_row(q, k, v, rows, window, scale)
+    # Flash attention's backward for heads of 193 to 224 needs more shared memory than consumer cards have.
+    if best == "efficient" or q.dtype == torch.float32 or 192 < head_dim <= 224 or head_dim > 256:
+        return _Efficient.apply(q, k, v, rows, window, scale)
     uniform = min(rows.lengths) == longest and longest % _CUDNN_LENGTH_MULTIPLE == 0
     if best == "cudnn" and uniform and window is None and head_dim <= 128:
-        return _cudnn(q, k, v, longest)
+        return _cudnn(q, k, v, longest, scale)
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     bounds = rows.bounds
     return torch.ops.aten._flash_attention_forward(
-        q, k, v, bounds, bounds, longest, longest, 0.0, True, False, **sides
+        q, k, v, bounds, bounds, longest, longest, 0.0, True, False, scale=scale, **sides
     )[0]
 
 
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, length: int) -> Tensor:
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float | None) -> Tensor:
     """Its packed form gives wrong gradients, hence the dense one. A build without cuDNN takes flash attention."""
     q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-        out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     return out.transpose(1, 2).flatten(0, 1)
 
 
-def _row_by_row(q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int | None) -> Tensor:
+def _row_by_row(q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int | None, scale: float | None) -> Tensor:
     outputs = []
     # Each k and v head is a batch of its own, seen by its group of q heads. With enable_gqa instead, older versions of
     # torch would fall back to quadratic memory on the CPU.
@@ -97,7 +105,7 @@ def _row_by_row(q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int |
         mask = None
         if window is not None and window < length:
             mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
-        out = scaled_dot_product_attention(its_q, its_k, its_v, mask, is_causal=mask is None)
+        out = scaled_dot_product_attention(its_q, its_k, its_v, mask, is_causal=mask is None, scale=scale)
         outputs.append(out.permute(2, 0, 1, 3))
     return torch.cat(outputs).flatten(1, 2)
 
@@ -106,13 +114,15 @@ class _Efficient(torch.autograd.Function):
     """The memory-efficient operator. Its own autograd formula forgets the window, so backward is called here."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int | None) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, rows: PackedRows, window: int | None, scale: float | None
+    ) -> Tensor:
         out = q.new_empty(q.shape)
-        ctx.rows, ctx.window, ctx.states = rows, window, []
+        ctx.rows, ctx.options, ctx.states = rows, {"window_size": window, "scale": scale}, []
         for tokens, bounds, longest in rows.runs:
             out[None, tokens], *state, _, _ = torch.ops.aten._efficient_attention_forward(
                 *_ungrouped(q, k, v, tokens), None, bounds, bounds, longest, longest, 0.0, _CAUSAL_FROM_TOP_LEFT, True,
-                window_size=window,
+                **ctx.options,
             )  # fmt: skip
             ctx.states.append(state)
         ctx.save_for_backward(q, k, v, out)
@@ -125,12 +135,12 @@ class _Efficient(torch.autograd.Function):
         for (tokens, bounds, longest), (logsumexp, seed, offset) in zip(ctx.rows.runs, ctx.states, strict=True):
             dq, dk, dv, _ = torch.ops.aten._efficient_attention_backward(
                 grad[None, tokens].contiguous(), *_ungrouped(q, k, v, tokens), None, out[None, tokens], bounds, bounds,
-                longest, longest, logsumexp, 0.0, seed, offset, _CAUSAL_FROM_TOP_LEFT, False, window_size=ctx.window,
+                longest, longest, logsumexp, 0.0, seed, offset, _CAUSAL_FROM_TOP_LEFT, False, **ctx.options,
             )  # fmt: skip
             if k.shape != q.shape:
                 dk, dv = (d.unflatten(2, (k.shape[1], -1)).sum(3) for d in (dk, dv))
             parts.append((dq[0], dk[0], dv[0]))
-        return *(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))), None, None
+        return *(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))), None, None, None
 
 
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor, tokens: slice) -> list[Tensor]:

@@ -1,4 +1,8 @@
-"""SwiGLU over a joined `[gate, up]` tensor. Backward overwrites its inputs and allocates nothing."""
+"""SwiGLU and GeGLU over `gate` and `up`, which have one row stride.
+
+Backward overwrites its inputs and allocates nothing.
+`gelu` is the tanh approximation. Like SiLU, it is x times the sigmoid of a function of x.
+"""
 
 import torch
 import triton
@@ -6,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 _BLOCK = 1024
+_GELU_SLOPE = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
+_GELU_CUBIC = tl.constexpr(0.044715)
 
 
 @triton.jit
@@ -16,50 +22,72 @@ def _locate(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _swiglu(gate_up_ptr, out_ptr, gate_up_stride, out_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    token, columns, inside = _locate(WIDTH, BLOCK)
-    gate_at = gate_up_ptr + token * gate_up_stride + columns
-    gate = tl.load(gate_at, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_at + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + token * out_stride + columns, gate * tl.sigmoid(gate) * up, inside)
+def _opening(gate, GELU: tl.constexpr):
+    if GELU:
+        gate = _GELU_SLOPE * gate * (1.0 + _GELU_CUBIC * gate * gate)
+    return tl.sigmoid(gate)
 
 
 @triton.jit
-def _swiglu_backward(gate_up_ptr, grad_ptr, gate_up_stride, grad_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _glu(
+    gate_ptr, up_ptr, out_ptr, gate_up_stride, out_stride,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr,
+):  # fmt: skip
     token, columns, inside = _locate(WIDTH, BLOCK)
-    gate_at = gate_up_ptr + token * gate_up_stride + columns
+    gate_at, up_at = gate_ptr + token * gate_up_stride + columns, up_ptr + token * gate_up_stride + columns
+    gate = tl.load(gate_at, inside, 0.0).to(tl.float32)
+    up = tl.load(up_at, inside, 0.0).to(tl.float32)
+    tl.store(out_ptr + token * out_stride + columns, gate * _opening(gate, GELU) * up, inside)
+
+
+@triton.jit
+def _glu_backward(
+    gate_ptr, up_ptr, grad_ptr, gate_up_stride, grad_stride,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr,
+):  # fmt: skip
+    token, columns, inside = _locate(WIDTH, BLOCK)
+    gate_at, up_at = gate_ptr + token * gate_up_stride + columns, up_ptr + token * gate_up_stride + columns
     grad_at = grad_ptr + token * grad_stride + columns
     gate = tl.load(gate_at, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_at + WIDTH, inside, 0.0).to(tl.float32)
+    up = tl.load(up_at, inside, 0.0).to(tl.float32)
     grad = tl.load(grad_at, inside, 0.0).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    silu = gate * sigmoid
-    tl.store(gate_at, grad * up * (sigmoid + silu * (1.0 - sigmoid)), inside)
-    tl.store(gate_at + WIDTH, grad * silu, inside)
-    tl.store(grad_at, silu * up, inside)
+    opening = _opening(gate, GELU)
+    activated = gate * opening
+    bend = activated * (1.0 - opening)
+    if GELU:
+        bend *= _GELU_SLOPE * (1.0 + 3.0 * _GELU_CUBIC * gate * gate)
+    tl.store(gate_at, grad * up * (opening + bend), inside)
+    tl.store(up_at, grad * activated, inside)
+    tl.store(grad_at, activated * up, inside)
+
+
+def _activate(gate: Tensor, gelu: bool) -> Tensor:
+    return torch.nn.functional.gelu(gate, approximate="tanh") if gelu else torch.nn.functional.silu(gate)
 
 
 class TorchGlu:
-    def forward(self, gate_up: Tensor, out: Tensor) -> None:
-        gate, up = gate_up.chunk(2, dim=1)
-        torch.mul(torch.nn.functional.silu(gate), up, out=out)
+    def forward(self, gate: Tensor, up: Tensor, out: Tensor, gelu: bool = False) -> None:
+        torch.mul(_activate(gate, gelu), up, out=out)
 
-    def backward(self, gate_up: Tensor, grad: Tensor) -> None:
-        """Turn `gate_up` into its gradient, and `grad` into the forward's output, which need then not be kept."""
-        gate, up = gate_up.chunk(2, dim=1)
-        silu = torch.nn.functional.silu(gate)
-        out = silu * up
-        gate.copy_(torch.ops.aten.silu_backward(grad * up, gate))
-        torch.mul(grad, silu, out=up)
+    def backward(self, gate: Tensor, up: Tensor, grad: Tensor, gelu: bool = False) -> None:
+        """Turn `gate` and `up` into their gradients, and `grad` into the forward's output, so that it is not kept."""
+        aten = torch.ops.aten
+        activated = _activate(gate, gelu)
+        out = activated * up
+        gate.copy_(
+            aten.gelu_backward(grad * up, gate, approximate="tanh") if gelu else aten.silu_backward(grad * up, gate)
+        )
+        torch.mul(grad, activated, out=up)
         grad.copy_(out)
 
 
 class TritonGlu:
-    def forward(self, gate_up: Tensor, out: Tensor) -> None:
+    def forward(self, gate: Tensor, up: Tensor, out: Tensor, gelu: bool = False) -> None:
         tokens, width = out.shape
-        _swiglu[(tokens * triton.cdiv(width, _BLOCK),)](gate_up, out, gate_up.stride(0), out.stride(0), width, _BLOCK)
+        grid = (tokens * triton.cdiv(width, _BLOCK),)
+        _glu[grid](gate, up, out, gate.stride(0), out.stride(0), width, _BLOCK, gelu)
 
-    def backward(self, gate_up: Tensor, grad: Tensor) -> None:
+    def backward(self, gate: Tensor, up: Tensor, grad: Tensor, gelu: bool = False) -> None:
         tokens, width = grad.shape
         grid = (tokens * triton.cdiv(width, _BLOCK),)
-        _swiglu_backward[grid](gate_up, grad, gate_up.stride(0), grad.stride(0), width, _BLOCK)
+        _glu_backward[grid](gate, up, grad, gate.stride(0), grad.stride(0), width, _BLOCK, gelu)

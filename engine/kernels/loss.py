@@ -5,24 +5,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.softcap import tanh
+
 # The twin needs the logits in fp32; this many at a time keeps that copy at 64 MiB.
 _TWIN_ELEMENTS = 1 << 24
 
 
 @triton.jit
+def _capped(logits, CAP: tl.constexpr):
+    logits = logits.to(tl.float32)
+    if CAP is not None:
+        logits = CAP * tanh(logits / CAP)
+    return logits
+
+
+@triton.jit
 def _log_softmax_at_target(
     logits_ptr, targets_ptr, weights_ptr, logprobs_ptr, stride,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr, GRADIENT: tl.constexpr,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, GRADIENT: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     row = logits_ptr + token * stride
     target = tl.load(targets_ptr + token)
-    target_logit = tl.load(row + target).to(tl.float32)
+    target_logit = _capped(tl.load(row + target), CAP)
     peak = target_logit
     total = 0.0
     for start in range(0, VOCAB, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         logits = tl.load(row + columns, columns < VOCAB, float("-inf")).to(tl.float32)
+        if CAP is not None:
+            logits = tl.where(columns < VOCAB, _capped(logits, CAP), float("-inf"))
         new_peak = tl.maximum(peak, tl.max(logits))
         total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(logits - new_peak))
         peak = new_peak
@@ -32,34 +44,46 @@ def _log_softmax_at_target(
         weight = tl.load(weights_ptr + token)
         for start in range(0, VOCAB, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            logits = tl.load(row + columns, columns < VOCAB, 0.0).to(tl.float32)
+            logits = _capped(tl.load(row + columns, columns < VOCAB, 0.0), CAP)
             gradient = (tl.where(columns == target, 1.0, 0.0) - tl.exp(logits - log_total)) * weight
+            if CAP is not None:
+                gradient *= 1.0 - logits * logits / (CAP * CAP)
             tl.store(row + columns, gradient, columns < VOCAB)
 
 
 class TorchLoss:
-    def logprobs(self, logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Each target's log-probability. With `weights`, `logits` becomes the gradient of sum(weights * that)."""
+    def logprobs(
+        self, logits: Tensor, targets: Tensor, weights: Tensor | None = None, cap: float | None = None
+    ) -> Tensor:
+        """Each target's log-probability. With `weights`, `logits` becomes the gradient of sum(weights * that).
+
+        With `cap`, the softmax is that of `cap * tanh(logits / cap)`.
+        """
         result = logits.new_empty(len(logits), dtype=torch.float32)
         step = max(_TWIN_ELEMENTS // logits.shape[1], 1)
         for start in range(0, len(logits), step):
             rows = slice(start, start + step)
-            everything, index = logits[rows].log_softmax(1, dtype=torch.float32), targets[rows, None]
+            capped = logits[rows] if cap is None else (logits[rows].float() / cap).tanh_().mul_(cap)
+            everything, index = capped.log_softmax(1, dtype=torch.float32), targets[rows, None]
             picked = everything.gather(1, index)
             result[rows] = picked[:, 0]
             if weights is not None:
                 gradient = everything.exp_().neg_().scatter_(1, index, 1 - picked.exp())
+                if cap is not None:
+                    gradient *= capped.div_(cap).square_().neg_().add_(1)
                 logits[rows] = gradient.mul_(weights[rows, None])
         return result
 
 
 class TritonLoss:
-    def logprobs(self, logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+    def logprobs(
+        self, logits: Tensor, targets: Tensor, weights: Tensor | None = None, cap: float | None = None
+    ) -> Tensor:
         tokens, vocab = logits.shape
         result = logits.new_empty(tokens, dtype=torch.float32)
         block = min(triton.next_power_of_2(vocab), 16384)
         _log_softmax_at_target[(tokens,)](
             logits, targets, result if weights is None else weights, result, logits.stride(0),
-            vocab, block, weights is not None, num_warps=max(block // 1024, 1),
+            vocab, block, weights is not None, cap, num_warps=max(block // 1024, 1),
         )  # fmt: skip
         return result

@@ -1,4 +1,4 @@
-"""Decoding of bitsandbytes' NF4 into a buffer of ours."""
+"""Decoding of bitsandbytes' NF4 and int8 into a buffer of ours."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,8 @@ NF4_BLOCK = 64
 SCALE_BLOCK = 256
 # The kernel reads 32-bit words of eight weights, and a word must not span two rows.
 ROW_MULTIPLE = 8
-_WORDS = 512
+TWIN_VALUES = 1 << 24  # that the twin holds in fp32 at a time
+_WORDS, _BYTES = 512, 2048
 
 
 class Nf4(NamedTuple):
@@ -26,6 +27,21 @@ class Nf4(NamedTuple):
     scale_code: Tensor | None = None
     scale_scales: Tensor | None = None
     offset: Tensor | None = None
+
+
+class Int8(NamedTuple):
+    """A row's weights are `values * peaks[row] / 127`."""
+
+    values: Tensor
+    peaks: Tensor
+
+
+@triton.jit
+def _decode_int8(values_ptr, peaks_ptr, out_ptr, out_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(values_ptr + row * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+    tl.store(out_ptr + row * out_stride + columns, values * (tl.load(peaks_ptr + row) / 127.0), columns < WIDTH)
 
 
 @triton.jit
@@ -48,19 +64,33 @@ def _decode_nf4(
 
 
 class TorchQuant:
-    def decode(self, weight: Nf4, out: Tensor) -> None:
+    def decode(self, weight: Nf4 | Int8, out: Tensor) -> None:
+        width = out.shape[1]
+        # Whole blocks of NF4 in each run of rows.
+        step = max(TWIN_VALUES // width // NF4_BLOCK, 1) * NF4_BLOCK
+        if isinstance(weight, Int8):
+            parts = (each.split(step) for each in (weight.values.view(out.shape), weight.peaks, out))
+            for values, peaks, rows in zip(*parts, strict=True):
+                rows.copy_(values * (peaks / 127)[:, None])
+            return
         scales = weight.scales
         if weight.scale_code is not None and weight.scale_scales is not None and weight.offset is not None:
             outer = weight.scale_scales.repeat_interleave(SCALE_BLOCK)[: len(scales)]
             scales = weight.scale_code[scales.int()] * outer + weight.offset
         pairs = torch.cartesian_prod(weight.code, weight.code)
-        values = pairs.index_select(0, weight.packed.int()).flatten()
-        values = torch.nn.functional.pad(values, (0, -len(values) % NF4_BLOCK)).view(-1, NF4_BLOCK)
-        out.copy_(values.mul_(scales[:, None]).flatten()[: out.numel()].view(out.shape))
+        runs = weight.packed.split(step * width // 2), scales.split(step * width // NF4_BLOCK), out.split(step)
+        for packed, its_scales, rows in zip(*runs, strict=True):
+            values = pairs.index_select(0, packed.int()).flatten()
+            values = torch.nn.functional.pad(values, (0, -len(values) % NF4_BLOCK)).view(-1, NF4_BLOCK)
+            rows.copy_(values.mul_(its_scales[:, None]).flatten()[: rows.numel()].view(rows.shape))
 
 
 class TritonQuant:
-    def decode(self, weight: Nf4, out: Tensor) -> None:
+    def decode(self, weight: Nf4 | Int8, out: Tensor) -> None:
+        if isinstance(weight, Int8):
+            rows, width = out.shape
+            _decode_int8[(rows, triton.cdiv(width, _BYTES))](*weight, out, out.stride(0), width, _BYTES)
+            return
         words = weight.packed.view(torch.int32)
         _decode_nf4[(triton.cdiv(len(words), _WORDS),)](
             words, *weight[1:], out, out.stride(0),

@@ -1,4 +1,9 @@
-"""Rotary position embedding of the query and key heads. `cos` and `sin` are fp32 `[tokens, head_dim / 2]`."""
+"""Rotary position embedding of the query and key heads, with the RMSNorm that some families give each head before it.
+
+`cos` and `sin` are fp32 `[tokens, rotated / 2]`. The rest of a head, if any, is passed on as it is.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -6,50 +11,108 @@ import triton.language as tl
 from torch import Tensor
 
 
+class HeadNorms(NamedTuple):
+    """Only for heads that are rotated whole."""
+
+    q_weight: Tensor
+    k_weight: Tensor
+    eps: float
+    inputs: Tensor  # for backward: the q and k heads before the norm, side by side
+
+
 @triton.jit
-def _turn_heads(source, target, head_stride, cos, sin, HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr):
-    """Rotate one token's heads, eight at a time."""
+def _turn_heads(
+    source, target, unnormed, weight_ptr, head_stride, cos, sin, eps,
+    HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr, NORM: tl.constexpr,
+    BACKWARD: tl.constexpr,
+):  # fmt: skip
+    """One token's heads, eight at a time."""
     pairs = tl.arange(0, BLOCK)[None, :]
+    if NORM:
+        first_weight = tl.load(weight_ptr + pairs, pairs < HALF, 0.0).to(tl.float32)
+        second_weight = tl.load(weight_ptr + HALF + pairs, pairs < HALF, 0.0).to(tl.float32)
     for start in tl.static_range(0, HEADS, 8):
         heads = (start + tl.arange(0, 8)[:, None]).to(tl.int64)
         inside = (heads < HEADS) & (pairs < HALF)
-        read_at, write_at = source + heads * head_stride + pairs, target + heads * (2 * HALF) + pairs
+        read_at, write_at = source + heads * head_stride + pairs, target + heads * DIM + pairs
         first = tl.load(read_at, inside, 0.0).to(tl.float32)
         second = tl.load(read_at + HALF, inside, 0.0).to(tl.float32)
-        tl.store(write_at, first * cos - second * sin, inside)
-        tl.store(write_at + HALF, second * cos + first * sin, inside)
+        if NORM and not BACKWARD:
+            rstd = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / DIM + eps)
+            first, second = first * rstd * first_weight, second * rstd * second_weight
+        first, second = first * cos - second * sin, second * cos + first * sin
+        if NORM and BACKWARD:
+            first_x = tl.load(unnormed + heads * DIM + pairs, inside, 0.0).to(tl.float32)
+            second_x = tl.load(unnormed + heads * DIM + HALF + pairs, inside, 0.0).to(tl.float32)
+            rstd = tl.rsqrt(tl.sum(first_x * first_x + second_x * second_x, 1)[:, None] / DIM + eps)
+            first, second = first * first_weight, second * second_weight
+            along = tl.sum(first * first_x + second * second_x, 1)[:, None] * rstd * rstd / DIM
+            first, second = rstd * (first - first_x * along), rstd * (second - second_x * along)
+        tl.store(write_at, first, inside)
+        tl.store(write_at + HALF, second, inside)
+        for rest in tl.static_range(2 * HALF, DIM, BLOCK):
+            in_rest = (heads < HEADS) & (rest + pairs < DIM)
+            tl.store(write_at + rest, tl.load(read_at + rest, in_rest, 0.0), in_rest)
 
 
 @triton.jit
 def _rotate(
-    q_ptr, k_ptr, out_ptr, cos_ptr, sin_ptr, q_stride, q_head_stride, k_stride, k_head_stride, out_stride, sign,
-    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
+    q_ptr, k_ptr, out_ptr, cos_ptr, sin_ptr, q_weight_ptr, k_weight_ptr, eps, unnormed_ptr,
+    q_stride, q_head_stride, k_stride, k_head_stride, out_stride, unnormed_stride,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
+    NORM: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     pairs = tl.arange(0, BLOCK)[None, :]
     cos = tl.load(cos_ptr + token * HALF + pairs, pairs < HALF, 0.0)
-    sin = tl.load(sin_ptr + token * HALF + pairs, pairs < HALF, 0.0) * sign
-    out = out_ptr + token * out_stride
-    _turn_heads(q_ptr + token * q_stride, out, q_head_stride, cos, sin, Q_HEADS, HALF, BLOCK)
-    _turn_heads(k_ptr + token * k_stride, out + Q_HEADS * 2 * HALF, k_head_stride, cos, sin, K_HEADS, HALF, BLOCK)
+    sin = tl.load(sin_ptr + token * HALF + pairs, pairs < HALF, 0.0)
+    if BACKWARD:
+        sin = -sin
+    out, unnormed = out_ptr + token * out_stride, unnormed_ptr + token * unnormed_stride
+    _turn_heads(
+        q_ptr + token * q_stride, out, unnormed, q_weight_ptr, q_head_stride, cos, sin, eps,
+        Q_HEADS, DIM, HALF, BLOCK, NORM, BACKWARD,
+    )  # fmt: skip
+    _turn_heads(
+        k_ptr + token * k_stride, out + Q_HEADS * DIM, unnormed + Q_HEADS * DIM, k_weight_ptr, k_head_stride,
+        cos, sin, eps, K_HEADS, DIM, HALF, BLOCK, NORM, BACKWARD,
+    )  # fmt: skip
 
 
 class TorchRope:
-    def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool = False) -> None:
+    def rotate(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool = False,
+        norms: HeadNorms | None = None,
+    ) -> None:  # fmt: skip
         """Write `[tokens, heads, head_dim]` q and k, rotated, side by side to `out`, which they may be views of.
 
         The gradient of a rotation is the rotation by the opposite angle.
         """
+        heads, half = torch.cat([q, k], dim=1), cos.shape[1]
+        if norms:
+            weight = torch.cat([norms.q_weight.expand(q.shape[1:]), norms.k_weight.expand(k.shape[1:])])
+            unit = (norms.inputs.view_as(heads) if backward else heads).to(torch.float32, copy=True)
+            rstd = torch.rsqrt(unit.square().mean(2, keepdim=True) + norms.eps)
+            unit *= rstd
+            heads = heads if backward else unit.mul_(weight)
         cos, sin = cos[:, None], -sin[:, None] if backward else sin[:, None]
-        first, second = torch.cat([q, k], dim=1).chunk(2, dim=2)
-        out.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2).flatten(1))
+        first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
+        heads = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
+        if norms and backward:
+            heads *= weight
+            heads.sub_(unit * (heads * unit).mean(2, keepdim=True)).mul_(rstd)
+        out.copy_(heads.flatten(1))
 
 
 class TritonRope:
-    def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool = False) -> None:
-        tokens, half = cos.shape
+    def rotate(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool = False,
+        norms: HeadNorms | None = None,
+    ) -> None:  # fmt: skip
+        (tokens, half), given = cos.shape, norms or HeadNorms(out, out, 0.0, out)
         block = triton.next_power_of_2(half)
         _rotate[(tokens,)](
-            q, k, out, cos, sin, q.stride(0), q.stride(1), k.stride(0), k.stride(1), out.stride(0),
-            -1.0 if backward else 1.0, q.shape[1], k.shape[1], half, block, num_warps=max(block // 32, 1),
+            q, k, out, cos, sin, *given, *q.stride()[:2], *k.stride()[:2], out.stride(0), given.inputs.stride(0),
+            q.shape[1], k.shape[1], q.shape[2], half, block, norms is not None, backward,
+            num_warps=max(block // 32, 1),
         )  # fmt: skip

@@ -14,7 +14,8 @@ from engine.hardware.cards import CPU_SPEED
 from engine.hardware.profile import DTYPES, CardProfile
 from engine.kernels import Kernels, select_kernels
 from engine.kernels.dropout import Dropout
-from engine.kernels.quant import Nf4
+from engine.kernels.quant import Int8, Nf4
+from engine.kernels.rope import HeadNorms
 
 MARK, READY, PASSED = "@selftest", "ready", "passed"
 # A 7B model's widths, since a kernel's use of registers and shared memory depends on them.
@@ -36,22 +37,33 @@ def _norm(kernels: Kernels, random: Random) -> list[Tensor]:
 
 
 def _rope(kernels: Kernels, random: Random) -> list[Tensor]:
-    heads, angles = random(_TOKENS, 40, 128), random(_TOKENS, 64).float()
-    kernels.rope.rotate(heads[:, :32], heads[:, 32:], angles.cos(), angles.sin(), heads.flatten(1))
-    return [heads]
+    norms, results = HeadNorms(random(128), random(128), 1e-5, random(_TOKENS, 40 * 128)), []
+    for half, backward, its_norms in ((48, False, None), (64, True, norms)):
+        heads, angles = random(_TOKENS, 40, 128), random(_TOKENS, half).float()
+        q, k = heads.split([32, 8], dim=1)
+        kernels.rope.rotate(q, k, angles.cos(), angles.sin(), heads.flatten(1), backward, its_norms)
+        results.append(heads)
+    return results
 
 
 def _glu(kernels: Kernels, random: Random) -> list[Tensor]:
     gate_up, out, grad = random(_TOKENS, 2 * _HIDDEN), random(_TOKENS, _HIDDEN), random(_TOKENS, _HIDDEN)
-    kernels.glu.forward(gate_up, out)
-    kernels.glu.backward(gate_up, grad)
+    gate, up = gate_up.chunk(2, dim=1)
+    kernels.glu.forward(gate, up, out)
+    kernels.glu.backward(gate, up, grad, gelu=True)
     return [out, gate_up, grad]
 
 
 def _loss(kernels: Kernels, random: Random) -> list[Tensor]:
     logits, weights = random(_TOKENS, _VOCAB), random(_TOKENS).float()
     targets = torch.arange(_TOKENS, device=logits.device) * 15000
-    return [kernels.loss.logprobs(logits, targets), kernels.loss.logprobs(logits, targets, weights), logits]
+    return [kernels.loss.logprobs(logits, targets), kernels.loss.logprobs(logits, targets, weights, 3.0), logits]
+
+
+def _softcap(kernels: Kernels, random: Random) -> list[Tensor]:
+    scores, grad = random(2, _TOKENS, 2048), random(2, _TOKENS, 2048)
+    kernels.softcap.softmax(scores, torch.arange(_TOKENS, dtype=torch.int32, device=grad.device) * 900, 3.0, grad)
+    return [scores, grad]
 
 
 def _quant(kernels: Kernels, random: Random) -> list[Tensor]:
@@ -59,7 +71,8 @@ def _quant(kernels: Kernels, random: Random) -> list[Tensor]:
     packed = (random(2 * _HIDDEN).float() * 1000).int().to(torch.uint8)
     kernels.quant.decode(Nf4(packed, code, random(256).float()), plain)
     kernels.quant.decode(Nf4(packed, code, packed[:256], *(random(size).float() for size in (256, 1, 1))), nested)
-    return [plain, nested]
+    kernels.quant.decode(Int8(packed.view(torch.int8), random(2).float()), bytewise := random(2, _HIDDEN))
+    return [plain, nested, bytewise]
 
 
 def _lora(kernels: Kernels, random: Random) -> list[Tensor]:
@@ -76,11 +89,19 @@ def _lora(kernels: Kernels, random: Random) -> list[Tensor]:
     return [*results, ds, db, dx]
 
 
-_EXERCISES = {"norm": _norm, "rope": _rope, "glu": _glu, "loss": _loss, "quant": _quant, "lora": _lora}
+_EXERCISES = {
+    "norm": _norm,
+    "rope": _rope,
+    "glu": _glu,
+    "loss": _loss,
+    "quant": _quant,
+    "lora": _lora,
+    "softcap": _softcap,
+}
 
 
 def exercise(name: str, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """Launch every kernel of one operation, in each of its forms, on inputs that are always the same."""
+    """Launch every kernel of one operation, with each of its branches, on inputs that are always the same."""
     generator = torch.Generator().manual_seed(0)
     return _EXERCISES[name](kernels, lambda *shape: torch.randn(shape, generator=generator).to(device, dtype))
 

@@ -2,16 +2,14 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 
-from engine.config.schema import PROJECTIONS
 from engine.model.frozen import round_up
-from engine.model.spec import EMBEDDING, ModelSpec
+from engine.model.spec import ModelSpec
 
 PEFT_PREFIX = "base_model.model."
 # Flat buffers come in whole blocks of this many values on each rank: 8-bit optimizers and the norm work on such blocks.
@@ -25,7 +23,7 @@ class Lora:
     r: int = 16
     alpha: float = 16
     dropout: float = 0.0
-    target_modules: Sequence[str] | str = PROJECTIONS
+    target_modules: Sequence[str] | str = "all-linear"
     use_rslora: bool = False
 
     @property
@@ -33,23 +31,19 @@ class Lora:
         return self.alpha / (math.sqrt(self.r) if self.use_rslora else self.r)
 
 
-def a_name(module: str) -> str:
-    return PEFT_PREFIX + module + (".lora_embedding_A" if module == EMBEDDING else ".lora_A.weight")
+def a_name(module: str, embedding: bool = False) -> str:
+    return PEFT_PREFIX + module + (".lora_embedding_A" if embedding else ".lora_A.weight")
 
 
-def b_name(module: str) -> str:
-    return PEFT_PREFIX + module + (".lora_embedding_B" if module == EMBEDDING else ".lora_B.weight")
+def b_name(module: str, embedding: bool = False) -> str:
+    return PEFT_PREFIX + module + (".lora_embedding_B" if embedding else ".lora_B.weight")
 
 
-def adapter_shapes(spec: ModelSpec, modules: Iterable[str], rank: int) -> dict[str, tuple[int, ...]]:
-    """Within a layer all As come first, so that those of one product are adjacent and read as one matrix."""
+def adapter_shapes(spec: ModelSpec, modules: Sequence[str], rank: int) -> dict[str, tuple[int, ...]]:
+    """All As come first, so that those of one product are adjacent and read as one matrix."""
     sizes = spec.modules()
-    shapes: dict[str, tuple[int, ...]] = {}
-    for _, group in groupby(modules, key=lambda module: module.split(".")[:3]):
-        layer = list(group)
-        shapes |= {a_name(module): (rank, sizes[module][1]) for module in layer}
-        shapes |= {b_name(module): (sizes[module][0], rank) for module in layer}
-    return shapes
+    shapes: dict[str, tuple[int, ...]] = {a_name(m, m == spec.embedding): (rank, sizes[m][1]) for m in modules}
+    return shapes | {b_name(m, m == spec.embedding): (sizes[m][0], rank) for m in modules}
 
 
 class Named:
@@ -80,7 +74,7 @@ class Adapters:
         self.attach_gradients()
 
     def __contains__(self, module: str) -> bool:
-        return a_name(module) in self.parameters
+        return a_name(module) in self.parameters or a_name(module, embedding=True) in self.parameters
 
     def initialize(self, seed: int, stored: Callable[[str], Tensor] | None) -> None:
         """PEFT's distributions. Each tensor has its own generator, so its values do not depend on the layout."""

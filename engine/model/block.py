@@ -11,10 +11,12 @@ from torch import Tensor
 from engine.hardware.profile import AttentionBackend
 from engine.kernels import Kernels
 from engine.kernels.attention import attend
+from engine.kernels.capped_attention import attend_capped
+from engine.kernels.rope import HeadNorms
+from engine.model.families import BlockSpec
 from engine.model.frozen import DenseLayer, Unit
 from engine.model.offload import HostPool
 from engine.model.projection import Operands, Projection
-from engine.model.spec import ModelSpec
 from engine.model.tokens import Tokens
 
 # What a layer holds between its forward and its backward: everything, its input, or its input on the host.
@@ -24,8 +26,7 @@ MLP_CHUNK_TOKENS = 8192
 
 
 class _Weights(NamedTuple):
-    attention_norm: Tensor
-    mlp_norm: Tensor
+    norms: dict[str, Tensor]
     qkv: Operands
     o: Operands
     gate_up: Operands
@@ -40,26 +41,37 @@ class _Normed(NamedTuple):
     s: Tensor
 
 
+class _Sandwiched(NamedTuple):
+    """A projection's output on its way into a norm."""
+
+    values: Tensor
+    rstd: Tensor
+
+
 class _Attention(NamedTuple):
     normed: _Normed
+    unnormed: Tensor | None  # q and k before the norms of their heads
     heads: list[Tensor]  # q, k and v: the leaves of attention's own small graph
     attended: Tensor
     s_o: Tensor
+    output: _Sandwiched | None
 
 
 class _Mlp(NamedTuple):
     residual: Tensor
     normed: _Normed
     gate_up: Tensor
+    output: _Sandwiched | None = None
 
 
 class Block(Unit):
     def __init__(
-        self, spec: ModelSpec, provider: DenseLayer, projections: dict[str, Projection], kernels: Kernels,
+        self, spec: BlockSpec, layer: int, provider: DenseLayer, projections: dict[str, Projection], kernels: Kernels,
         attention: AttentionBackend, pool: HostPool, needs_input_grad: bool,
     ) -> None:  # fmt: skip
         super().__init__()
         self.spec, self.provider, self.layout, self.pool = spec, provider, provider.layout, pool
+        self.window, self.rope_kind, self.sandwich = spec.windows[layer], spec.rope_kinds[layer], spec.family.sandwich
         self.kernels, self.attention, self.needs_input_grad = kernels, attention, needs_input_grad
         self.qkv, self.o, self.gate_up, self.down = projections.values()
         self.policy: Policy = "keep"
@@ -78,21 +90,20 @@ class Block(Unit):
         attention, delta = self._attend(x, w, tokens, differentiable=keep)
         kept: list[Any] = [attention] if keep else []
         del attention
-        # With s_down kept, backward needs neither `hidden` nor, when it recomputes, the down projection.
-        out, s_down = x.new_empty(x.shape), x.new_empty(len(x), self.down.width)
+        # With s_down kept, backward needs neither the down projection's input nor, without a sandwich, its output.
+        out, s_down = x.new_empty(x.shape), x.new_empty(len(x), self.down.width, dtype=self.down.dtype)
         for rows, keys in _chunks(tokens, len(x) if keep else MLP_CHUNK_TOKENS):
-            mlp = self._up_to_gate(x[rows], delta[rows], w, keys)
-            hidden = self.down.input_buffer(mlp.residual)
-            self.kernels.glu.forward(mlp.gate_up[:, : self.gate_up.outputs], hidden[:, : self.down.inputs])
-            s_down[rows] = self.down.forward(hidden, w.down, keys, out=out[rows], residual=mlp.residual)[1]
+            # Assigned at once, because s is a view that holds on to the projection's input.
+            mlp, s_down[rows] = self._down(self._up_to_gate(x[rows], delta[rows], w, keys), w, keys, out[rows])
             kept += [mlp] * keep
-            del mlp, hidden
+            del mlp
         return out, s_down, kept
 
     def run_backward(self, grad: Tensor, x: Tensor, s_down: Tensor, kept: list[Any], tokens: Tokens) -> Tensor | None:
         """Empties `kept`, so that each half's activations are freed once it is done."""
         w, hidden = self._fetch(for_forward=not kept), self.spec.hidden
-        grad, d_residual = self._with_spare_columns(grad), self.o.output_buffer(x)
+        grad = grad.contiguous() if self.sandwich else self._with_spare_columns(grad)
+        d_residual = self._stream_gradient(x, self.o)
         if kept:
             self._backward_mlp(grad, s_down, kept.pop(), w, tokens.dropout_keys, d_residual)
             attention = kept.pop()
@@ -100,6 +111,8 @@ class Block(Unit):
             attention, delta = self._attend(x, w, tokens, differentiable=True)
             for rows, keys in _chunks(tokens, MLP_CHUNK_TOKENS):
                 mlp = self._up_to_gate(x[rows], delta[rows], w, keys)
+                if self.sandwich:
+                    mlp = self._down(mlp, w, keys, out=d_residual[rows])[0]  # which is free until the next line
                 self._backward_mlp(grad[rows], s_down[rows], mlp, w, keys, d_residual[rows])
                 del mlp
             del delta
@@ -110,59 +123,103 @@ class Block(Unit):
         if not self.needs_input_grad:
             return None
         d_normed = self.qkv.input_grad(d_qkv, ds, w.qkv, tokens.dropout_keys)
-        dx = self.down.output_buffer(x)[:, :hidden]
-        self.kernels.norm.backward(d_normed, x, w.attention_norm, normed.rstd, dx, skip=d_residual[:, :hidden])
+        dx = self._stream_gradient(x, self.down)[:, :hidden]
+        self.kernels.norm.backward(d_normed, x, w.norms["attention"], normed.rstd, dx, skip=d_residual[:, :hidden])
         return dx
 
     def _fetch(self, for_forward: bool) -> _Weights:
-        (attention_norm, mlp_norm), products = self.provider.fetch(self.frozen)
+        norms, products = self.provider.fetch(self.frozen)
         pairs = zip((self.qkv, self.o, self.gate_up, self.down), products.values(), strict=True)
-        return _Weights(
-            attention_norm, mlp_norm, *(projection.stage(weight, for_forward) for projection, weight in pairs)
-        )
+        return _Weights(norms, *(projection.stage(weight, for_forward) for projection, weight in pairs))
 
     def _attend(self, x: Tensor, w: _Weights, tokens: Tokens, differentiable: bool) -> tuple[_Attention, Tensor]:
         """Also returns what attention adds to x."""
         spec, keys, normed = self.spec, tokens.dropout_keys, self.qkv.input_buffer(x)
-        rstd = self.kernels.norm.forward(x, w.attention_norm, spec.norm_eps, normed[:, : spec.hidden])
+        rstd = self.kernels.norm.forward(x, w.norms["attention"], spec.norm_eps, normed[:, : spec.hidden])
         qkv, s = self.qkv.forward(normed, w.qkv, keys)
         q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        self.kernels.rope.rotate(q, k, tokens.cos, tokens.sin, qkv[:, : self._rotated_columns])
-        heads = [head.detach().requires_grad_(differentiable) for head in (q, k, v)]
+        rotated, head_norms = qkv[:, : self._rotated_columns], None
+        if spec.family.head_norms:
+            head_norms = HeadNorms(w.norms["q"], w.norms["k"], spec.norm_eps, rotated)
+            rotated = rotated.new_empty(rotated.shape)
+        self.kernels.rope.rotate(q, k, *tokens.angles[self.rope_kind], rotated, norms=head_norms)
+        q, k = rotated.unflatten(1, (-1, spec.head_dim)).split([spec.heads, spec.kv_heads], dim=1)
+        q, k, v = heads = [head.detach().requires_grad_(differentiable) for head in (q, k, v)]
         with torch.set_grad_enabled(differentiable):
-            attended = attend(heads[0], heads[1], heads[2], tokens.rows, spec.window, self.attention).flatten(1)
-        delta, s_o = self.o.forward(attended.detach(), w.o, keys)
-        return _Attention(_Normed(normed, rstd, s), heads, attended, s_o), delta
+            attended = (
+                attend(q, k, v, tokens.rows, self.window, self.attention, spec.score_scale)
+                if spec.score_cap is None
+                else attend_capped(
+                    q, k, v, tokens.rows, self.window, spec.score_scale, spec.score_cap, self.kernels.softcap
+                )
+            ).flatten(1)
+        (delta, s_o), output = self.o.forward(attended.detach(), w.o, keys), None
+        if self.sandwich:
+            output, delta = self._normalize(delta, w.norms["after_attention"], out := x.new_empty(x.shape)), out
+        unnormed = head_norms.inputs if head_norms else None
+        return _Attention(_Normed(normed, rstd, s), unnormed, heads, attended, s_o, output), delta
 
     def _up_to_gate(self, x: Tensor, delta: Tensor, w: _Weights, keys: Tensor | None) -> _Mlp:
         """`delta` becomes the residual, x + delta."""
-        normed, gate_up = self.gate_up.input_buffer(x), self.gate_up.output_buffer(x)
-        rstd = self.kernels.norm.forward(x, w.mlp_norm, self.spec.norm_eps, normed[:, : self.spec.hidden], delta=delta)
+        spec, normed, gate_up = self.spec, self.gate_up.input_buffer(x), self.gate_up.output_buffer(x)
+        rstd = self.kernels.norm.forward(x, w.norms["mlp"], spec.norm_eps, normed[:, : spec.hidden], delta=delta)
         _, s = self.gate_up.forward(normed, w.gate_up, keys, out=gate_up[:, : self.gate_up.outputs])
         return _Mlp(delta, _Normed(normed, rstd, s), gate_up)
+
+    def _down(self, mlp: _Mlp, w: _Weights, keys: Tensor | None, out: Tensor) -> tuple[_Mlp, Tensor]:
+        """Writes the layer's output. Also returns the down projection's s."""
+        hidden = self.down.input_buffer(out)
+        self.kernels.glu.forward(*self._halves(mlp), hidden[:, : self.down.inputs], self.spec.gelu)
+        if self.sandwich:
+            values, s = self.down.forward(hidden, w.down, keys)
+            mlp = mlp._replace(output=self._normalize(values, w.norms["after_mlp"], out))
+            out += mlp.residual
+        else:
+            _, s = self.down.forward(hidden, w.down, keys, out=out, residual=mlp.residual)
+        return mlp, s
+
+    def _halves(self, mlp: _Mlp) -> tuple[Tensor, Tensor]:
+        return mlp.gate_up[:, : self.down.inputs], mlp.gate_up[:, self.down.inputs : self.gate_up.outputs]
+
+    def _normalize(self, values: Tensor, weight: Tensor, out: Tensor) -> _Sandwiched:
+        return _Sandwiched(values, self.kernels.norm.forward(values, weight, self.spec.norm_eps, out))
 
     def _backward_mlp(
         self, grad: Tensor, s_down: Tensor, kept: _Mlp, w: _Weights, keys: Tensor | None, d_residual: Tensor
     ) -> None:
-        ds = self.down.backward_output(grad, s_down, w.down)
-        hidden = self.down.input_grad(grad, ds, w.down, keys)
+        dy = self._backward_sandwich(grad, kept.output, w.norms["after_mlp"], self.down) if kept.output else grad
+        ds = self.down.backward_output(dy, s_down, w.down)
+        hidden = self.down.input_grad(dy, ds, w.down, keys)
         # From here on `hidden` holds the down projection's input, and `gate_up` its own gradient.
-        self.kernels.glu.backward(kept.gate_up[:, : self.gate_up.outputs], hidden)
+        self.kernels.glu.backward(*self._halves(kept), hidden, self.spec.gelu)
         self.down.backward_input(hidden, ds, keys)
-        del hidden
+        del hidden, dy, ds
         normed, width = kept.normed, self.spec.hidden
         d_normed = self.gate_up.backward(kept.gate_up, normed.values, normed.s, w.gate_up, keys)
         self.kernels.norm.backward(
-            d_normed, kept.residual, w.mlp_norm, normed.rstd, d_residual[:, :width], skip=grad[:, :width]
+            d_normed, kept.residual, w.norms["mlp"], normed.rstd, d_residual[:, :width], skip=grad[:, :width]
         )
 
     def _backward_attention(self, grad: Tensor, kept: _Attention, w: _Weights, tokens: Tokens) -> Tensor:
+        if kept.output:
+            grad = self._backward_sandwich(grad, kept.output, w.norms["after_attention"], self.o)
         d_attended = self.o.backward(grad, kept.attended.detach(), kept.s_o, w.o, tokens.dropout_keys)
         dq, dk, dv = torch.autograd.grad(kept.attended, kept.heads, d_attended)
-        d_qkv, rotated = self.qkv.output_buffer(grad), self._rotated_columns
-        self.kernels.rope.rotate(dq, dk, tokens.cos, tokens.sin, d_qkv[:, :rotated], backward=True)
+        d_qkv, rotated, norms = self.qkv.output_buffer(grad), self._rotated_columns, None
+        if kept.unnormed is not None:
+            norms = HeadNorms(w.norms["q"], w.norms["k"], self.spec.norm_eps, kept.unnormed)
+        self.kernels.rope.rotate(dq, dk, *tokens.angles[self.rope_kind], d_qkv[:, :rotated], backward=True, norms=norms)
         d_qkv[:, rotated : self.qkv.outputs].view_as(dv).copy_(dv)
         return d_qkv
+
+    def _backward_sandwich(self, grad: Tensor, kept: _Sandwiched, weight: Tensor, projection: Projection) -> Tensor:
+        dy = projection.output_buffer(grad)
+        self.kernels.norm.backward(grad, kept.values, weight, kept.rstd, dy[:, : self.spec.hidden])
+        return dy
+
+    def _stream_gradient(self, x: Tensor, into: Projection) -> Tensor:
+        """Without a sandwich it is also that projection's output gradient, and so gets spare columns."""
+        return x.new_empty(x.shape) if self.sandwich else into.output_buffer(x)
 
     def _with_spare_columns(self, grad: Tensor) -> Tensor:
         """The next block's backward left spare columns beside its result; a gradient from elsewhere is copied."""

@@ -1,4 +1,4 @@
-"""The base model's weight files, read one tensor at a time."""
+"""The base model's weight files, read one tensor at a time, by the names that transformers' modules have."""
 
 import json
 import pickle
@@ -6,13 +6,16 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from engine.errors import InputError, first_line
-from engine.kernels.quant import NF4_BLOCK, SCALE_BLOCK, Nf4
+from engine.kernels.quant import NF4_BLOCK, SCALE_BLOCK, Int8, Nf4
+from engine.model.renaming import Renaming
+from engine.model.spec import ModelSpec
 from engine.text import read_json_object
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -34,10 +37,11 @@ class TensorFile:
     """A safetensors or torch file. It is mapped anew for each read, so that pages already read are let go."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.metadata = path, dict[str, str]()
         with self._named_errors():
             if path.suffix == ".safetensors":
                 with safe_open(path, "pt") as file:
+                    self.metadata = file.metadata() or {}
                     self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
             else:
                 self.shapes = {name: tuple(tensor.shape) for name, tensor in self._load_pickled().items()}
@@ -66,31 +70,45 @@ class TensorFile:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, skeleton: Any) -> None:
         self.folder = folder
         formats = [[folder / file for file in weight_files(folder, single)] for single in WEIGHT_FILES]
         paths = next((paths for paths in formats if any(path.exists() for path in paths)), None)
         if paths is None:
             raise InputError(f"{folder} has no {' or '.join(WEIGHT_FILES)}. Copy or download the model's weights.")
-        self._files = {name: file for file in map(TensorFile, paths) for name in file.shapes}
+        self.files = {key: file for file in map(TensorFile, paths) for key in file.shapes}
+        self.renaming = Renaming(skeleton, self.files)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self.renaming.keys or name in self.renaming.converted
 
     def read(self, name: str) -> Tensor:
-        return self._files[name].read(name)
-
-    def tied_key(self, first: str, second: str) -> str:
-        """A tied table is saved under either name, or under both."""
-        if first in self and second in self and not torch.equal(self.read(first), self.read(second)):
+        if name in self.renaming.keys:
+            return self._read_key(self.renaming.keys[name])
+        tensor = self.renaming.convert(name, self._read_key)
+        if tensor is None:
             raise InputError(
-                f"{self.folder}: config.json ties {first} to {second}, but they differ. "
+                f"{self.folder}: the weights do not make up the {name} that config.json implies. "
+                "Copy or download the whole model again."
+            )
+        return tensor
+
+    def table_key(self, spec: ModelSpec, module: str, rows: int) -> str:
+        """A tied table is saved under either name, or under both."""
+        key, other = f"{module}.weight", f"{spec.head}.weight"
+        if spec.tied and other in self and key not in self:
+            key = other
+        elif spec.tied and other in self and not torch.equal(self.read(key), self.read(other)):
+            raise InputError(
+                f"{self.folder}: config.json ties {key} to {other}, but they differ. "
                 "Set tie_word_embeddings to false there."
             )
-        return second if first not in self and second in self else first
+        self.check({key: (rows, spec.hidden)})
+        return key
 
-    def is_nf4(self, name: str) -> bool:
-        return name + _NF4_STATE in self
+    def encoding(self, name: str) -> str:
+        """As a value of the key `quantize`."""
+        return "nf4" if name + _NF4_STATE in self else "int8" if _int8_peaks(name) in self else "none"
 
     def is_double_quantized(self, name: str) -> bool:
         return name + ".nested_absmax" in self
@@ -99,14 +117,18 @@ class Checkpoint:
         for name, shape in shapes.items():
             if name not in self:
                 raise InputError(f"{self.folder}: the weights lack {name}. Copy or download the whole model again.")
-            found = self._nf4_shape(name) if self.is_nf4(name) else self._files[name].shapes[name]
+            if (key := self.renaming.keys.get(name)) is None:
+                continue  # it is checked once it has been put together
+            found = self._nf4_shape(name) if self.encoding(name) == "nf4" else self.files[key].shapes[key]
             if found != shape:
                 raise InputError(
-                    f"{self._files[name].path}: {name} is {list(found)}, but config.json implies {list(shape)}. "
+                    f"{self.files[key].path}: {name} is {list(found)}, but config.json implies {list(shape)}. "
                     "Use the config that belongs to these weights."
                 )
 
-    def read_nf4(self, name: str) -> Nf4:
+    def read_quantized(self, name: str) -> Nf4 | Int8:
+        if self.encoding(name) == "int8":
+            return Int8(self.read(name), self.read(_int8_peaks(name)))
         packed = self.read(name).flatten().view(torch.uint8)
         weight = Nf4(packed, self.read(name + ".quant_map"), self.read(name + ".absmax"))
         if not self.is_double_quantized(name):
@@ -117,6 +139,9 @@ class Checkpoint:
             offset=torch.tensor([self._nf4_state(name)["nested_offset"]]),
         )
 
+    def _read_key(self, key: str) -> Tensor:
+        return self.files[key].read(key)
+
     def _nf4_state(self, name: str) -> dict:
         return json.loads(self.read(name + _NF4_STATE).numpy().tobytes())
 
@@ -125,3 +150,7 @@ class Checkpoint:
         if (state["blocksize"], state.get("nested_blocksize", SCALE_BLOCK)) != (NF4_BLOCK, SCALE_BLOCK):
             raise InputError(f"{self.folder}: {name} is not in blocks of {NF4_BLOCK}. Use the unquantized model.")
         return tuple(state["shape"])
+
+
+def _int8_peaks(name: str) -> str:
+    return name.removesuffix("weight") + "SCB"

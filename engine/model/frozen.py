@@ -13,11 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from engine.errors import InputError
-from engine.kernels import Kernels
-from engine.kernels.quant import NF4_BLOCK, ROW_MULTIPLE, SCALE_BLOCK, Nf4
 from engine.model.checkpoint import Checkpoint
-from engine.model.spec import NORMS, Joined, ModelSpec, layer_name
+from engine.model.families import BlockSpec
+from engine.model.spec import Joined, ModelSpec
 
 _ALIGNMENT = 256  # bytes
 
@@ -65,20 +63,31 @@ class Weight(NamedTuple):
 
 
 class LayerWeights(NamedTuple):
-    norms: list[Tensor]
+    norms: dict[str, Tensor]
     products: dict[str, Weight]
 
 
-class Scratch:
-    """The buffers that every layer's NF4 is decoded into in turn."""
+def vector_fields(spec: ModelSpec, layer: int, dtype: torch.dtype) -> dict[str, Field]:
+    """A fused layer's norms and biases. A generic layer's stay in its modules."""
+    if not isinstance(spec, BlockSpec):
+        return {}
+    norms: dict[str, Field] = {part: ((width,), spec.norm_dtype(dtype)) for part, (_, width) in spec.norms.items()}
+    return norms | {f"{name}.bias": ((j.rows,), dtype) for name, j in spec.products[layer].items() if j.bias}
 
-    def __init__(self) -> None:
-        self._buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
 
-    def get(self, name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        if (name, shape) not in self._buffers:
-            self._buffers[name, shape] = like.new_empty(shape)
-        return self._buffers[name, shape]
+def check_layer(checkpoint: Checkpoint, spec: ModelSpec, layer: int) -> None:
+    prefix, norms = f"{spec.layer_name(layer)}.", spec.norms.values() if isinstance(spec, BlockSpec) else ()
+    expected: dict[str, tuple[int, ...]] = {f"{module}.weight": (width,) for module, width in norms}
+    for joined in spec.products[layer].values():
+        for module, rows in joined.outputs.items():
+            quantized = checkpoint.encoding(prefix + joined.parameter(module)) != "none"
+            expected[joined.parameter(module)] = (rows, joined.inputs) if quantized else joined.stored_shape(module)
+            expected |= {f"{module}.bias": (rows,)} if joined.bias else {}
+    checkpoint.check({prefix + name: shape for name, shape in expected.items()})
+
+
+def read_norm(spec: BlockSpec, checkpoint: Checkpoint, module: str) -> Tensor:
+    return checkpoint.read(f"{module}.weight").float() + spec.family.gemma
 
 
 class DenseLayer:
@@ -87,115 +96,42 @@ class DenseLayer:
     def __init__(
         self, spec: ModelSpec, layer: int, margins: Mapping[str, int], dtype: torch.dtype, checkpoint: Checkpoint
     ) -> None:
-        self.prefix, self.products, self.dtype, self.checkpoint = layer_name(layer), spec.products, dtype, checkpoint
+        self.spec, self.dtype, self.checkpoint = spec, dtype, checkpoint
+        self.prefix, self.products = f"{spec.layer_name(layer)}.", spec.products[layer]
+        self.norms = spec.norms if isinstance(spec, BlockSpec) else {}
         self.shapes = {name: (j.rows + margins[name], j.inputs + margins[name]) for name, j in self.products.items()}
-        fields: dict[str, Field] = dict.fromkeys(NORMS, ((spec.hidden,), dtype))
-        expected: dict[str, tuple[int, ...]] = {self._key(norm): (spec.hidden,) for norm in NORMS}
+        check_layer(checkpoint, spec, layer)
+        fields = vector_fields(spec, layer, dtype)
         for name, joined in self.products.items():
             fields |= self._matrix_fields(name, joined)
-            expected |= {self._key(module): (rows, joined.inputs) for module, rows in joined.outputs.items()}
-            if joined.bias:
-                fields[f"{name}.bias"] = ((joined.rows,), dtype)
-                expected |= {self._key(module, "bias"): (rows,) for module, rows in joined.outputs.items()}
-        checkpoint.check(expected)
         self.layout = Layout(fields)
 
     def read(self, buffer: Tensor) -> None:
         stored = self.layout.views(buffer)
-        for norm in NORMS:
-            stored[norm].copy_(self.checkpoint.read(self._key(norm)))
+        for part, (module, _) in self.norms.items():
+            assert isinstance(self.spec, BlockSpec)
+            stored[part].copy_(read_norm(self.spec, self.checkpoint, self.prefix + module))
         for name, joined in self.products.items():
             for module, rows in joined.row_ranges().items():
-                self._read_matrix(stored, name, module, rows)
+                self._read_matrix(stored, name, module, buffer.device)
                 if joined.bias:
-                    stored[f"{name}.bias"][rows] = self.checkpoint.read(self._key(module, "bias"))
+                    stored[f"{name}.bias"][rows] = self.checkpoint.read(f"{self.prefix}{module}.bias")
 
     def fetch(self, buffer: Tensor) -> LayerWeights:
         stored = self.layout.views(buffer)
         products = {name: Weight(self._matrix(stored, name), stored.get(f"{name}.bias")) for name in self.products}
-        return LayerWeights([stored[norm] for norm in NORMS], products)
+        return LayerWeights({part: stored[part] for part in self.norms}, products)
 
-    def _key(self, module: str, kind: str = "weight") -> str:
-        return f"{self.prefix}.{module}.{kind}"
+    def _key(self, joined: Joined, module: str) -> str:
+        return self.prefix + joined.parameter(module)
 
     def _matrix_fields(self, name: str, joined: Joined) -> dict[str, Field]:
         return {name: (self.shapes[name], self.dtype)}
 
-    def _read_matrix(self, stored: dict[str, Tensor], name: str, module: str, rows: slice) -> None:
-        matrix = self.checkpoint.read(self._key(module))
-        stored[name][rows, : matrix.shape[1]] = matrix.to(stored[name].device)
+    def _read_matrix(self, stored: dict[str, Tensor], name: str, module: str, device: torch.device) -> None:
+        joined = self.products[name]
+        matrix = self.checkpoint.read(self._key(joined, module)).to(device)
+        stored[name][joined.row_ranges()[module], : joined.inputs] = matrix
 
     def _matrix(self, stored: dict[str, Tensor], name: str) -> Tensor:
         return stored[name]
-
-
-class Nf4Layer(DenseLayer):
-    """Each projection is stored on its own, as bitsandbytes does, and decoded into the scratch at each fetch.
-
-    A checkpoint that is already quantized is taken as it is, including the projections that it left dense.
-    """
-
-    def __init__(
-        self, spec: ModelSpec, layer: int, margins: Mapping[str, int], dtype: torch.dtype, checkpoint: Checkpoint,
-        kernels: Kernels, scratch: Scratch, already_quantized: bool,
-    ) -> None:  # fmt: skip
-        self.kernels, self.scratch, self.already_quantized = kernels, scratch, already_quantized
-        super().__init__(spec, layer, margins, dtype, checkpoint)
-
-    def _matrix_fields(self, name: str, joined: Joined) -> dict[str, Field]:
-        if joined.inputs % ROW_MULTIPLE:
-            raise InputError(f"quantize: nf4 needs widths that 8 divides, not {joined.inputs}. Use quantize: none.")
-        fields: dict[str, Field] = {}
-        for module, rows in joined.outputs.items():
-            if self.already_quantized and not self.checkpoint.is_nf4(self._key(module)):
-                fields[module] = ((rows, joined.inputs), self.dtype)
-                continue
-            nested = not self.already_quantized or self.checkpoint.is_double_quantized(self._key(module))
-            parts = nf4_fields(rows * joined.inputs, nested)
-            fields |= {f"{module}.{part}": field for part, field in parts.items()}
-        return fields
-
-    def _read_matrix(self, stored: dict[str, Tensor], name: str, module: str, rows: slice) -> None:
-        key = self._key(module)
-        if module in stored:
-            stored[module].copy_(self.checkpoint.read(key))
-            return
-        if self.already_quantized:
-            weight = self.checkpoint.read_nf4(key)
-        else:
-            weight = quantize(self.checkpoint.read(key).to(stored[NORMS[0]].device, self.dtype))
-        for part, tensor in weight._asdict().items():
-            if tensor is not None:
-                stored[f"{module}.{part}"].copy_(tensor.flatten())
-
-    def _matrix(self, stored: dict[str, Tensor], name: str) -> Tensor:
-        joined, matrix = self.products[name], self.scratch.get(name, self.shapes[name], like=stored[NORMS[0]])
-        for module, rows in joined.row_ranges().items():
-            out = matrix[rows, : joined.inputs]
-            if module in stored:
-                out.copy_(stored[module])
-            else:
-                parts = {part: stored[key] for part in Nf4._fields if (key := f"{module}.{part}") in stored}
-                self.kernels.quant.decode(Nf4(**parts), out)
-        return matrix
-
-
-def quantize(matrix: Tensor) -> Nf4:
-    """NF4 with double quantization, as QLoRA does it."""
-    from bitsandbytes.functional import quantize_4bit  # slow to import, and most runs never need it
-
-    packed, state = quantize_4bit(matrix, blocksize=NF4_BLOCK, compress_statistics=True, quant_type="nf4")
-    return Nf4(packed.flatten(), state.code, state.absmax, state.state2.code, state.state2.absmax, state.offset.view(1))
-
-
-def nf4_fields(size: int, nested: bool) -> dict[str, Field]:
-    blocks = -(-size // NF4_BLOCK)
-    fields: dict[str, Field] = {
-        "packed": ((size // 2,), torch.uint8),
-        "code": ((16,), torch.float32),
-        "scales": ((blocks,), torch.uint8 if nested else torch.float32),
-    }
-    if nested:
-        sizes = {"scale_code": 256, "scale_scales": -(-blocks // SCALE_BLOCK), "offset": 1}
-        fields |= {part: ((count,), torch.float32) for part, count in sizes.items()}
-    return fields

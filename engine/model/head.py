@@ -3,13 +3,13 @@
 The gradient is complete when forward returns, so backward never needs the head's weight.
 """
 
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from engine.data.packing import MicroBatch
-from engine.kernels import Kernels
 from engine.model.frozen import Weight, round_up
 from engine.model.projection import Operands, Projection
 from engine.model.table import Table
@@ -32,10 +32,18 @@ class Objective(Protocol):
         """Take a micro-batch's log-probabilities. Return the derivative by each to ask for a second pass."""
 
 
+@dataclass
 class Head:
-    def __init__(self, table: Table, norm: Tensor, eps: float, projection: Projection, kernels: Kernels) -> None:
-        self.table, self.norm, self.eps, self.projection, self.kernels = table, norm, eps, projection, kernels
-        self.chunk_rows = logit_chunk_rows(projection.outputs, norm.itemsize)
+    table: Table
+    projection: Projection
+    norm: Tensor | None = None  # None if the model's own modules have applied it
+    eps: float = 0.0
+    bias: Tensor | None = None
+    cap: float | None = None
+
+    def __post_init__(self) -> None:
+        self.kernels = self.projection.kernels
+        self.chunk_rows = logit_chunk_rows(self.projection.outputs, self.projection.dtype.itemsize)
 
     def score(self, hidden: Tensor, tokens: Tokens, objective: Objective) -> Tensor:
         """Return a scalar whose backward sends the objective's gradient into `hidden`."""
@@ -48,18 +56,24 @@ class Head:
         if count == 0:
             objective.observe(hidden.new_empty(0, dtype=torch.float32), tokens.micro_batch)
             return None
-        picked = hidden[tokens.labelled]
-        normed, w = torch.empty_like(picked), self.projection.stage(Weight(weight))
-        rstd = self.kernels.norm.forward(picked, self.norm, self.eps, normed)
+        picked, w = hidden[tokens.labelled], self.projection.stage(Weight(weight, self.bias))
+        if self.norm is None:
+            normed = picked.to(weight.dtype)
+        else:
+            normed = torch.empty_like(picked, dtype=weight.dtype)
+            rstd = self.kernels.norm.forward(picked, self.norm, self.eps, normed)
         if objective.uniform_weight is not None:
-            uniform = torch.full_like(rstd, objective.uniform_weight)
+            uniform = picked.new_full((count,), objective.uniform_weight, dtype=torch.float32)
             objective.observe(self._sweep(normed, w, tokens, uniform), tokens.micro_batch)
         elif (weights := objective.observe(self._sweep(normed, w, tokens, None), tokens.micro_batch)) is not None:
             self._sweep(normed, w, tokens, weights)
         else:
             return None
-        self.kernels.norm.backward(normed, picked, self.norm, rstd, out=normed)
-        return torch.zeros_like(hidden).index_copy_(0, tokens.labelled, normed)
+        if self.norm is None:
+            picked.copy_(normed)
+        else:
+            self.kernels.norm.backward(normed, picked, self.norm, rstd, out=picked)
+        return torch.zeros_like(hidden).index_copy_(0, tokens.labelled, picked)
 
     def _sweep(self, normed: Tensor, w: Operands, tokens: Tokens, weights: Tensor | None) -> Tensor:
         """Return the targets' log-probabilities. With `weights`, `normed` is replaced by its gradient."""
@@ -72,7 +86,7 @@ class Head:
             x, keys = normed[rows], None if all_keys is None else all_keys[rows]
             logits, s = self.projection.forward(x, w, keys, out=buffer[: len(x), :vocab])
             its_weights = None if weights is None else weights[rows]
-            results.append(self.kernels.loss.logprobs(logits, tokens.targets[rows], its_weights))
+            results.append(self.kernels.loss.logprobs(logits, tokens.targets[rows], its_weights, self.cap))
             if weights is not None:
                 self.table.add_product_gradient(logits, x)
                 x.copy_(self.projection.backward(logits, x, s, w, keys))

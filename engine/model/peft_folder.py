@@ -10,11 +10,12 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from engine.config.schema import TABLES, ModelSettings, check
+from engine.config.schema import ModelSettings, check
 from engine.errors import InputError, first_line
 from engine.model.adapters import PEFT_PREFIX, Lora
 from engine.model.checkpoint import TensorFile
-from engine.model.spec import EMBEDDING, HEAD, ModelSpec
+from engine.model.families import BlockSpec
+from engine.model.spec import ModelSpec
 from engine.model.table import Vocabulary
 from engine.text import read_json_object
 
@@ -25,7 +26,7 @@ _UNDERSTOOD = {
     "auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "exclude_modules", "inference_mode",
     "layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core", "modules_to_save",
     "peft_version", "qalora_group_size", "r", "revision", "runtime_config", "target_modules", "task_type",
-    "trainable_token_indices", "use_rslora",
+    "trainable_token_indices", "use_rslora", "fan_in_fan_out",
 }  # fmt: skip
 _HARMLESS: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
@@ -35,8 +36,8 @@ _HARMLESS: dict[str, list[Any]] = {
 
 
 class StoredAdapter:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        self.folder, self.spec = folder, spec
         files = [path for path in (folder / WEIGHTS_FILE, folder / "adapter_model.bin") if path.exists()]
         if not files or not (folder / CONFIG_FILE).exists():
             raise InputError(
@@ -46,7 +47,7 @@ class StoredAdapter:
         for key, value in self.config.items():
             if value and key not in _UNDERSTOOD and value not in _HARMLESS.get(key, ()):
                 raise self._unsupported(key)
-        if any(module.split(".")[-1] not in TABLES for module in self.config.get("modules_to_save") or ()):
+        if not all(selects(name, *spec.tables) for name in self.config.get("modules_to_save") or ()):
             raise self._unsupported("modules_to_save")
 
     def lora(self, dropout: float) -> Lora:
@@ -57,23 +58,23 @@ class StoredAdapter:
         found = check(ModelSettings, {"model": "-"} | {ours: config[theirs] for ours, theirs in keys.items()}, places)
         return Lora(found.lora_r, found.lora_alpha, dropout, use_rslora=found.use_rslora)
 
-    def modules(self, spec: ModelSpec) -> list[str]:
+    def modules(self) -> list[str]:
         from peft import LoraConfig  # slow to import, and only this needs it
         from peft.tuners.tuners_utils import check_target_module_exists
 
         keys = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save")
         if self.config.get("target_modules") == "all-linear":
-            return [module for module in spec.modules() if module not in (EMBEDDING, HEAD)]
+            return [module for module in self.spec.modules() if module not in self.spec.tables]
         try:
             config = LoraConfig(**{key: self.config.get(key) for key in keys})
-            return [module for module in spec.modules() if check_target_module_exists(config, module)]
+            return [module for module in self.spec.modules() if check_target_module_exists(config, module)]
         except (ValueError, TypeError, re.error) as error:
             raise InputError(f"{self.folder / CONFIG_FILE}: {first_line(error)}. Mend target_modules.") from None
 
     def trained_rows(self) -> range:
         """The embedding rows that this adapter holds."""
         if self.config.get("modules_to_save"):
-            sizes = [self.file.shapes.get(f"{PEFT_PREFIX}{module}.weight", (0,))[0] for module in (EMBEDDING, HEAD)]
+            sizes = [self.file.shapes.get(f"{PEFT_PREFIX}{module}.weight", (0,))[0] for module in self.spec.tables]
             return range(max(sizes))
         indices = self.config.get("trainable_token_indices") or []
         lists = list(indices.values()) if isinstance(indices, dict) else [indices]
@@ -90,7 +91,7 @@ class StoredAdapter:
     def check(self, shapes: Mapping[str, tuple[int, ...]], spec: ModelSpec) -> None:
         """The file must hold exactly these adapters: one that is skipped would silently train from scratch."""
         optional: dict[str, tuple[int, ...]] = {}
-        for module in (EMBEDDING, HEAD):
+        for module in spec.tables:
             # PEFT saves a copy of the frozen table beside its adapter.
             optional[f"{PEFT_PREFIX}{module}.base_layer.weight"] = (spec.vocab, spec.hidden)
             if rows := self.trained_rows():
@@ -117,9 +118,9 @@ class StoredAdapter:
         saved, indices = self.config.get("modules_to_save"), self.config.get("trainable_token_indices")
         if spec.tied and saved and not self.config.get("ensure_weight_tying"):
             raise self._unsupported("modules_to_save")  # PEFT has untied them
-        names = saved or (indices if isinstance(indices, dict) else [EMBEDDING] * bool(indices))
-        tables = [table for table in (EMBEDDING, HEAD) if any(table.endswith(name) for name in names)]
-        return [EMBEDDING] if spec.tied and tables else tables
+        names = saved or (indices if isinstance(indices, dict) else [spec.embedding] * bool(indices))
+        tables = [table for table in spec.tables if any(selects(name, table) for name in names)]
+        return [spec.embedding] if spec.tied and tables else tables
 
     def _unsupported(self, key: str) -> InputError:
         return InputError(
@@ -128,17 +129,25 @@ class StoredAdapter:
         )
 
 
+def selects(target: str, *modules: str) -> bool:
+    """Whether a name in one of PEFT's lists means any of these modules."""
+    return any(f".{module}".endswith(f".{target}") for module in modules)
+
+
 def _row_names(module: str) -> list[str]:
     return [f"{PEFT_PREFIX}{module}.weight", f"{PEFT_PREFIX}{module}.token_adapter.trainable_tokens_delta"]
 
 
 def write_adapter(
     folder: Path, tensors: dict[str, Tensor], base: str, lora: Lora, modules: Sequence[str], spec: ModelSpec,
-    vocabulary: Vocabulary,
+    vocabulary: Vocabulary, metadata: dict[str, str],
 ) -> None:  # fmt: skip
     """The config has only the keys in use, so that older versions of PEFT read it too."""
     short_names = sorted({module.split(".")[-1] for module in modules})
-    in_every_layer = [module for module in spec.modules() if module.split(".")[-1] in short_names] == list(modules)
+    # A short name may also mean a module that we do not know, such as one that sees images, or stacked experts.
+    all_known = isinstance(spec, BlockSpec) and spec.stack == ModelSpec.stack
+    same = all_known and [module for module in spec.modules() if module.split(".")[-1] in short_names] == list(modules)
+    tables = [table.split(".")[-1] if all_known else table for table in spec.tables]
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -149,17 +158,19 @@ def write_adapter(
         "lora_dropout": lora.dropout,
         "use_rslora": lora.use_rslora,
         "bias": "none",
-        "target_modules": short_names if in_every_layer else list(modules),
+        "target_modules": short_names if same else list(modules),
     }
+    if any(joined.transposed for joined in spec.products[0].values()):
+        config["fan_in_fan_out"] = True
     if vocabulary.all_trained:
-        config["modules_to_save"] = list(TABLES)
+        config["modules_to_save"] = tables
         if spec.tied:
             config["ensure_weight_tying"] = True
-            tensors = tensors | {vocabulary.rows_name(HEAD): tensors[vocabulary.rows_name(EMBEDDING)].clone()}
+            tensors = tensors | {vocabulary.rows_name(spec.head): tensors[vocabulary.rows_name(spec.embedding)].clone()}
     elif vocabulary.trained:
         ids = list(vocabulary.trained)
-        config["trainable_token_indices"] = ids if spec.tied else dict.fromkeys(TABLES, ids)
+        config["trainable_token_indices"] = ids if spec.tied else dict.fromkeys(tables, ids)
     partial = folder / f"{WEIGHTS_FILE}.partial"
-    save_file(tensors, partial, metadata={"format": "pt"})
+    save_file(tensors, partial, metadata={"format": "pt", **metadata})
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     os.replace(partial, folder / WEIGHTS_FILE)

@@ -42,9 +42,11 @@ class Operands(NamedTuple):
 
 
 class Projection:
-    def __init__(self, prefix: str, joined: Joined, adapters: Adapters, kernels: Kernels, stream: int) -> None:
+    def __init__(
+        self, prefix: str, joined: Joined, adapters: Adapters, kernels: Kernels, dtype: torch.dtype, stream: int
+    ) -> None:
         self.adapters, self.kernels, self.lora, self.stream = adapters, kernels, adapters.lora, stream
-        self.inputs, self.outputs = joined.inputs, joined.rows
+        self.inputs, self.outputs, self.dtype = joined.inputs, joined.rows, dtype
         ranges = {prefix + name: rows for name, rows in joined.row_ranges().items()}
         self.adapted = {module: rows for module, rows in ranges.items() if module in adapters}
         self.stack = len(self.adapted) * self.lora.r
@@ -52,10 +54,10 @@ class Projection:
         self.margin = margin_for(self.stack)
 
     def input_buffer(self, like: Tensor) -> Tensor:
-        return like.new_empty(len(like), self.inputs + self.margin)
+        return like.new_empty(len(like), self.inputs + self.margin, dtype=self.dtype)
 
     def output_buffer(self, like: Tensor) -> Tensor:
-        return like.new_empty(len(like), self.outputs + self.margin)
+        return like.new_empty(len(like), self.outputs + self.margin, dtype=self.dtype)
 
     def stage(self, weight: Weight, for_forward: bool = True) -> Operands:
         """Copy the adapters beside the weight. Doing so at every fetch means that they can never be stale."""

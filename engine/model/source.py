@@ -7,10 +7,10 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto import modeling_auto
 
 from engine.errors import InputError, first_line
 from engine.model.checkpoint import WEIGHT_FILES, weight_files
-from engine.model.spec import FAMILIES
 from engine.text import read_json_object
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -47,16 +47,23 @@ class Source:
             is_adapter = (self.folder / "adapter_config.json").exists()
             remedy = "It is an adapter: give it as init_adapter" if is_adapter else "Give a Hugging Face model"
             raise InputError(f"model {self.name} has no config.json. {remedy}.")
-        family = read_json_object(self.folder / "config.json").get("model_type")
-        if family not in FAMILIES:
+        kind = read_json_object(self.folder / "config.json").get("model_type")
+        if not isinstance(kind, str) or kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             raise InputError(
-                f"model {self.name}: its type {family!r} is not supported. Use a model of type {' or '.join(FAMILIES)}."
+                f"model {self.name}: its type {kind!r} is no causal language model that transformers knows, and a "
+                "model's own code is never run. Use another model, or upgrade transformers."
             )
         try:
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # transformers' validators raise classes of their own
             reason = " ".join(str(error).split())[:300]
             raise InputError(f"model {self.name}: config.json is not valid ({reason}). Mend that file.") from None
+        if _sees_ahead(config):
+            raise InputError(
+                f"model {self.name} is not causal: its tokens see those after them. Use a decoder-only model."
+            )
+        config.name_or_path = self.name
+        return config
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -71,6 +78,17 @@ def read_tokenizer(folder: Path) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the Rust side raises plain Exception
         raise InputError(f"{folder}: the tokenizer does not load ({first_line(error)}). {remedy}") from None
+
+
+def _sees_ahead(config: Any) -> bool:
+    text = config.get_text_config()
+    is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return bool(
+        config.is_encoder_decoder
+        or (is_encoder and not getattr(config, "is_decoder", False))
+        or getattr(text, "use_bidirectional_attention", None) in (True, "all")
+        or getattr(text, "is_causal", None) is False
+    )
 
 
 def _download(name: str, files: list[str], revision: str | None = None) -> Path:

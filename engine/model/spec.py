@@ -1,23 +1,22 @@
-"""A model family as data: the fields of a Hugging Face config that the block needs."""
+"""What the loader, the modes and the planner know of any model, whether it runs on the fused block or not."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
-from engine.errors import InputError
-
-FAMILIES = ("llama", "mistral")
-EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm"
-NORMS = ("input_layernorm", "post_attention_layernorm")
-_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+import torch
+from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Joined:
-    """Projections of one input, which run as one product."""
+    """Frozen matrices of one input, which run as one product."""
 
     inputs: int
     outputs: dict[str, int]  # by module name within the layer, in the order of their rows
-    bias: bool
+    bias: bool = False
+    transposed: bool = False  # stored as `[inputs, outputs]`, as in GPT-2
+    experts: int = 0  # if any, the name is that of a parameter which stacks their matrices
+    adaptable: bool = True
 
     @property
     def rows(self) -> int:
@@ -29,85 +28,82 @@ class Joined:
             ranges[name], start = slice(start, start + size), start + size
         return ranges
 
+    def parameter(self, module: str) -> str:
+        return module if self.experts else f"{module}.weight"
 
-@dataclass(frozen=True)
+    def stored_shape(self, module: str) -> tuple[int, ...]:
+        rows = self.outputs[module]
+        if self.experts:
+            return (self.experts, rows // self.experts, self.inputs)
+        return (self.inputs, rows) if self.transposed else (rows, self.inputs)
+
+    def as_matrix(self, stored: Tensor) -> Tensor:
+        return stored.T if self.transposed else stored.flatten(0, -2)
+
+    def as_stored(self, matrix: Tensor) -> Tensor:
+        return matrix.T if self.transposed else matrix.unflatten(0, (self.experts, -1)) if self.experts else matrix
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    layers: int
+    products: tuple[dict[str, Joined], ...]  # of each layer
     hidden: int
     intermediate: int
     heads: int
-    kv_heads: int
     head_dim: int
     vocab: int
-    norm_eps: float
     tied: bool
-    window: int | None
-    attention_bias: bool
-    mlp_bias: bool
+    embedding: str = "model.embed_tokens"
+    stack: str = "model.layers"
+    head: str = "lm_head"
+    embedding_scale: float = 1.0
+    padding_id: int | None = None  # looking it up leaves no gradient
+    window: int | None = None  # the most that a token sees in any layer
+    positions: int | None = None  # the longest row, if positions are looked up in a table
+    active_experts: int = 1  # for each token
 
-    @classmethod
-    def from_config(cls, config: Any, name: str) -> "ModelSpec":
-        """A field that changes the maths and that the block lacks is refused, never ignored."""
-        rope, layer_types = config.rope_parameters, set(getattr(config, "layer_types", None) or ())
-        supported = {
-            "hidden_act": config.hidden_act in ("silu", "swish"),
-            "attention_dropout": not config.attention_dropout,
-            "rope_parameters": rope.get("partial_rotary_factor", 1.0) == 1.0 and rope.get("rope_type") in _ROPE_TYPES,
-            "layer_types": len(layer_types) <= 1,
-            "num_key_value_heads": config.num_attention_heads % config.num_key_value_heads == 0,
-        }
-        for field, is_supported in supported.items():
-            if not is_supported:
-                raise InputError(
-                    f"model {name}: config.json has {field} = {getattr(config, field)}, which is not supported. "
-                    "Use a standard Llama or Mistral model."
-                )
-        is_llama = config.model_type == "llama"
-        return cls(
-            layers=config.num_hidden_layers,
-            hidden=config.hidden_size,
-            intermediate=config.intermediate_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=config.head_dim or config.hidden_size // config.num_attention_heads,
-            vocab=config.vocab_size,
-            norm_eps=config.rms_norm_eps,
-            tied=config.tie_word_embeddings,
-            window=None if is_llama or "full_attention" in layer_types else config.sliding_window,
-            attention_bias=is_llama and config.attention_bias,
-            mlp_bias=is_llama and config.mlp_bias,
+    @property
+    def layers(self) -> int:
+        return len(self.products)
+
+    @property
+    def tables(self) -> tuple[str, str]:
+        return self.embedding, self.head
+
+    def layer_name(self, layer: int) -> str:
+        return f"{self.stack}.{layer}"
+
+    def stream_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Of the hidden state between layers."""
+        return dtype
+
+    @cached_property
+    def layer_size(self) -> float:
+        """The weights that a token meets in an average layer."""
+        every = [joined for products in self.products for joined in products.values()]
+        return (
+            sum(j.inputs * j.rows * (self.active_experts / j.experts if j.experts else 1) for j in every) / self.layers
         )
 
-    @property
-    def products(self) -> dict[str, Joined]:
-        q, kv, mlp = self.heads * self.head_dim, self.kv_heads * self.head_dim, self.intermediate
-        qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        return {
-            "qkv": Joined(self.hidden, qkv, self.attention_bias),
-            "o": Joined(q, {"self_attn.o_proj": self.hidden}, self.attention_bias),
-            "gate_up": Joined(self.hidden, {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, self.mlp_bias),
-            "down": Joined(mlp, {"mlp.down_proj": self.hidden}, self.mlp_bias),
-        }
-
-    @property
-    def layer_size(self) -> int:
-        return sum(joined.inputs * joined.rows for joined in self.products.values())
+    @cached_property
+    def largest_matrix(self) -> int:
+        return max(j.inputs * max(j.outputs.values()) for products in self.products for j in products.values())
 
     @property
     def attention_parity(self) -> float:
         """The row length at which attention needs as many operations as a layer's products."""
         return 4 * self.layer_size / (7 * self.heads * self.head_dim)
 
-    def modules(self) -> dict[str, tuple[int, int]]:
-        """Each module that can take an adapter, with its outputs and inputs, in the order of the adapters' buffer."""
-        projections = {
-            f"{layer_name(layer)}.{name}": (outputs, joined.inputs)
-            for layer in range(self.layers)
-            for joined in self.products.values()
+    def projections(self, layer: int) -> dict[str, tuple[int, int]]:
+        """A layer's modules that can take an adapter, with their outputs and inputs."""
+        return {
+            f"{self.layer_name(layer)}.{name}": (outputs, joined.inputs)
+            for joined in self.products[layer].values()
             for name, outputs in joined.outputs.items()
+            if joined.adaptable
         }
-        return {EMBEDDING: (self.hidden, self.vocab), **projections, HEAD: (self.vocab, self.hidden)}
 
-
-def layer_name(layer: int) -> str:
-    return f"model.layers.{layer}"
+    def modules(self) -> dict[str, tuple[int, int]]:
+        """The same for the whole model, in the order of the adapters' buffer."""
+        inner = {name: size for layer in range(self.layers) for name, size in self.projections(layer).items()}
+        return {self.embedding: (self.hidden, self.vocab), **inner, self.head: (self.vocab, self.hidden)}

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.model.adapters import PEFT_PREFIX, Adapters, a_name, b_name
 from engine.model.checkpoint import Checkpoint
 from engine.model.frozen import Layout, Unit
-from engine.model.spec import EMBEDDING, ModelSpec
+from engine.model.spec import ModelSpec
 
 T = TypeVar("T")
 
@@ -58,6 +58,7 @@ class Table(Unit):
     ) -> None:  # fmt: skip
         super().__init__()
         self.key, self.checkpoint, self.trained, self.rows = key, checkpoint, trained, vocabulary.trained
+        self.padding_id = spec.padding_id
         self.layout = Layout({} if vocabulary.all_trained else {"weight": ((vocabulary.size, spec.hidden), dtype)})
 
     def read(self, buffer: Tensor) -> None:
@@ -75,6 +76,8 @@ class Table(Unit):
     def add_lookup_gradient(self, ids: Tensor, grad: Tensor) -> None:
         assert self.trained
         trains = (ids >= self.rows.start) & (ids < self.rows.stop)
+        if self.padding_id is not None:
+            trains &= ids != self.padding_id
         rows = (ids - self.rows.start).clamp(0, len(self.rows) - 1)
         self.trained.gradient.index_add_(0, rows, torch.where(trains[:, None], grad, 0).float())
 
@@ -83,13 +86,20 @@ class Table(Unit):
             self.trained.gradient.add_(d_logits[:, self.rows.start : self.rows.stop].T @ inputs)
 
 
-def embed(table: Table, adapters: Adapters, ids: Tensor) -> Tensor:
-    hidden = table(lambda weight: weight[ids])
+def embed(spec: ModelSpec, table: Table, adapters: Adapters, ids: Tensor) -> Tensor:
+    found = table(lambda weight: weight[ids])
     # Blocks take part in backward only if their input does, and sharding engines hang their hooks on it.
-    hidden.requires_grad_(torch.is_grad_enabled())
-    if table.trained and hidden.requires_grad:
-        hidden.register_hook(lambda grad: table.add_lookup_gradient(ids, grad))
-    if EMBEDDING not in adapters:
+    found.requires_grad_(torch.is_grad_enabled())
+    if table.trained and found.requires_grad:
+        found.register_hook(lambda grad: table.add_lookup_gradient(ids, grad))
+    dtype = spec.stream_dtype(found.dtype)
+    hidden = found.to(dtype)
+    if spec.embedding in adapters:
+        a, b = (adapters.parameters[name(spec.embedding, embedding=True)] for name in (a_name, b_name))
+        hidden = (hidden + torch.nn.functional.embedding(ids, a.T, spec.padding_id) @ b.T * adapters.lora.scale).to(
+            dtype
+        )
+    if spec.embedding_scale == 1:
         return hidden
-    a, b = adapters.parameters[a_name(EMBEDDING)], adapters.parameters[b_name(EMBEDDING)]
-    return (hidden + a.T[ids] @ b.T * adapters.lora.scale).to(hidden.dtype)
+    # Rounded, as it was when the model was trained.
+    return hidden * torch.tensor(spec.embedding_scale, dtype=dtype, device="cpu").item()

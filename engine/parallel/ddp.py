@@ -8,6 +8,7 @@ import torch.distributed as dist
 from engine.data.packing import Group, MicroBatch, plan_step
 from engine.model.adapters import Adapters
 from engine.model.decoder import Decoder
+from engine.model.generic_spec import GenericSpec
 from engine.model.head import Objective
 from engine.model.spec import ModelSpec
 from engine.model.tokens import Tokens
@@ -38,9 +39,18 @@ class Ddp:
             unit.allocate(self.ranks.device)
             unit.read(unit.frozen)
 
+    def unload(self) -> None:
+        """Let go of whatever would keep the decoder alive."""
+
     def split(self, batch: Sequence[Group], budget: int) -> list[MicroBatch]:
         """This rank's micro-batches."""
-        plan = plan_step(batch, self.speeds, budget, self.spec.attention_parity, equal_counts=self.shards > 1)
+        padded = isinstance(self.spec, GenericSpec)
+        if isinstance(self.spec, GenericSpec) and self.spec.fixed_angles:
+            # A long row would change the angles of the rows beside it.
+            budget = min(budget, 2 * self.spec.fixed_angles)
+        plan = plan_step(
+            batch, self.speeds, budget, self.spec.attention_parity, equal_counts=self.shards > 1, padded=padded
+        )
         return plan[self.replicas.index]
 
     def rehearsal(self, worst: MicroBatch) -> list[MicroBatch]:

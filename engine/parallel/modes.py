@@ -4,6 +4,7 @@ import importlib.util
 
 from engine.config.schema import ModelSettings
 from engine.errors import InputError
+from engine.model.generic_spec import GenericSpec
 from engine.model.spec import ModelSpec
 from engine.parallel.arrangement import Arrangement
 from engine.parallel.ddp import Ddp
@@ -12,8 +13,14 @@ from engine.parallel.ranks import Ranks
 Mode = Ddp
 
 
-def check_mode(settings: ModelSettings, layers: int, ranks: int) -> None:
-    name, stages = settings.parallel, settings.pipeline_stages
+def check_mode(settings: ModelSettings, spec: ModelSpec, ranks: int) -> None:
+    name, stages, layers = settings.parallel, settings.pipeline_stages, spec.layers
+    if isinstance(spec, GenericSpec):
+        why = f"needs the fused block, which this model does not run on: {spec.reason}"
+        if name == "pipeline" or stages != "auto":
+            raise InputError(f"parallel: pipeline {why}. Use ddp, fsdp or a ZeRO mode, without pipeline_stages.")
+        if settings.recompute == "offload":
+            raise InputError(f"recompute: offload {why}. Use recompute: all.")
     if stages != "auto" and name not in ("auto", "pipeline"):
         raise InputError(f"pipeline_stages is set, but parallel is {name}. Leave it out, or use parallel: pipeline.")
     if stages == "auto":

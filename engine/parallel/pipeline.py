@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from engine.data.packing import FILLER, Group, MicroBatch, plan_step, rows_of
+from engine.data.packing import FILLER, Group, MicroBatch, plan_step, tokens_in
 from engine.model.decoder import Decoder
 from engine.model.head import Objective
 from engine.model.spec import ModelSpec
@@ -46,7 +46,7 @@ class Pipeline(Ddp):
 
     def split(self, batch: Sequence[Group], budget: int) -> list[MicroBatch]:
         share = self.speeds[self.replicas.index] / sum(self.speeds)
-        tokens = sum(len(row) for group in batch for row in rows_of(group))
+        tokens = sum(map(tokens_in, batch))
         at_least = fewest_micro_batches(self.stages, share * len(batch), share * tokens)
         return plan_step(batch, self.speeds, budget, self.spec.attention_parity, at_least)[self.replicas.index]
 
@@ -66,9 +66,8 @@ class Pipeline(Ddp):
         decoder, training = module.decoder, torch.is_grad_enabled()
         # The schedule counts micro-batches by splitting its input and its target, so both are stand-ins.
         ticket = torch.zeros(1)
-        hidden = torch.empty(
-            module.capacity, self.spec.hidden, dtype=decoder.dtype, device="meta", requires_grad=training
-        )
+        dtype = self.spec.stream_dtype(decoder.dtype)
+        hidden = torch.empty(module.capacity, self.spec.hidden, dtype=dtype, device="meta", requires_grad=training)
         stage_class = _SelfSending if self.ranks.device.type == "cpu" and torch.__version__ < "2.8" else PipelineStage
         stage = stage_class(
             module, self.stage, self.stages, self.ranks.device, group=self.group,

@@ -56,6 +56,10 @@ class Zero(Ddp):
             # The engine works through its hooks on the decoder.
             self.weight_engine, *_ = deepspeed.initialize(model=decoder, config=config)
 
+    def unload(self) -> None:
+        if self.stage == 3:
+            self.weight_engine.destroy()
+
     def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], place: Place, objective: Objective) -> None:
         with self._deepspeed():
             super().run(decoder, micro_batches, place, objective)

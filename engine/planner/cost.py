@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from engine.hardware.cards import NVLINK
-from engine.model.spec import HEAD
+from engine.model.families import BlockSpec
 from engine.parallel.arrangement import fewest_micro_batches
 from engine.planner.job import Job
 from engine.planner.memory import Seat
@@ -37,11 +37,14 @@ def seat_seconds(job: Job, seat: Seat, kept: int, tokens: float) -> float:
     slowdown = _ATTENTION_SLOWDOWN[card.attention if has_tensor_cores else "plain"]
     attention = products * slowdown * attended / spec.attention_parity
     activations = tokens * item * (6 * spec.hidden + 2 * spec.intermediate)
-    weights = 2 * job.dense_layer_bytes * (2 if job.blueprint.nf4 else 1)
+    weights = 2 * job.dense_layer_bytes * (2 if job.decodes else 1)
     traffic = (_PASSES_OVER_ACTIVATIONS * activations + weights) / card.speed.bandwidth
     keeping = products + attention + traffic
-    # Recomputing leaves the down projection out.
-    again = products / 2 * (1 - spec.hidden * spec.intermediate / spec.layer_size) + (attention + traffic) / 4
+    # Recomputing leaves the down projection out, unless a norm follows it.
+    skips_down = isinstance(spec, BlockSpec) and not spec.family.sandwich
+    again = (
+        products / 2 * (1 - spec.hidden * spec.intermediate / spec.layer_size * skips_down) + (attention + traffic) / 4
+    )
     link = _link(job, seat, max(seat.shards, seat.stages))
     gathers = 2 * job.frozen_bytes[1] * (seat.shards - 1) / seat.shards / link
 
@@ -51,7 +54,7 @@ def seat_seconds(job: Job, seat: Seat, kept: int, tokens: float) -> float:
         return longest + _NOT_HIDDEN * sum(hidden)
 
     total = kept * overlapped(keeping) + (seat.layers - kept) * overlapped(keeping + again)
-    if HEAD in seat.ends:
+    if seat.is_last:
         total += 4 * spec.vocab * spec.hidden * tokens / flops
     return total + (2 * tokens * spec.hidden * item / link if seat.stages > 1 else 0)
 

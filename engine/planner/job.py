@@ -9,9 +9,11 @@ import torch
 from engine.config.schema import ModelSettings
 from engine.hardware.profile import GIB, CardProfile, choose_dtype
 from engine.model.blueprint import Blueprint
-from engine.model.frozen import Layout, nf4_fields
+from engine.model.frozen import Layout, vector_fields
+from engine.model.generic_spec import GenericSpec
 from engine.model.projection import margin_for
-from engine.model.spec import ModelSpec, layer_name
+from engine.model.quantized import encoding_for, matrix_fields
+from engine.model.spec import ModelSpec
 from engine.planner.workload import Workload
 
 
@@ -24,10 +26,20 @@ class Job:
     node_size: int
     optimizer: str = "adamw"
     spare_host_memory: int | None = None  # bytes on the tightest node, if known
+    overflows_fp16: bool = False
 
     @property
     def spec(self) -> ModelSpec:
         return self.blueprint.spec
+
+    @property
+    def is_generic(self) -> bool:
+        return isinstance(self.spec, GenericSpec)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether each layer's matrices pass through the scratch."""
+        return self.is_generic or self.blueprint.quantize != "none"
 
     @cached_property
     def cards(self) -> tuple[CardProfile, ...]:
@@ -38,11 +50,13 @@ class Job:
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        return choose_dtype(self.settings.dtype, self.found)
+        return torch.float32 if self.overflows_fp16 else choose_dtype(self.settings.dtype, self.found)
 
     @cached_property
     def offload_limit(self) -> int:
         """Bytes of host memory for one rank's pool."""
+        if self.is_generic:
+            return 0
         limits = [1 << 60 if self.spare_host_memory is None else max(self.spare_host_memory, 0)]
         if not isinstance(self.settings.host_memory, str):
             limits.append(int(self.settings.host_memory * GIB))
@@ -51,10 +65,13 @@ class Job:
     @cached_property
     def stacks(self) -> list[dict[str, int]]:
         """For each layer and product, the total rank of its adapters."""
-        adapted, rank, products = set(self.blueprint.modules), self.blueprint.lora.r, self.spec.products
+        adapted, rank, spec = set(self.blueprint.modules), self.blueprint.lora.r, self.spec
         return [
-            {name: rank * sum(f"{layer}.{part}" in adapted for part in j.outputs) for name, j in products.items()}
-            for layer in map(layer_name, range(self.spec.layers))
+            {
+                name: rank * sum(f"{spec.layer_name(layer)}.{part}" in adapted for part in joined.outputs)
+                for name, joined in products.items()
+            }
+            for layer, products in enumerate(spec.products)
         ]
 
     @cached_property
@@ -64,41 +81,48 @@ class Job:
 
     @cached_property
     def dense_layer_bytes(self) -> int:
-        """Also what NF4 is decoded into."""
-        return max(map(self._dense_bytes, self.stacks))
+        return max(map(self._dense_bytes, range(self.spec.layers)))
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        shapes = {item for layer in range(self.spec.layers) for item in self._dense_shapes(layer).items()}
+        return self.decodes * self.dtype.itemsize * sum(rows * columns for _, (rows, columns) in shapes)
 
     @cached_property
     def frozen_bytes(self) -> list[int]:
         """Of any n layers, at most, by n."""
-        layers = range(self.spec.layers)
-        return _largest_sums(
-            [self._nf4_bytes(n) if self.blueprint.nf4 else self._dense_bytes(self.stacks[n]) for n in layers]
-        )
+        size = self._stored_bytes if self.decodes else self._dense_bytes
+        return _largest_sums(list(map(size, range(self.spec.layers))))
 
     @cached_property
     def adapter_values(self) -> list[int]:
         """Of any n layers, at most, by n."""
-        sizes, by_layer = self.spec.modules(), dict.fromkeys(map(layer_name, range(self.spec.layers)), 0)
-        for module in self.blueprint.modules:
-            if (layer := ".".join(module.split(".")[:3])) in by_layer:
-                by_layer[layer] += self.blueprint.lora.r * sum(sizes[module])
-        return _largest_sums(list(by_layer.values()))
+        adapted, rank = set(self.blueprint.modules), self.blueprint.lora.r
+        by_layer = map(self.spec.projections, range(self.spec.layers))
+        return _largest_sums([rank * sum(sum(sizes[name]) for name in adapted & sizes.keys()) for sizes in by_layer])
 
-    def _dense_bytes(self, stacks: dict[str, int]) -> int:
-        margins, products = map(margin_for, stacks.values()), self.spec.products.values()
-        values = sum((j.rows + margin) * (j.inputs + margin) for j, margin in zip(products, margins, strict=True))
-        return (values + 2 * self.spec.hidden) * self.dtype.itemsize
+    def _dense_shapes(self, layer: int) -> dict[str, tuple[int, int]]:
+        margins = {name: 0 if self.is_generic else margin_for(stack) for name, stack in self.stacks[layer].items()}
+        return {n: (j.rows + margins[n], j.inputs + margins[n]) for n, j in self.spec.products[layer].items()}
 
-    def _nf4_bytes(self, layer: int) -> int:
+    def _dense_bytes(self, layer: int) -> int:
+        matrices = {name: (shape, self.dtype) for name, shape in self._dense_shapes(layer).items()}
+        return Layout({**vector_fields(self.spec, layer, self.dtype), **matrices}).bytes
+
+    def _stored_bytes(self, layer: int) -> int:
         stored = getattr(self.blueprint.config, "quantization_config", None) or {"bnb_4bit_use_double_quant": True}
-        skipped, total = stored.get("llm_int8_skip_modules") or (), 2 * self.spec.hidden * self.dtype.itemsize
-        for joined in self.spec.products.values():
+        skipped, nested = stored.get("llm_int8_skip_modules") or (), bool(stored.get("bnb_4bit_use_double_quant"))
+        total = Layout(vector_fields(self.spec, layer, self.dtype)).bytes
+        for joined in self.spec.products[layer].values():
             for module, rows in joined.outputs.items():
-                size, path = rows * joined.inputs, f".{layer_name(layer)}.{module}."
-                if any(f".{name}." in path for name in skipped):
-                    total += size * self.dtype.itemsize
-                else:
-                    total += Layout(nf4_fields(size, bool(stored.get("bnb_4bit_use_double_quant")))).bytes
+                path, encoding = f".{self.spec.layer_name(layer)}.{module}.", self.blueprint.quantize
+                if any(f".{name}." in path for name in skipped) or (
+                    joined.experts and self.blueprint.already_quantized
+                ):
+                    encoding = "none"
+                total += Layout(
+                    matrix_fields(encoding_for(encoding, joined), rows, joined.inputs, self.dtype, nested)
+                ).bytes
         return total
 
 

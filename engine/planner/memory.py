@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine.hardware.profile import CardProfile
-from engine.kernels import wanted_in_triton
-from engine.kernels.attention import padded_tokens
-from engine.model.block import MLP_CHUNK_TOKENS
 from engine.model.frozen import round_up
-from engine.model.head import logit_chunk_rows
+from engine.model.generic_spec import GenericSpec
 from engine.model.offload import PAGE_BYTES
-from engine.model.spec import EMBEDDING, HEAD
+from engine.planner.activations import BlockActivations, GenericActivations
 from engine.planner.job import Job
 
 _MIB = 1 << 20
@@ -35,8 +32,8 @@ class Seat:
     wave: int = 1
 
     @property
-    def ends(self) -> list[str]:
-        return [EMBEDDING] * (self.stage == 0) + [HEAD] * (self.stage == self.stages - 1)
+    def is_last(self) -> bool:
+        return self.stage == self.stages - 1
 
     @property
     def in_flight(self) -> int:
@@ -64,15 +61,17 @@ class MemoryModel:
 
     def __init__(self, job: Job, seat: Seat, budget: int) -> None:
         self.job, self.seat, self.spec, self.item = job, seat, job.spec, job.dtype.itemsize
-        self.in_triton = wanted_in_triton(job.settings.kernels, seat.card)
-        self.tokens = sum(job.workload.worst(budget))
-        self.hidden = self.tokens * self.spec.hidden * self.item
+        # Whether the unit in use is a copy of what was gathered.
+        self.unshards = seat.mode == "fsdp" or (seat.mode == "zero3" and seat.shards == 1)
+        self.passes = (GenericActivations if job.is_generic else BlockActivations)(job, seat.card, budget)
+        self.hidden = self.passes.hidden
+        self.ends = [self.spec.embedding] * (seat.stage == 0) + [self.spec.head] * seat.is_last
         self.offload_slot = seat.in_flight * round_up(self.hidden, PAGE_BYTES)
-        self.tables = 1 if self.spec.tied and seat.ends else len(seat.ends)
+        self.tables = 1 if self.spec.tied and self.ends else len(self.ends)
         vocabulary = job.blueprint.vocabulary
         self.table_bytes = 0 if vocabulary.all_trained else vocabulary.size * self.spec.hidden * self.item
         self.row_values = self.tables * len(vocabulary.trained) * self.spec.hidden
-        on_tables = sum(end in job.blueprint.modules for end in seat.ends) * (self.spec.vocab + self.spec.hidden)
+        on_tables = sum(end in job.blueprint.modules for end in self.ends) * (self.spec.vocab + self.spec.hidden)
         self.adapter_values = job.adapter_values[seat.layers] + on_tables * job.blueprint.lora.r
         self.row_shards = seat.replicas if seat.mode not in ("ddp", "pipeline") else 1
 
@@ -84,16 +83,17 @@ class MemoryModel:
     def estimate(self, kept: int, offloaded: int) -> Memory:
         seat = self.seat
         weights = (self.job.frozen_bytes[seat.layers] + self.tables * self.table_bytes) // seat.shards
+        weights += self.item * self.spec.loose_values if isinstance(self.spec, GenericSpec) else 0
         training, buffers = self._training(), self._buffers()
         # The passes, the update and the loading come one after another, and use the same memory.
         activations = max(self._activations(kept, offloaded), self._update(), self._loading() - training)
         slack = _SLACK_OF_LASTING * (weights + training + buffers) + _SLACK_OF_PASSING * activations
         # A large tensor may find no gap that it fits. fsdp makes and frees a whole layer among the activations.
-        slack += self.hidden + (self.job.frozen_bytes[1] if self._unshards else 0)
+        slack += self.hidden + (self.job.frozen_bytes[1] if self.unshards else 0)
         slack += _FIXED_SLACK if seat.card.capability else 0
         pinned = offloaded * self.offload_slot
         # A table is converted on the host, and trained rows start there in fp32.
-        host = _HOST_PROCESS + max(self.table_bytes * bool(seat.ends) + 8 * self.row_values, pinned)
+        host = _HOST_PROCESS + max(self.table_bytes * bool(self.ends) + 8 * self.row_values, pinned)
         return Memory(weights, training, activations, buffers, int(slack), host, pinned)
 
     def _training(self) -> int:
@@ -105,7 +105,7 @@ class MemoryModel:
 
     def _buffers(self) -> int:
         seat, layer = self.seat, self.job.frozen_bytes[1]
-        total = self.job.dense_layer_bytes if self.job.blueprint.nf4 else 0
+        total = self.job.scratch_bytes
         # Gathers land in memory of their own stream, which nothing else can use. DeepSpeed computes on them there.
         if seat.shards > 1:
             total += layer + max(layer, self.table_bytes) * (2 if seat.mode == "zero3" else 1)
@@ -119,71 +119,17 @@ class MemoryModel:
 
     def _loading(self) -> int:
         whole_unit = max(self.job.frozen_bytes[1], self.table_bytes) if self.seat.mode in ("fsdp", "zero3") else 0
-        return whole_unit + 2 * self.item * self.spec.hidden * self.spec.intermediate
-
-    @property
-    def _unshards(self) -> bool:
-        """Whether the unit in use is a copy of what was gathered."""
-        return self.seat.mode == "fsdp" or (self.seat.mode == "zero3" and self.seat.shards == 1)
+        return whole_unit + 2 * self.item * self.spec.largest_matrix
 
     def _activations(self, kept: int, offloaded: int) -> int:
-        spec, seat, hidden, tokens, item = self.spec, self.seat, self.hidden, self.tokens, self.item
-        q, kv, chunk = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, min(tokens, MLP_CHUNK_TOKENS)
-        attention = tokens * (item * (spec.hidden + 2 * q + 2 * kv + self.job.thin_columns) + 4 * spec.heads)
-        mlp_a_token = item * (spec.hidden + 2 * spec.intermediate + self.job.thin_columns)
-        mlp, inputs = hidden + tokens * mlp_a_token, seat.layers - kept - offloaded
-        # Every layer has a thin product of its own, and the micro-batch has its ids and RoPE's angles.
-        small = tokens * (seat.layers * item * round_up(self.job.blueprint.lora.r, 16) + 4 * spec.head_dim + 48)
-        held = small + inputs * hidden + kept * (hidden + attention + mlp)
-
-        # A layer's backward has the incoming gradient, its copy with spare columns, and the residual's.
-        layer = 3 * hidden + tokens * item * self.job.thin_columns + self._weights_in_use()
-        peaks = [held + hidden + self._head()] if HEAD in seat.ends else []
+        seat, passes, hidden = self.seat, self.passes, self.hidden
+        inputs, small = seat.layers - kept - offloaded, passes.small(seat.layers)
+        held = small + inputs * hidden + kept * (hidden + passes.kept_by_layer())
+        in_use = self.unshards * self.job.frozen_bytes[1] + passes.decoding()
+        peaks = [held + hidden + self.unshards * self.table_bytes + passes.head()] if seat.is_last else []
         if kept:
-            peaks.append(held + layer + max(self._mlp_work(tokens), self._attention_work() - mlp))
+            peaks.append(held + in_use + passes.backward())
         if kept < seat.layers:
             # An offloaded input is back for its own layer, and the next is on its way.
-            waiting = small + max(inputs, 1 + min(offloaded, 2)) * hidden
-            in_mlp = hidden + chunk * mlp_a_token + self._mlp_work(chunk)
-            peaks.append(waiting + layer + attention + max(in_mlp, self._attention_work()))
+            peaks.append(small + max(inputs, 1 + min(offloaded, 2)) * hidden + in_use + passes.recomputed_backward())
         return (seat.in_flight - 1) * held + max(peaks)
-
-    def _weights_in_use(self) -> int:
-        twin_decodes = self.job.blueprint.nf4 and "quant" not in self.in_triton
-        return self._unshards * self.job.frozen_bytes[1] + twin_decodes * 10 * self.spec.hidden * self.spec.intermediate
-
-    def _mlp_work(self, tokens: int) -> int:
-        """The down projection's input gradient, and beside it the largest of the kernels' temporaries."""
-        wide, lora = self.spec.intermediate, self.job.blueprint.lora
-        temporaries = [
-            0 if "glu" in self.in_triton else 4 * wide * self.item,
-            0 if "norm" in self.in_triton else 20 * self.spec.hidden,
-            # Triton's partial sums, or the twin's dropout mask.
-            4 * lora.r * wide // 64 if "lora" in self.in_triton else (5 + self.item) * wide * (lora.dropout > 0),
-        ]
-        return tokens * (wide * self.item + max(temporaries))
-
-    def _attention_work(self) -> int:
-        """The output's gradient, those of q, k and v before grouped heads are summed, and an fp32 workspace."""
-        spec, card, tokens = self.spec, self.seat.card, self.tokens
-        q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        repeats = 2 * q if kv < q else 0
-        rows = min(self.job.workload.batch_size, tokens // max(self.job.workload.shortest, 32) + 1)
-        workspace = 4 * q * (tokens + 128 * rows)
-        if card.attention == "efficient" or self.item == 4:
-            padded = min(padded_tokens(tokens), rows * (self.job.workload.longest[0] + 128))
-            # Without a kernel for it, as on a V100, the softmax's correction takes three fp32 copies of the output.
-            copies = 3 if card.capability == (7, 0) else 1
-            workspace = 4 * q * max(padded, copies * tokens) + tokens * self.item * repeats
-        twins = 0 if {"rope", "norm"} <= self.in_triton else 20 * tokens * max(spec.hidden, q + kv)
-        return tokens * self.item * (2 * q + 2 * kv + repeats) + max(workspace, twins)
-
-    def _head(self) -> int:
-        """The labelled tokens' states before and after the norm, and a chunk of logits or the result."""
-        spec, item = self.spec, self.item
-        rows = min(logit_chunk_rows(spec.vocab, item), self.tokens)
-        trained = len(self.job.blueprint.vocabulary.trained)
-        logits = item * (rows * spec.vocab + max(rows, trained) * spec.hidden)
-        logits += 0 if "loss" in self.in_triton else min(12 * rows * spec.vocab, 192 * _MIB)
-        norm = self.hidden if "norm" in self.in_triton else 20 * self.tokens * spec.hidden
-        return self._unshards * self.table_bytes + 2 * self.hidden + max(logits, norm)

@@ -9,6 +9,7 @@ from typing import Any
 from engine.config.schema import ModelSettings
 from engine.errors import InputError
 from engine.hardware.profile import GIB
+from engine.model.spec import ModelSpec
 from engine.parallel.modes import check_mode
 from engine.planner.job import Job
 from engine.planner.search import Plan, best_plan, fits
@@ -35,8 +36,8 @@ def make_plan(job: Job) -> Plan:
     )
 
 
-def check_hardware_keys(settings: ModelSettings, layers: int, ranks: int) -> None:
-    check_mode(settings, layers, ranks)
+def check_hardware_keys(settings: ModelSettings, spec: ModelSpec, ranks: int) -> None:
+    check_mode(settings, spec, ranks)
     if not isinstance(limits := settings.gpu_memory, str) and len(limits) not in (1, ranks):
         raise InputError(f"gpu_memory: got {len(limits)} values for {ranks} ranks. Give one, or one for each rank.")
 
@@ -67,8 +68,8 @@ def _changes(job: Job) -> dict[str, Callable[[Job], Job]]:
     """Those that leave the numbers alone come first."""
     keys = [key for key in _HARDWARE_KEYS if getattr(job.settings, key) != "auto"]
     changes: dict[str, Callable[[Job], Job]] = {f"{key}: auto": functools.partial(_on_auto, keys=[key]) for key in keys}
-    if not job.blueprint.nf4:
-        changes[_QUANTIZE] = lambda job: _with_blueprint(job, nf4=True)
+    if job.blueprint.quantize != "nf4" and not job.blueprint.already_quantized:
+        changes[_QUANTIZE] = lambda job: _with_blueprint(job, quantize="nf4")
     if job.optimizer == "adamw":
         changes["optimizer: adamw_8bit"] = lambda job: replace(job, optimizer="adamw_8bit")
     if job.settings.train_embeddings == "all" and not job.blueprint.stored:
@@ -79,7 +80,11 @@ def _changes(job: Job) -> dict[str, Callable[[Job], Job]]:
 
 
 def _resizings(job: Job) -> Iterator[str]:
-    lengths = range(min(job.workload.longest[0] - 1, _LONGEST) // _LENGTH_STEP * _LENGTH_STEP, 0, -_LENGTH_STEP)
+    lengths = range(
+        min(job.workload.longest[0] - 1, job.blueprint.max_length, _LONGEST) // _LENGTH_STEP * _LENGTH_STEP,
+        0,
+        -_LENGTH_STEP,
+    )
     if length := _first(lengths, lambda length: replace(job, workload=job.workload.cut_to(length))):
         yield f"max_length: {length}"
     lora = job.blueprint.lora

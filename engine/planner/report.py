@@ -13,7 +13,9 @@ _COLUMNS = "rank card layers keep recompute offload weights training activations
 
 def describe(plan: Plan) -> str:
     job, arrangement = plan.job, plan.arrangement
-    base = ", NF4 base" if job.blueprint.nf4 else ""
+    base = {"none": "", "nf4": ", NF4 base", "int8": ", int8 base"}[
+        job.blueprint.quantize
+    ] + ", generic path" * job.is_generic
     copies = f", sharded over {arrangement.shards} ranks" if 1 < arrangement.shards < len(plan.ranks) else ""
     table = [_COLUMNS.split(), *(_row(plan, number, rank) for number, rank in enumerate(plan.ranks))]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -59,12 +61,15 @@ def _row(plan: Plan, number: int, rank: RankPlan) -> list[str]:
 
 def _kernel_lines(plan: Plan) -> Iterator[str]:
     cards, setting = plan.job.cards, plan.job.settings.kernels
+    used = KERNEL_NAMES - ({"rope", "norm", "glu"} if plan.job.is_generic else set())
+    used -= set() if getattr(plan.job.spec, "score_cap", None) else {"softcap"}
     kinds = groupby(range(len(cards)), key=lambda n: (wanted_in_triton(setting, cards[n]), cards[n].attention))
     for (in_triton, attention), members in kinds:
         first, *rest = members
         who = f"Ranks {first}-{rest[-1]}" if rest else f"Rank {first}"
-        twins = _listed(sorted(KERNEL_NAMES - in_triton))
-        yield f"{who}: Triton kernels: {_listed(sorted(in_triton))}. PyTorch twins: {twins}. Attention: {attention}."
+        twins = _listed(sorted(used - in_triton))
+        ours, kind = _listed(sorted(in_triton & used)), "transformers'" if plan.job.is_generic else attention
+        yield f"{who}: Triton kernels: {ours}. PyTorch twins: {twins}. Attention: {kind}."
 
 
 def _listed(names: Sequence[str]) -> str:

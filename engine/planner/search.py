@@ -113,7 +113,7 @@ def _shapes(job: Job) -> Iterator[_Shape]:
     if mode == "fsdp" or (mode == "auto" and ranks > 1):
         # Links between nodes are the slow ones, so each node may get a copy of its own.
         yield from (_Shape("fsdp", shards=shards) for shards in sorted({job.node_size, ranks}))
-    if mode == "auto":
+    if mode == "auto" and not job.is_generic:
         yield from (_Shape("pipeline", count) for count in possible_stages(job.spec.layers, ranks)[1:])
 
 

@@ -15,16 +15,18 @@ class Workload:
     shortest: int
     mean: float
     attended: float  # the mean, over tokens, of their row's length
+    group: int = 1  # rows that stay together, as a preference pair does; the lengths above are of such groups
 
     @classmethod
-    def of(cls, lengths: Sequence[int], batch_size: int) -> "Workload":
+    def of(cls, lengths: Sequence[int], batch_size: int, group: int = 1) -> "Workload":
         total, squares = sum(lengths), sum(length * length for length in lengths)
-        return cls(tuple(heapq.nlargest(batch_size, lengths)), min(lengths), total / len(lengths), squares / total)
+        longest = tuple(heapq.nlargest(batch_size, lengths))
+        return cls(longest, min(lengths), total / len(lengths), squares / total / group, group)
 
     @classmethod
-    def assumed(cls, length: int, batch_size: int) -> "Workload":
+    def assumed(cls, length: int, batch_size: int, group: int = 1) -> "Workload":
         """Without data, rows are taken to be full, though shorter ones may pack more tightly."""
-        return cls((length,) * min(batch_size, 1 << 20), 1, length, length)
+        return cls((group * length,) * min(batch_size, 1 << 20), 1, group * length, length, group)
 
     @classmethod
     def unknown(cls, length: int, ranks: int) -> "Workload":
@@ -35,8 +37,9 @@ class Workload:
         return len(self.longest)
 
     def cut_to(self, length: int) -> "Workload":
-        longest = tuple(min(each, length) for each in self.longest)
-        return Workload(longest, min(self.shortest, length), min(self.mean, length), min(self.attended, length))
+        most = self.group * length
+        longest = tuple(min(each, most) for each in self.longest)
+        return Workload(longest, min(self.shortest, most), min(self.mean, most), min(self.attended, length), self.group)
 
     def including(self, length: int) -> "Workload":
         return replace(self, longest=(max(length, self.longest[0]), *self.longest[1:]))
@@ -50,3 +53,10 @@ class Workload:
             lengths.append(min(length, room))
             room -= length
         return lengths
+
+    def worst_rows(self, budget: int, padded: bool) -> list[int]:
+        """The same as rows that a model can be given."""
+        groups = self.worst(budget)
+        if padded:
+            groups = groups[:1] * (sum(groups) // groups[0])
+        return [length for total in groups for row in range(self.group) if (length := (total + row) // self.group)]

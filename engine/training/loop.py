@@ -5,32 +5,30 @@ import math
 import os
 import resource
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from fractions import Fraction
-from itertools import islice
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from engine.config.read import read_config
 from engine.config.schema import Config, OptimizerSettings, check
-from engine.data.example import Example, batches
-from engine.data.rows import read_examples
-from engine.errors import InputError, TrainingError
+from engine.data.example import batches
+from engine.data.packing import Group, tokens_in
+from engine.errors import TrainingError
 from engine.hardware.profile import CardProfile, dtype_name
-from engine.model.blueprint import Blueprint
-from engine.planner.workload import Workload
+from engine.training.dataset import Dataset, share_of
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 from engine.training.records import Recorder, claim_folder
+from engine.training.tasks import Dpo, NextToken, eval_batches
 
 log = logging.getLogger(__name__)
 
 _FAILED_STEPS_ALLOWED = 3  # in a row
-_EVAL_ROWS = 1024  # whose log-probabilities are held at once
 
 
 def train(
@@ -44,20 +42,25 @@ def train(
 
 def run(config: Config, model: Model) -> list[dict[str, float]]:
     folder = Path(config.output_dir).expanduser()
-    examples, held_out = read_data(config, model.blueprint)
-    plan = model.make_plan(workload_of(config, examples, held_out), config.optimizer)
+    data = Dataset.read(config, model.blueprint)
+    if data.has_pairs and model.blueprint.lora.dropout:
+        log.warning("lora_dropout is off under DPO, as in TRL: the reference could not drop the same inputs.")
+        model.blueprint = replace(model.blueprint, lora=replace(model.blueprint.lora, dropout=0.0))
+    plan = model.make_plan(data.workload(config, model.blueprint), config.optimizer)
     if model.ranks.rank == 0:
         claim_folder(folder)
-    model.load_weights(plan)
-    steps = config.max_steps or _share_of(math.ceil(len(examples) / config.global_batch_size), config.epochs)
+    model.load_weights(plan, sample=data.train[:2])
+    steps = config.max_steps or share_of(math.ceil(len(data.train) / config.global_batch_size), config.epochs)
     optimizer = Optimizer(model, total_steps=steps, **config.model_dump(include=set(OptimizerSettings.model_fields)))
     model.rehearse()
-    log.info("The worst micro-batch fits. %d rows, %d held out; %d steps.", len(examples), len(held_out), steps)
+    log.info("The worst micro-batch fits. %d rows, %d held out; %d steps.", len(data.train), len(data.held_out), steps)
+    task = Dpo(model, config.dpo_beta) if data.has_pairs else NextToken(model)
+    task.prepare(chain(_batches(config, data, steps, epochs=1), eval_batches(data.held_out)))
 
     history = []
     recorder = Recorder(folder, steps) if model.ranks.rank == 0 else None
     with recorder.running(_resolved(config, model)) if recorder else nullcontext():
-        for metrics in _steps(config, model, optimizer, examples, held_out, steps):
+        for metrics in _steps(config, task, optimizer, data, steps):
             history.append(metrics)
             if recorder:
                 recorder.record(metrics)
@@ -66,15 +69,18 @@ def run(config: Config, model: Model) -> list[dict[str, float]]:
     return history
 
 
+def _batches(config: Config, data: Dataset, steps: int, epochs: int) -> Iterator[list[Group]]:
+    return islice(batches(data.train, config.global_batch_size, config.seed, config.shuffle, epochs), steps)
+
+
 def _steps(
-    config: Config, model: Model, optimizer: Optimizer, examples: list[Example], held_out: list[Example], steps: int
+    config: Config, task: NextToken, optimizer: Optimizer, data: Dataset, steps: int
 ) -> Iterator[dict[str, float]]:
-    order = batches(examples, config.global_batch_size, config.seed, config.shuffle, epochs=steps)
-    failures = updates = 0
-    for step, batch in enumerate(islice(order, steps), start=1):
+    model, failures, updates = task.model, 0, 0
+    for step, batch in enumerate(_batches(config, data, steps, epochs=steps), start=1):
         start, learning_rate, can_back_off = time.perf_counter(), optimizer.learning_rate, model.scaler.can_back_off
-        loss_on_device = model.forward_backward(batch)
-        grad_norm, loss, tokens = optimizer.step(), loss_on_device.item(), sum(map(len, batch))
+        loss_on_device = task.forward_backward(batch)
+        grad_norm, loss, tokens = optimizer.step(), loss_on_device.item(), sum(map(tokens_in, batch))
         metrics = {
             "step": step,
             "loss": loss,
@@ -83,9 +89,10 @@ def _steps(
             "tokens": tokens,
             "tokens_per_second": tokens / (time.perf_counter() - start),
             "peak_memory_gib": max(model.ranks.gather(_peak_memory(model.device))) / 2**30,
+            **task.metrics(batch),
         }
-        if held_out and (step == steps or (config.eval_steps and step % config.eval_steps == 0)):
-            metrics["eval_loss"] = _evaluate(model, held_out)
+        if data.held_out and (step == steps or (config.eval_steps and step % config.eval_steps == 0)):
+            metrics |= {f"eval_{name}": value for name, value in task.evaluate(data.held_out).items()}
         yield metrics
         updates += math.isfinite(grad_norm)
         # An fp16 gradient that overflows is routine: the loss scale backs off.
@@ -95,45 +102,6 @@ def _steps(
                 f"Step {step}: the loss or its gradient keeps being NaN or infinite, so nothing is learned. "
                 "Lower learning_rate; in fp16, also try more steps, or dtype: bf16 or fp32."
             )
-
-
-def _evaluate(model: Model, examples: Sequence[Example]) -> float:
-    rows = (row for batch in batches(examples, _EVAL_ROWS, shuffle=False) for row in model.logprobs(batch))
-    return -sum(row.double().sum().item() for row in rows) / sum(example.target_count for example in examples)
-
-
-def workload_of(config: Config, examples: Sequence[Example], held_out: Sequence[Example]) -> Workload:
-    return Workload.of([len(row) for row in (*examples, *held_out)], min(config.global_batch_size, len(examples)))
-
-
-def read_data(config: Config, blueprint: Blueprint) -> tuple[list[Example], list[Example]]:
-    def read(path: str) -> list[Example]:
-        examples = read_examples(
-            Path(path).expanduser(), blueprint.tokenizer, config.max_length, chat_template=config.chat_template,
-            train_on_inputs=config.train_on_inputs or config.objective == "pretrain",
-        )  # fmt: skip
-        for example in examples:
-            example.check_vocabulary(blueprint.spec.vocab)
-        return examples
-
-    if config.eval_data and config.val_size:
-        raise InputError("eval_data and val_size are both set. Keep one of them.")
-    examples = read(config.data)
-    if config.eval_data:
-        return examples, read(config.eval_data)
-    count = int(config.val_size) if config.val_size >= 1 else _share_of(len(examples), config.val_size)
-    if count >= len(examples):
-        raise InputError(f"val_size: holding out {count} of {len(examples)} rows leaves none to train on. Lower it.")
-    order = (
-        np.random.default_rng(config.seed).permutation(len(examples)) if config.shuffle else np.arange(len(examples))
-    )
-    kept, held_out = np.split(order, [len(examples) - count])
-    return [examples[index] for index in np.sort(kept)], [examples[index] for index in np.sort(held_out)]
-
-
-def _share_of(count: int, fraction: float) -> int:
-    """Rounded up, but not by floating-point error: 1.1 times 10 is 11."""
-    return math.ceil(Fraction(str(fraction)) * count)
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -1,10 +1,12 @@
 """The model as users see it: a few verbs that are the same in every mode. Every rank makes the same calls."""
 
 import functools
+import gc
 import logging
 import os
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,17 +15,19 @@ from torch import Tensor, nn
 
 from engine.config.schema import ModelSettings, check
 from engine.data.example import Example
-from engine.data.packing import Group, MicroBatch, rows_of
+from engine.data.packing import Group, MicroBatch, rows_of, tokens_in
 from engine.errors import InputError
 from engine.hardware.cuda import limit_allocator
-from engine.hardware.profile import CardProfile, choose_dtype
+from engine.hardware.profile import CardProfile, choose_dtype, dtype_name
 from engine.kernels import select_kernels
 from engine.model.adapters import Lora
+from engine.model.block_decoder import BlockDecoder
 from engine.model.blueprint import Blueprint
 from engine.model.decoder import Decoder
+from engine.model.generic_decoder import GenericDecoder
 from engine.model.head import Objective
 from engine.model.peft_folder import write_adapter
-from engine.model.tokens import TokenPlacer
+from engine.model.tokens import place
 from engine.parallel.accelerate import follow_accelerate
 from engine.parallel.modes import check_installed, start_mode
 from engine.parallel.ranks import join
@@ -38,6 +42,8 @@ from engine.training.recovery import Recovery
 from engine.training.scaler import LossScaler
 
 log = logging.getLogger(__name__)
+
+_SAMPLE = "Dear reader,\n\nIn 1873, the harbour froze over. Why? Nobody knows (yet).\n"
 
 PathLike = str | os.PathLike[str]
 
@@ -73,7 +79,7 @@ def load(
         "gpu_memory": gpu_memory, "host_memory": host_memory,
     }  # fmt: skip
     unloaded = Model(check(ModelSettings, values), card)
-    plan = unloaded.make_plan(Workload.unknown(unloaded.settings.max_length, unloaded.ranks.size))
+    plan = unloaded.make_plan(Workload.unknown(unloaded.blueprint.max_length, unloaded.ranks.size))
     return unloaded.load_weights(plan)
 
 
@@ -87,13 +93,12 @@ class Model:
         with self.ranks.one_per_node_first():
             self.blueprint = Blueprint.draw(settings)
         self.tokenizer, self.device = self.blueprint.tokenizer, self.ranks.device
-        cards = find_cards(self.ranks, card)
-        check_hardware_keys(settings, self.blueprint.spec.layers, self.ranks.size)
+        self.cards = find_cards(self.ranks, card)
+        check_hardware_keys(settings, self.blueprint.spec, self.ranks.size)
         check_installed(settings.parallel)
-        self.dtype = choose_dtype(settings.dtype, cards)
-        self.cards = with_tested_kernels(self.ranks, cards, settings, self.dtype)
-        self.kernels = select_kernels(settings.kernels, self.cards[self.ranks.rank], self.dtype)
-        self.scaler = LossScaler(dynamic=self.dtype == torch.float16)
+        for note in self.blueprint.notes(settings):
+            log.warning("%s", note)
+        self._use_dtype(choose_dtype(settings.dtype, self.cards))
         self.batches_seen = 0
 
     def make_plan(self, workload: Workload, optimizer: str = "adamw") -> Plan:
@@ -101,27 +106,16 @@ class Model:
         spare = min(self.ranks.gather(spare_host_memory(node_size)))
         return make_plan(Job(self.settings, self.blueprint, workload, tuple(self.cards), node_size, optimizer, spare))
 
-    def load_weights(self, plan: Plan) -> "Model":
-        blueprint, ranks, card = self.blueprint, self.ranks, plan.job.cards[self.ranks.rank]
-        log.info("%s", describe(plan))
-        if self.device.type == "cuda" and card.memory < self.cards[ranks.rank].memory:
-            limit_allocator(self.device, torch.cuda.memory_allocated(self.device) + card.memory)
-        check_links(ranks, self.cards, plan.arrangement)
-        self.plan, self.mode = plan, start_mode(plan.arrangement, ranks, blueprint.spec)
-        with ranks.one_per_node_first():
-            blueprint.source.fetch_weights()
-        layers = self.mode.layers
-        self.decoder = Decoder(blueprint, layers, ranks.size, self.dtype, self.device, self.kernels, card.attention)
-        self.adapters = self.decoder.adapters
-        self.adapters.initialize(self.settings.seed, blueprint.stored.file.read if blueprint.stored else None)
-        self.rows = nn.Parameter(self.mode.row_share.part(self.decoder.first_rows()).to(self.device, copy=True))
-        ranks.wait()
-        self.mode.load(self.decoder)
-        ranks.wait()
-        self.refresh_rows()
-        torch.cuda.empty_cache()
-        self._placer = TokenPlacer(blueprint.config, self.device)
-        self.recovery = Recovery(plan, self.mode, self.decoder)
+    def load_weights(self, plan: Plan, sample: Sequence[Group] = ()) -> "Model":
+        """If `dtype: auto` came to fp16 and the model overflows it on `sample`, it is loaded again in fp32."""
+        self._load(plan)
+        if self.settings.dtype == "auto" and self.dtype == torch.float16 and self._overflows(sample):
+            log.warning("The model's activations overflow fp16, and not every card has bf16. It trains in fp32.")
+            self.mode.unload()
+            del self.decoder, self.adapters, self.rows, self.mode, self.recovery
+            gc.collect()
+            self._use_dtype(torch.float32)
+            self._load(make_plan(replace(plan.job, found=tuple(self.cards), overflows_fp16=True)))
         return self
 
     def rehearse(self) -> None:
@@ -129,7 +123,8 @@ class Model:
         workload, gradients = self.plan.job.workload, [self.adapters.gradient, self.decoder.row_gradient]
 
         def worst(budget: int) -> list[MicroBatch]:
-            rows = tuple(Example(np.zeros(length, dtype=np.int32)) for length in workload.worst(budget))
+            lengths = workload.worst_rows(budget, padded=self.plan.job.is_generic)
+            rows = tuple(Example(np.zeros(length, dtype=np.int32)) for length in lengths)
             return self.mode.rehearsal(MicroBatch(rows, rows, tuple(range(len(rows)))))
 
         with torch.enable_grad():
@@ -194,7 +189,7 @@ class Model:
                 self.tokenizer.save_pretrained(path)
                 write_adapter(
                     path, tensors, blueprint.source.name, blueprint.lora, blueprint.modules, blueprint.spec,
-                    blueprint.vocabulary,
+                    blueprint.vocabulary, {"quantize": blueprint.quantize, "dtype": dtype_name(self.dtype)},
                 )  # fmt: skip
             except OSError as error:
                 problem = f"{path}: the adapter cannot be written ({error.strerror}). Save to another folder."
@@ -209,15 +204,53 @@ class Model:
         if self.decoder.row_names.shapes:
             self.mode.row_share.whole(self.rows.data.to(self.dtype), out=self.decoder.row_values)
 
+    def _use_dtype(self, dtype: torch.dtype) -> None:
+        self.dtype, self.scaler = dtype, LossScaler(dynamic=dtype == torch.float16)
+        self.cards = with_tested_kernels(self.ranks, self.cards, self.settings, dtype)
+        self.kernels = select_kernels(self.settings.kernels, self.cards[self.ranks.rank], dtype)
+
+    def _load(self, plan: Plan) -> None:
+        blueprint, ranks, card = self.blueprint, self.ranks, plan.job.cards[self.ranks.rank]
+        log.info("%s", describe(plan))
+        if self.device.type == "cuda" and card.memory < self.cards[ranks.rank].memory:
+            limit_allocator(self.device, torch.cuda.memory_allocated(self.device) + card.memory)
+        check_links(ranks, self.cards, plan.arrangement)
+        self.plan, self.mode = plan, start_mode(plan.arrangement, ranks, blueprint.spec)
+        with ranks.one_per_node_first():
+            blueprint.source.fetch_weights()
+        common = (ranks.size, self.dtype, self.device, self.kernels)
+        self.decoder: Decoder = (
+            GenericDecoder(blueprint, *common)
+            if plan.job.is_generic
+            else BlockDecoder(blueprint, self.mode.layers, *common, card.attention)
+        )
+        self.adapters = self.decoder.adapters
+        self.adapters.initialize(self.settings.seed, blueprint.stored.file.read if blueprint.stored else None)
+        self.rows = nn.Parameter(self.mode.row_share.part(self.decoder.first_rows()).to(self.device, copy=True))
+        ranks.wait()
+        self.mode.load(self.decoder)
+        ranks.wait()
+        self.refresh_rows()
+        torch.cuda.empty_cache()
+        self.recovery = Recovery(plan, self.mode, self.decoder)
+
+    def _overflows(self, sample: Sequence[Group]) -> bool:
+        rows = [Example(row.input_ids) for group in sample for row in rows_of(group)]
+        ids = self.tokenizer(_SAMPLE)["input_ids"][: self.blueprint.max_length]
+        rows = rows or [Example(np.array(ids) % self.blueprint.spec.vocab)]
+        return not all(values.isfinite().all() for values in self.logprobs(rows))
+
     def _check(self, batch: Sequence[Group]) -> int:
         """On the host, where a bad id can be named: on the device it would be an assert. Returns the targets' count."""
         rows = [row for group in batch for row in rows_of(group)]
         for row in rows:
             row.check_vocabulary(self.blueprint.spec.vocab)
+            if len(row) > (most := self.blueprint.spec.positions or len(row)):
+                raise InputError(f"{row.place}: it has {len(row)} tokens, but the model only {most} positions. Cut it.")
         return sum(row.target_count for row in rows)
 
     def _run_batch(self, batch: Sequence[Group], objective: Objective, sums: Sequence[Tensor]) -> None:
-        longest = max((sum(map(len, rows_of(group))) for group in batch), default=1)
+        longest = max(map(tokens_in, batch), default=1)
         self._run(functools.partial(self.mode.split, batch), longest, objective, sums)
 
     def _run(
@@ -226,8 +259,8 @@ class Model:
         """`split` makes this rank's micro-batches for a token budget. `sums` are what the passes add to."""
         dropout = torch.is_grad_enabled() and self.blueprint.lora.dropout > 0
         seed = zlib.crc32(f"{self.settings.seed} {self.batches_seen}".encode()) - 2**31 if dropout else None
-        place = functools.partial(self._placer.place, dropout_seed=seed)
+        placer = functools.partial(place, device=self.device, rotary=self.decoder.rotary, dropout_seed=seed)
         with torch.autocast(self.device.type, enabled=False):
             self.recovery.run(
-                lambda budget: self.mode.run(self.decoder, split(budget), place, objective), longest, sums
+                lambda budget: self.mode.run(self.decoder, split(budget), placer, objective), longest, sums
             )

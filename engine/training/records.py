@@ -65,6 +65,8 @@ class Recorder:
             file.write(line + "\n")
         step, now = int(metrics["step"]), time.monotonic()
         status = "loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s  {peak_memory_gib:.1f} GiB".format(**metrics)
+        if "reward_accuracy" in metrics:
+            status += "  margin {reward_margin:.3f}  accuracy {reward_accuracy:.0%}".format(**metrics)
         if step == 1:
             self.first_step_end = now  # it includes compiling, so the estimate starts after it
         else:

@@ -60,7 +60,7 @@ class Recovery:
         if not self.mode.can_retry:
             lower = (plan.memory.peak + card.context - plan.memory.activations / 3) / GIB
             remedies.append(f"gpu_memory: {lower:.3g}, for a leaner plan")
-        remedies += ["quantize: nf4"] * (not self.job.blueprint.nf4) + ["a lower max_length"]
+        remedies += ["quantize: nf4"] * (self.job.blueprint.quantize != "nf4") + ["a lower max_length"]
         why = "its settings allow no leaner plan" if self.mode.can_retry else f"{self.mode.name} cannot redo a step"
         return (
             f"Rank {self.mode.ranks.rank} ({card.name}) ran out of memory ({cause}), and {why}. "

@@ -1,11 +1,14 @@
+import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from engine.cli import train
 from engine.config.schema import Config
 from tests.support import tiny
-from tests.support.ranks import ROOT, run_command
+from tests.support.ranks import ROOT, run_command, run_to_failure
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -38,8 +41,9 @@ def test_bad_arguments(words, text):
 
 def test_a_broken_row_is_told_once_by_two_ranks(base, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"text": "a"}\n{"text": }\n')
-    result = run_command("train", "--model", base, "--data", tmp_path / "rows.jsonl", "--nproc", 2, env=NO_GPU)
-    assert_one_message(result, "rows.jsonl, line 2: not valid JSON")
+    statuses, printed = run_to_failure(2, train.run, ["--model", str(base), "--data", str(tmp_path / "rows.jsonl")])
+    assert statuses == [2, 2]
+    assert re.fullmatch(r"lorafleet: \S+rows.jsonl, line 2: not valid JSON.*\n", printed)
 
 
 def test_a_failure_that_only_rank_0_meets_ends_all_ranks(base, adapter, tmp_path):
@@ -48,8 +52,8 @@ def test_a_failure_that_only_rank_0_meets_ends_all_ranks(base, adapter, tmp_path
     assert_one_message(result, "already holds an adapter")
 
 
-def test_triton_without_a_gpu_or_the_interpreter_is_an_error(base):
-    result = run_command(
-        "train", "--model", base, "--data", "d", "--kernels", "triton", env=NO_GPU | {"TRITON_INTERPRET": "0"}
-    )
-    assert_one_message(result, "TRITON_INTERPRET=1")
+def test_triton_without_a_gpu_or_the_interpreter_is_an_error():
+    code = "from engine.kernels import *; select_kernels('triton', CardProfile.detect(torch.device('cpu')), None)"
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    failed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT, env=env).stderr
+    assert re.search("InputError: kernels: triton needs a GPU.*TRITON_INTERPRET=1", failed)

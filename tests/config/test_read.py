@@ -4,7 +4,7 @@ import pytest
 
 import engine
 from engine.config.read import read_config
-from engine.config.schema import PROJECTIONS, Config
+from engine.config.schema import Config
 
 NEEDED = ["--model", "m", "--data", "d"]
 
@@ -25,7 +25,7 @@ def test_yaml_as_people_write_it(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    "words", [["[v_proj,q_proj]"], ["['q_proj','v_proj']"], ["q_proj,v_proj"], ["q_proj", "v_proj"]]
+    "words", [["[q_proj,v_proj,q_proj]"], ["['q_proj','v_proj']"], ["q_proj,v_proj"], ["q_proj", "v_proj"]]
 )
 def test_lists(words):
     assert read_config(None, [*NEEDED, "--lora_target_modules", *words]).lora_target_modules == ("q_proj", "v_proj")
@@ -42,7 +42,7 @@ def test_switches_and_shorthands():
         None, ["--use_rslora", "--shuffle", "False", "--recompute", "--lora_target_modules", "all-linear", *NEEDED]
     )
     assert (config.use_rslora, config.shuffle, config.recompute) == (True, False, "all")
-    assert config.lora_target_modules == PROJECTIONS
+    assert config.lora_target_modules == ("all-linear",)
 
 
 @pytest.mark.parametrize(

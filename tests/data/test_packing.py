@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import engine
-from engine.data.packing import plan_step, rows_of
+from engine.data.packing import MOST_PADDING, plan_step, rows_of
 
 ROWS = st.integers(1, 60).map(lambda length: engine.Example([1] * length))
 
@@ -46,3 +46,15 @@ def test_batches_keep_file_order_or_shuffle_anew_each_epoch():
     assert sorted(first) == sorted(second) == list(range(20))
     assert first != second
     assert [first] == list(engine.batches(range(20), 20, seed=1)) != list(engine.batches(range(20), 20, seed=2))
+
+
+@given(st.lists(st.integers(1, 700), min_size=1, max_size=40), st.integers(1, 3), st.integers(1, 4000))
+def test_padded_micro_batches_keep_to_the_budget_with_their_padding(lengths, replicas, budget):
+    rows = [engine.Example([1] * length) for length in lengths]
+    plan = plan_step(rows, [1.0] * replicas, budget, 1e4, equal_counts=True, padded=True)
+    assert len({len(share) for share in plan}) == 1
+    real = [micro_batch for share in plan for micro_batch in share if micro_batch.groups]
+    assert sorted(number for micro_batch in real for number in micro_batch.row_numbers) == list(range(len(rows)))
+    for micro_batch in real:
+        padded = len(micro_batch.rows) * max(map(len, micro_batch.rows))
+        assert padded <= min(budget, micro_batch.tokens + MOST_PADDING) or len(micro_batch.rows) == 1

@@ -5,9 +5,11 @@ from hypothesis import strategies as st
 
 from engine.hardware.profile import CardProfile
 from engine.kernels.attention import PackedRows, attend, padded_tokens
-from tests.support.kernels import DTYPES, assert_accurate, inset, random
+from engine.kernels.capped_attention import attend_capped
+from tests.support.kernels import DTYPES, assert_accurate, every_version, inset, kernels, random
 from tests.support.reference import DEVICE
 
+SCALE = 0.15
 BACKENDS = ["plain", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("efficient", "flash", "cudnn"))]
 
 
@@ -19,25 +21,47 @@ def test_rows_see_only_their_own_past(dtype, backend, lengths, window):
     if backend in ("flash", "cudnn") and CardProfile.detect(DEVICE).attention == "efficient":
         pytest.skip("this card lacks that back end")
 
+    rows = PackedRows.of(lengths, DEVICE)
+    check(lambda q, k, v: attend(q, k, v, rows, window, backend, SCALE), dtype, lengths, window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["efficient", "flash"])
+def test_gemmas_wide_heads(backend):
+    rows = PackedRows.of([170, 300], DEVICE)
+    check(lambda q, k, v: attend(q, k, v, rows, 40, backend, SCALE), torch.float16, rows.lengths, 40, head_dim=256)
+
+
+@every_version
+@pytest.mark.parametrize("window", [None, 5])
+def test_capped_scores_in_several_runs(kind, dtype, window, monkeypatch):
+    interpreted = kind == "triton" and DEVICE.type == "cpu"
+    lengths = [1, 20, 2] if interpreted else [1, 170, 33, 1300]
+    monkeypatch.setattr("engine.kernels.capped_attention._MOST_QUERIES", 16 if interpreted else 128)
+    monkeypatch.setattr("engine.kernels.softcap._BLOCK", 16 if interpreted else 1024)
+    rows, kernel = PackedRows.of(lengths, DEVICE), kernels(kind).softcap
+    check(lambda q, k, v: attend_capped(q, k, v, rows, window, SCALE, 2.0, kernel), dtype, lengths, window, cap=2.0)
+
+
+def check(attention, dtype, lengths, window, cap=None, head_dim=64):
     def through(attention, qkv, grad):
         qkv = qkv.detach().requires_grad_()
-        out = attention(*qkv.unflatten(1, (-1, 64)).split([4, 2, 2], dim=1)).flatten(1)
+        out = attention(*qkv.unflatten(1, (-1, head_dim)).split([4, 2, 2], dim=1)).flatten(1)
         (d_qkv,) = torch.autograd.grad(out, qkv, grad)
         # A lone token's output is its value, whatever q and k are.
-        return [out, d_qkv] if lengths == [1] else [out, *d_qkv.split([256, 128, 128], dim=1)]
+        return [out, d_qkv] if lengths == [1] else [out, *d_qkv.tensor_split([4 * head_dim, 6 * head_dim], dim=1)]
 
     def eager(q, k, v):
         row = torch.repeat_interleave(torch.tensor(lengths)).to(DEVICE)
         gap = torch.arange(len(q), device=DEVICE)[:, None] - torch.arange(len(q), device=DEVICE)
         visible = (row[:, None] == row) & (gap >= 0) & (gap < (window or len(q)))
         k, v = k.repeat_interleave(2, dim=1), v.repeat_interleave(2, dim=1)
-        scores = (torch.einsum("qhd,khd->hqk", q, k) / 8).masked_fill(~visible, -torch.inf)
+        scores = torch.einsum("qhd,khd->hqk", q, k) * SCALE
+        scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(~visible, -torch.inf)
         return torch.einsum("hqk,khd->qhd", scores.softmax(2), v)
 
-    qkv, grad = random(sum(lengths), 512, dtype=dtype), random(sum(lengths), 256, dtype=dtype)
-    rows = PackedRows.of(lengths, DEVICE)
-    got = through(lambda q, k, v: attend(q, k, v, rows, window, backend), inset(qkv), grad)
-    assert_accurate(got, lambda *inputs: through(eager, *inputs), qkv, grad)
+    qkv, grad = (random(sum(lengths), heads * head_dim, dtype=dtype) for heads in (8, 4))
+    assert_accurate(through(attention, inset(qkv), grad), lambda *inputs: through(eager, *inputs), qkv, grad)
 
 
 @given(st.lists(st.integers(1, 40) | st.integers(1, 9000), min_size=1, max_size=60))

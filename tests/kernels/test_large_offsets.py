@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.kernels.dropout import Dropout
-from engine.model.frozen import quantize
+from engine.model.quantized import to_nf4
 from tests.support.kernels import kernels, random
 from tests.support.reference import error
 
@@ -23,8 +23,8 @@ def norm(k, x, thin):
 
 def glu(k, x, thin):
     out = x.new_empty(len(x), WIDTH // 2)
-    k.glu.forward(x, out)
-    k.glu.backward(x, out)
+    k.glu.forward(*x.chunk(2, dim=1), out)
+    k.glu.backward(*x.chunk(2, dim=1), out)
     return x[-TAIL:]
 
 
@@ -68,7 +68,7 @@ def test_last_rows(operation):
 
 
 def test_nf4_into_a_large_buffer():
-    weight = quantize(random(3, WIDTH, dtype=torch.float16))
+    weight = to_nf4(random(3, WIDTH, dtype=torch.float16))
     out = torch.zeros(3, 2**30 + 64, dtype=torch.float16, device="cuda")[:, :WIDTH]
     expected = torch.empty(3, WIDTH, dtype=torch.float16, device="cuda")
     kernels("triton").quant.decode(weight, out)

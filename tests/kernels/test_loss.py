@@ -5,17 +5,17 @@ from tests.support.kernels import assert_accurate, every_version, inset, kernels
 
 
 @every_version
-@pytest.mark.parametrize("vocab", [301, 40003])
-def test_logprobs_and_gradient(kind, dtype, vocab):
+@pytest.mark.parametrize(("vocab", "cap"), [(301, None), (40003, None), (301, 30.0)])
+def test_logprobs_and_gradient(kind, dtype, vocab, cap):
     def formula(logits):
         logits = logits.clone().requires_grad_()
-        picked = logits.log_softmax(1).gather(1, targets[:, None])[:, 0]
+        picked = (cap * (logits / cap).tanh() if cap else logits).log_softmax(1).gather(1, targets[:, None])[:, 0]
         return picked, picked, torch.autograd.grad(picked, logits, weights.to(logits.dtype))[0]
 
     logits, weights = random(9, vocab, dtype=dtype, scale=4) + 20, random(9)
     targets = torch.randint(vocab, (9,), device=logits.device)
     targets[:2] = torch.tensor([0, vocab - 1])
     loss, gradient = kernels(kind).loss, inset(logits)
-    alone = loss.logprobs(gradient, targets)
+    alone = loss.logprobs(gradient, targets, cap=cap)
     assert torch.equal(gradient, logits)
-    assert_accurate([alone, loss.logprobs(gradient, targets, weights), gradient], formula, logits)
+    assert_accurate([alone, loss.logprobs(gradient, targets, weights, cap), gradient], formula, logits)

@@ -2,12 +2,14 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from tests.support import reference, tiny
@@ -100,25 +102,18 @@ def test_plain_srun(config, check):
     check(finish(start("srun", "--nodes=2", "--ntasks=2", "--gpus-per-task=1", "lorafleet", "train", config)), "ddp", 2)
 
 
-def test_the_custom_loop_runs_unchanged_under_torchrun(base, tmp_path):
-    def losses(*launcher, mode="auto"):
-        output = finish(
-            start(
-                PYTHON,
-                *launcher,
-                "examples/custom_loop.py",
-                "--model",
-                base,
-                "--out",
-                tmp_path / mode,
-                "--parallel",
-                mode,
-            )
-        )
+def test_the_custom_loop_runs_unchanged_under_torchrun(base, tmp_path, capsys, monkeypatch):
+    def losses(output):
         return [float(line.split()[3].rstrip(",")) for line in output.splitlines() if line.startswith("step ")]
 
-    alone = losses()
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "argv", ["examples/custom_loop.py", "--model", str(base), "--out", str(tmp_path)])
+    if torch.cuda.is_available():  # this process would use the card
+        alone = losses(finish(start(PYTHON, *sys.argv)))
+    else:
+        runpy.run_path(sys.argv[0])
+        alone = losses(capsys.readouterr().out)
     assert len(alone) == 6
-    assert losses("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", mode="fsdp") == pytest.approx(
-        alone, abs=2e-4
-    )
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    together = losses(finish(start(PYTHON, *launcher, *sys.argv, "--parallel", "fsdp")))
+    assert together == pytest.approx(alone, abs=2e-4)

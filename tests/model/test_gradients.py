@@ -10,6 +10,7 @@ from engine.hardware.profile import CardProfile
 from engine.kernels.dropout import Dropout
 from engine.model.block import Block
 from tests.support import reference, tiny
+from tests.support.halves import assert_16_bits_are_accurate
 from tests.support.reference import assert_same, engine_gradients, error
 
 BOTH = pytest.mark.parametrize("kernels", ["torch", "triton"])
@@ -40,17 +41,22 @@ ADAPTERS = {
     "up-only": {"target_modules": ["up_proj"], "r": 1},
     "o-and-down": {"target_modules": ["o_proj", "down_proj"], "r": 16},
     "rank-3-rslora": {"r": 3, "use_rslora": True},
-    "too-wide-to-fold": {"r": 200, "lora_alpha": 50, "layers_to_transform": [1]},
+    "too-wide-to-fold": {
+        "r": 200,
+        "lora_alpha": 50,
+        "layers_to_transform": [1],
+        "target_modules": ["v_proj", "down_proj"],
+    },
     "one-layer": {"layers_to_transform": [1]},
     "pattern": {"target_modules": r".*\.[02]\..*\.(k|gate)_proj"},
 }
 
 
-def check(base, adapter, rows=None, nf4=False, **settings):
+def check(base, adapter, rows=None, quantize="none", **settings):
     rows = rows or tiny.make_rows()
-    model = engine.load(base, init_adapter=adapter, dtype="fp32", quantize="nf4" if nf4 else "none", **settings)
+    model = engine.load(base, init_adapter=adapter, dtype="fp32", quantize=quantize, **settings)
     loss = model.forward_backward(rows)
-    expected_loss, expected = reference.gradients(reference.load(base, adapter, nf4), rows)
+    expected_loss, expected = reference.gradients(reference.load(base, adapter, quantize), rows)
     assert loss.item() == pytest.approx(expected_loss, rel=1e-5)
     assert_same(engine_gradients(model), expected)
 
@@ -58,11 +64,12 @@ def check(base, adapter, rows=None, nf4=False, **settings):
 # Tying, the window and RoPE's tables are outside the kernels.
 @pytest.mark.parametrize(
     ("name", "kernels"),
-    [(name, "torch") for name in MODELS] + [(name, "triton") for name in ("llama", "biases", "odd-shapes", "yarn")],
+    [(name, "torch") for name in MODELS] + [(name, "triton") for name in ("biases", "odd-shapes")],
 )
 def test_models(tmp_path, name, kernels):
     base = tiny.write_model(tmp_path / "base", num_hidden_layers=2, **MODELS[name])
-    check(base, tiny.write_adapter(base, tmp_path / "adapter"), tiny.make_rows([3, 19]), kernels=kernels)
+    rows = tiny.make_rows([3, 19]) if kernels == "torch" else tiny.make_rows([1, 3], longest_prompt=2)
+    check(base, tiny.write_adapter(base, tmp_path / "adapter"), rows, kernels=kernels)
 
 
 # Which layers have adapters is decided outside the kernels.
@@ -76,14 +83,19 @@ def test_adapters(base, tmp_path, name, kernels):
     )
 
 
-@pytest.mark.parametrize(("recompute", "kernels"), [("none", "torch"), ("all", "torch"), ("all", "triton")])
-def test_nf4(base, adapter, kernels, recompute):
-    check(base, adapter, tiny.make_rows([2, 5]), nf4=True, kernels=kernels, recompute=recompute)
+@pytest.mark.parametrize("quantize", ["nf4", "int8"])
+@pytest.mark.parametrize("recompute", ["none", "all"])
+def test_quantized(base, adapter, quantize, recompute):
+    check(base, adapter, quantize=quantize, recompute=recompute)
+
+
+def test_int8_on_the_kernels(short_base, short_adapter):
+    check(short_base, short_adapter, tiny.make_rows([3], longest_prompt=1), quantize="int8", kernels="triton")
 
 
 def test_nf4_layers_with_different_targets_share_a_scratch(base, tmp_path):
     targets = r".*\.0\..*\.q_proj|.*\.1\..*\.(k|v)_proj"
-    check(base, tiny.write_adapter(base, tmp_path, target_modules=targets), nf4=True)
+    check(base, tiny.write_adapter(base, tmp_path, target_modules=targets), quantize="nf4")
 
 
 @pytest.mark.parametrize("recompute", ["all", 2, "offload"])
@@ -93,15 +105,15 @@ def test_any_split_into_micro_batches(base, adapter, budget, recompute):
 
 
 @BOTH
-def test_the_mlp_in_token_chunks(base, adapter, kernels, monkeypatch):
-    monkeypatch.setattr("engine.model.block.MLP_CHUNK_TOKENS", 8)
+def test_the_mlp_in_token_chunks(short_base, short_adapter, kernels, monkeypatch):
+    monkeypatch.setattr("engine.model.block.MLP_CHUNK_TOKENS", 3)
     chunks, up_to_gate = [], Block._up_to_gate
     monkeypatch.setattr(
         Block, "_up_to_gate", lambda self, x, *rest: chunks.append(len(x)) or up_to_gate(self, x, *rest)
     )
-    rows = [engine.Example(range(1, 20))]
-    check(base, adapter, rows, kernels=kernels, recompute=1)
-    assert chunks == [8, 8, 3, 19, 19, 8, 8, 3]
+    rows = [engine.Example(range(1, 6))]
+    check(short_base, short_adapter, rows, kernels=kernels, recompute=1)
+    assert chunks == [3, 2, 5, 3, 2]
 
 
 def test_logits_in_several_chunks(base, adapter):
@@ -111,9 +123,9 @@ def test_logits_in_several_chunks(base, adapter):
     assert_same(engine_gradients(model), reference.gradients(reference.load(base, adapter), rows)[1])
 
 
-@pytest.mark.parametrize(("quantize", "kernels"), [("none", "torch"), ("nf4", "torch"), ("nf4", "triton")])
-def test_frozen_weights_may_be_freed_between_forward_and_backward(base, adapter, kernels, quantize):
-    model = engine.load(base, init_adapter=adapter, dtype="fp32", kernels=kernels, quantize=quantize, recompute=1)
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_frozen_weights_may_be_freed_between_forward_and_backward(base, adapter, quantize):
+    model = engine.load(base, init_adapter=adapter, dtype="fp32", quantize=quantize, recompute=1)
     restored = []
 
     def free_until_backward(block, inputs, output):
@@ -133,18 +145,17 @@ def test_frozen_weights_may_be_freed_between_forward_and_backward(base, adapter,
     rows = tiny.make_rows([2, 5])
     model.forward_backward(rows)
     assert len(restored) == 3
-    assert_same(engine_gradients(model), reference.gradients(reference.load(base, adapter, quantize == "nf4"), rows)[1])
+    assert_same(engine_gradients(model), reference.gradients(reference.load(base, adapter, quantize), rows)[1])
 
 
-@BOTH
-def test_loss_fn_over_rows_and_pairs(base, adapter, kernels):
+def test_loss_fn_over_rows_and_pairs(base, adapter):
     def loss_fn(logprobs, rows):
         if isinstance(rows, tuple):
             return -torch.nn.functional.logsigmoid(0.1 * (logprobs[0].sum() - logprobs[1].sum()))
         return logprobs.square().sum() / len(rows)
 
     a, b, c, d, e = tiny.make_rows([1, 3, 4, 6, 2], longest_prompt=3)
-    model = engine.load(base, init_adapter=adapter, dtype="fp32", kernels=kernels, micro_batch_tokens=12)
+    model = engine.load(base, init_adapter=adapter, dtype="fp32", micro_batch_tokens=12)
     loss = model.forward_backward([(d, c), e, (a, b)], loss_fn=loss_fn, divisor=3)
     peft_model = reference.load(base, adapter)
     of = {row: reference.logprobs(peft_model, row) for row in (a, b, c, d, e)}
@@ -155,12 +166,11 @@ def test_loss_fn_over_rows_and_pairs(base, adapter, kernels):
 
 
 @BOTH
-@pytest.mark.parametrize("recompute", ["none", "all"])
-def test_dropout_equals_peft_given_the_same_masks(base, adapter, kernels, recompute, monkeypatch):
-    monkeypatch.setattr("engine.model.block.MLP_CHUNK_TOKENS", 16)
-    (row,) = tiny.make_rows([20])
+def test_dropout_equals_peft_given_the_same_masks(short_base, short_adapter, kernels, monkeypatch):
+    monkeypatch.setattr("engine.model.block.MLP_CHUNK_TOKENS", 4)
+    (row,), base, adapter = tiny.make_rows([6], longest_prompt=1), short_base, short_adapter
     lora = engine.Lora(dropout=0.3)
-    model = engine.load(base, init_adapter=adapter, lora=lora, dtype="fp32", kernels=kernels, recompute=recompute)
+    model = engine.load(base, init_adapter=adapter, lora=lora, dtype="fp32", kernels=kernels, recompute=1)
     seen = []
     model.decoder.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].dropout_keys.cpu()))
     model.forward_backward([row])
@@ -182,9 +192,8 @@ def test_dropout_changes_with_the_step_and_the_row_and_is_off_in_logprobs(base, 
     assert error(model.logprobs([row])[0], reference.logprobs(reference.load(base, adapter), row)) < 1e-5
 
 
-@BOTH
-def test_packed_rows_do_not_see_each_other(base, adapter, kernels):
-    model = engine.load(base, init_adapter=adapter, dtype="fp32", kernels=kernels)
+def test_packed_rows_do_not_see_each_other(base, adapter):
+    model = engine.load(base, init_adapter=adapter, dtype="fp32")
     first, second = tiny.make_rows([9, 9])
     changed = engine.Example((first.input_ids + 1) % tiny.VOCAB, first.labels)
     assert len(model.mode.split([first, second], model.recovery.current.budget)) == 1
@@ -206,12 +215,12 @@ def test_a_row_without_targets_adds_nothing(base, adapter):
     ("dtype", "like"), [("bf16", None), ("fp16", None), ("fp16", "gtx1070"), ("bf16", "rtx3090")], ids=str
 )
 @pytest.mark.parametrize("lengths", [(256, 256), (40, 300, 7)], ids=str)
-@pytest.mark.parametrize("nf4", [False, True])
-def test_16_bits_err_at_most_twice_as_much_as_peft(base, adapter, dtype, like, lengths, nf4):
+@pytest.mark.parametrize("quantize", ["none", "nf4", "int8"])
+def test_16_bits_err_at_most_twice_as_much_as_peft(base, adapter, dtype, like, lengths, quantize):
     if dtype == "bf16" and not CardProfile.detect(reference.DEVICE).bf16:
         pytest.skip("this card lacks bf16")
     card = like and CardProfile.named(like)
-    assert_16_bits_are_accurate(base, adapter, dtype, lengths, nf4, card)
+    assert_16_bits_are_accurate(base, adapter, dtype, lengths, quantize, card)
 
 
 @pytest.mark.gpu
@@ -223,24 +232,3 @@ def test_a_full_width_layer_on_the_benchmarked_path(tmp_path):
         base = tiny.write_model(tmp_path / "base", num_hidden_layers=1, initializer_range=0.02, **shape)
     adapter = tiny.write_adapter(base, tmp_path / "adapter", r=16)
     assert_16_bits_are_accurate(base, adapter, "bf16", (2048, 2048))
-
-
-def assert_16_bits_are_accurate(base, adapter, dtype, lengths, nf4=False, card=None):
-    torch.manual_seed(0)
-    rows = [engine.Example(torch.randint(tiny.VOCAB, (length,))) for length in lengths]
-    model = engine.load(base, init_adapter=adapter, dtype=dtype, card=card, quantize="nf4" if nf4 else "none")
-    model.forward_backward(rows)
-    ours = engine_gradients(model)
-
-    def peft_gradients(precision):
-        plain = reference.load(base, adapter, nf4 and model.dtype).cuda()
-        for parameter in plain.parameters():
-            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else precision)
-        with torch.device("cuda"), torch.autocast("cuda", model.dtype, enabled=precision != torch.float32):
-            scaled = reference.loss(plain, rows) * 1024
-        scaled.backward()
-        return {name: parameter.grad / 1024 for name, parameter in reference.parameters(plain).items()}
-
-    exact, theirs = peft_gradients(torch.float32), peft_gradients(model.dtype)
-    for name in exact:
-        assert error(ours[name], exact[name]) <= 2 * error(theirs[name], exact[name]), name

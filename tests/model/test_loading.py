@@ -81,9 +81,8 @@ def test_an_already_quantized_checkpoint(base, adapter, tmp_path, double, skippe
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "gpt2"}, "its type 'gpt2' is not supported"),
-        ({"hidden_act": "gelu"}, "hidden_act = gelu"),
-        ({"attention_dropout": 0.1}, "attention_dropout = 0.1"),
+        ({"model_type": "home-made"}, "its type 'home-made' is no causal language model"),
+        ({"is_causal": False}, "is not causal"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
         ({"tie_word_embeddings": True}, "but they differ"),

@@ -121,7 +121,7 @@ def test_stock_peft_loads_what_any_mode_saves(base, tmp_path, mode):
     live = run_ranks(2, save_sharded_nf4, base, start, {"parallel": mode}, tmp_path / "saved")[0]
     saved, theirs = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("saved", "start"))
     assert {key: value.shape for key, value in saved.items()} == {key: value.shape for key, value in theirs.items()}
-    loaded = reference.load(base, tmp_path / "saved", nf4=True)
+    loaded = reference.load(base, tmp_path / "saved", "nf4")
     reference.assert_same(
         dict(enumerate(live)), {n: reference.logprobs(loaded, row) for n, row in enumerate(EVAL_ROWS)}
     )

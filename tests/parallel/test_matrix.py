@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import engine
-from engine.hardware.profile import KERNEL_NAMES, CardProfile
+from engine.hardware.profile import DTYPES, KERNEL_NAMES, CardProfile
 from tests.support import reference
 from tests.support.layouts import (
     BATCHES,
@@ -39,7 +39,7 @@ class Watch:
         self.model, self.launched, self.passes = None, set(), set()
         kernels = {
             "lora": ["_project", "_output_grads", "_a_grad"], "rope": ["_rotate"], "loss": ["_log_softmax_at_target"],
-            "norm": ["_normalize", "_normalize_backward"], "glu": ["_swiglu", "_swiglu_backward"],
+            "norm": ["_normalize", "_normalize_backward"], "glu": ["_glu", "_glu_backward"],
             "quant": ["_decode_nf4"],
         }  # fmt: skip
         for file, names in kernels.items():
@@ -105,7 +105,7 @@ def one_process(base, adapter, quantize):
     model = engine.load(base, init_adapter=adapter, dtype="fp32", quantize=quantize)
     sizes = {"layer": model.decoder.blocks[0].layout.bytes, "table": model.decoder.units()[0].layout.bytes}
     return (
-        reference_steps(reference.load(base, adapter, quantize == "nf4"), SHORT_BATCHES),
+        reference_steps(reference.load(base, adapter, quantize), SHORT_BATCHES),
         sizes,
         frozen_bytes_held(model),
     )
@@ -120,7 +120,7 @@ def test_three_steps_equal_one_process(base, adapter, tmp_path, ranks, layout):
         saved = load_file(tmp_path / quantize / "adapter_model.safetensors")
         assert merged([saved, *(result["weights"][-1] for result in results)]).keys() == saved.keys()
         for result in results:
-            unused = {"quant"} if quantize == "none" else set()
+            unused = {"softcap", "quant"} if quantize == "none" else {"softcap"}
             if kernels_for(quantize, ranks) == "triton":
                 assert result["launched"] == KERNEL_NAMES - unused - (set() if result["has_head"] else {"loss"})
                 assert result["passes"] == {"_project", "_a_grad"}
@@ -154,8 +154,7 @@ def test_16_bits_err_at_most_twice_as_much_as_one_process(base, adapter, ranks, 
     dtypes = ("fp16", "bf16") if CardProfile.detect(reference.DEVICE).bf16 else ("fp16",)
     by_rank = run_ranks(ranks, run_in_16_bits, base, adapter, layout, dtypes)
     for (dtype, quantize), alone in alone_in_16_bits(base, adapter, dtypes).items():
-        nf4 = quantize == "nf4" and {"fp16": torch.float16, "bf16": torch.bfloat16}[dtype]
-        exact = reference_steps(reference.load(base, adapter, nf4), BATCHES)
+        exact = reference_steps(reference.load(base, adapter, quantize, rounded=DTYPES[dtype]), BATCHES)
 
         def update(end, exact=exact):
             return torch.cat([change.flatten() for change in changes(end, exact["start"]).values()])

@@ -11,6 +11,7 @@ from engine.config.schema import ModelSettings, check
 from engine.planner.workload import Workload
 from engine.training.model import Model
 from tests.support import tiny
+from tests.support.zoo import FUSED, GENERIC
 
 
 class PeakOfNewTensors(TorchDispatchMode):
@@ -52,7 +53,14 @@ def test_activations(wide, recompute):
 
 @pytest.mark.parametrize(
     "keys",
-    [{}, {"quantize": "nf4"}, {"lora_r": 128}, {"lora_target_modules": "q_proj,lm_head"}, {"train_embeddings": "all"}],
+    [
+        {},
+        {"quantize": "nf4"},
+        {"quantize": "int8"},
+        {"lora_r": 128},
+        {"lora_target_modules": "q_proj,lm_head"},
+        {"train_embeddings": "all"},
+    ],
     ids=str,
 )
 def test_weights_and_training_state(wide, keys):
@@ -62,3 +70,16 @@ def test_weights_and_training_state(wide, keys):
     assert memory.weights == sum(unit.frozen.nbytes for unit in decoder.units())
     trained = [model.adapters.flat, model.adapters.gradient, model.rows, decoder.row_values, decoder.row_gradient]
     assert memory.training == pytest.approx(sum(each.nbytes for each in (*trained, *state.values())), rel=0.005)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma2", "gemma3", "phi3", "gpt2", "gpt-neox", "mixtral", "capped-relu"])
+def test_other_families(name, tmp_path):
+    shape = {"hidden_size": 256, "intermediate_size": 896, "head_dim": 64, "max_position_embeddings": 1024}
+    tiny.write_model(tmp_path, **(FUSED | GENERIC)[name] | shape)
+    for recompute in ("none", "all"):
+        model = loaded(tmp_path, recompute=recompute)
+        with PeakOfNewTensors() as tracker:
+            model.rehearse()
+        memory, units = model.plan.ranks[0].memory, sum(unit.frozen.nbytes for unit in model.decoder.units())
+        assert tracker.peak <= memory.activations <= (1.35 if name in FUSED else 2.5) * tracker.peak
+        assert units <= memory.weights <= units + 4 * getattr(model.blueprint.spec, "loose_values", 0)

@@ -33,11 +33,13 @@ def train_steps(model, batches=BATCHES, **settings):
     return result
 
 
-def reference_steps(peft_model, batches=BATCHES):
+def reference_steps(peft_model, batches=BATCHES, max_grad_norm=1.0):
     parameters = reference.parameters(peft_model)
     start = {name: parameter.detach().clone() for name, parameter in parameters.items()}
-    losses, norms = reference.train(peft_model, batches, torch.optim.SGD(parameters.values(), LEARNING_RATE))
-    assert min(norms) > 1, "clipping should be active"
+    losses, norms = reference.train(
+        peft_model, batches, torch.optim.SGD(parameters.values(), LEARNING_RATE), max_grad_norm
+    )
+    assert min(norms) > max_grad_norm, "clipping should be active"
     return {"losses": losses, "norms": norms, "start": start, "end": parameters}
 
 

@@ -1,5 +1,7 @@
 """The reference for every number: one process of plain transformers + peft, a row at a time."""
 
+import re
+
 import peft
 import torch
 import transformers
@@ -7,20 +9,29 @@ import transformers
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
-def load(base, adapter, nf4=False, vocab=None):
-    """`nf4` may name the type that weights are rounded to before they are quantized."""
+def load(base, adapter, quantize="none", vocab=None, rounded=torch.float32):
+    """Weights are rounded to the type `rounded` before they are quantized."""
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
     if vocab:
         model.resize_token_embeddings(vocab, mean_resizing=False)
-    if nf4:
-        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    for name, parameter in model.named_parameters() if quantize != "none" else ():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        is_matrix = isinstance(owner, torch.nn.Linear | transformers.Conv1D) or name.endswith("proj")
+        if is_matrix and parameter.ndim > 1 and re.search(r"\.\d", name):
+            matrix = parameter.data.T if isinstance(owner, transformers.Conv1D) else parameter.data.flatten(0, -2)
+            matrix.copy_(decoded(matrix.to(DEVICE, rounded).contiguous(), quantize))
+    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu").eval()
 
-        for name, parameter in model.named_parameters():
-            if name.endswith("proj.weight"):
-                weight = parameter.data.to(DEVICE, torch.float32 if nf4 is True else nf4)
-                packed = quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
-                parameter.data.copy_(dequantize_4bit(*packed))
-    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+
+def decoded(matrix, quantize):
+    if quantize == "int8":
+        peaks = matrix.float().abs().amax(1, keepdim=True)
+        return ((matrix * (127 / peaks)).round() * (peaks / 127)).to(matrix.dtype)
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    # As one row, because bitsandbytes decodes wrongly on the CPU when blocks span rows.
+    packed = quantize_4bit(matrix.view(1, -1), quant_type="nf4", compress_statistics=True)
+    return dequantize_4bit(*packed).view(matrix.shape)
 
 
 def logprobs(model, row):

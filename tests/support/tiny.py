@@ -1,6 +1,7 @@
 """Tiny random models, adapters with non-zero B, a tokenizer and rows."""
 
 import json
+import re
 
 import numpy as np
 import peft
@@ -9,7 +10,6 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import engine
-from engine.config.schema import PROJECTIONS
 
 VOCAB = 320
 CHATML = (
@@ -46,20 +46,30 @@ def write_model(folder, family="llama", shard_size="1GB", **fields):
         "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "bos_token_id": 0,
         "eos_token_id": 1,
     }  # fmt: skip
+    fields = fields | {"text_config": shape | fields["text_config"]} if "text_config" in fields else shape | fields
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | fields))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
-            parameter.data.normal_(float("norm" in name), 0.2)
+            parameter.data.normal_(float(bool(re.search(r"(norm|ln_)\w*\.weight", name))), 0.2)
+    if (padding := model.get_input_embeddings().padding_idx) is not None:
+        model.get_input_embeddings().weight.data[padding].normal_(0, 0.1)  # it starts at zero, but trained ones are not
     model.save_pretrained(folder, max_shard_size=shard_size)
     make_tokenizer().save_pretrained(folder)
     return folder
 
 
 def write_adapter(base, folder, **fields):
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    linear = torch.nn.Linear | transformers.Conv1D
+    inner = [name for name, module in model.named_modules() if isinstance(module, linear) and re.search(r"\.\d", name)]
+    if "text_config" in model.config.sub_configs:
+        targets = [name for name in inner if "language_model" in name]
+    else:
+        targets = sorted({name.split(".")[-1] for name in inner} - {"dt_proj", "out_proj"})  # PEFT refuses Mamba's
     torch.manual_seed(1)
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": list(PROJECTIONS)} | fields)
-    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": targets} | fields)
+    model = peft.get_peft_model(model, config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "lora_embedding_A" in name:
             parameter.data.normal_(0, 0.05)

@@ -1,5 +1,7 @@
 """Each shipped config, on as many ranks as it is named for and with those cards' profiles, at a tiny size."""
 
+import math
+
 import pytest
 
 import engine
@@ -32,6 +34,15 @@ def test_it_starts_at_the_references_loss_and_learns(tmp_path, name, gpus, keys)
     keys = keys | {"model": base, "init_adapter": adapter, "data": data, "output_dir": tmp_path / "run", "max_steps": 3}
     flags = [f"--{key}={value}" for key, value in (keys | {"kernels": "torch", "lora_dropout": 0}).items()]
     losses = run_ranks(len(cards_from(gpus)), train, name, gpus, flags)[0]
-    expected = reference.loss(reference.load(base, adapter, nf4=name == "long-rows"), ROWS).item()
+    expected = reference.loss(reference.load(base, adapter, "nf4" if name == "long-rows" else "none"), ROWS).item()
     assert losses[0] == pytest.approx(expected, rel=5e-3)
     assert losses[0] > losses[1] > losses[2]
+
+
+def test_dpo_starts_at_ln_2_and_learns(base, adapter, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "say", "chosen": " one two", "rejected": " a word"}])
+    keys = {"model": base, "init_adapter": adapter, "data": data, "output_dir": tmp_path / "run", "max_steps": 2}
+    flags = [f"--{key}={value}" for key, value in (keys | {"kernels": "torch", "learning_rate": 1e-3}).items()]
+    losses = train("dpo", "rtx3060", flags)
+    assert losses[0] == pytest.approx(math.log(2))
+    assert losses[1] < losses[0]

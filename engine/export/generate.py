@@ -1,0 +1,95 @@
+"""An answer from a trained adapter. transformers and PEFT make it, so it is also what their users will get."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from jinja2 import TemplateError
+
+from engine.config.schema import GenerateSettings
+from engine.data.chat import ChatEncoder
+from engine.errors import InputError, first_line
+from engine.export.result import Result
+from engine.hardware.profile import CardProfile, choose_dtype
+from engine.model.skeleton import exact_attention
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def generate(folder: Path, settings: GenerateSettings) -> None:
+    """Prints the answer as it comes."""
+    result = Result.open(folder, settings)
+    ids = _prompt_ids(result, settings)
+    room = (result.blueprint.spec.positions or 1 << 62) - len(ids)
+    if not ids or room < 1:
+        raise InputError(f"--prompt has {len(ids)} tokens, which this model cannot continue. Change its length.")
+    model, ends = _load(folder, result), result.generation_config()["eos_token_id"]
+    options = {"do_sample": True, "temperature": settings.temperature} if settings.temperature else {"do_sample": False}
+    torch.manual_seed(settings.seed)
+    prompt = torch.tensor([ids], device=model.device)
+    model.generate(
+        input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=min(settings.max_new_tokens, room),
+        eos_token_id=ends, pad_token_id=(ends or [0])[0], streamer=_Printer(result.tokenizer, ends or []), **options,
+    )  # fmt: skip
+
+
+def _prompt_ids(result: Result, settings: GenerateSettings) -> list[int]:
+    tokenizer = result.tokenizer
+    if settings.raw or not tokenizer.chat_template:
+        if settings.system:
+            raise InputError("--system needs a chat template, and none is in use. Put its text into --prompt.")
+        return ChatEncoder(tokenizer).encode_text(settings.prompt, end=False)
+    turns = [("system", settings.system)] * bool(settings.system) + [("user", settings.prompt)]
+    try:
+        messages = [{"role": role, "content": content} for role, content in turns]
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except TemplateError as error:
+        raise InputError(
+            f"The chat template refuses this prompt ({first_line(error)}). Try without --system."
+        ) from None
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _load(folder: Path, result: Result) -> Any:
+    blueprint, gpus = result.blueprint, range(torch.cuda.device_count())
+    cards = [CardProfile.detect(device) for device in [torch.device("cuda", n) for n in gpus] or [torch.device("cpu")]]
+    dtype = choose_dtype("auto", cards)
+    # transformers has no fp32 stream to keep Gemma within fp16.
+    if dtype == torch.float16 and torch.float32 in (blueprint.spec.stream_dtype(dtype), result.dtype):
+        dtype = torch.float32
+    options: dict[str, Any] = {"device_map": "auto"} if gpus else {}
+    # int8 is left out: bitsandbytes' product for it needs a Turing card, and rounds the activations too.
+    if blueprint.quantize == "nf4" and not blueprint.already_quantized:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    result.open_weights()
+    transformers.utils.logging.set_verbosity_error()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        blueprint.source.folder,
+        dtype=dtype,
+        attn_implementation=exact_attention(blueprint.config),
+        trust_remote_code=False,
+        **options,
+    )
+    if blueprint.vocabulary.size != blueprint.vocabulary.stored:
+        model.resize_token_embeddings(blueprint.vocabulary.size, mean_resizing=False)
+    return peft.PeftModel.from_pretrained(model, folder).eval()
+
+
+class _Printer(transformers.TextStreamer):
+    """Shows added tokens, but no end token, and no character that would steer the terminal."""
+
+    def __init__(self, tokenizer: Any, ends: list[int]) -> None:
+        super().__init__(tokenizer, skip_prompt=True)
+        self.ends = ends
+
+    def put(self, value: torch.Tensor) -> None:
+        if self.next_tokens_are_prompt or value.item() not in self.ends:
+            super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], text), stream_end)

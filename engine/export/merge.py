@@ -1,0 +1,94 @@
+"""Base plus adapter as a plain Hugging Face model, written a shard at a time."""
+
+import copy
+import json
+import logging
+import math
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from engine.config.schema import MergeSettings
+from engine.errors import InputError, first_line
+from engine.export.merged_weights import Entry, MergedWeights
+from engine.export.result import Result
+from engine.hardware.profile import DTYPES, dtype_name
+
+log = logging.getLogger(__name__)
+
+_LARGEST_SHARD = 2 << 30
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_NOTABLE_LOSS = 0.05
+
+
+def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
+    """`out` appears whole or not at all."""
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"{out} exists already. Choose a new or empty folder.")
+    result = Result.open(folder, settings)
+    stored = result.blueprint.config.dtype
+    dtype = DTYPES.get(settings.dtype) or (stored if stored in DTYPES.values() else torch.float32)
+    weights = MergedWeights(result, dtype, convert_all=settings.dtype != "auto")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+            partial = Path(scratch, "model")
+            partial.mkdir()
+            _write_weights(partial, weights)
+            _write_settings(partial, result, weights)
+            os.replace(partial, out.resolve())
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{out} cannot be written ({first_line(error)}). Free some space, or choose another."
+        ) from None
+    base = {"none": "", "nf4": " decoded from NF4,", "int8": " decoded from int8,"}[result.blueprint.quantize]
+    log.info("Merged into the base,%s in %s: %s", base, dtype_name(dtype), out)
+    if dtype != torch.float32:
+        advice = " --dtype fp32 loses nothing." if weights.rounding_loss > _NOTABLE_LOSS else ""
+        log.warning(
+            "Rounding to %s loses %.2f%% of the update.%s", dtype_name(dtype), 100 * weights.rounding_loss, advice
+        )
+
+
+def _write_weights(folder: Path, weights: MergedWeights) -> None:
+    limit = min(max(file.path.stat().st_size for file in weights.checkpoint.files.values()), _LARGEST_SHARD)
+    shards: list[list[Entry]] = []
+    size, total, index = math.inf, 0, dict[str, str]()
+    for entry in weights.entries():
+        if (size := size + entry.values * weights.dtype.itemsize) > limit:
+            shards.append([])
+            size = entry.values * weights.dtype.itemsize
+        shards[-1].append(entry)
+    for number, shard in enumerate(shards, start=1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        tensors = {entry.key: entry.make().contiguous() for entry in shard}
+        save_file(tensors, folder / name, metadata={"format": "pt"})
+        total, index = total + sum(tensor.nbytes for tensor in tensors.values()), index | dict.fromkeys(tensors, name)
+        del tensors
+        log.info("Wrote %s", name)
+    if len(shards) > 1:
+        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": index})
+
+
+def _write_settings(folder: Path, result: Result, weights: MergedWeights) -> None:
+    config, source = copy.deepcopy(result.blueprint.config), result.blueprint.source.folder
+    config.get_text_config().vocab_size = result.blueprint.vocabulary.size
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+        each.dtype, each.tie_word_embeddings = weights.dtype, weights.tied
+    config.save_pretrained(folder)
+    _write_json(folder / "generation_config.json", result.generation_config())
+    for name in _PROCESSOR_FILES:
+        if (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
+    result.tokenizer.save_pretrained(folder)
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

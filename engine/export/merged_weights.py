@@ -1,0 +1,143 @@
+"""The tensors of a merged model. Each is made only when it is asked for, and in fp32 only a few rows at a time."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.errors import InputError
+from engine.export.result import Result
+from engine.kernels.quant import TorchQuant
+from engine.model.adapters import a_name, b_name
+from engine.model.quantized import ENCODERS, encoding_for
+from engine.model.spec import Joined
+
+_VALUES_AT_A_TIME = 1 << 18
+
+
+class Entry(NamedTuple):
+    key: str
+    values: int
+    make: Callable[[], Tensor]
+
+
+class MergedWeights:
+    def __init__(self, result: Result, dtype: torch.dtype, convert_all: bool) -> None:
+        """Without `convert_all`, tensors that the adapter leaves alone keep their own type."""
+        blueprint = self.blueprint = result.blueprint
+        assert blueprint.stored
+        self.spec, self.adapter, self.checkpoint = blueprint.spec, blueprint.stored.file, result.open_weights()
+        self.dtype, self.convert_all, self.trained_dtype = dtype, convert_all, result.dtype or dtype
+        # An adapter on either of two tied tables makes them differ.
+        self.tied = self.spec.tied and not set(self.spec.tables) & set(blueprint.modules)
+        self._squared_update = self._squared_error = 0.0
+
+    @property
+    def rounding_loss(self) -> float:
+        """Of the tensors made so far: the norm of what rounding changed, over that of the update."""
+        return math.sqrt(self._squared_error / self._squared_update) if self._squared_update else 0.0
+
+    def entries(self) -> Iterator[Entry]:
+        """Under the base's own keys, which other programs expect."""
+        spec, checkpoint, keys = self.spec, self.checkpoint, self.checkpoint.renaming.keys
+        tables, changed = [f"{table}.weight" for table in spec.tables], dict(self._changed_matrices())
+        for table, name in zip(spec.tables[: 2 - self.tied], tables, strict=False):
+            yield Entry(keys.get(name, name), spec.vocab * spec.hidden, functools.partial(self._table, table))
+        yield from changed.values()
+        # A matrix that is put together from several keys cannot be taken apart again, so it keeps its module's name.
+        converted = checkpoint.renaming.converted
+        used = {key for name in changed for key, _ in converted.get(name, ())}
+        for name, parts in converted.items():
+            if name not in changed and parts[0][0] in used:
+                values = sum(math.prod(checkpoint.files[key].shapes[key]) for key, _ in parts)
+                yield Entry(name, values, functools.partial(self._unchanged, checkpoint.read, name))
+        used |= {key for name, key in keys.items() if name in tables or _weight_of(name) in changed}
+        for key, file in checkpoint.files.items():
+            if key not in used:
+                yield Entry(key, math.prod(file.shapes[key]), functools.partial(self._unchanged, file.read, key))
+
+    def _changed_matrices(self) -> Iterator[tuple[str, Entry]]:
+        adapted = set(self.blueprint.modules)
+        for layer, products in enumerate(self.spec.products):
+            for joined in products.values():
+                for part, rows in joined.outputs.items():
+                    module = f"{self.spec.layer_name(layer)}.{part}"
+                    name = joined.parameter(module)
+                    if module in adapted or self._encoding(name, joined) != "none":
+                        make = functools.partial(self._matrix, module, joined, rows)
+                        yield name, Entry(self.checkpoint.renaming.keys.get(name, name), rows * joined.inputs, make)
+
+    def _encoding(self, name: str, joined: Joined) -> str:
+        if self.blueprint.already_quantized:
+            return self.checkpoint.encoding(name)
+        return encoding_for(self.blueprint.quantize, joined)
+
+    def _unchanged(self, read: Callable[[str], Tensor], name: str) -> Tensor:
+        tensor = read(name)
+        return self._rounded(tensor, name) if self.convert_all and tensor.is_floating_point() else tensor
+
+    def _matrix(self, module: str, joined: Joined, rows: int) -> Tensor:
+        name = joined.parameter(module)
+        if (encoding := self._encoding(name, joined)) == "none":
+            return joined.as_stored(self._updated(module, joined.as_matrix(self.checkpoint.read(name))))
+        # The adapter has learned to correct the decoded weights, so those are its base.
+        if self.blueprint.already_quantized:
+            weight = self.checkpoint.read_quantized(name)
+        else:
+            weight = ENCODERS[encoding](joined.as_matrix(self.checkpoint.read(name).to(self.trained_dtype)))
+        TorchQuant().decode(weight, decoded := torch.empty(rows, joined.inputs, dtype=self.trained_dtype))
+        return joined.as_stored(self._updated(module, decoded))
+
+    def _table(self, module: str) -> Tensor:
+        vocabulary, owner = self.blueprint.vocabulary, self.spec.embedding if self.spec.tied else module
+        name = self.checkpoint.table_key(self.spec, owner, vocabulary.stored)
+        base, out = self.checkpoint.read(name), torch.empty(vocabulary.size, self.spec.hidden, dtype=self.dtype)
+        self._updated(module, base, out[: len(base)])
+        if rows := vocabulary.trained:
+            assert self.blueprint.stored
+            saved, step = self.blueprint.stored.read_rows(owner), max(_VALUES_AT_A_TIME // self.spec.hidden, 1)
+            whole = saved is not None and len(saved) == len(rows)
+            values = saved if saved is not None and whole else self.blueprint.first_rows(owner, base)
+            for start, exact in zip(rows[::step], values.split(step), strict=True):
+                before = base[start : start + len(exact)]
+                update = exact.float() - torch.nn.functional.pad(before, (0, 0, 0, len(exact) - len(before)))
+                out[start : start + len(exact)] = self._counted(exact.float(), update, module)
+        return out
+
+    def _updated(self, module: str, base: Tensor, out: Tensor | None = None) -> Tensor:
+        out, step = (
+            torch.empty(base.shape, dtype=self.dtype) if out is None else out,
+            max(_VALUES_AT_A_TIME // base.shape[1], 1),
+        )
+        is_embedding, runs = module == self.spec.embedding, zip(base.split(step), out.split(step), strict=True)
+        if a_name(module, is_embedding) not in self.adapter.shapes:
+            for rows, its_out in runs:
+                its_out.copy_(self._rounded(rows, module))
+            return out
+        a, b = (self.adapter.read(name(module, is_embedding)).float() for name in (a_name, b_name))
+        left, right = (a.T, b.T) if is_embedding else (b, a)
+        for (rows, its_out), its_left in zip(runs, left.split(step), strict=True):
+            update = its_left @ right * self.blueprint.lora.scale
+            its_out.copy_(self._counted(rows + update, update, module))
+        return out
+
+    def _counted(self, exact: Tensor, update: Tensor, name: str) -> Tensor:
+        rounded = self._rounded(exact, name)
+        self._squared_update += update.norm().item() ** 2
+        self._squared_error += (rounded - exact).norm().item() ** 2
+        return rounded
+
+    def _rounded(self, exact: Tensor, name: str) -> Tensor:
+        rounded = exact.to(self.dtype)
+        if self.dtype == torch.float16 and (rounded.isinf() & exact.isfinite()).any():
+            raise InputError(f"--dtype: {name} has values that are too large for fp16. Use bf16 or fp32.")
+        return rounded
+
+
+def _weight_of(name: str) -> str:
+    """A quantized weight comes with further keys."""
+    return re.sub(r"\.(SCB|weight_format|weight\..+)$", ".weight", name)

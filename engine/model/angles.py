@@ -1,0 +1,43 @@
+"""RoPE's tables, from the family's own module in transformers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Angles = tuple[Tensor, Tensor]  # cos and sin, fp32 `[tokens, rotated / 2]`
+
+
+def longest_with_fixed_angles(config: Any) -> int | None:
+    """Beyond this length, a row's angles depend on its length."""
+    ropes = [rope for rope in config.rope_parameters.values() if isinstance(rope, dict)] or [config.rope_parameters]
+    limits = [
+        min(config.max_position_embeddings, rope.get("original_max_position_embeddings") or 1 << 62)
+        for rope in ropes
+        if rope.get("rope_type") in ("dynamic", "longrope")
+    ]
+    return min(limits, default=None)
+
+
+class Rotary:
+    def __init__(self, module: Any, kinds: Iterable[str | None], device: torch.device) -> None:
+        self.module, self.kinds = module.to(device), list(dict.fromkeys(kinds))
+        self.fixed = longest_with_fixed_angles(module.config)
+
+    def angles(self, positions: Tensor, lengths: Sequence[int]) -> dict[str | None, Angles]:
+        calls = [(self.module, positions)]
+        if self.fixed and max(lengths) > self.fixed:
+            # The module remembers the longest row that it has seen, so each long row gets a new one.
+            calls = [
+                (self.module if len(row) <= self.fixed else type(self.module)(self.module.config).to(row.device), row)
+                for row in positions.split(list(lengths))
+            ]
+        like, found = positions.new_empty(0, dtype=torch.float32), {}
+        for kind in self.kinds:
+            tables = [module(like, row[None], *[kind] * bool(kind)) for module, row in calls]
+            cos, sin = (
+                torch.cat([table[0].chunk(2, dim=1)[0] for table in part]) for part in zip(*tables, strict=True)
+            )
+            found[kind] = cos, sin
+        return found

@@ -1,0 +1,66 @@
+"""The decoder of the fused families: our block in every layer."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from engine.hardware.profile import AttentionBackend
+from engine.kernels import Kernels
+from engine.model.angles import Rotary
+from engine.model.block import Block
+from engine.model.blueprint import Blueprint
+from engine.model.decoder import Decoder
+from engine.model.families import BlockSpec
+from engine.model.frozen import DenseLayer, read_norm
+from engine.model.head import Head, Objective
+from engine.model.projection import Projection
+from engine.model.quantized import DecodedLayer
+from engine.model.skeleton import build_skeleton
+from engine.model.tokens import Tokens
+
+
+class BlockDecoder(Decoder):
+    spec: BlockSpec
+
+    def __init__(
+        self, blueprint: Blueprint, layers: range, parts: int, dtype: torch.dtype, device: torch.device,
+        kernels: Kernels, attention: AttentionBackend,
+    ) -> None:  # fmt: skip
+        skeleton = build_skeleton(blueprint.config)
+        super().__init__(blueprint, skeleton, layers, parts, dtype, device, kernels)
+        self.rotary = Rotary(
+            skeleton.get_decoder().rotary_emb, self.spec.rope_kinds[layers.start : layers.stop], device
+        )
+        self.blocks = nn.ModuleList(self._make_block(layer, attention) for layer in layers)
+        self.head = self._make_head(device) if self.is_last else None
+
+    def forward(self, tokens: Tokens, objective: Objective, hidden: Tensor | None = None) -> Tensor:
+        if hidden is None:
+            hidden = self._embed(tokens.ids)
+        for block in self.blocks:
+            hidden = block(hidden, tokens)
+        return self.head.score(hidden, tokens, objective) if self.head else hidden
+
+    def _make_block(self, layer: int, attention: AttentionBackend) -> Block:
+        spec, products = self.spec, self.spec.products[layer]
+        counts = [len(joined.outputs) for joined in products.values()]
+        streams = accumulate(counts, initial=1 + layer * sum(counts))
+        projections = {
+            name: Projection(f"{spec.layer_name(layer)}.", joined, self.adapters, self.kernels, self.dtype, stream)
+            for (name, joined), stream in zip(products.items(), streams, strict=False)
+        }
+        margins = {name: projection.margin for name, projection in projections.items()}
+        provider = (
+            DenseLayer(spec, layer, margins, self.dtype, self.checkpoint)
+            if self.blueprint.quantize == "none"
+            else DecodedLayer(spec, layer, margins, self.checkpoint, self.decoding)
+        )
+        needs_input_grad = layer > 0 or bool(self.blueprint.vocabulary.trained) or spec.embedding in self.adapters
+        return Block(spec, layer, provider, projections, self.kernels, attention, self.pool, needs_input_grad)
+
+    def _make_head(self, device: torch.device) -> Head:
+        spec = self.spec
+        self.checkpoint.check({f"{spec.final_norm}.weight": (spec.hidden,)})
+        norm = read_norm(spec, self.checkpoint, spec.final_norm).to(device, spec.norm_dtype(self.dtype))
+        return Head(self._table(spec.head), self._head_projection(), norm, spec.norm_eps, cap=spec.logit_cap)

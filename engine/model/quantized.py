@@ -1,0 +1,132 @@
+"""Frozen matrices in NF4 or int8, laid out as bitsandbytes does, and the provider that decodes them."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.errors import InputError
+from engine.kernels import Kernels
+from engine.kernels.quant import NF4_BLOCK, ROW_MULTIPLE, SCALE_BLOCK, Int8, Nf4
+from engine.model.checkpoint import Checkpoint
+from engine.model.frozen import DenseLayer, Field
+from engine.model.spec import Joined, ModelSpec
+
+_VALUES_AT_A_TIME = 1 << 24  # that are converted to fp32
+
+
+class Scratch:
+    """The buffers that every layer is decoded into in turn."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+        self.buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+
+    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if (name, shape) not in self.buffers:
+            self.buffers[name, shape] = torch.zeros(shape, dtype=self.dtype, device=self.device)
+        return self.buffers[name, shape]
+
+
+class Decoding(NamedTuple):
+    quantize: str
+    already_quantized: bool
+    kernels: Kernels
+    scratch: Scratch
+
+
+class DecodedLayer(DenseLayer):
+    """Each module's matrix is stored on its own, and decoded or copied into the scratch at each fetch.
+
+    A checkpoint that is already quantized is taken as it is, including the matrices that it left dense.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, layer: int, margins: Mapping[str, int], checkpoint: Checkpoint, decoding: Decoding
+    ) -> None:
+        self.decoding, self.encodings = decoding, dict[str, str]()
+        super().__init__(spec, layer, margins, decoding.scratch.dtype, checkpoint)
+
+    def _matrix_fields(self, name: str, joined: Joined) -> dict[str, Field]:
+        fields: dict[str, Field] = {}
+        for module, rows in joined.outputs.items():
+            key, encoding, nested = self._key(joined, module), encoding_for(self.decoding.quantize, joined), True
+            if self.decoding.already_quantized:
+                encoding, nested = self.checkpoint.encoding(key), self.checkpoint.is_double_quantized(key)
+                if encoding != encoding_for(encoding, joined):
+                    raise InputError(f"{key}: NF4 needs a width that 8 divides. Use the unquantized model.")
+            self.encodings[module] = encoding
+            parts = matrix_fields(encoding, rows, joined.inputs, self.dtype, nested)
+            fields |= {f"{module}.{part}": field for part, field in parts.items()}
+        return fields
+
+    def _read_matrix(self, stored: dict[str, Tensor], name: str, module: str, device: torch.device) -> None:
+        joined, encoding = self.products[name], self.encodings[module]
+        key = self._key(joined, module)
+        if encoding == "none":
+            stored[f"{module}.dense"].copy_(joined.as_matrix(self.checkpoint.read(key).to(device)))
+            return
+        if self.decoding.already_quantized:
+            weight = self.checkpoint.read_quantized(key)
+        else:
+            weight = ENCODERS[encoding](joined.as_matrix(self.checkpoint.read(key).to(device, self.dtype)))
+        for part, tensor in weight._asdict().items():
+            if tensor is not None:
+                stored[f"{module}.{part}"].copy_(tensor.flatten())
+
+    def _matrix(self, stored: dict[str, Tensor], name: str) -> Tensor:
+        joined, matrix = self.products[name], self.decoding.scratch.get(name, self.shapes[name])
+        for module, rows in joined.row_ranges().items():
+            out = matrix[rows, : joined.inputs]
+            if self.encodings[module] == "none":
+                out.copy_(stored[f"{module}.dense"])
+            else:
+                kind = Nf4 if self.encodings[module] == "nf4" else Int8
+                parts = {part: stored[key] for part in kind._fields if (key := f"{module}.{part}") in stored}
+                self.decoding.kernels.quant.decode(kind(**parts), out)
+        return matrix
+
+
+def encoding_for(quantize: str, joined: Joined) -> str:
+    """A matrix that NF4's kernels cannot take stays dense."""
+    unfit = joined.inputs % ROW_MULTIPLE or joined.inputs * max(joined.outputs.values()) >= 1 << 31
+    return "none" if quantize == "nf4" and unfit else quantize
+
+
+def to_nf4(matrix: Tensor) -> Nf4:
+    """With double quantization, as QLoRA does it."""
+    from bitsandbytes.functional import quantize_4bit  # slow to import, and most runs never need it
+
+    packed, state = quantize_4bit(matrix.contiguous(), blocksize=NF4_BLOCK, compress_statistics=True, quant_type="nf4")
+    return Nf4(packed.flatten(), state.code, state.absmax, state.state2.code, state.state2.absmax, state.offset.view(1))
+
+
+def to_int8(matrix: Tensor) -> Int8:
+    """bitsandbytes' own function takes only fp16, which not every weight survives."""
+    weight = Int8(matrix.new_empty(matrix.shape, dtype=torch.int8), matrix.new_empty(len(matrix), dtype=torch.float32))
+    step = max(_VALUES_AT_A_TIME // matrix.shape[1], 1)
+    for rows, values, peaks in zip(*(each.split(step) for each in (matrix, *weight)), strict=True):
+        peaks.copy_(rows.abs().amax(1))
+        values.copy_((rows * (127 / peaks.clamp(min=1e-30))[:, None]).round_())
+    return weight
+
+
+ENCODERS: dict[str, Callable[[Tensor], Nf4 | Int8]] = {"nf4": to_nf4, "int8": to_int8}
+
+
+def matrix_fields(encoding: str, rows: int, inputs: int, dtype: torch.dtype, nested: bool) -> dict[str, Field]:
+    if encoding == "none":
+        return {"dense": ((rows, inputs), dtype)}
+    if encoding == "int8":
+        return {"values": ((rows * inputs,), torch.int8), "peaks": ((rows,), torch.float32)}
+    blocks = -(-rows * inputs // NF4_BLOCK)
+    fields: dict[str, Field] = {
+        "packed": ((rows * inputs // 2,), torch.uint8),
+        "code": ((16,), torch.float32),
+        "scales": ((blocks,), torch.uint8 if nested else torch.float32),
+    }
+    if nested:
+        sizes = {"scale_code": 256, "scale_scales": -(-blocks // SCALE_BLOCK), "offset": 1}
+        fields |= {part: ((count,), torch.float32) for part, count in sizes.items()}
+    return fields

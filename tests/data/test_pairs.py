@@ -1,0 +1,77 @@
+import pytest
+
+import engine
+from tests.support import tiny
+
+EARLIER = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "there"}]
+PROMPT = [{"role": "system", "content": "think"}, *EARLIER, {"role": "user", "content": "say one"}]
+GOOD, BAD = {"role": "assistant", "content": "one"}, {"role": "assistant", "content": "one two"}
+
+
+def sharegpt(message):
+    return {"from": {"user": "human", "assistant": "gpt"}.get(message["role"], "system"), "value": message["content"]}
+
+
+def read(row, tokenizer, tmp_path, max_length=2048):
+    return engine.read_examples(tiny.write_jsonl(tmp_path / "rows.jsonl", [row]), tokenizer, max_length)
+
+
+def labelled(example, tokenizer):
+    return tokenizer.decode(example.labels[example.labels != -100])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": PROMPT, "chosen": [GOOD], "rejected": [BAD]},
+        {"prompt": PROMPT, "chosen": "one", "rejected": "one two"},
+        {"messages": PROMPT[1:], "system": "think", "chosen": GOOD, "rejected": BAD},
+        {"chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
+        {"prompt": "say one", "chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
+        {"conversations": list(map(sharegpt, PROMPT)), "chosen": sharegpt(GOOD), "rejected": sharegpt(BAD)},
+        {
+            "system": "think",
+            "history": [["hello", "there"]],
+            "instruction": "say one",
+            "Chosen": "one",
+            "rejected ": "one two",
+        },
+    ],
+)
+def test_conversations_are_labelled_on_the_last_answer_alone(row, tokenizer, tmp_path):
+    (pair,) = read(row, tokenizer, tmp_path)
+    for example, answer in zip(pair, (GOOD, BAD), strict=True):
+        assert example.input_ids.tolist() == tokenizer.apply_chat_template([*PROMPT, answer], return_dict=False)
+        assert labelled(example, tokenizer) == answer["content"] + "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [{"prompt": "say", "chosen": " one", "rejected": " two"}, {"chosen": "say one", "rejected": "say two</s>"}],
+)
+def test_text_gets_no_template(row, tokenizer, tmp_path):
+    (pair,) = read(row, tokenizer, tmp_path)
+    assert [tokenizer.decode(example.input_ids) for example in pair] == ["<s>say one</s>", "<s>say two</s>"]
+    assert [labelled(example, tokenizer).strip() for example in pair] == ["one</s>", "two</s>"]
+
+
+def test_a_pair_is_cut_or_dropped_whole(tokenizer, tmp_path):
+    row = {"prompt": "say one two", "chosen": " three" * 30, "rejected": " ten"}
+    ((chosen, rejected),) = read(row, tokenizer, tmp_path, max_length=20)
+    assert len(chosen) == 20 > len(rejected)
+    with pytest.raises(engine.InputError, match="1 lost every labelled token"):
+        read(row, tokenizer, tmp_path, max_length=3)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "a", "chosen": "b", "rejected": None}, "row 1: rejected is missing"),
+        ({"question": "a", "chosen": "b", "rejected": "c"}, "cannot tell whether question is the prompt"),
+        ({"chosen": GOOD, "rejected": BAD}, "prompt is missing"),
+        ({"prompt": PROMPT, "chosen": [], "rejected": [BAD]}, "chosen should be a list of"),
+    ],
+)
+def test_refusals(row, message, tokenizer, tmp_path):
+    with pytest.raises(engine.InputError, match=message):
+        read(row, tokenizer, tmp_path)

@@ -1,0 +1,52 @@
+"""A tiny model of each family, with everything that sets the family apart turned on. Windows are 5 tokens."""
+
+_QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+_ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, **_ALTERNATING}
+_GEMMA_3 = _GEMMA | {
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    }
+}
+_LONGROPE = {
+    "rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [2.0, 3.0, 4.0, 5.0, 6.0, 7.0],
+}  # fmt: skip
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 32,
+}
+
+FUSED = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"family": "mistral", "sliding_window": 5},
+    "ministral": {"family": "ministral", "head_dim": 16, **_ALTERNATING},
+    "qwen2": {"family": "qwen2", **_QWEN_WINDOW},
+    "qwen3": {"family": "qwen3", "head_dim": 32, "attention_bias": True, "tie_word_embeddings": True, **_QWEN_WINDOW},
+    "phi3": {"family": "phi3", "pad_token_id": 1, "sliding_window": 5},
+    "phi4": {
+        "family": "phi3", "pad_token_id": 1, "tie_word_embeddings": True, "rope_parameters": _LONGROPE,
+        "original_max_position_embeddings": 16, "max_position_embeddings": 512,
+    },
+    "gemma": {"family": "gemma", "head_dim": 32, "attention_bias": True},
+    "gemma2": {"family": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **_GEMMA},
+    "gemma3": {"family": "gemma3_text", "final_logit_softcapping": 3.0, **_GEMMA_3},
+    "gemma3-with-images": {"family": "gemma3", "text_config": _GEMMA_3, "vision_config": _VISION},
+}  # fmt: skip
+GENERIC = {
+    "gpt2": {"family": "gpt2"},
+    "gpt-neox": {"family": "gpt_neox"},
+    "mixtral": {"family": "mixtral", "num_local_experts": 4, "sliding_window": 5},
+    "granite": {"family": "granite", "logits_scaling": 4.0, "embedding_multiplier": 3.0},
+    "phi2": {"family": "phi"},  # its head has a bias
+    "mamba": {"family": "mamba", "state_size": 4},  # it has no attention to mask
+    "capped-relu": FUSED["gemma2"] | {"hidden_activation": "relu"},
+    "dynamic-relu": {
+        "hidden_act": "relu", "max_position_embeddings": 16,
+        "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
+    },
+}  # fmt: skip

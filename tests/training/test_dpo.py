@@ -1,0 +1,143 @@
+import json
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import engine
+from engine.training.model import Model
+from tests.support import reference, tiny
+from tests.support.layouts import MODES, changes
+from tests.support.ranks import run_ranks
+
+WORDS = ["one two", "hello there, say ten", "Paris", "think first and then reply", "a word", "six seven eight nine"]
+PAIRS = [
+    {"prompt": "what is " * n, "chosen": WORDS[n % 6], "rejected": WORDS[(n + 1) % 6]} for n in range(1, 8)
+]  # fmt: skip
+BETA, RATE = 0.3, 0.05
+
+
+@pytest.fixture(scope="module")
+def config(base, adapter, tmp_path_factory):
+    data = tiny.write_jsonl(tmp_path_factory.mktemp("dpo") / "pairs.jsonl", PAIRS)
+    return {
+        "model": base, "init_adapter": adapter, "data": data,
+        "global_batch_size": 3, "val_size": 2, "shuffle": False, "epochs": 2, "dpo_beta": BETA, "dtype": "fp32",
+        "optimizer": "sgd", "learning_rate": RATE, "lr_scheduler": "constant", "max_grad_norm": 0,
+    }  # fmt: skip
+
+
+def update(config, folder):
+    return changes(*(load_file(each / "adapter_model.safetensors") for each in (folder, config["init_adapter"])))
+
+
+def test_losses_rewards_and_gradients_equal_trl(config, tokenizer, tmp_path):
+    import datasets
+    import trl
+
+    metrics = engine.train(config | {"output_dir": tmp_path / "ours"})
+    model = reference.load(config["model"], config["init_adapter"])
+    start = {name: parameter.detach().clone() for name, parameter in reference.parameters(model).items()}
+    settings = trl.DPOConfig(
+        tmp_path / "trl", beta=BETA, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[]
+    )
+    trainer = trl.DPOTrainer(
+        model, args=settings, train_dataset=datasets.Dataset.from_list(PAIRS), processing_class=tokenizer
+    )
+    theirs = list(trainer.train_dataset)
+    for row, pair in zip(theirs, engine.read_examples(config["data"], tokenizer), strict=True):
+        for side, example in zip(("chosen_ids", "rejected_ids"), pair, strict=True):
+            assert example.input_ids.tolist() == row["prompt_ids"] + row[side]
+            assert example.labels.tolist() == [-100] * len(row["prompt_ids"]) + row[side]
+
+    def assert_same_scores(rows, line, prefix=""):
+        loss = trainer.compute_loss(model.train(), trainer.data_collator(rows))
+        logged = trainer._metrics["train"]
+        assert line[f"{prefix}loss"] == pytest.approx(loss.item(), rel=1e-4)
+        assert line[f"{prefix}reward_margin"] == pytest.approx(logged["rewards/margins"][-1], rel=1e-4, abs=1e-5)
+        assert line[f"{prefix}reward_accuracy"] == pytest.approx(logged["rewards/accuracies"][-1])
+        return loss
+
+    trained = {name: parameter for name, parameter in reference.parameters(model).items() if name in start}
+    optimizer = torch.optim.SGD(trained.values(), RATE)
+    for line, rows in zip(metrics, [theirs[:3], theirs[3:5]] * 2, strict=True):
+        optimizer.zero_grad()
+        assert_same_scores(rows, line).backward()
+        assert line["grad_norm"] == pytest.approx(
+            torch.nn.utils.get_total_norm([p.grad for p in trained.values()]).item(), rel=1e-4
+        )
+        optimizer.step()
+    assert_same_scores(theirs[5:], metrics[-1], "eval_")
+    reference.assert_same(update(config, tmp_path / "ours"), changes(trained, start))
+
+
+def train_both(config, folder):
+    return [engine.train(config | {"quantize": kind, "output_dir": folder / kind}) for kind in ("none", "nf4")]
+
+
+@pytest.fixture(scope="module")
+def one_process(config, tmp_path_factory):
+    return (folder := tmp_path_factory.mktemp("alone")), train_both(config, folder)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_mode_equals_one_process(config, one_process, mode, tmp_path):
+    folder, expected = one_process
+    for runs in run_ranks(2, train_both, config | {"parallel": mode, "micro_batch_tokens": 30}, tmp_path):
+        for line, its_expected in zip(sum(runs, []), sum(expected, []), strict=True):  # noqa: RUF017
+            for key in its_expected.keys() - {"tokens_per_second", "peak_memory_gib"}:
+                assert line[key] == pytest.approx(its_expected[key], rel=1e-4, abs=1e-6), key
+    for kind in ("none", "nf4"):
+        reference.assert_same(update(config, tmp_path / kind), update(config, folder / kind))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_from_an_sft_adapter_the_reference_stays_the_starting_model(
+    config, zoo, name, tokenizer, tmp_path, monkeypatch
+):
+    base, adapter = zoo(name)
+    scored, logprobs = [], Model.logprobs
+    monkeypatch.setattr(Model, "logprobs", lambda self, batch: scored.extend(batch) or logprobs(self, batch))
+    config = config | {
+        "model": base,
+        "init_adapter": adapter,
+        "global_batch_size": 7,
+        "val_size": 0,
+        "lora_dropout": 0.1,
+    }
+    first, _, third = engine.train(config | {"output_dir": tmp_path / "three", "epochs": 3})
+    assert first["loss"] == pytest.approx(math.log(2), rel=1e-7)
+    assert len(scored) == len(PAIRS), "the reference is computed once"
+    engine.train(config | {"output_dir": tmp_path / "two"})
+
+    def preferences(folder):
+        model, pairs = reference.load(base, folder), engine.read_examples(config["data"], tokenizer)
+        return torch.stack([reference.logprobs(model, a).sum() - reference.logprobs(model, b).sum() for a, b in pairs])
+
+    margins = BETA * (preferences(tmp_path / "two") - preferences(adapter))
+    assert third["loss"] == pytest.approx(-torch.nn.functional.logsigmoid(margins).mean().item(), rel=1e-4)
+    assert third["loss"] < first["loss"] - 0.02
+    written = [json.loads(line) for line in (tmp_path / "three/metrics.jsonl").read_text().splitlines()]
+    assert written[2]["reward_accuracy"] == third["reward_accuracy"] == (margins > 0).double().mean().item()
+
+
+def test_sft_on_pairs_takes_the_chosen_rows(config, tokenizer, tmp_path):
+    line = engine.train(config | {"output_dir": tmp_path, "objective": "sft", "max_steps": 1})[0]
+    chosen = [pair[0] for pair in engine.read_examples(config["data"], tokenizer)[:3]]
+    assert line["loss"] == pytest.approx(
+        reference.loss(reference.load(config["model"], config["init_adapter"]), chosen).item()
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "message"),
+    [
+        ([{"text": "one two"}], {"objective": "dpo"}, "row 1: it has no chosen and rejected, but objective is dpo"),
+        ([PAIRS[0], {"text": "one two"}], {}, "row 2: it has no chosen and rejected, but .*row 1 is a preference pair"),
+        (PAIRS, {"train_on_inputs": True}, "DPO compares only the answers"),
+    ],
+)
+def test_refusals(base, rows, keys, message, tmp_path):
+    with pytest.raises(engine.InputError, match=message):
+        engine.train({"model": base, "data": tiny.write_jsonl(tmp_path / "rows", rows), "output_dir": tmp_path, **keys})
