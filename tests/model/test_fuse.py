@@ -141,6 +141,7 @@ def assert_same_trl_run(adapter, folder):
     start, *ends = (
         load_file(each / "adapter_model.safetensors") for each in (adapter, folder / "fused", folder / "plain")
     )
+    assert sorted(ends[0]) == sorted(ends[1]) == sorted(start), [sorted(end)[:2] for end in ends]
     assert_same(*(changes(end, start) for end in ends))
     return ours
 

@@ -118,7 +118,10 @@ def test_ways_to_list_tokens(base, setting):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"lora": engine.Lora(target_modules=["lm_haed"])}, "no module 'lm_haed' that takes an adapter. Did you mean 'lm_head'"),
+        (
+            {"lora": engine.Lora(target_modules=["lm_haed"])},
+            "no module 'lm_haed' that takes an adapter. Did you mean 'lm_head'",
+        ),
         ({"add_tokens": NEW, "train_embeddings": "none"}, "Use new or all"),
         ({"train_embeddings": "new"}, "adds no token"),
         ({"add_tokens": "tokens.txt"}, "tokens.txt: no such file"),
