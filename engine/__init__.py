@@ -13,8 +13,22 @@ if TYPE_CHECKING:
     from engine.training.loop import train
     from engine.training.model import load
     from engine.training.optimizer import Optimizer
+    from engine.training.state import load_checkpoint, save_checkpoint
 
-__all__ = ["Example", "InputError", "Lora", "Optimizer", "batches", "fuse", "load", "read_examples", "shard", "train"]
+__all__ = [
+    "Example",
+    "InputError",
+    "Lora",
+    "Optimizer",
+    "batches",
+    "fuse",
+    "load",
+    "load_checkpoint",
+    "read_examples",
+    "save_checkpoint",
+    "shard",
+    "train",
+]
 
 # Imported on first use, so that `lorafleet --help` does not wait for torch.
 _HOMES = {
@@ -25,7 +39,9 @@ _HOMES = {
     "batches": "data.example",
     "fuse": "model.fuse",
     "load": "training.model",
+    "load_checkpoint": "training.state",
     "read_examples": "data.rows",
+    "save_checkpoint": "training.state",
     "shard": "parallel.shard",
     "train": "training.loop",
 }

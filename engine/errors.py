@@ -1,8 +1,9 @@
-"""The two failures that users are told about in one message, without a traceback."""
+"""The endings that users are told about in one message, without a traceback."""
 
 import difflib
 import re
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 
 # The driver, cuBLAS and Triton allocate beside torch, and report it in their own words.
 _OUT_OF_MEMORY = re.compile("out of memory|_STATUS_ALLOC_FAILED|can't allocate memory")
@@ -14,6 +15,23 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """The run cannot go on, although its input was accepted."""
+
+
+class Stopped(SystemExit):
+    """A signal has ended the run early, and the same command will go on with it."""
+
+    STATUS = 75  # sysexits' "temporary failure"
+
+    def __init__(self, message: str) -> None:
+        super().__init__(self.STATUS)
+        self.message = message
+
+
+class VitalThread(threading.Thread):
+    """What it raises ends a command, as if the main thread had raised it."""
+
+    def __init__(self, target: Callable[[], object]) -> None:
+        super().__init__(target=target, daemon=True)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

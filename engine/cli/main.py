@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         commands = "\n".join(f"  {name:10}{module.SUMMARY}" for name, module in _COMMANDS.items())
         print(f"usage: lorafleet COMMAND [--help]\n\n{commands}")
     else:
-        run_as_rank(lambda: _dispatch(arguments[0], arguments[1:]))
+        run_as_rank(lambda: _dispatch(arguments[0], arguments[1:]), resumable=arguments[0] == "train")
 
 
 def _dispatch(name: str, arguments: Sequence[str]) -> None:

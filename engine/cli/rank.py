@@ -1,24 +1,23 @@
-"""Running a command as one rank of many: rank 0 logs, and a failure is told once, by whoever meets it first."""
+"""Running a command as one rank of many: rank 0 logs, and whatever ends one rank ends them all."""
 
 import gc
 import importlib
 import logging
 import os
+import signal
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NoReturn
 
-from engine.errors import InputError, TrainingError, memory_shortage
+from engine.cli.ending import Ending
+from engine.errors import Stopped
 from engine.parallel.launchers import find_launch
+from engine.signals import listening
 
-# A launcher that watches its ranks knows more about a death than they do, so it gets to speak first.
-_GRACE_SECONDS = 3
-_FAILING = threading.Lock()  # the lifeline's thread and the main one may both notice
-_MEMORY_REMEDY = "Check that nothing else uses the card, then set a lower gpu_memory, or quantize: nf4."
+_ORPHAN_SECONDS = 45
 
 
 class _CurrentStderr(logging.Handler):
@@ -39,31 +38,30 @@ def import_quickly(module: str) -> None:
             gc.enable()
 
 
-def run_as_rank(command: Callable[[], object]) -> None:
-    store = None
+def run_as_rank(command: Callable[[], object], resumable: bool = False, launcher: int | None = None) -> None:
+    """A signal ends a `resumable` command as a stopped run, also before it trains. `launcher` is a process id."""
+    ending = Ending()
+    threading.excepthook = ending.after_thread
     try:
         launch = find_launch()
         logger = logging.getLogger("engine")
         logger.handlers, logger.propagate = [_CurrentStderr()], False
         logger.setLevel(logging.ERROR if launch and launch.rank else logging.INFO)
-        if launch:
+        with listening(_stop_at_once) if resumable else nullcontext():
+            if launch is None:
+                command()
+                return
+            if launcher or launch.by_torchrun:
+                threading.Thread(target=_follow, args=[launcher or os.getppid()], daemon=True).start()
             import_quickly("torch")
             from engine.parallel.lifeline import lifeline
             from engine.parallel.ranks import join
 
-            store = join().store
-            with lifeline(join(), lambda rank: _mourn(rank, store)):
+            ending.store, ending.rank, ending.size = join().store, launch.rank, launch.size
+            with lifeline(join(), ending.mourn):
                 command()
-        else:
-            command()
-    except (InputError, TrainingError) as error:
-        _fail(f"lorafleet: {error}", 2 if isinstance(error, InputError) else 1, store)
-    except KeyboardInterrupt:
-        _fail("lorafleet: interrupted.", 130, store)
-    except Exception as error:
-        if shortage := memory_shortage(error):
-            _fail(f"lorafleet: {shortage}. {_MEMORY_REMEDY}", 1, store)
-        _fail(traceback.format_exc().rstrip(), 1, store)
+    except (Exception, KeyboardInterrupt, Stopped) as error:
+        ending.because(error)
 
 
 def on_first_rank(work: Callable[[], object]) -> None:
@@ -77,42 +75,14 @@ def on_first_rank(work: Callable[[], object]) -> None:
         join().wait()
 
 
-def _mourn(rank: int, store: Any) -> NoReturn:
-    unexplained = False
-    with _FAILING, suppress(RuntimeError), _muted():
-        unexplained = not store.check([_failure_key()])
-    time.sleep(_GRACE_SECONDS * unexplained)
-    _fail(f"lorafleet: Rank {rank} is gone. If nobody killed it, check its node's memory and logs.", 1, store)
+def _stop_at_once(received: signal.Signals) -> NoReturn:
+    raise Stopped(f"Stopped by {received.name}, with nothing new to save.")
 
 
-def _fail(message: str, status: int, store: Any) -> NoReturn:
-    if store is None:
-        print(message, file=sys.stderr)
-        sys.exit(status)
-    # A launcher kills all ranks when one exits, so none leaves before the message is out. If the store is gone,
-    # its host has failed first, and has been heard of.
-    with _FAILING, suppress(RuntimeError):
-        with _muted():
-            is_first = store.add(f"{_failure_key()}/claims", 1) == 1
-        if is_first:
-            print(message, file=sys.stderr, flush=True)
-            store.set(_failure_key(), str(status))
-        with _muted():
-            status = int(store.get(_failure_key()))
-    sys.stdout.flush()
-    os._exit(status)  # a normal exit would wait on collectives that the other ranks will never join
-
-
-def _failure_key() -> str:
-    return f"lorafleet/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-
-
-@contextmanager
-def _muted() -> Iterator[None]:
-    """A store whose host is gone prints a C++ stack before it raises."""
-    with open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as stderr:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
+def _follow(launcher: int) -> None:
+    """A launcher that is killed cannot stop its ranks, so they stop themselves."""
+    while os.getppid() == launcher:
+        time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_ORPHAN_SECONDS)
+    os._exit(1)

@@ -1,14 +1,23 @@
 """Starting one rank for each GPU, when no launcher has."""
 
-import logging
+import multiprocessing
+import multiprocessing.connection
 import os
+import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from engine.cli.rank import import_quickly, run_as_rank
-from engine.errors import InputError, TrainingError
+from engine.errors import InputError, Stopped, TrainingError
 from engine.parallel.launchers import find_launch
+from engine.signals import listening
+
+_START_METHOD = "spawn"
+_SECONDS_TO_FOLLOW = 2  # for the other ranks, once one has failed
 
 
 def rank_count(nproc: int | None) -> int:
@@ -21,7 +30,7 @@ def rank_count(nproc: int | None) -> int:
     return nproc or max(gpus, 1)
 
 
-def run_on_ranks(work: Callable[[], object], nproc: int | None) -> None:
+def run_on_ranks(work: Callable[[], object], nproc: int | None, resumable: bool = False) -> None:
     """`work` must be picklable."""
     launch = find_launch()
     if launch and nproc not in (None, launch.size):
@@ -31,28 +40,60 @@ def run_on_ranks(work: Callable[[], object], nproc: int | None) -> None:
         work()
         return
 
-    from torch import multiprocessing
-
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    # It would announce each rank that it stops after another has failed.
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
+        common = (work, resumable, count, probe.getsockname()[1], os.getpid())
+    context: Any = multiprocessing.get_context(_START_METHOD)
+    ranks, received = [context.Process(target=_run_rank, args=(rank, *common)) for rank in range(count)], []
+
+    def forward(number: signal.Signals) -> None:
+        received.append(number)
+        for process in ranks:
+            with suppress(OSError, TypeError):  # it has ended, or not started
+                os.kill(process.pid, number)
+
+    with listening(forward):
+        rank, status = _run_to_first_failure(ranks)
+    if -status in received:
+        raise Stopped("Stopped while the ranks were starting.") if resumable else KeyboardInterrupt
+    if status < 0:
+        name = signal.Signals(-status).name
+        raise TrainingError(f"Rank {rank} was killed by {name}. If nobody sent that, check host memory.")
+    if status:
+        sys.exit(status)
+
+
+def _run_to_first_failure(ranks: list[Any]) -> tuple[int, int]:
+    """The rank and its status, or zeros. No rank is left."""
     try:
-        multiprocessing.start_processes(_run_rank, (work, count, port), count)
-    except multiprocessing.ProcessExitedException as ended:
-        if ended.signal_name:
-            raise TrainingError(
-                f"Rank {ended.error_index} was killed by {ended.signal_name}. If nobody sent that, check host memory."
-            ) from None
-        sys.exit(ended.exit_code)
+        for process in ranks:
+            process.start()
+        while True:
+            statuses = [process.exitcode for process in ranks]
+            if any(statuses) or None not in statuses:
+                break
+            multiprocessing.connection.wait([p.sentinel for p, s in zip(ranks, statuses, strict=True) if s is None])
+        # A rank that was killed explains the others' status, and so does one with a status above 1.
+        rank, status = max(enumerate(each or 0 for each in statuses), key=lambda each: (each[1] < 0, each[1]))
+        deadline = time.monotonic() + _SECONDS_TO_FOLLOW * (status > 0)
+        for process in ranks:
+            process.join(max(deadline - time.monotonic(), 0))
+        return rank, status
+    finally:
+        for process in ranks:
+            if process.pid:
+                process.kill()
+                process.join()
 
 
-def _run_rank(rank: int, work: Callable[[], object], count: int, port: int) -> None:
-    import_quickly("torch")
-    import torch
-
+def _run_rank(rank: int, work: Callable[[], object], resumable: bool, count: int, port: int, launcher: int) -> None:
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in variables.items()})
-    torch.set_num_threads(max(torch.get_num_threads() // count, 1))
-    run_as_rank(work)
+
+    def work_on_a_share_of_the_cores() -> None:
+        import torch
+
+        torch.set_num_threads(max(torch.get_num_threads() // count, 1))
+        work()
+
+    run_as_rank(work_on_a_share_of_the_cores, resumable, launcher)

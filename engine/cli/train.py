@@ -24,7 +24,7 @@ def usage() -> str:
 
 def run(arguments: Sequence[str]) -> None:
     nproc, rest = take_nproc(arguments)
-    run_on_ranks(functools.partial(_train, settings_from(Config, rest)), nproc)
+    run_on_ranks(functools.partial(_train, settings_from(Config, rest)), nproc, resumable=True)
 
 
 def _train(config: Config) -> None:

@@ -85,7 +85,7 @@ def _flag_value(schema: type[Settings], key: str, words: list[str]) -> Any:
     if key not in schema.model_fields:
         return words  # the schema names it, with a suggestion
     if not words:
-        if schema.model_fields[key].annotation is not bool and key != "recompute":
+        if schema.model_fields[key].annotation is not bool and key not in ("recompute", "resume"):
             raise InputError(f"--{key}: no value follows. Write --{key} VALUE.")
         return True
     if len(words) > 1:

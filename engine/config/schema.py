@@ -42,6 +42,11 @@ def _as_recompute(value: Any) -> Any:
     return {"true": "all", "false": "none"}.get(str(value).lower(), value)
 
 
+def _as_resume(value: Any) -> Any:
+    words = {"true": "auto", "yes": "auto", "auto": "auto", "false": "false", "no": "false", "off": "false"}
+    return words.get(str(value).lower(), value)
+
+
 def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"got {str(value).lower()}. Give a number")
@@ -132,6 +137,11 @@ class RunSettings(OptimizerSettings, ModelSettings):
     epochs: Annotated[Amount, Field(gt=0)] = Field(1, description="Passes over the data")
     max_steps: Count | None = Field(None, description="Train exactly this many steps, whatever epochs says")
     eval_steps: Count | None = Field(None, description="Evaluate this often, besides at the end")
+    save_steps: Count | None = Field(None, description="Save a checkpoint this often; else every ten minutes")
+    save_total_limit: Count | None = Field(None, description="Checkpoints to keep; else all with save_steps, 2 without")
+    resume: Annotated[Location, BeforeValidator(_as_resume)] = Field(
+        "auto", description="auto goes on from output_dir's newest checkpoint; or false, or a folder"
+    )
 
 
 class Config(RunSettings):

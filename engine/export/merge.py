@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from engine.config.schema import MergeSettings
 from engine.errors import InputError, first_line
 from engine.export.merged_weights import Entry, MergedWeights
 from engine.export.result import Result
 from engine.hardware.profile import DTYPES, dtype_name
+from engine.model.checkpoint import save_tensors
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def _write_weights(folder: Path, weights: MergedWeights) -> None:
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         tensors = {entry.key: entry.make().contiguous() for entry in shard}
-        save_file(tensors, folder / name, metadata={"format": "pt"})
+        save_tensors(tensors, folder / name)
         total, index = total + sum(tensor.nbytes for tensor in tensors.values()), index | dict.fromkeys(tensors, name)
         del tensors
         log.info("Wrote %s", name)

@@ -3,13 +3,14 @@
 import json
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from engine.errors import InputError, first_line
@@ -33,6 +34,23 @@ def weight_files(folder: Path, single: str) -> list[str]:
     return sorted({str(file) for file in files.values()})
 
 
+def weight_paths(folder: Path) -> list[Path]:
+    formats = [[folder / file for file in weight_files(folder, single)] for single in WEIGHT_FILES]
+    paths = next((paths for paths in formats if any(path.exists() for path in paths)), None)
+    if paths is None:
+        raise InputError(f"{folder} has no {' or '.join(WEIGHT_FILES)}. Copy or download the model's weights.")
+    return paths
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
+    """With the permissions of any new file. safetensors alone would let only the owner read it."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt", **metadata})
+    with suppress(OSError):  # not every file system has them
+        path.chmod(mode)
+
+
 class TensorFile:
     """A safetensors or torch file. It is mapped anew for each read, so that pages already read are let go."""
 
@@ -53,6 +71,12 @@ class TensorFile:
             with safe_open(self.path, "pt") as file:
                 return file.get_tensor(name)
 
+    def first_values(self, names: Iterable[str], count: int) -> dict[str, list[float]]:
+        # An old torch file is read whole, so only once.
+        with self._named_errors():
+            read = self.read if self.path.suffix == ".safetensors" else self._load_pickled().__getitem__
+        return {name: read(name).flatten()[:count].double().tolist() for name in names}
+
     def _load_pickled(self) -> dict[str, Tensor]:
         loaded = torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path))
         return {name: value for name, value in loaded.items() if isinstance(value, Tensor)}
@@ -72,11 +96,7 @@ class TensorFile:
 class Checkpoint:
     def __init__(self, folder: Path, skeleton: Any) -> None:
         self.folder = folder
-        formats = [[folder / file for file in weight_files(folder, single)] for single in WEIGHT_FILES]
-        paths = next((paths for paths in formats if any(path.exists() for path in paths)), None)
-        if paths is None:
-            raise InputError(f"{folder} has no {' or '.join(WEIGHT_FILES)}. Copy or download the model's weights.")
-        self.files = {key: file for file in map(TensorFile, paths) for key in file.shapes}
+        self.files = {key: file for file in map(TensorFile, weight_paths(folder)) for key in file.shapes}
         self.renaming = Renaming(skeleton, self.files)
 
     def __contains__(self, name: str) -> bool:

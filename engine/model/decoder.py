@@ -63,6 +63,10 @@ class Decoder(nn.Module):
         for block, policy in zip(blocks, policies, strict=True):
             block.policy = policy
 
+    def passes_run(self) -> int:
+        blocks: list[Any] = list(self.blocks)
+        return sum(block.provider.fetches for block in blocks)
+
     def first_rows(self) -> Tensor:
         """The trained embedding rows before any step, flat, in fp32 on the host."""
         flat = torch.zeros(self.row_names.size, dtype=torch.float32, device="cpu")

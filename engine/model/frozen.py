@@ -105,6 +105,7 @@ class DenseLayer:
         for name, joined in self.products.items():
             fields |= self._matrix_fields(name, joined)
         self.layout = Layout(fields)
+        self.fetches = 0  # which shows another thread that the passes go on
 
     def read(self, buffer: Tensor) -> None:
         stored = self.layout.views(buffer)
@@ -118,6 +119,7 @@ class DenseLayer:
                     stored[f"{name}.bias"][rows] = self.checkpoint.read(f"{self.prefix}{module}.bias")
 
     def fetch(self, buffer: Tensor) -> LayerWeights:
+        self.fetches += 1
         stored = self.layout.views(buffer)
         products = {name: Weight(self._matrix(stored, name), stored.get(f"{name}.bias")) for name in self.products}
         return LayerWeights({part: stored[part] for part in self.norms}, products)

@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from engine.config.schema import ModelSettings, check
 from engine.errors import InputError, first_line
 from engine.model.adapters import PEFT_PREFIX, Lora
-from engine.model.checkpoint import TensorFile
+from engine.model.checkpoint import TensorFile, save_tensors
 from engine.model.families import BlockSpec
 from engine.model.spec import ModelSpec
 from engine.model.table import Vocabulary
@@ -171,6 +170,6 @@ def write_adapter(
         ids = list(vocabulary.trained)
         config["trainable_token_indices"] = ids if spec.tied else dict.fromkeys(tables, ids)
     partial = folder / f"{WEIGHTS_FILE}.partial"
-    save_file(tensors, partial, metadata={"format": "pt", **metadata})
+    save_tensors(tensors, partial, **metadata)
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     os.replace(partial, folder / WEIGHTS_FILE)

@@ -3,21 +3,22 @@
 import atexit
 import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from engine.errors import InputError, TrainingError
 from engine.parallel.launchers import find_launch
 
 T = TypeVar("T")
 
 # Downloads and tokenizing take as long as they take. A rank that dies closes its sockets, which ends the wait.
-_HOST_TIMEOUT = timedelta(days=2)
+HOST_TIMEOUT = timedelta(days=2)
 
 
 @dataclass(frozen=True)
@@ -38,21 +39,17 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def tensors_on_first(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Every rank's named tensors as host copies on rank 0. They go one by one: pickling makes several copies."""
-        shapes = self.gather({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})
-        holders = {name: rank for rank in reversed(range(self.size)) for name in shapes[rank]}
-        found = {}
-        for name, holder in holders.items():
-            if self.rank == holder == 0:
-                found[name] = tensors[name].data.to("cpu", copy=True)
-            elif self.rank == holder:
-                dist.send(tensors[name].data.cpu().contiguous(), 0, self.host_group)
-            elif self.rank == 0:
-                shape, dtype = shapes[holder][name]
-                found[name] = torch.empty(shape, dtype=dtype, device="cpu")
-                dist.recv(found[name], holder, self.host_group)
-        return found
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work. Every rank gets its result, or raises its refusal."""
+        result, refusal = None, None
+        try:
+            result = work() if self.rank == 0 else None
+        except (InputError, TrainingError) as error:
+            refusal = error
+        result, refusal = self.gather((result, refusal))[0]
+        if refusal:
+            raise refusal
+        return cast(T, result)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -97,10 +94,12 @@ def join() -> Ranks:
     store = None
     if launch and launch.size > 1 and not dist.is_initialized():
         store, _, _ = next(dist.rendezvous(launch.url, launch.rank, launch.size))
-        _start_group(dist.PrefixStore("lorafleet", store), launch.rank, launch.size, device)
+        # torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it.
+        store = dist.PrefixStore(f"lorafleet/{launch.restarts}", store)
+        _start_group(store, launch.rank, launch.size, device)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return Ranks(0, 1, 0, device)
-    host_group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+    host_group = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
     ranks = Ranks(dist.get_rank(), dist.get_world_size(), local_rank, device, host_group=host_group, store=store)
     local_ranks = ranks.gather(local_rank)
     node = list(range(max(local_ranks) + 1))

@@ -101,6 +101,16 @@ class Job:
         by_layer = map(self.spec.projections, range(self.spec.layers))
         return _largest_sums([rank * sum(sum(sizes[name]) for name in adapted & sizes.keys()) for sizes in by_layer])
 
+    @cached_property
+    def adapter_bytes(self) -> int:
+        """Of the saved adapter."""
+        sizes, rows = self.spec.modules(), len(self.blueprint.vocabulary.trained) * self.spec.hidden
+        return 4 * (self.blueprint.lora.r * sum(sum(sizes[module]) for module in self.blueprint.modules) + 2 * rows)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self.adapter_bytes * (1 if self.optimizer == "sgd" else 3)
+
     def _dense_shapes(self, layer: int) -> dict[str, tuple[int, int]]:
         margins = {name: 0 if self.is_generic else margin_for(stack) for name, stack in self.stacks[layer].items()}
         return {n: (j.rows + margins[n], j.inputs + margins[n]) for n, j in self.spec.products[layer].items()}

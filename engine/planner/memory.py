@@ -113,9 +113,9 @@ class MemoryModel:
         return total + neighbours * (seat.wave + seat.in_flight) * self.hidden
 
     def _update(self) -> int:
-        """ZeRO's copies of the gradient; and trained rows, which are cast at each step and gathered to be saved."""
+        """ZeRO's copies of the gradient; and trained rows, which are cast at each step."""
         zero = 16 * self.adapter_values if self.seat.mode.startswith("zero") else 0
-        return zero + (4 if self.row_shards > 1 else self.item) * self.row_values
+        return zero + self.item * self.row_values
 
     def _loading(self) -> int:
         whole_unit = max(self.job.frozen_bytes[1], self.table_bytes) if self.seat.mode in ("fsdp", "zero3") else 0

@@ -29,7 +29,8 @@ def describe(plan: Plan) -> str:
             f"micro-batches of up to {plan.ranks[0].budget:,} tokens. Memory is in GiB.",
             *("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table),
             *_kernel_lines(plan),
-            f"Host memory: about {host:.1f} GiB a node, {pinned:.1f} of it pinned.",
+            f"Host memory: about {host:.1f} GiB a node, {pinned:.1f} of it pinned. "
+            f"A checkpoint takes {job.checkpoint_bytes / GIB:.1f}, there and on the disk.",
             f"Speed: about {_tokens_per_second(plan):,} tokens/s, an estimate from {basis}.",
         ]
     )

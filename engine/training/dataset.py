@@ -31,7 +31,7 @@ class Dataset:
         _check_pairs(config, [*groups, *held_out])
         if held_out:
             return cls(groups, held_out)
-        count = int(config.val_size) if config.val_size >= 1 else share_of(len(groups), config.val_size)
+        count = int(config.val_size) if config.val_size >= 1 else _share_of(len(groups), config.val_size)
         if count >= len(groups):
             raise InputError(f"val_size: holding out {count} of {len(groups)} rows leaves none to train on. Lower it.")
         order = (
@@ -43,6 +43,9 @@ class Dataset:
     def has_pairs(self) -> bool:
         return isinstance(self.train[0], tuple)
 
+    def steps(self, config: Config) -> int:
+        return config.max_steps or _share_of(math.ceil(len(self.train) / config.global_batch_size), config.epochs)
+
     def workload(self, config: Config, blueprint: Blueprint) -> Workload:
         size, padded = len(rows_of(self.train[0])), isinstance(blueprint.spec, GenericSpec)
         lengths = [
@@ -52,7 +55,7 @@ class Dataset:
         return Workload.of(lengths, min(config.global_batch_size, len(self.train)), size)
 
 
-def share_of(count: int, fraction: float) -> int:
+def _share_of(count: int, fraction: float) -> int:
     """Rounded up, but not by floating-point error: 1.1 times 10 is 11."""
     return math.ceil(Fraction(str(fraction)) * count)
 

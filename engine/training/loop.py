@@ -1,122 +1,154 @@
-"""The training run that a config describes."""
+"""The training run that a config describes: finding where it stands, checking all that can be, and loading it."""
 
 import logging
-import math
 import os
-import resource
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
+import yaml
 
 from engine.config.read import read_config
 from engine.config.schema import Config, OptimizerSettings, check
-from engine.data.example import batches
-from engine.data.packing import Group, tokens_in
-from engine.errors import TrainingError
+from engine.errors import InputError
 from engine.hardware.profile import CardProfile, dtype_name
-from engine.training.dataset import Dataset, share_of
+from engine.parallel.launchers import is_restart
+from engine.planner.job import Job
+from engine.runs import checkpoints, folder, identity
+from engine.runs.folder import METRICS_FILE, Start
+from engine.training.dataset import Dataset
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
-from engine.training.records import Recorder, claim_folder
+from engine.training.records import Metrics, as_lines, read_lines
+from engine.training.saver import Saver, checkpoints_kept
+from engine.training.state import restore
+from engine.training.steps import Steps, awaits_evaluation, planned_batches
 from engine.training.tasks import Dpo, NextToken, eval_batches
 
 log = logging.getLogger(__name__)
 
-_FAILED_STEPS_ALLOWED = 3  # in a row
+# These change the numbers but leave a checkpoint usable, so they may differ in a new output_dir.
+_TUNABLE = {*OptimizerSettings.model_fields, "lora_dropout", "dpo_beta"} - {"optimizer"}
+_TOKENIZER_BYTES = 128  # for each token
 
 
 def train(
     config: Mapping[str, Any] | str | os.PathLike[str] | Config, *, card: CardProfile | None = None
-) -> list[dict[str, float]]:
+) -> list[Metrics]:
     """Train as a mapping of config keys, or a YAML file, says. Returns the lines of metrics.jsonl."""
     if not isinstance(config, Config):
         config = check(Config, config) if isinstance(config, Mapping) else read_config(Path(config))
     return run(config, Model(config, card))
 
 
-def run(config: Config, model: Model) -> list[dict[str, float]]:
-    folder = Path(config.output_dir).expanduser()
-    data = Dataset.read(config, model.blueprint)
+def run(config: Config, model: Model) -> list[Metrics]:
+    output, data = Path(config.output_dir).expanduser(), Dataset.read(config, model.blueprint)
     if data.has_pairs and model.blueprint.lora.dropout:
         log.warning("lora_dropout is off under DPO, as in TRL: the reference could not drop the same inputs.")
         model.blueprint = replace(model.blueprint, lora=replace(model.blueprint.lora, dropout=0.0))
+    with ExitStack() as held:
+
+        def claim() -> Start:
+            folder.refuse_foreign(output)
+            held.enter_context(folder.locked(output))
+            return folder.find_start(output, "auto" if config.resume == "false" and is_restart() else config.resume)
+
+        return _run_from(model.ranks.on_first(claim), config, model, data, output)
+
+
+def _run_from(start: Start, config: Config, model: Model, data: Dataset, output: Path) -> list[Metrics]:
+    ranks, saved, steps = model.ranks, start.saved, data.steps(config)
+    record = ranks.on_first(lambda: _record(config, model, data))
+    history: list[Metrics] = []
+    if saved:
+        _check_resumable(start, record, steps)
+        model.keep_dtype(saved.record["dtype"])
+        history = ranks.on_first(lambda: read_lines(saved.folder / METRICS_FILE))
     plan = model.make_plan(data.workload(config, model.blueprint), config.optimizer)
-    if model.ranks.rank == 0:
-        claim_folder(folder)
+    with ranks.one_per_node_first():
+        model.blueprint.source.fetch_weights()
+    record["identity"] |= ranks.on_first(lambda: identity.of_base(model.blueprint))
+    if saved:
+        _check_resumable(start, record, steps)
+    # A step that awaits its evaluation gets its line after that.
+    pending = awaits_evaluation(config, data, history)
+    lines = as_lines(history[: len(history) - pending])
+    if saved and start.is_own and saved.step == steps and not pending:
+        ranks.on_first(lambda: folder.begin(output, start, _resolved(config, model), lines))
+        ranks.on_first(lambda: folder.publish(output, saved))
+        log.info("The run in %s is finished, at step %d. Raise max_steps or epochs to extend it.", output, steps)
+        return history
+    ranks.on_first(lambda: folder.check_space(output, _space_needed(config, plan.job, output, steps - len(history))))
+
     model.load_weights(plan, sample=data.train[:2])
-    steps = config.max_steps or share_of(math.ceil(len(data.train) / config.global_batch_size), config.epochs)
     optimizer = Optimizer(model, total_steps=steps, **config.model_dump(include=set(OptimizerSettings.model_fields)))
     model.rehearse()
     log.info("The worst micro-batch fits. %d rows, %d held out; %d steps.", len(data.train), len(data.held_out), steps)
+    ranks.on_first(lambda: folder.begin(output, start, _resolved(config, model), lines))
     task = Dpo(model, config.dpo_beta) if data.has_pairs else NextToken(model)
-    task.prepare(chain(_batches(config, data, steps, epochs=1), eval_batches(data.held_out)))
-
-    history = []
-    recorder = Recorder(folder, steps) if model.ranks.rank == 0 else None
-    with recorder.running(_resolved(config, model)) if recorder else nullcontext():
-        for metrics in _steps(config, task, optimizer, data, steps):
-            history.append(metrics)
-            if recorder:
-                recorder.record(metrics)
-    model.save_adapter(folder)
-    log.info("Saved the adapter to %s", folder)
+    planned = chain(planned_batches(config, data, steps, epochs=1), eval_batches(data.held_out))
+    task.prepare(planned, saved.folder if saved else None)
+    if saved:
+        restore(saved, model, optimizer)
+        log.info("Going on from %s.", saved.folder)
+    Steps(config, data, Saver(config, task, optimizer, record, saved if start.is_own else None), history).run()
+    log.info("Saved the adapter to %s", output)
     return history
 
 
-def _batches(config: Config, data: Dataset, steps: int, epochs: int) -> Iterator[list[Group]]:
-    return islice(batches(data.train, config.global_batch_size, config.seed, config.shuffle, epochs), steps)
+def _record(config: Config, model: Model, data: Dataset) -> dict[str, Any]:
+    """What a checkpoint says of its run, but for the base's weights, which may not be downloaded yet."""
+    stored = model.blueprint.stored
+    of_run = {
+        "init_adapter": identity.of_tensors([stored.file]) if stored else None,
+        "data": identity.of_rows(data.train),
+        "objective": "dpo" if data.has_pairs else "sft",
+        "optimizer": config.optimizer.removesuffix("_8bit"),
+        **config.model_dump(include={"global_batch_size", "shuffle", "seed"}),
+    }
+    return {
+        "identity": identity.of_adapter(model.blueprint) | of_run,
+        "settings": config.model_dump(include=_TUNABLE),
+        "resumed_from": config.resume,
+    }
 
 
-def _steps(
-    config: Config, task: NextToken, optimizer: Optimizer, data: Dataset, steps: int
-) -> Iterator[dict[str, float]]:
-    model, failures, updates = task.model, 0, 0
-    for step, batch in enumerate(_batches(config, data, steps, epochs=steps), start=1):
-        start, learning_rate, can_back_off = time.perf_counter(), optimizer.learning_rate, model.scaler.can_back_off
-        loss_on_device = task.forward_backward(batch)
-        grad_norm, loss, tokens = optimizer.step(), loss_on_device.item(), sum(map(tokens_in, batch))
-        metrics = {
-            "step": step,
-            "loss": loss,
-            "grad_norm": grad_norm,
-            "learning_rate": learning_rate,
-            "tokens": tokens,
-            "tokens_per_second": tokens / (time.perf_counter() - start),
-            "peak_memory_gib": max(model.ranks.gather(_peak_memory(model.device))) / 2**30,
-            **task.metrics(batch),
-        }
-        if data.held_out and (step == steps or (config.eval_steps and step % config.eval_steps == 0)):
-            metrics |= {f"eval_{name}": value for name, value in task.evaluate(data.held_out).items()}
-        yield metrics
-        updates += math.isfinite(grad_norm)
-        # An fp16 gradient that overflows is routine: the loss scale backs off.
-        failures = 0 if math.isfinite(loss) and (math.isfinite(grad_norm) or can_back_off) else failures + 1
-        if failures == _FAILED_STEPS_ALLOWED or (step == steps and not updates):
-            raise TrainingError(
-                f"Step {step}: the loss or its gradient keeps being NaN or infinite, so nothing is learned. "
-                "Lower learning_rate; in fp16, also try more steps, or dtype: bf16 or fp32."
-            )
+def _check_resumable(start: Start, record: dict[str, Any], steps: int) -> None:
+    assert start.saved
+    identity.check_same(
+        start.saved, "identity", record["identity"], "Set that back, or start anew in another output_dir."
+    )
+    if start.is_own:
+        remedy = f"Set that back; or choose another output_dir, with resume: {start.saved.folder} to go on from there."
+        identity.check_same(start.saved, "settings", record["settings"], remedy)
+    if start.saved.step > steps:
+        raise InputError(
+            f"{start.saved.folder} is already past the {steps} steps of this run. Raise max_steps or epochs, "
+            "or choose another output_dir."
+        )
 
 
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+def _space_needed(config: Config, job: Job, output: Path, steps_left: int) -> int:
+    """One more checkpoint than is kept, since the old one goes only after the new one is whole."""
+    count, kept = -(-steps_left // (config.save_steps or 1)) + bool(config.save_steps), checkpoints_kept(config)
+    if kept:
+        count = min(count, max(kept + 1 - len(checkpoints.listed(output)), 1))
+    return count * job.checkpoint_bytes + job.adapter_bytes + (count + 1) * _TOKENIZER_BYTES * job.spec.vocab
 
 
-def _resolved(config: Config, model: Model) -> dict[str, Any]:
-    """The config with what decides the numbers filled in. It runs again on any layout."""
-    lora = model.blueprint.lora
-    return config.model_dump(mode="json") | {
+def _resolved(config: Config, model: Model) -> str:
+    """The config with what decides the numbers filled in. It runs again on any layout, without its token file."""
+    blueprint, lora = model.blueprint, model.blueprint.lora
+    values = config.model_dump(mode="json") | {
         "dtype": dtype_name(model.dtype),
         "lora_r": lora.r,
         "lora_alpha": lora.alpha,
         "lora_target_modules": list(lora.target_modules),
         "use_rslora": lora.use_rslora,
+        "add_tokens": blueprint.tokenizer.convert_ids_to_tokens(list(blueprint.vocabulary.new)),
+        "chat_template": config.chat_template and blueprint.tokenizer.chat_template,
     }
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

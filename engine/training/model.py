@@ -11,14 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from engine.config.schema import ModelSettings, check
 from engine.data.example import Example
 from engine.data.packing import Group, MicroBatch, rows_of, tokens_in
-from engine.errors import InputError
+from engine.errors import InputError, first_line
 from engine.hardware.cuda import limit_allocator
-from engine.hardware.profile import CardProfile, choose_dtype, dtype_name
+from engine.hardware.profile import DTYPES, CardProfile, choose_dtype, dtype_name
 from engine.kernels import select_kernels
 from engine.model.adapters import Lora
 from engine.model.block_decoder import BlockDecoder
@@ -30,6 +31,7 @@ from engine.model.peft_folder import write_adapter
 from engine.model.tokens import place
 from engine.parallel.accelerate import follow_accelerate
 from engine.parallel.modes import check_installed, start_mode
+from engine.parallel.pieces import Piece, gather_named
 from engine.parallel.ranks import join
 from engine.planner.job import Job
 from engine.planner.remedies import check_hardware_keys, make_plan
@@ -178,27 +180,42 @@ class Model:
 
     def save_adapter(self, folder: PathLike) -> None:
         """Rank 0 writes a PEFT adapter with the tokenizer. No frozen weight is touched."""
-        names = self.decoder.row_names
-        rows = names.views(self.mode.row_share.whole(self.rows.data)) if names.shapes else {}
-        tensors = self.collect({**self.adapters.parameters, **rows})
-        problem = None
-        if self.ranks.rank == 0:
-            blueprint, path = self.blueprint, Path(folder).expanduser()
+        tensors, path = gather_named(self.ranks, self.pieces()), Path(folder).expanduser()
+
+        def write() -> None:
             try:
                 path.mkdir(parents=True, exist_ok=True)
-                self.tokenizer.save_pretrained(path)
-                write_adapter(
-                    path, tensors, blueprint.source.name, blueprint.lora, blueprint.modules, blueprint.spec,
-                    blueprint.vocabulary, {"quantize": blueprint.quantize, "dtype": dtype_name(self.dtype)},
-                )  # fmt: skip
-            except OSError as error:
-                problem = f"{path}: the adapter cannot be written ({error.strerror}). Save to another folder."
-        if problem := self.ranks.gather(problem)[0]:
-            raise InputError(problem)
+                self.write_adapter(path, tensors)
+            except (OSError, SafetensorError) as error:
+                raise InputError(
+                    f"{path}: the adapter cannot be written ({first_line(error)}). Choose another folder."
+                ) from None
 
-    def collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """One replica's named tensors, from all its ranks, as host copies on rank 0."""
-        return self.ranks.tensors_on_first(tensors if self.mode.replicas.index == 0 else {})
+        self.ranks.on_first(write)
+
+    def pieces(self) -> list[Piece]:
+        """This rank's part of all that trains."""
+        return [
+            Piece(self.adapters.names, self.mode.replicas, self.adapters.flat.data),
+            Piece(self.decoder.row_names, self.mode.row_share, self.rows.data),
+        ]
+
+    def write_adapter(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+        blueprint = self.blueprint
+        self.tokenizer.save_pretrained(folder)
+        write_adapter(
+            folder, tensors, blueprint.source.name, blueprint.lora, blueprint.modules, blueprint.spec,
+            blueprint.vocabulary, {"quantize": blueprint.quantize, "dtype": dtype_name(self.dtype)},
+        )  # fmt: skip
+
+    def keep_dtype(self, name: str) -> None:
+        """Before the weights load: `dtype: auto` goes on in the type that a checkpoint was trained in."""
+        if self.settings.dtype == "auto":
+            if name == "bf16" and any(card.capability and not card.bf16 for card in self.cards):
+                raise InputError("dtype: the run is in bf16, which not every card here has. Set fp16 or fp32 to go on.")
+            self.settings = self.settings.model_copy(update={"dtype": name})
+            if DTYPES[name] != self.dtype:
+                self._use_dtype(DTYPES[name])
 
     def refresh_rows(self) -> None:
         if self.decoder.row_names.shapes:

@@ -12,6 +12,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def read_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+    """8-bit ones are decoded on the host, as the card may be full."""
     state = optimizer.state.get(parameter, {})
     if "state1" not in state:
         return {moment: state[moment] for moment in MOMENTS if moment in state}
@@ -19,8 +20,8 @@ def read_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[st
     for number, moment in enumerate(MOMENTS, start=1):
         values = state[f"state{number}"]
         if values.dtype == torch.uint8:  # bitsandbytes leaves a small buffer in fp32
-            blocks = state[f"qmap{number}"][values.int()].view(-1, FLAT_BLOCK)
-            values = blocks.mul_(state[f"absmax{number}"][:, None]).flatten()
+            blocks = state[f"qmap{number}"].cpu().index_select(0, values.cpu().int()).view(-1, FLAT_BLOCK)
+            values = blocks.mul_(state[f"absmax{number}"].cpu()[:, None]).flatten()
         moments[moment] = values
     return moments
 
@@ -28,22 +29,27 @@ def read_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[st
 def start_moments(optimizer: Any, parameter: Tensor) -> None:
     """Optimizers make their state in the first step. Made now, it is there when a rehearsal tries the memory."""
     if isinstance(optimizer, torch.optim.AdamW):
-        write_moments(optimizer, parameter, {moment: torch.zeros_like(parameter) for moment in MOMENTS}, 0)
+        zeros = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+        optimizer.state[parameter] = {**zeros, "step": parameter.new_zeros(())}
     elif not isinstance(optimizer, torch.optim.SGD):
         optimizer.init_state(optimizer.param_groups[0], parameter, 0, 0)
 
 
 def write_moments(optimizer: Any, parameter: Tensor, moments: Mapping[str, Tensor], updates: int) -> None:
-    if isinstance(optimizer, torch.optim.AdamW):
-        optimizer.state[parameter] = {**moments, "step": parameter.new_tensor(updates)}
+    """`moments` are what `read_moments` gave, with new values. Those that it decoded are encoded again."""
+    state = optimizer.state.get(parameter, {})
+    if "state1" not in state:
+        if state:
+            state["step"].fill_(updates)
         return
-    from bitsandbytes.functional import quantize_blockwise
-
-    state = optimizer.state[parameter]
     state["step"] = updates
     for number, moment in enumerate(MOMENTS, start=1):
-        values = moments[moment]
         if state[f"state{number}"].dtype == torch.uint8:
-            values, found = quantize_blockwise(values, code=state[f"qmap{number}"], blocksize=FLAT_BLOCK)
-            state[f"absmax{number}"].copy_(found.absmax)
-        state[f"state{number}"].copy_(values)
+            code, blocks = state[f"qmap{number}"].cpu(), moments[moment].view(-1, FLAT_BLOCK)
+            # The signed code stops short of -1. Allowing for that gives decoded values their own bytes back.
+            scales = torch.maximum(blocks.amax(1), blocks.amin(1) / code[0]) if code[0] < 0 else blocks.amax(1)
+            nearest = torch.bucketize(
+                blocks / scales.clamp(min=1e-38)[:, None], (code[1:] + code[:-1]) / 2, out_int32=True
+            )
+            state[f"state{number}"].copy_(nearest.flatten().to(torch.uint8))
+            state[f"absmax{number}"].copy_(scales)

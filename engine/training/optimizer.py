@@ -1,7 +1,8 @@
 """One optimizer step: clip, update, move the schedule and the loss scale."""
 
 import math
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ from transformers.optimization import get_scheduler
 from engine.config.schema import OptimizerSettings, check
 from engine.errors import InputError
 from engine.model.adapters import FLAT_BLOCK, Named
+from engine.parallel.pieces import Piece, fill, gather_named
 from engine.parallel.share import Share
 from engine.training.model import Model
-from engine.training.moments import MOMENTS, read_moments, start_moments, write_moments
+from engine.training.moments import read_moments, start_moments, write_moments
 
 
 class _Buffer(NamedTuple):
@@ -31,7 +33,10 @@ class _Buffer(NamedTuple):
 
 
 class Optimizer:
-    """The arguments are the config keys of those names. A schedule that decays needs `total_steps`."""
+    """The arguments are the config keys of those names. A schedule that decays needs `total_steps`.
+
+    Names that docs/library.md does not list are the engine's own.
+    """
 
     def __init__(
         self,
@@ -54,6 +59,8 @@ class Optimizer:
         self._model, self._settings = model, check(OptimizerSettings, values)
         self._schedule = _make_schedule(self._settings, total_steps)
         self._steps = self._updates = 0
+        self._batches = model.batches_seen  # at the last step, as a checkpoint holds no gradient
+        self.run = model.ranks.gather(uuid.uuid4().hex)[0]  # shared by the checkpoints that follow from each other
         self._norm = math.nan
         mode, rate, row_rate = model.mode, self._settings.learning_rate, self._settings.embedding_learning_rate
         self._adapters = _Buffer(self._make(model.adapters.flat), model.adapters.names, mode.adapter_share, rate)
@@ -66,6 +73,11 @@ class Optimizer:
         self._step_adapters = mode.adopt(self._adapters.optimizer, model.adapters)
         for buffer in self._buffers:
             start_moments(buffer.optimizer, buffer.parameter)
+
+    @property
+    def steps(self) -> int:
+        """How many have been taken, those before a checkpoint included."""
+        return self._steps
 
     @property
     def learning_rate(self) -> float:
@@ -90,42 +102,45 @@ class Optimizer:
         model.decoder.row_gradient.zero_()
         model.scaler.update(finite)
         self._steps, self._updates = self._steps + 1, self._updates + finite
+        self._batches = model.batches_seen
         return self._norm
 
     def state_dict(self) -> dict[str, Tensor]:
         """The state in fp32 under `<PEFT name>.<moment>`, whatever holds it. Every rank calls; rank 0 receives."""
-        named: dict[str, Tensor] = {}
-        for buffer in self._buffers:
-            for moment, part in read_moments(buffer.optimizer, buffer.parameter).items():
-                named |= {
-                    f"{name}.{moment}": view for name, view in buffer.names.views(buffer.share.whole(part)).items()
-                }
-        scaler = self._model.scaler
-        counters = {
-            "steps": self._steps, "updates": self._updates, "batches": self._model.batches_seen,
-            "loss_scale": scaler.scale, "good_steps": scaler.good_steps,
-        }  # fmt: skip
-        return self._model.collect(named) | {key: torch.tensor(value) for key, value in counters.items()}
+        counters = {key: torch.tensor(value) for key, value in self.counters().items()}
+        return gather_named(self._model.ranks, self.pieces()) | counters
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Take a state from any layout. Every rank passes all of it."""
-        model = self._model
-        for buffer in self._buffers if self._settings.optimizer != "sgd" and state["updates"] else ():
-            parts = {}
-            for moment in MOMENTS:
-                whole = torch.zeros(buffer.names.size, dtype=torch.float32)
-                for name, view in buffer.names.views(whole).items():
-                    if (key := f"{name}.{moment}") not in state or state[key].shape != view.shape:
-                        raise InputError(
-                            f"The optimizer state lacks a {key} of {list(view.shape)}. Use this run's own."
-                        )
-                    view.copy_(state[key])
-                parts[moment] = buffer.share.part(whole).to(model.device, copy=True)
-            write_moments(buffer.optimizer, buffer.parameter, parts, int(state["updates"]))
-        self._steps, self._updates = int(state["steps"]), int(state["updates"])
-        model.batches_seen = int(state["batches"])
-        if model.scaler.dynamic:
-            model.scaler.scale, model.scaler.good_steps = float(state["loss_scale"]), int(state["good_steps"])
+        self.restore(state.items(), {key: state[key].item() for key in state if "." not in key})
+
+    @property
+    def kind(self) -> str:
+        """Optimizers of one kind can take each other's state."""
+        return self._settings.optimizer.removesuffix("_8bit")
+
+    def counters(self) -> dict[str, float]:
+        scaler = self._model.scaler
+        scaling = {"loss_scale": scaler.scale, "good_steps": scaler.good_steps} if scaler.dynamic else {}
+        return {"steps": self._steps, "updates": self._updates, "batches": self._batches, **scaling}
+
+    def pieces(self) -> list[Piece]:
+        return [
+            Piece(buffer.names, buffer.share, values, f".{moment}")
+            for buffer in self._buffers
+            for moment, values in read_moments(buffer.optimizer, buffer.parameter).items()
+        ]
+
+    def restore(self, tensors: Iterable[tuple[str, Tensor]], counters: Mapping[str, float]) -> None:
+        model, pieces = self._model, self.pieces()
+        fill(pieces, tensors, "The optimizer state")
+        self._steps, self._updates = int(counters["steps"]), int(counters["updates"])
+        self._batches = model.batches_seen = int(counters["batches"])
+        for buffer in self._buffers:
+            moments = {piece.suffix[1:]: piece.values for piece in pieces if piece.names is buffer.names}
+            write_moments(buffer.optimizer, buffer.parameter, moments, self._updates)
+        if model.scaler.dynamic and "loss_scale" in counters:
+            model.scaler.scale, model.scaler.good_steps = counters["loss_scale"], int(counters["good_steps"])
 
     def _make(self, parameter: nn.Parameter) -> torch.optim.Optimizer:
         name, decay = self._settings.optimizer, self._settings.weight_decay

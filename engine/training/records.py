@@ -1,40 +1,35 @@
-"""What a run shows and writes as it goes: the progress bar, metrics.jsonl and the resolved config."""
+"""What a run shows and writes as it goes: the progress bar and metrics.jsonl."""
 
 import json
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
-import yaml
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from engine.errors import InputError
-from engine.model.peft_folder import WEIGHTS_FILE
+from engine.errors import TrainingError
+from engine.runs.folder import METRICS_FILE
 
 log = logging.getLogger(__name__)
 
-CONFIG_FILE, METRICS_FILE = "lorafleet.yaml", "metrics.jsonl"
+Metrics = dict[str, float]
+
 _SECONDS_BETWEEN_LINES = 10
-# Files that a run would replace.
-_KEPT = {WEIGHTS_FILE: "an adapter", "adapter_model.bin": "an adapter", "tokenizer_config.json": "a model or tokenizer"}
 
 
-def claim_folder(folder: Path) -> None:
-    """Find out now, not after training, that the result cannot be saved or would replace another."""
-    try:
-        for file, what in _KEPT.items():
-            if (folder / file).exists():
-                raise InputError(f"output_dir: {folder} already holds {what}. Choose another folder, or remove it.")
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / METRICS_FILE).touch()
-    except OSError as error:
-        raise InputError(f"output_dir: {folder} cannot be written ({error.strerror}). Choose another.") from None
+def as_lines(history: Iterable[Metrics]) -> str:
+    """JSON has no NaN, and a stand-in number would be a lie."""
+    lines = ({key: value if math.isfinite(value) else None for key, value in line.items()} for line in history)
+    return "".join(json.dumps(line) + "\n" for line in lines)
+
+
+def read_lines(path: Path) -> list[Metrics]:
+    lines = map(json.loads, path.read_text(encoding="utf-8").splitlines())
+    return [{key: math.nan if value is None else value for key, value in line.items()} for line in lines]
 
 
 class Recorder:
@@ -45,32 +40,33 @@ class Recorder:
         self.bar = Progress(*columns, console=console, disable=not console.is_terminal)
         self.task = self.bar.add_task("", total=steps)
         self.last_line = -math.inf
-        self.first_step_end = 0.0
+        self.first: tuple[int, float] | None = None  # step and time
 
-    @contextmanager
-    def running(self, config: Mapping[str, Any]) -> Iterator[None]:
-        text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
-        (self.folder / CONFIG_FILE).write_text(text, encoding="utf-8")
-        (self.folder / METRICS_FILE).write_text("")
-        if self.bar.disable:
-            yield
-        else:
-            with self.bar:
-                yield
+    def open(self) -> None:
+        if not self.bar.disable:
+            self.bar.start()
 
-    def record(self, metrics: Mapping[str, float]) -> None:
-        # JSON has no NaN, and a stand-in number would be a lie.
-        line = json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()})
-        with (self.folder / METRICS_FILE).open("a") as file:
-            file.write(line + "\n")
+    def close(self) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+
+    def record(self, metrics: Metrics) -> None:
+        try:
+            with (self.folder / METRICS_FILE).open("a") as file:
+                file.write(as_lines([metrics]))
+        except OSError as error:
+            raise TrainingError(
+                f"{self.folder / METRICS_FILE} cannot be written ({error.strerror}). The checkpoints are whole. "
+                "Free some space or mend the folder, and run the same command again."
+            ) from None
         step, now = int(metrics["step"]), time.monotonic()
         status = "loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s  {peak_memory_gib:.1f} GiB".format(**metrics)
         if "reward_accuracy" in metrics:
             status += "  margin {reward_margin:.3f}  accuracy {reward_accuracy:.0%}".format(**metrics)
-        if step == 1:
-            self.first_step_end = now  # it includes compiling, so the estimate starts after it
+        if self.first is None:
+            self.first = step, now  # it includes compiling, so the estimate starts after it
         else:
-            left = (now - self.first_step_end) / (step - 1) * (self.steps - step)
+            left = (now - self.first[1]) / (step - self.first[0]) * (self.steps - step)
             status += f"  {timedelta(seconds=round(left))} left"
         self.bar.update(self.task, completed=step, description=status)
         if "eval_loss" in metrics:

@@ -3,13 +3,18 @@
 import logging
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from engine.data.example import batches
 from engine.data.packing import Group
+from engine.model.checkpoint import save_tensors
+from engine.runs.folder import REFERENCE_FILE
+from engine.runs.identity import of_rows
 from engine.training.model import Model
 
 log = logging.getLogger(__name__)
@@ -22,8 +27,11 @@ class NextToken:
     def __init__(self, model: Model) -> None:
         self.model = model
 
-    def prepare(self, planned: Iterable[Sequence[Group]]) -> None:
+    def prepare(self, planned: Iterable[Sequence[Group]], checkpoint: Path | None) -> None:
         """Called on the starting model, with every batch that the run will train or evaluate on."""
+
+    def save(self, checkpoint: Path) -> None:
+        """Add what `prepare` has worked out to a checkpoint."""
 
     def forward_backward(self, batch: Sequence[Group]) -> Tensor:
         return self.model.forward_backward(batch)
@@ -45,18 +53,27 @@ class Dpo(NextToken):
         super().__init__(model)
         self.beta = beta
         self.reference: dict[Group, float] = {}
+        self._by_key: dict[int, float] = {}  # the same by a hash of the tokens, which outlasts the process
         self._margins: dict[Group, Tensor] = {}
 
-    def prepare(self, planned: Iterable[Sequence[Group]]) -> None:
+    def prepare(self, planned: Iterable[Sequence[Group]], checkpoint: Path | None) -> None:
         """Batch by batch, so that the first step rounds as its reference did, and its loss is exactly ln 2."""
         last_line = -float("inf")
+        self._by_key = self.model.ranks.on_first(lambda: _read_reference(checkpoint)) if checkpoint else {}
         for batch in planned:
+            keys = {pair: int(of_rows([pair])[:15], 16) for pair in batch}
+            self.reference |= {pair: self._by_key[key] for pair, key in keys.items() if key in self._by_key}
             if not (pairs := [pair for pair in batch if pair not in self.reference]):
                 continue
             if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 log.info("Scoring the pairs with the starting model: %d so far.", len(self.reference))
                 last_line = time.monotonic()
             self.reference.update(zip(pairs, self._preferences(pairs), strict=True))
+            self._by_key |= {keys[pair]: self.reference[pair] for pair in pairs}
+
+    def save(self, checkpoint: Path) -> None:
+        keys, values = torch.tensor(list(self._by_key)), torch.tensor(list(self._by_key.values()), dtype=torch.float64)
+        save_tensors({"keys": keys, "preferences": values}, checkpoint / REFERENCE_FILE)
 
     def loss_fn(self, logprobs: tuple[Tensor, Tensor], pair: Group) -> Tensor:
         margin = self.beta * (_preference(logprobs) - self.reference[pair])
@@ -83,6 +100,11 @@ class Dpo(NextToken):
 
 def eval_batches(held_out: Sequence[Group]) -> Iterable[list[Group]]:
     return batches(held_out, _EVAL_ROWS, shuffle=False)
+
+
+def _read_reference(checkpoint: Path) -> dict[int, float]:
+    stored = load_file(checkpoint / REFERENCE_FILE)
+    return dict(zip(stored["keys"].tolist(), stored["preferences"].tolist(), strict=True))
 
 
 def _preference(logprobs: Any) -> Tensor:

@@ -192,6 +192,6 @@ def test_refusals_leave_nothing_behind(base, adapter, tmp_path, monkeypatch):
     def full_disk(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("engine.export.merge.save_file", full_disk)
+    monkeypatch.setattr("engine.export.merge.save_tensors", full_disk)
     refused("No space left", adapter, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [moved]

@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ import yaml
 from tests.support import reference, tiny
 from tests.support.layouts import LEARNING_RATE, reference_steps
 from tests.support.ranks import ROOT, free_port
+from tests.support.runs import adapter_of, metrics_of
 
 ROWS = tiny.make_rows([1, 3, 9, 27, 4, 6, 2])
 PYTHON = sys.executable
@@ -60,8 +62,13 @@ def test_nproc(config, check):
     check(finish(start(PYTHON, "-m", "engine", "train", config, "--nproc", 2)), "ddp", 2)
 
 
-def test_torchrun_on_one_node(config, check):
-    check(finish(start("launch/torchrun.sh", config, "--parallel", "pipeline", NPROC_PER_NODE="2")), "pipeline", 2)
+def test_torchrun_restarts_after_a_dead_rank(config, check):
+    flags = ["--standalone", "--nproc-per-node=2", "--max-restarts=1", "-m", "tests.support.dying_once"]
+    settings = ["--parallel", "pipeline", "--save_steps", 1, "--resume", "false"]
+    output = finish(start(PYTHON, "-m", "torch.distributed.run", *flags, "train", config, *settings))
+    restart = output[output.rindex("pipeline, fp32") :]
+    assert "Going on from" in restart
+    check(restart, "pipeline", 2)
 
 
 def test_torchrun_on_two_nodes(config, check):
@@ -94,6 +101,35 @@ def test_sbatch_on_two_nodes(config, check, tmp_path):
     command = ["sbatch", "--wait", "--nodes=2", f"--output={tmp_path}/log", "launch/slurm.sbatch", config]
     finish(start(*command, "--parallel", "fsdp", "--dtype", "fp32"))
     check((tmp_path / "log").read_text(), "fsdp", 4)
+
+
+def test_a_slurm_job_is_signalled_requeues_and_finishes(config, tmp_path):
+    if slurm_nodes() < 2:
+        pytest.skip("needs a SLURM cluster with two idle nodes")
+
+    def slurm(*command):
+        return finish(start(*command)).strip()
+
+    def wait_for(condition):
+        deadline = time.monotonic() + 300
+        while not condition():
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.1)
+
+    log, metrics = tmp_path / "log", tmp_path / "run/metrics.jsonl"
+    flags = ["--max_steps", 150, "--dtype", "fp32", "--learning_rate", 0.01]
+    size = ["--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1"]
+    job = slurm("sbatch", "--parsable", *size, "--time=30", f"--output={log}", "launch/slurm.sbatch", config, *flags)
+    wait_for(lambda: metrics.exists() and metrics.read_text())
+    slurm("scancel", "--signal=USR1", job)
+    wait_for(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", job))
+    assert "Stopped by SIGUSR1" in log.read_text()
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # a requeued job would wait two minutes
+    wait_for(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", job))
+    assert "Going on from" in log.read_text()
+    finish(start(PYTHON, "-m", "engine", "train", config, *flags, "--nproc", 2, "--output_dir", tmp_path / "unbroken"))
+    reference.assert_same(adapter_of(tmp_path / "run"), adapter_of(tmp_path / "unbroken"))
+    assert [line["step"] for line in metrics_of(tmp_path / "run")] == list(range(1, 151))
 
 
 def test_plain_srun(config, check):

@@ -16,15 +16,15 @@ import torch
 from engine.cli.rank import run_as_rank
 
 ROOT = Path(__file__).parents[2]
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
 @contextmanager
 def _started(count, node_size, function, arguments):
     with tempfile.TemporaryDirectory() as folder:
         common = (count, node_size or count, free_port(), folder, function, arguments)
-        processes = [_CONTEXT.Process(target=_run_rank, args=(rank, *common)) for rank in range(count)]
+        processes = [CONTEXT.Process(target=_run_rank, args=(rank, *common)) for rank in range(count)]
         for process in processes:
             process.start()
         try:
@@ -46,10 +46,11 @@ def run_ranks(count, function, *arguments, node_size=None, timeout=400):
         return [torch.load(folder / str(rank), weights_only=False) for rank in range(count)]
 
 
-def run_to_failure(count, function, *arguments):
+def run_to_failure(count, function, *arguments, ending=None):
     """Run ranks as the command does, with no launcher to stop them. Returns their statuses and what they printed.
 
-    Those that still run a minute after the first has ended have the status None.
+    Those that still run a minute after the first has ended have the status None. `ending` limits the wait to the
+    first that many to end.
     """
     with (
         tempfile.NamedTemporaryFile("r") as log,
@@ -57,14 +58,15 @@ def run_to_failure(count, function, *arguments):
     ):
         multiprocessing.connection.wait([process.sentinel for process in processes], 300)
         deadline = time.monotonic() + 60
-        for process in processes:
-            process.join(max(deadline - time.monotonic(), 0))
+        while len(running := [p.sentinel for p in processes if p.exitcode is None]) > count - (ending or count):
+            if not multiprocessing.connection.wait(running, max(deadline - time.monotonic(), 0)):
+                break
         return [process.exitcode for process in processes], log.read()
 
 
 def _as_command(log, function, arguments):
     with open(log, "a") as sys.stderr:
-        run_as_rank(lambda: function(*arguments))
+        run_as_rank(lambda: function(*arguments), resumable=True)
     sys.stderr = sys.__stderr__
 
 

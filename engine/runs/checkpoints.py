@@ -1,0 +1,169 @@
+"""Checkpoint folders: each appears whole or not at all, and says what its files must be. See docs/checkpoints.md."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from engine.errors import InputError, TrainingError, first_line
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+_PARTIAL, _LEAVING = ".partial-", ".leaving-"
+
+
+class Damaged(InputError):
+    def __init__(self, folder: Path, reason: str) -> None:
+        super().__init__(f"{folder} is not a whole checkpoint: {reason}. Copy it again, or use an earlier one.")
+        self.folder, self.reason = folder, reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Damaged, (self.folder, self.reason)  # it is sent to the other ranks
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Path
+    record: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return self.record["step"]
+
+
+def write(parent: Path, record: dict[str, Any], fill: Callable[[Path], None]) -> Saved:
+    """`fill` writes the files into the folder that it is given."""
+    folder = parent / f"checkpoint-{record['step']}"
+    partial = parent / f"{_PARTIAL}{folder.name}"
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        fill(partial)
+        files = {path.relative_to(partial).as_posix(): _sha256(path) for path in _files(partial)}
+        record = json.loads(json.dumps({"format": FORMAT, **record, "files": files}))
+        text = json.dumps(record | {"sha256": digest(record)}, indent=2)
+        (partial / MANIFEST).write_text(text + "\n", encoding="utf-8")
+        for path in (*_files(partial), partial):
+            flush(path)
+        partial.rename(folder)
+        flush(parent)
+    except Exception as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        # The tokenizer's writer raises plain Exception.
+        if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
+            raise
+        raise TrainingError(
+            f"{folder} cannot be written ({first_line(error)}). Earlier checkpoints are whole. "
+            "Free some space or mend the folder, and run the same command again."
+        ) from None
+    return Saved(folder, record)
+
+
+def read_manifest(folder: Path) -> Saved:
+    try:
+        record = json.loads((folder / MANIFEST).read_bytes())
+        intact = isinstance(record, dict) and record.pop("sha256", None) == digest(record)
+    except OSError as error:
+        raise Damaged(folder, f"{MANIFEST} cannot be read ({error.strerror})") from None
+    except (ValueError, RecursionError):
+        intact = False
+    if not intact:
+        raise Damaged(folder, f"{MANIFEST} does not match its checksum")
+    if record.get("format") != FORMAT:
+        raise InputError(
+            f"{folder} has format {record.get('format')}, and this version reads {FORMAT}. Upgrade lorafleet."
+        )
+    return Saved(folder, record)
+
+
+def verify(folder: Path) -> Saved:
+    saved = read_manifest(folder)
+    for name, expected in saved.record["files"].items():
+        try:
+            if _sha256(folder / name) != expected:
+                raise Damaged(folder, f"{name} does not match its checksum")
+        except OSError as error:
+            raise Damaged(folder, f"{name} cannot be read ({error.strerror})") from None
+    return saved
+
+
+def listed(parent: Path) -> list[Path]:
+    """Newest first."""
+    folders = [path for path in parent.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
+    return sorted(folders, key=lambda path: -int(path.name.rpartition("-")[2]))
+
+
+def newest_whole(parent: Path) -> tuple[Saved | None, list[Damaged]]:
+    """Also what is wrong with the newer ones. Starting again from nothing is never the answer to damage."""
+    damaged: list[Damaged] = []
+    for folder in listed(parent):
+        try:
+            return verify(folder), damaged
+        except Damaged as error:
+            damaged.append(error)
+    if damaged:
+        raise InputError(
+            f"{damaged[0].folder} is not a whole lorafleet checkpoint ({damaged[0].reason}), and no earlier one is. "
+            "Copy it again; or choose another output_dir, with init_adapter to start from its adapter."
+        )
+    return None, []
+
+
+def tidy(parent: Path, damaged: list[Damaged]) -> Iterator[str]:
+    """Clear the way for the next checkpoints, and say what stood in it."""
+    for error in damaged:
+        aside = unused_name(parent / f"damaged-{error.folder.name}")
+        error.folder.rename(aside)
+        yield f"{error.folder.name} is damaged: {error.reason}. It is now {aside.name}."
+    for path in sorted([*parent.glob(f"{_PARTIAL}checkpoint-*"), *parent.glob(f"{_LEAVING}checkpoint-*")]):
+        shutil.rmtree(path, ignore_errors=True)
+        if path.name.startswith(_PARTIAL):
+            yield f"The save of {path.name.removeprefix(_PARTIAL)} did not finish."
+
+
+def prune(parent: Path, keep: int | None) -> None:
+    for folder in listed(parent)[keep:] if keep else ():
+        # Renamed first, so that a crash leaves no half of it under its name.
+        with suppress(OSError):
+            shutil.rmtree(folder.rename(parent / f"{_LEAVING}{folder.name}"))
+
+
+def unused_name(path: Path) -> Path:
+    names = (path.with_name(path.name + f"-{number}" * (number > 1)) for number in count(1))
+    return next(name for name in names if not name.exists())
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot flush a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def _sha256(path: Path) -> str:
+    total = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            total.update(block)
+    return total.hexdigest()

@@ -1,0 +1,76 @@
+"""What makes a run the same run. Paths do not: a model or a data set may move, and may change where it is."""
+
+import hashlib
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from engine.data.packing import Group, rows_of
+from engine.errors import InputError
+from engine.model.blueprint import Blueprint
+from engine.model.checkpoint import TensorFile, weight_paths
+from engine.runs.checkpoints import Saved, digest
+from engine.text import read_json_object
+
+_TENSORS, _VALUES = 256, 64  # that are sampled from the weights
+_NOT_MATHS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
+_DIGESTS = {
+    "model": "model: its weights differ",
+    "model_config": "model: its config.json differs",
+    "lora_target_modules": "lora_target_modules: other modules have adapters",
+    "add_tokens": "add_tokens: the tokens differ",
+    "init_adapter": "init_adapter: it is another adapter",
+    "data": "data: its tokens differ, through the file, val_size, max_length, the tokenizer or the template",
+}
+
+
+def of_adapter(blueprint: Blueprint) -> dict[str, Any]:
+    """All that needs no weight file."""
+    lora, vocabulary = blueprint.lora, blueprint.vocabulary
+    config = read_json_object(blueprint.source.folder / "config.json")
+    return {
+        "model_config": digest({key: value for key, value in config.items() if key not in _NOT_MATHS}),
+        "quantize": blueprint.quantize,
+        "lora_r": lora.r,
+        "lora_alpha": lora.alpha,
+        "use_rslora": lora.use_rslora,
+        "lora_target_modules": digest(sorted(blueprint.modules)),
+        "add_tokens": digest(blueprint.tokenizer.convert_ids_to_tokens(list(vocabulary.new))),
+        "train_embeddings": "all" if vocabulary.all_trained else "new" if vocabulary.trained else "none",
+    }
+
+
+def of_base(blueprint: Blueprint) -> dict[str, Any]:
+    return {"model": of_tensors(map(TensorFile, weight_paths(blueprint.source.folder)))}
+
+
+def of_tensors(files: Iterable[TensorFile]) -> str:
+    """The first values of some tensors, however they are split into files. Hashing them all would take minutes."""
+    holders = {name: file for file in files for name in file.shapes}
+    chosen = sorted(holders, key=lambda name: (zlib.crc32(name.encode()), name))[:_TENSORS]
+    samples: dict[str, list[float]] = {}
+    for file in set(holders.values()):
+        samples |= file.first_values([name for name in chosen if holders[name] is file], _VALUES)
+    return digest(samples)
+
+
+def of_rows(groups: Sequence[Group]) -> str:
+    total = hashlib.sha256()
+    for group in groups:
+        for row in rows_of(group):
+            total.update(len(row).to_bytes(8, "little"))
+            total.update(row.input_ids.astype("<i4").tobytes() + row.labels.astype("<i4").tobytes())
+    return total.hexdigest()
+
+
+def check_same(saved: Saved, section: str, ours: Mapping[str, Any], remedy: str) -> None:
+    theirs = saved.record[section]
+    if missing := [key for key in ours if key not in theirs]:
+        raise InputError(f"{saved.folder} is a custom loop's, so its {missing[0]} is unknown. {remedy}")
+    changes = [
+        _DIGESTS.get(key) or f"{key}: it was {theirs[key]}, and is now {value}"
+        for key, value in ours.items()
+        if theirs[key] != value
+    ]
+    if changes:
+        raise InputError(f"{saved.folder} is of a different run. {'; '.join(changes)}. {remedy}")

@@ -1,0 +1,88 @@
+"""When a run saves, and what it keeps. Rank 0 writes in a thread, so that training only waits for the copies."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from engine.config.schema import Config
+from engine.parallel.ranks import Ranks
+from engine.runs import checkpoints
+from engine.runs.checkpoints import Saved
+from engine.runs.folder import METRICS_FILE
+from engine.training.optimizer import Optimizer
+from engine.training.records import Metrics, as_lines
+from engine.training.state import Snapshot
+from engine.training.tasks import NextToken
+
+SECONDS_BETWEEN_SAVES = 600
+_KEPT_BY_THE_CLOCK = 2
+
+
+def checkpoints_kept(config: Config) -> int | None:
+    return config.save_total_limit or (None if config.save_steps else _KEPT_BY_THE_CLOCK)
+
+
+class Saver:
+    def __init__(
+        self, config: Config, task: NextToken, optimizer: Optimizer, record: dict[str, Any], last: Saved | None
+    ) -> None:
+        self.task, self.optimizer, self.record, self.last = task, optimizer, record, last
+        self.folder, self.every, self.keep = (
+            Path(config.output_dir).expanduser(),
+            config.save_steps,
+            checkpoints_kept(config),
+        )
+        self._step, self._time = last.step if last else 0, time.monotonic()
+        self._writer, self._unproven = ThreadPoolExecutor(1), False
+        self._writing: Future[Saved] | None = None
+
+    def after_step(self, is_sound: bool, history: list[Metrics]) -> None:
+        """A step that works shows that the checkpoint before it is good. Only then do older ones go."""
+        ranks = self.task.model.ranks
+
+        def is_due() -> bool:
+            if self._writing and self._writing.done():
+                self._wait()
+            if is_sound and self._unproven:
+                self._writer.submit(checkpoints.prune, self.folder, self.keep)
+                self._unproven = False
+            if self.every:
+                return self.optimizer.steps % self.every == 0
+            return time.monotonic() - self._time >= SECONDS_BETWEEN_SAVES
+
+        if ranks.on_first(is_due) and is_sound:
+            self._start(ranks, history)
+
+    def save_now(self, ranks: Ranks, history: list[Metrics]) -> Saved | None:
+        """Returns once the last completed step is on the disk."""
+        self._start(ranks, history)
+
+        def finish() -> Saved | None:
+            self._wait()
+            self._writer.submit(checkpoints.prune, self.folder, self.keep).result()
+            return self.last
+
+        return ranks.on_first(finish)
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _start(self, ranks: Ranks, history: list[Metrics]) -> None:
+        if self.optimizer.steps == self._step:
+            return
+        ranks.on_first(self._wait)  # so that the host never holds two snapshots
+        snapshot, lines = Snapshot.take(self.task.model, self.optimizer, ranks), list(history)
+        self._step, self._time, self._unproven = self.optimizer.steps, time.monotonic(), True
+
+        def add_files(folder: Path) -> None:
+            (folder / METRICS_FILE).write_text(as_lines(lines), encoding="utf-8")
+            self.task.save(folder)
+
+        if ranks.rank == 0:
+            self._writing = self._writer.submit(snapshot.write, self.folder, self.record, add_files)
+
+    def _wait(self) -> None:
+        if writing := self._writing:
+            self._writing = None
+            self.last = writing.result()
