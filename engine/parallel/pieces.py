@@ -34,11 +34,16 @@ class Piece(NamedTuple):
                 yield name + self.suffix, shape, low - start, self.values[low - first : high - first]
 
 
+def own_pieces(pieces: Iterable[Piece]) -> list[Piece]:
+    """Those that this rank sends, when several hold the same."""
+    return [piece for piece in pieces if piece.share.split or piece.share.index == 0]
+
+
 def gather_named(ranks: Ranks, pieces: Sequence[Piece]) -> dict[str, Tensor]:
     """Host copies on rank 0; nothing on the others."""
-    own = [piece for piece in pieces if piece.share.split or piece.share.index == 0]
+    own = own_pieces(pieces)
     # A generator, so that only one buffer at a time is on the host twice.
-    copies = (piece._replace(values=piece.values.data.to("cpu", copy=True)) for piece in own)
+    copies = (piece._replace(values=piece.values.data.cpu()) for piece in own)
     by_rank = ranks.gather([(name, shape, at, len(run)) for piece in own for name, shape, at, run in piece.runs()])
     if ranks.rank != 0:
         for piece in copies:

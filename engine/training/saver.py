@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from engine.config.schema import Config
+from engine.parallel.pieces import own_pieces
 from engine.parallel.ranks import Ranks
 from engine.runs import checkpoints
 from engine.runs.checkpoints import Saved
 from engine.runs.folder import METRICS_FILE
 from engine.training.optimizer import Optimizer
 from engine.training.records import Metrics, as_lines
-from engine.training.state import Snapshot
+from engine.training.state import Pieces, Snapshot
 from engine.training.tasks import NextToken
 
 SECONDS_BETWEEN_SAVES = 600
+LONG_STEP_SECONDS = 10
 _KEPT_BY_THE_CLOCK = 2
 
 
@@ -36,6 +38,19 @@ class Saver:
         self._step, self._time = last.step if last else 0, time.monotonic()
         self._writer, self._unproven = ThreadPoolExecutor(1), False
         self._writing: Future[Saved] | None = None
+        self._on_host: Pieces | None = None
+
+    def after_update(self, seconds: float) -> None:
+        """Where ranks wait for each other inside a step, a stop's copies would wait behind the queued collectives.
+
+        A short step is over in time anyway. After a long one, the copies are made now.
+        """
+        model, self._on_host = self.task.model, None
+        if seconds >= LONG_STEP_SECONDS and model.ranks.size > 1 and not model.mode.can_retry:
+            self._on_host = [
+                [piece._replace(values=piece.values.to("cpu", copy=True)) for piece in own_pieces(pieces)]
+                for pieces in (model.pieces(), self.optimizer.pieces())
+            ]
 
     def after_step(self, is_sound: bool, history: list[Metrics]) -> None:
         """A step that works shows that the checkpoint before it is good. Only then do older ones go."""
@@ -72,7 +87,7 @@ class Saver:
         if self.optimizer.steps == self._step:
             return
         ranks.on_first(self._wait)  # so that the host never holds two snapshots
-        snapshot, lines = Snapshot.take(self.task.model, self.optimizer, ranks), list(history)
+        snapshot, lines = Snapshot.take(self.task.model, self.optimizer, ranks, self._on_host), list(history)
         self._step, self._time, self._unproven = self.optimizer.steps, time.monotonic(), True
 
         def add_files(folder: Path) -> None:

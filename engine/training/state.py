@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from engine.errors import InputError, TrainingError
 from engine.hardware.profile import dtype_name
 from engine.model.checkpoint import save_tensors
 from engine.model.peft_folder import WEIGHTS_FILE
-from engine.parallel.pieces import fill, gather_named, read_on_first
+from engine.parallel.pieces import Piece, fill, gather_named, read_on_first
 from engine.parallel.ranks import Ranks
 from engine.runs import checkpoints, identity
 from engine.runs.checkpoints import Saved
@@ -22,6 +22,8 @@ from engine.training.model import Model, PathLike
 from engine.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
+
+Pieces = Sequence[list[Piece]]  # of the weights, and of the moments
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,13 @@ class Snapshot:
     moments: dict[str, Tensor]
 
     @classmethod
-    def take(cls, model: Model, optimizer: Optimizer, ranks: Ranks) -> "Snapshot":
+    def take(cls, model: Model, optimizer: Optimizer, ranks: Ranks, pieces: Pieces | None = None) -> "Snapshot":
         record = {
             "run": optimizer.run, "step": optimizer.steps, "dtype": dtype_name(model.dtype),
             "counters": optimizer.counters(),
         }  # fmt: skip
-        return cls(model, record, gather_named(ranks, model.pieces()), gather_named(ranks, optimizer.pieces()))
+        weights, moments = pieces or (model.pieces(), optimizer.pieces())
+        return cls(model, record, gather_named(ranks, weights), gather_named(ranks, moments))
 
     def write(self, parent: Path, record: Mapping[str, Any], add_files: Callable[[Path], None] | None = None) -> Saved:
         if broken := next((name for name, values in self.weights.items() if not values.isfinite().all()), None):

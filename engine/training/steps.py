@@ -80,6 +80,7 @@ class Steps:
         loss = self.task.forward_backward(batch).item()
         with self.watch.changing():
             grad_norm, tokens, peak = self.optimizer.step(), sum(map(tokens_in, batch)), _peak_once_idle(model.device)
+            self.saver.after_update(time.perf_counter() - start)
             metrics = {
                 "step": self.optimizer.steps,
                 "loss": loss,

@@ -68,6 +68,8 @@ class Watch:
 
     def _watch(self) -> None:
         try:
+            if (device := self._pulse.ranks.device).type == "cuda":
+                torch.cuda.set_device(device)  # a new thread starts on card 0
             while True:
                 self._wake.wait(_SECONDS_BETWEEN_SWAPS)
                 self._wake.clear()

@@ -133,7 +133,7 @@ def test_a_model_without_adapters_is_refused(base, verb):
         verb(transformers.AutoModelForCausalLM.from_pretrained(base))
 
 
-def assert_same_trl_run(adapter, folder):
+def assert_same_trl_run(adapter, folder, may_save_nothing=False):
     ours, theirs = (json.loads((folder / kind / "result.json").read_text()) for kind in ("fused", "plain"))
     assert len(ours["loss"]) == 4
     for key in ("loss", "grad_norm"):
@@ -141,8 +141,10 @@ def assert_same_trl_run(adapter, folder):
     start, *ends = (
         load_file(each / "adapter_model.safetensors") for each in (adapter, folder / "fused", folder / "plain")
     )
-    assert sorted(ends[0]) == sorted(ends[1]) == sorted(start), [sorted(end)[:2] for end in ends]
-    assert_same(*(changes(end, start) for end in ends))
+    assert ends[0].keys() == ends[1].keys()
+    # With the first FSDP, some versions of the stock trainer save an empty adapter, fused or not.
+    if ends[1] or not may_save_nothing:
+        assert_same(*(changes(end, start) for end in ends))
     return ours
 
 
@@ -171,7 +173,7 @@ def test_trl_under_accelerate_with_fsdp(base, adapter, version, tmp_path):
     for process in [start("fused"), start("plain")]:
         output = process.communicate(timeout=400)[0]
         assert process.returncode == 0, output
-    assert assert_same_trl_run(adapter, tmp_path)["fsdp"]
+    assert assert_same_trl_run(adapter, tmp_path, may_save_nothing=version == 1)["fsdp"]
 
 
 def with_a_and_b_sharded(base, adapter):

@@ -23,7 +23,7 @@ def with_a_fault(config, rank, fault):
     pulse.SILENT_SECONDS, pulse.STALLED_SECONDS, pulse.HOPELESS_SECONDS = 3, 2, 4
     step = Optimizer.step
 
-    def stuck_here(*arguments):
+    def stuck_here(*_, **__):
         match fault:
             case "raises":
                 raise ZeroDivisionError("the first error")
@@ -33,7 +33,7 @@ def with_a_fault(config, rank, fault):
 
     def then_fail(optimizer):
         if optimizer.steps == 2 and ranks.join().rank == rank:
-            Block.run_backward = stuck_here
+            Block.run_forward = stuck_here
         return step(optimizer)
 
     Optimizer.step = then_fail

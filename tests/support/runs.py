@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 
 from safetensors.torch import load_file
@@ -10,6 +11,8 @@ from safetensors.torch import load_file
 import engine
 from engine.model.block import Block
 from engine.parallel.ranks import join
+from engine.training import saver
+from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 from tests.support import tiny
 from tests.support.ranks import run_to_failure
@@ -37,6 +40,12 @@ def train_until(config, step, number=signal.SIGTERM, rank=0):
             time.sleep(20)
             os._exit(20)
         return run_backward(*arguments)
+
+    def pieces_outside_a_stop(model):
+        assert model.mode.can_retry or threading.current_thread() is threading.main_thread(), "the card may be busy"
+        return pieces(model)
+
+    saver.LONG_STEP_SECONDS, pieces, Model.pieces = 0, Model.pieces, pieces_outside_a_stop
 
     Optimizer.__init__, Block.run_backward = remember, slow_backward
     engine.train(config)
