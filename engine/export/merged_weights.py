@@ -88,7 +88,10 @@ class MergedWeights:
         if self.blueprint.already_quantized:
             weight = self.checkpoint.read_quantized(name)
         else:
-            weight = ENCODERS[encoding](joined.as_matrix(self.checkpoint.read(name).to(self.trained_dtype)))
+            # On a card if there is one, as in training: bitsandbytes' CPU code need not round alike.
+            matrix = self.checkpoint.read(name).to("cuda" if torch.cuda.is_available() else "cpu", self.trained_dtype)
+            encoded = ENCODERS[encoding](joined.as_matrix(matrix))
+            weight = encoded._make(part if part is None else part.cpu() for part in encoded)
         TorchQuant().decode(weight, decoded := torch.empty(rows, joined.inputs, dtype=self.trained_dtype))
         return joined.as_stored(self._updated(module, decoded))
 

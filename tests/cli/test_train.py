@@ -10,8 +10,6 @@ from engine.config.schema import Config
 from tests.support import tiny
 from tests.support.ranks import ROOT, run_command, run_to_failure
 
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-
 
 def assert_one_message(result, text):
     assert result.returncode == 2, result.stderr
@@ -48,8 +46,9 @@ def test_a_broken_row_is_told_once_by_two_ranks(base, tmp_path):
 
 def test_a_failure_that_only_rank_0_meets_ends_all_ranks(base, adapter, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.make_rows())
-    result = run_command("train", "--model", base, "--data", data, "--output_dir", adapter, "--nproc", 2, env=NO_GPU)
-    assert_one_message(result, "already holds an adapter")
+    statuses, printed = run_to_failure(2, train.run, [f"--model={base}", f"--data={data}", f"--output_dir={adapter}"])
+    assert statuses == [2, 2]
+    assert re.fullmatch(r"lorafleet: output_dir: \S+ already holds an adapter.*\n", printed)
 
 
 def test_triton_without_a_gpu_or_the_interpreter_is_an_error():

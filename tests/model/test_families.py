@@ -1,5 +1,6 @@
 """Each fused family against transformers + peft."""
 
+import functools
 import json
 import shutil
 import weakref
@@ -32,9 +33,14 @@ def gradients(models, rows=ROWS, **settings):
     return results
 
 
+@functools.cache
+def peft_gradients(model, rows):
+    return reference.gradients(reference.load(*model), rows)
+
+
 def assert_as_peft(models, by_rank, rows=ROWS):
     for model, results in zip(models, zip(*by_rank, strict=True), strict=True):
-        loss, expected = reference.gradients(reference.load(*model), rows)
+        loss, expected = peft_gradients(model, tuple(rows))
         assert [result[0] for result in results] == pytest.approx([loss] * len(results), rel=1e-5)
         assert_same(merged(result[1] for result in results), expected)
 

@@ -74,7 +74,8 @@ def test_models(tmp_path, name, kernels):
 
 # Which layers have adapters is decided outside the kernels.
 @pytest.mark.parametrize(("name", "kernels"), [*product(ADAPTERS, ["torch"]), *product(list(ADAPTERS)[:5], ["triton"])])
-def test_adapters(base, tmp_path, name, kernels):
+def test_adapters(base, short_base, tmp_path, name, kernels):
+    base = short_base if kernels == "triton" else base
     check(
         base,
         tiny.write_adapter(base, tmp_path, **ADAPTERS[name]),

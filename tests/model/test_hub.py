@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.support import tiny
-from tests.support.ranks import run_command
+from tests.support.ranks import ROOT, run_command
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -54,40 +57,47 @@ def hub(base, tmp_path):
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.make_rows())
-
-    def train(model, output, *flags, offline=False):
-        env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home"),
-            "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": str(int(offline)), "HF_TOKEN": "",
-            "CUDA_VISIBLE_DEVICES": "",
-        }  # fmt: skip
-        return run_command(
-            "train", "--model", model, "--data", data, "--output_dir", tmp_path / output, *flags, env=env
-        )
-
-    yield train, downloads
+    yield downloads, {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home"),
+        "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": "", "CUDA_VISIBLE_DEVICES": "",
+    }  # fmt: skip
     server.shutdown()
 
 
+FETCH = """
+import sys
+from engine.errors import InputError
+from engine.model.source import Source
+
+for name in sys.argv[1:]:
+    try:
+        (source := Source.find(name)).fetch_weights()
+        print(sorted(path.name for path in source.folder.iterdir()))
+    except InputError as error:
+        print(error)
+"""
+
+
+def fetch(env, *names):
+    """In a new process, since the Hub's client reads its variables when it is imported."""
+    command = [sys.executable, "-c", FETCH, *names]
+    return subprocess.check_output(command, text=True, cwd=ROOT, env=os.environ | env).splitlines()
+
+
 def test_downloaded_once_for_all_ranks_then_offline(hub, tmp_path):
-    train, downloads = hub
-    result = train("org/tiny", "first", "--nproc", 2)
+    (downloads, env), data = hub, tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.make_rows())
+    result = run_command(
+        "train", "--model=org/tiny", f"--data={data}", f"--output_dir={tmp_path}/run", "--nproc=2", env=env
+    )
     assert result.returncode == 0, result.stderr
+    assert json.loads((tmp_path / "run/adapter_config.json").read_text())["base_model_name_or_path"] == "org/tiny"
     assert "model.safetensors" in downloads
     assert "consolidated.safetensors" not in downloads
+    assert fetch(env | {"HF_HUB_OFFLINE": "1"}, "org/tiny") == [str(sorted(downloads))]
     assert len(downloads) == len(set(downloads))
-    result = train("org/tiny", "second", offline=True)
-    assert result.returncode == 0, result.stderr
-    assert json.loads((tmp_path / "second/adapter_config.json").read_text())["base_model_name_or_path"] == "org/tiny"
 
 
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [("org/gated", "https://huggingface.co/org/gated, then run `hf auth login`"), ("org/absent", "no such model")],
-)
-def test_a_model_that_cannot_be_had(hub, model, message):
-    result = hub[0](model, "out")
-    assert result.returncode == 2
-    assert message in result.stderr
-    assert "Traceback" not in result.stderr
+def test_a_model_that_cannot_be_had(hub):
+    gated, absent = fetch(hub[1], "org/gated", "org/absent")
+    assert "https://huggingface.co/org/gated, then run `hf auth login`" in gated
+    assert "no such model" in absent

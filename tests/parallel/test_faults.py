@@ -9,7 +9,16 @@ from safetensors.torch import load_file
 import engine
 from engine.parallel.ranks import join
 from tests.support import reference, tiny
-from tests.support.layouts import BATCHES, MODES, assert_same_run, layouts, merged, reference_steps, train_steps
+from tests.support.layouts import (
+    BATCHES,
+    DISTINCT_MODES,
+    MODES,
+    assert_same_run,
+    layouts,
+    merged,
+    reference_steps,
+    train_steps,
+)
 from tests.support.ranks import run_ranks
 
 EVAL_ROWS = tiny.make_rows([2, 30, 1, 8, 13], seed=3)
@@ -38,7 +47,7 @@ def numbers(base, adapter, layout):
     return result
 
 
-@layouts()
+@layouts(DISTINCT_MODES)
 def test_numbers_do_not_depend_on_the_layout(base, adapter, ranks, layout):
     results, peft_model = run_ranks(ranks, numbers, base, adapter, layout), reference.load(base, adapter)
 

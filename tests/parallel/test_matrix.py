@@ -112,7 +112,9 @@ def one_process(base, adapter, quantize):
 
 
 @layouts()
-def test_three_steps_equal_one_process(base, adapter, tmp_path, ranks, layout):
+def test_three_steps_equal_one_process(base, adapter, short_base, short_adapter, tmp_path, ranks, layout):
+    if ranks == 2 and not torch.cuda.is_available():
+        base, adapter = short_base, short_adapter
     by_rank, mode = run_ranks(ranks, run, base, adapter, layout, tmp_path), layout["parallel"]
     for quantize in ("none", "nf4"):
         results, (expected, sizes, whole) = [each[quantize] for each in by_rank], one_process(base, adapter, quantize)

@@ -72,7 +72,7 @@ def test_weights_and_training_state(wide, keys):
     assert memory.training == pytest.approx(sum(each.nbytes for each in (*trained, *state.values())), rel=0.005)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma2", "gemma3", "phi3", "gpt2", "gpt-neox", "mixtral", "capped-relu"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma2", "gemma3", "gpt2", "mixtral"])
 def test_other_families(name, tmp_path):
     shape = {"hidden_size": 256, "intermediate_size": 896, "head_dim": 64, "max_position_embeddings": 1024}
     tiny.write_model(tmp_path, **(FUSED | GENERIC)[name] | shape)

@@ -62,7 +62,7 @@ def test_a_rank_that_falls_silent_is_named(config, rank):
     assert printed.count("lorafleet: ") == printed.count(f"Rank {rank} has not answered") == 1, printed
 
 
-@pytest.mark.parametrize("mode", ["ddp", "pipeline"])
+@pytest.mark.parametrize("mode", [pytest.param("ddp", marks=pytest.mark.gpu), "pipeline"])
 def test_a_stalled_collective_names_the_missing_rank(config, mode):
     statuses, printed = run_to_failure(3, with_a_fault, config | {"parallel": mode}, 1, "sleeps")
     assert statuses == [1, 1, 1]

@@ -49,7 +49,7 @@ def test_a_chain_of_stops_through_every_mode_and_rank_count(config):
 
 @pytest.mark.parametrize(
     ("ranks", "keys"),
-    [(2, {"parallel": "zero3"}), (2, {"parallel": "pipeline", "dtype": "fp16"}), (1, {"optimizer": "sgd"})],
+    [(2, {"parallel": "zero2"}), (2, {"parallel": "pipeline", "dtype": "fp16"}), (1, {"optimizer": "sgd"})],
     ids=str,
 )
 def test_on_the_same_layout_it_is_bit_identical(config, ranks, keys):

@@ -7,6 +7,8 @@ import engine
 from tests.support import reference, tiny
 
 MODES = ["ddp", "fsdp", "zero1", "zero2", "zero3", "pipeline"]
+# zero1 differs from zero2 in one number of DeepSpeed's config, so the slower sweeps leave it out.
+DISTINCT_MODES = [mode for mode in MODES if mode != "zero1"]
 LEARNING_RATE = 0.1
 # Unequal rows; then a batch that no rank count divides; then fewer rows than ranks.
 BATCHES = [tiny.make_rows([1, 3, 9, 27], 0), tiny.make_rows([5, 2, 11, 1, 7, 4, 3], 1), tiny.make_rows([6], 2)]

@@ -11,6 +11,7 @@ import engine.training.model
 if not torch.cuda.is_available():
     import bitsandbytes  # noqa: F401
 
+    import engine.cli.main
     import engine.training.loop  # noqa: F401
     import tests.support.layouts
     import tests.support.quick_deepspeed
