@@ -1,12 +1,15 @@
 BIN := .venv/bin
 OLD := .venv-torch-2.7
 
-.PHONY: demo test test-old-torch lint install
+.PHONY: demo test test-all test-old-torch lint install
 
 demo: install
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not slow"
+
+test-all: .venv/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # The torch that Pascal cards get, with its own Triton, whose interpreter needs an older NumPy. It is several gigabytes.

@@ -8,6 +8,7 @@ from engine.errors import TrainingError
 from tests.support.ranks import run_command
 
 
+@pytest.mark.slow
 def test_a_sound_machine():
     ranks = torch.cuda.device_count() or 2
     done = run_command("doctor", "--nproc", ranks)

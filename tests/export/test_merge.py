@@ -155,6 +155,7 @@ def growth_while_merging(warm_up, folder, out):
     return max(sizes) - sizes[0]
 
 
+@pytest.mark.slow
 def test_memory_stays_within_two_shards(adapter, tmp_path):
     base = tiny.write_model(
         tmp_path / "base",

@@ -28,6 +28,7 @@ def use_child(monkeypatch, code):
     monkeypatch.setattr(verdicts, "_CHILD", [sys.executable, "-c", code])
 
 
+@pytest.mark.slow
 def test_kernels_that_are_wrong_or_abort_run_as_twins_and_the_verdict_is_kept(base, adapter, monkeypatch, caplog):
     use_child(monkeypatch, BROKEN)
     model, rows = engine.load(base, init_adapter=adapter, dtype="fp32", card=CARD), tiny.make_rows([4])

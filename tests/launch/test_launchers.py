@@ -62,6 +62,7 @@ def test_nproc(config, check):
     check(finish(start(PYTHON, "-m", "engine", "train", config, "--nproc", 2)), "ddp", 2)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_after_a_dead_rank(config, check):
     flags = ["--standalone", "--nproc-per-node=2", "--max-restarts=1", "-m", "tests.support.dying_once"]
     settings = ["--parallel", "pipeline", "--save_steps", 1, "--resume", "false"]
@@ -71,13 +72,17 @@ def test_torchrun_restarts_after_a_dead_rank(config, check):
     check(restart, "pipeline", 2)
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_nodes(config, check):
     env = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     nodes = [start("launch/torchrun.sh", config, NODE_RANK=str(node), **env) for node in range(2)]
     check("".join(map(finish, nodes)), "ddp", 2)
 
 
-@pytest.mark.parametrize(("mode", "module"), [("fsdp", "engine"), ("zero3", "tests.support.quick_deepspeed")])
+@pytest.mark.parametrize(
+    ("mode", "module"),
+    [("fsdp", "engine"), pytest.param("zero3", "tests.support.quick_deepspeed", marks=pytest.mark.slow)],
+)
 def test_accelerate_picks_the_mode(config, check, mode, module):
     launcher = ["--config_file", f"launch/accelerate/{mode}.yaml", "--main_process_port", free_port()]
     output = finish(start(PYTHON, "-m", "accelerate.commands.launch", *launcher, "-m", module, "train", config))
@@ -138,6 +143,7 @@ def test_plain_srun(config, check):
     check(finish(start("srun", "--nodes=2", "--ntasks=2", "--gpus-per-task=1", "lorafleet", "train", config)), "ddp", 2)
 
 
+@pytest.mark.slow
 def test_the_custom_loop_runs_unchanged_under_torchrun(base, tmp_path, capsys, monkeypatch):
     def losses(output):
         return [float(line.split()[3].rstrip(",")) for line in output.splitlines() if line.startswith("step ")]

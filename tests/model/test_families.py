@@ -52,6 +52,7 @@ def test_alone(zoo, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["phi4", "gemma2", "gemma3"])
+@pytest.mark.slow
 def test_on_the_kernels(zoo, name):
     rows = tiny.make_rows([3], longest_prompt=1)
     assert_as_peft([zoo(name)], [gradients([zoo(name)], rows, kernels="triton")], rows)

@@ -153,6 +153,7 @@ def test_the_trial_run_refuses_what_would_train_wrongly(family, fields, message,
         engine.load(tiny.write_model(tmp_path, family, **fields))
 
 
+@pytest.mark.slow
 def test_real_gpt2_on_two_ranks(tmp_path):
     try:
         adapter = tiny.write_adapter(GPT2, tmp_path / "adapter")

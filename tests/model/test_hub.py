@@ -84,6 +84,7 @@ def fetch(env, *names):
     return subprocess.check_output(command, text=True, cwd=ROOT, env=os.environ | env).splitlines()
 
 
+@pytest.mark.slow
 def test_downloaded_once_for_all_ranks_then_offline(hub, tmp_path):
     (downloads, env), data = hub, tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.make_rows())
     result = run_command(

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import engine
 from tests.support import reference, tiny
-from tests.support.layouts import DISTINCT_MODES, assert_same_run, layouts, reference_steps, train_steps
+from tests.support.layouts import assert_same_run, layouts, reference_steps, train_steps
 from tests.support.ranks import run_ranks
 
 NEW = ["<a>", "<b>", "<c>"]
@@ -64,8 +64,8 @@ def test_alone(models, tmp_path):
     check([run(*models, {}, tmp_path)], models[0], tmp_path, split=False)
 
 
-@layouts(DISTINCT_MODES, counts=[3])
-def test_in_each_distinct_mode(models, tmp_path, ranks, layout):
+@layouts(counts=[3])
+def test_in_every_mode(models, tmp_path, ranks, layout):
     results = run_ranks(ranks, run, *models, layout, tmp_path)
     check(results, models[0], tmp_path, split=layout["parallel"] not in ("ddp", "pipeline"))
 

@@ -11,7 +11,6 @@ from engine.parallel.ranks import join
 from tests.support import reference, tiny
 from tests.support.layouts import (
     BATCHES,
-    DISTINCT_MODES,
     MODES,
     assert_same_run,
     layouts,
@@ -47,7 +46,7 @@ def numbers(base, adapter, layout):
     return result
 
 
-@layouts(DISTINCT_MODES)
+@layouts()
 def test_numbers_do_not_depend_on_the_layout(base, adapter, ranks, layout):
     results, peft_model = run_ranks(ranks, numbers, base, adapter, layout), reference.load(base, adapter)
 
@@ -125,6 +124,7 @@ def save_sharded_nf4(base, adapter, layout, folder):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_stock_peft_loads_what_any_mode_saves(base, tmp_path, mode):
     start = tiny.write_adapter(base, tmp_path / "start", r=3)
     live = run_ranks(2, save_sharded_nf4, base, start, {"parallel": mode}, tmp_path / "saved")[0]

@@ -31,6 +31,7 @@ def three_generations(base, adapter):
     }
 
 
+@pytest.mark.slow
 def test_capabilities_61_70_and_86_agree_on_fp16_and_say_which_kernels_they_run(base, adapter):
     results = run_ranks(3, three_generations, base, adapter)
     loss, gradients = reference.gradients(reference.load(base, adapter), SHORT_BATCHES[0])

@@ -73,6 +73,7 @@ def test_weights_and_training_state(wide, keys):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma2", "gemma3", "gpt2", "mixtral"])
+@pytest.mark.slow
 def test_other_families(name, tmp_path):
     shape = {"hidden_size": 256, "intermediate_size": 896, "head_dim": 64, "max_position_embeddings": 1024}
     tiny.write_model(tmp_path, **(FUSED | GENERIC)[name] | shape)

@@ -56,13 +56,14 @@ def test_a_rank_that_is_killed_while_the_others_are_in_a_collective(config):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.slow
 def test_a_rank_that_falls_silent_is_named(config, rank):
     statuses, printed = run_to_failure(3, with_a_fault, config, rank, signal.SIGSTOP, ending=2)
     assert statuses == [None if each == rank else 1 for each in range(3)]
     assert printed.count("lorafleet: ") == printed.count(f"Rank {rank} has not answered") == 1, printed
 
 
-@pytest.mark.parametrize("mode", [pytest.param("ddp", marks=pytest.mark.gpu), "pipeline"])
+@pytest.mark.parametrize("mode", [pytest.param("ddp", marks=pytest.mark.slow), "pipeline"])
 def test_a_stalled_collective_names_the_missing_rank(config, mode):
     statuses, printed = run_to_failure(3, with_a_fault, config | {"parallel": mode}, 1, "sleeps")
     assert statuses == [1, 1, 1]
@@ -87,6 +88,7 @@ def with_slow_data(config, fails):
     return len(engine.train(config))
 
 
+@pytest.mark.slow
 def test_data_may_take_longer_than_the_collectives_timeout(config):
     assert run_ranks(2, with_slow_data, config, False) == [8, 8]
 

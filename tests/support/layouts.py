@@ -7,8 +7,6 @@ import engine
 from tests.support import reference, tiny
 
 MODES = ["ddp", "fsdp", "zero1", "zero2", "zero3", "pipeline"]
-# zero1 differs from zero2 in one number of DeepSpeed's config, so the slower sweeps leave it out.
-DISTINCT_MODES = [mode for mode in MODES if mode != "zero1"]
 LEARNING_RATE = 0.1
 # Unequal rows; then a batch that no rank count divides; then fewer rows than ranks.
 BATCHES = [tiny.make_rows([1, 3, 9, 27], 0), tiny.make_rows([5, 2, 11, 1, 7, 4, 3], 1), tiny.make_rows([6], 2)]
@@ -16,9 +14,19 @@ BATCHES = [tiny.make_rows([1, 3, 9, 27], 0), tiny.make_rows([5, 2, 11, 1, 7, 4, 
 SHORT_BATCHES = [tiny.make_rows([1, 2, 5], 0, 2), tiny.make_rows([2, 1, 3, 1, 1], 1, 1), tiny.make_rows([3], 2, 2)]
 
 
+def _adds_little(mode, count):
+    return (mode, count) in {("ddp", 3), ("zero1", 2), ("zero1", 3), ("zero2", 3), ("zero3", 3)}
+
+
 def layouts(modes=MODES, counts=(2, 3)):
     """`ranks` and the settings for `engine.load`. Pipelines also run as two replicas of two stages."""
-    cases = [pytest.param(count, {"parallel": mode}, id=f"{mode}-{count}") for mode in modes for count in counts]
+    cases = [
+        pytest.param(
+            count, {"parallel": mode}, id=f"{mode}-{count}", marks=[pytest.mark.slow] * _adds_little(mode, count)
+        )
+        for mode in modes
+        for count in counts
+    ]
     if "pipeline" in modes:
         cases.append(pytest.param(4, {"parallel": "pipeline", "pipeline_stages": 2}, id="pipeline-2x2"))
     return pytest.mark.parametrize(("ranks", "layout"), cases)
