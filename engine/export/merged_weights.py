@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -91,7 +91,8 @@ class MergedWeights:
             # On a card if there is one, as in training: bitsandbytes' CPU code need not round alike.
             matrix = self.checkpoint.read(name).to("cuda" if torch.cuda.is_available() else "cpu", self.trained_dtype)
             encoded = ENCODERS[encoding](joined.as_matrix(matrix))
-            weight = encoded._make(part if part is None else part.cpu() for part in encoded)
+            parts: list[Any] = [part if part is None else part.cpu() for part in encoded]
+            weight = type(encoded)(*parts)
         TorchQuant().decode(weight, decoded := torch.empty(rows, joined.inputs, dtype=self.trained_dtype))
         return joined.as_stored(self._updated(module, decoded))
 
