@@ -1,6 +1,7 @@
 """An answer from a trained adapter. transformers and PEFT make it, so it is also what their users will get."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -92,4 +93,6 @@ class _Printer(transformers.TextStreamer):
             super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        super().on_finalized_text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], text), stream_end)
+        encoding = sys.stdout.encoding or "utf-8"
+        shown = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+        super().on_finalized_text(shown.encode(encoding, "backslashreplace").decode(encoding), stream_end)
