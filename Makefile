@@ -1,7 +1,7 @@
 BIN := .venv/bin
 OLD := .venv-torch-2.7
 
-.PHONY: demo test test-all test-old-torch lint install
+.PHONY: demo test test-all test-old-torch docs lint install
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,10 @@ test-old-torch:
 	python3 -m venv $(OLD)
 	$(OLD)/bin/python -m pip install --quiet --editable '.[dev,deepspeed]' torch==2.7.1 'numpy<2.3'
 	$(OLD)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# The manual's table of keys comes from the schema.
+docs: install
+	$(BIN)/python -m engine.config.manual | sed -i -e '/^<!-- keys -->/r /dev/stdin' -e '/^<!-- keys -->/,/^$$/{/^|/d}' docs/config.md
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

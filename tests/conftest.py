@@ -2,10 +2,15 @@ import functools
 import gc
 import logging
 import os
+import tempfile
 
 # Asking for the cards this way leaves CUDA unstarted, so that ranks can still be forked.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+# The tests' tokens stay out of the user's cache, but Hub downloads are still shared.
+os.environ.setdefault("HF_HOME", os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface"))
+os.environ["XDG_CACHE_HOME"] = os.path.join(tempfile.gettempdir(), f"lorafleet-tests-{os.getuid()}")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import torch

@@ -1,12 +1,11 @@
 """What the commands' arguments have in common."""
 
-import typing
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
 from engine.config.read import read_settings
-from engine.config.schema import S, Settings
+from engine.config.schema import S
 from engine.errors import InputError
 
 
@@ -39,14 +38,3 @@ def take_folders(arguments: Sequence[str], command: str, *names: str) -> tuple[l
             f"{command}: got {len(given)} folders. Write `lorafleet {command} {' '.join(names)}`, then flags."
         )
     return [Path(word).expanduser() for word in given], list(arguments[len(given) :])
-
-
-def flag_lines(schema: type[Settings]) -> str:
-    lines = []
-    for key, field in sorted(schema.model_fields.items(), key=lambda item: not item[1].is_required()):
-        choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
-        default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
-        notes = [", ".join(choices), "" if field.is_required() or default in (None, "") else f"default {default}"]
-        note = "; ".join(filter(None, notes))
-        lines.append(f"  --{key:25}{field.description}" + (f" ({note})" if note else ""))
-    return "\n".join(lines)

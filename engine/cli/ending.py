@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from engine.errors import InputError, Stopped, TrainingError, VitalThread, memory_shortage
+from engine.text import printable
 
 # A launcher that watches its ranks knows more about a death than they do, so it gets to speak first.
 _GRACE_SECONDS = 3
@@ -51,6 +52,7 @@ class Ending:
         self._end(f"lorafleet: Rank {rank} is gone. If nobody killed it, check its node's memory and logs.", 1)
 
     def _end(self, message: str, status: int) -> NoReturn:
+        message = printable(message)  # it may quote the user's data
         with self._speaking:
             if self.store is None:
                 print(message, file=sys.stderr, flush=True)

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from engine.cli.arguments import flag_lines, take_folders
+from engine.cli.arguments import take_folders
 from engine.cli.rank import import_quickly, on_first_rank
+from engine.config.manual import flag_lines
 from engine.config.read import read_settings
 from engine.config.schema import MergeSettings
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from engine.cli.arguments import settings_from, take_nproc, take_option
 from engine.cli.rank import import_quickly
 from engine.cli.spawn import rank_count
-from engine.config.schema import Config, RunSettings, check
+from engine.config.schema import RunSettings
 from engine.errors import InputError
 from engine.parallel.launchers import find_launch
 
@@ -48,7 +48,7 @@ def run(arguments: Sequence[str]) -> None:
     from engine.planner.remedies import check_hardware_keys, make_plan
     from engine.planner.report import as_json, describe
     from engine.planner.workload import Workload
-    from engine.training.dataset import Dataset
+    from engine.training.dataset import Dataset, batch_size_on
     from engine.training.preflight import spare_host_memory
 
     if gpus is not None:
@@ -64,12 +64,12 @@ def run(arguments: Sequence[str]) -> None:
     check_hardware_keys(hardware, blueprint.spec, len(cards))
     for note in blueprint.notes(settings):
         log.warning("%s", note)
-    workload = Workload.assumed(
-        blueprint.max_length, settings.global_batch_size, 2 if settings.objective == "dpo" else 1
-    )
     if settings.data:
-        config = check(Config, settings.model_dump())
-        workload = Dataset.read(config, blueprint).workload(config, blueprint)
+        data = Dataset.read(settings, blueprint)
+        workload = data.workload(data.settle(settings, blueprint, len(cards)), blueprint)
+    else:
+        sides = 2 if settings.objective == "dpo" else 1
+        workload = Workload.assumed(blueprint.max_length, batch_size_on(len(cards), settings), sides)
     spare = None if gpus else spare_host_memory(node_size)
     plan = make_plan(Job(hardware, blueprint, workload, tuple(cards), node_size, settings.optimizer, spare))
     if not launch or launch.rank == 0:

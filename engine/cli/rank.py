@@ -16,6 +16,7 @@ from engine.cli.ending import Ending
 from engine.errors import Stopped
 from engine.parallel.launchers import find_launch
 from engine.signals import listening
+from engine.text import printable
 
 _ORPHAN_SECONDS = 45
 
@@ -24,7 +25,7 @@ class _CurrentStderr(logging.Handler):
     """Looks the stream up for each line, because the progress bar replaces it to print above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr, flush=True)
+        print(printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def import_quickly(module: str) -> None:
@@ -44,6 +45,9 @@ def run_as_rank(command: Callable[[], object], resumable: bool = False, launcher
     threading.excepthook = ending.after_thread
     try:
         launch = find_launch()
+        if not sys.stderr.isatty():  # the libraries' bars would fill a log with carriage returns
+            for library in ("HF_HUB", "HF_DATASETS"):
+                os.environ.setdefault(f"{library}_DISABLE_PROGRESS_BARS", "1")
         logger = logging.getLogger("engine")
         logger.handlers, logger.propagate = [_CurrentStderr()], False
         logger.setLevel(logging.ERROR if launch and launch.rank else logging.INFO)

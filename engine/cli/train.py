@@ -4,9 +4,10 @@ import functools
 from collections.abc import Sequence
 
 import engine
-from engine.cli.arguments import flag_lines, settings_from, take_nproc
+from engine.cli.arguments import settings_from, take_nproc
 from engine.cli.rank import import_quickly
 from engine.cli.spawn import run_on_ranks
+from engine.config.manual import flag_lines
 from engine.config.schema import Config
 
 SUMMARY = "Fine-tune a model with LoRA"
@@ -15,7 +16,8 @@ SUMMARY = "Fine-tune a model with LoRA"
 def usage() -> str:
     lines = [
         "usage: lorafleet train [CONFIG.yaml] [--nproc N] [--key value ...]\n",
-        "Each flag is also a key of the config, and wins over it. --model and --data are enough.\n",
+        "Each flag is also a key of the config, and wins over it. --model and --data are enough.",
+        "The configs and flags of Axolotl, LLaMA-Factory, TRL and alpaca-lora are translated.\n",
         f"  --{'nproc':25}How many ranks to start; by default one for each visible GPU",
         flag_lines(Config),
     ]

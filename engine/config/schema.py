@@ -1,74 +1,29 @@
 """Every setting, with its default and its help. The library's arguments are checked by the same classes."""
 
-import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from engine.config.values import (
+    ALL_LINEAR,
+    Amount,
+    ColumnMap,
+    Count,
+    HostSize,
+    Location,
+    Rate,
+    Recompute,
+    Resume,
+    Schedule,
+    Seed,
+    Sizes,
+    Sources,
+    Targets,
+    Trackers,
+)
 from engine.errors import InputError, suggest
-
-ALL_LINEAR = "all-linear"
-
-
-def _as_list(value: Any) -> Any:
-    """Lists arrive from shells as `a,b`, `[a,b]` or `['a','b']`."""
-    if isinstance(value, str):
-        return [word.strip("'\"") for word in re.split(r"[,\s]+", value.strip().strip("[]")) if word]
-    return value
-
-
-def _as_targets(value: Any) -> Any:
-    names = _as_list(value)
-    if not isinstance(names, list | tuple | set | frozenset):
-        return names
-    if not names:
-        raise ValueError("the list is empty. Name at least one module, or all-linear")
-    return tuple(dict.fromkeys(ALL_LINEAR if name == "all" else name for name in names))
-
-
-def _as_size(value: Any) -> Any:
-    """Sizes are in GiB, and people write the unit."""
-    return re.sub(r"(?i)(?<=\d)\s*g(ib|b)?\b", "", value) if isinstance(value, str) else value
-
-
-def _as_sizes(value: Any) -> Any:
-    values = _as_list(_as_size(value))
-    return [_as_size(each) for each in values] if isinstance(values, list | tuple) else [values]
-
-
-def _as_recompute(value: Any) -> Any:
-    return {"true": "all", "false": "none"}.get(str(value).lower(), value)
-
-
-def _as_resume(value: Any) -> Any:
-    words = {"true": "auto", "yes": "auto", "auto": "auto", "false": "false", "no": "false", "off": "false"}
-    return words.get(str(value).lower(), value)
-
-
-def _refuse_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"got {str(value).lower()}. Give a number")
-    return value
-
-
-Location = Annotated[
-    str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
-]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_refuse_bool)]
-Amount = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Rate = Annotated[Amount, Field(lt=1)]
-Size = Annotated[Amount, Field(gt=0, le=1e6)]
-Sizes = Annotated[tuple[Size, ...], BeforeValidator(_as_sizes)]
-Targets = Annotated[tuple[str, ...], BeforeValidator(_as_targets)]
-Recompute = Annotated[
-    Literal["auto", "none", "all", "offload"] | Annotated[int, Field(ge=0)], BeforeValidator(_as_recompute)
-]
-Schedule = Literal[
-    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
-]
 
 
 class Settings(BaseModel):
@@ -78,74 +33,136 @@ class Settings(BaseModel):
 class ModelSettings(Settings):
     model: Location = Field(description="A model folder, or a name on the Hugging Face Hub")
     max_length: Annotated[Count, Field(ge=2)] = Field(2048, description="Longer rows are cut; longer texts are split")
-    seed: Seed = Field(0, description="Seeds adapters, row order and dropout")
+    seed: Seed = Field(0, description="Seeds the adapters, the row order and dropout")
     lora_r: Count = Field(16, description="The adapters' rank")
     lora_alpha: Annotated[Amount, Field(gt=0)] = Field(16, description="Updates are scaled by alpha / r")
     lora_dropout: Rate = Field(0.0, description="Dropout on the adapters' input")
-    lora_target_modules: Targets = Field((ALL_LINEAR,), description="Modules such as q_proj or lm_head, or all-linear")
+    lora_target_modules: Targets = Field(
+        (ALL_LINEAR,),
+        description="Modules such as `q_proj`, `mlp.down_proj`, `embed_tokens` or `lm_head`. `all-linear` is every "
+        "projection in the layers. A name that matches nothing is refused",
+    )
     use_rslora: bool = Field(False, description="Scale by alpha / sqrt(r)")
-    init_adapter: Location | None = Field(None, description="A PEFT folder to start from; its r, alpha and targets win")
-    add_tokens: tuple[str, ...] | Location = Field((), description="New tokens: a list, or a file with one a line")
+    init_adapter: Location | None = Field(
+        None, description="A PEFT folder to start from. Its r, alpha, rsLoRA and targets win"
+    )
+    add_tokens: tuple[str, ...] | Location = Field(
+        (), description="New tokens: a list, or a file with one a line. Their rows start at the mean of the old"
+    )
     train_embeddings: Literal["auto", "none", "new", "all"] = Field(
-        "auto", description="Which rows of the embedding and the head train; auto is the added tokens' rows"
+        "auto", description="Which rows of the embedding and the head train. `auto` is the added tokens', if any"
     )
     parallel: Literal["auto", "ddp", "fsdp", "zero1", "zero2", "zero3", "pipeline"] = Field(
-        "auto", description="How ranks share the work; auto is the fastest that fits"
+        "auto", description="How ranks share the work. `auto` follows accelerate's config, or is the fastest that fits"
     )
-    pipeline_stages: Literal["auto"] | Count = Field("auto", description="Stages of one pipeline")
-    quantize: Literal["none", "nf4", "int8"] = Field("none", description="How the frozen projections are stored")
-    dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field("auto", description="auto follows the weakest card")
+    pipeline_stages: Literal["auto"] | Count = Field(
+        "auto", description="Stages of one pipeline. Setting it selects `pipeline`, whose `auto` is every rank"
+    )
+    quantize: Literal["none", "nf4", "int8"] = Field(
+        "none",
+        description="How the frozen projections are stored. `nf4` has double quantization, and `int8` a scale for "
+        "each row",
+    )
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field(
+        "auto", description="`auto` is bf16 if every card has it, else fp16 if the model survives it; fp32 on the CPU"
+    )
     gpu_memory: Literal["auto"] | Sizes = Field(
-        "auto", description="GiB of its card that a rank may use: one value, or one for each rank"
+        "auto",
+        description="GiB of its card that a rank may use, CUDA's context included: one value, or one for each rank. "
+        "`auto` is what is free",
     )
-    host_memory: Literal["auto"] | Annotated[Amount, Field(le=1e6), BeforeValidator(_as_size)] = Field(
-        "auto", description="GiB of a node's memory that offloaded activations may use"
+    host_memory: Literal["auto"] | HostSize = Field(
+        "auto",
+        description="GiB of a node's memory that offloaded activations may use; 0 forbids offloading. It never "
+        "exceeds what the machine and the cgroup have left",
     )
-    micro_batch_tokens: Literal["auto"] | Count = Field("auto", description="The token budget of one micro-batch")
+    micro_batch_tokens: Literal["auto"] | Count = Field(
+        "auto", description="The token budget of one micro-batch. A longer row gets one to itself"
+    )
     recompute: Recompute = Field(
         "auto",
-        description="Layers that recompute activations: none, all, a count, or offload (all, inputs on the host)",
+        description="Which layers recompute activations in backward: `none`, `all`, a count, or `offload` (all, with "
+        "as many inputs on the host as `host_memory` allows)",
     )
-    kernels: Literal["auto", "triton", "torch"] = Field("auto", description="Triton kernels or their PyTorch twins")
+    kernels: Literal["auto", "triton", "torch"] = Field(
+        "auto",
+        description="Triton kernels or their PyTorch twins. `auto` is Triton on a GPU, except where an old card is "
+        "slow with it or a kernel fails its self-test",
+    )
 
 
 class OptimizerSettings(Settings):
-    optimizer: Literal["adamw", "adamw_8bit", "sgd"] = Field("adamw", description="sgd is plain: no momentum")
+    optimizer: Literal["adamw", "adamw_8bit", "sgd"] = Field("adamw", description="`sgd` has no momentum")
     learning_rate: Amount = Field(2e-4, description="The peak learning rate")
-    embedding_learning_rate: Amount | None = Field(None, description="For trained embedding rows; else learning_rate")
-    lr_scheduler: Schedule = Field("linear", description="Hugging Face's schedule of that name")
+    embedding_learning_rate: Amount | None = Field(None, description="For trained embedding rows; else `learning_rate`")
+    lr_scheduler: Schedule = Field("linear", description="As in transformers, except that `constant` honours a warm-up")
     warmup_steps: Amount = Field(0, description="A count, or below 1 a fraction of all steps")
     weight_decay: Amount = Field(0.0, description="Decoupled weight decay")
     max_grad_norm: Amount = Field(1.0, description="Clip the gradient to this norm; 0 is off")
 
 
+@dataclass(frozen=True)
+class Unsettled:
+    """What another tool's config says in terms of the ranks, the data or the tokenizer."""
+
+    batch_is_per_rank: bool = False
+    batch_is_packed: bool = False  # it counts runs of max_length tokens, not rows
+    share_of_epoch: dict[str, float] = field(default_factory=dict)  # for eval_steps and save_steps
+    share_of_run: dict[str, float] = field(default_factory=dict)
+    bos_token: str | None = None
+
+
 class RunSettings(OptimizerSettings, ModelSettings):
     """A run can be planned without its data."""
 
-    data: Location | None = None
-    eval_data: Location | None = Field(None, description="A file of held-out rows")
-    val_size: Amount = Field(0, description="Rows of data to hold out: a count, or below 1 a fraction")
-    output_dir: Location = Field("outputs/run", description="Where the adapter, the config and the metrics go")
+    data: Sources | None = None
+    eval_data: Sources | None = Field(None, description="Held-out rows, given as `data` is")
+    val_size: Amount = Field(
+        0, description="Rows of `data` to hold out: a count, or below 1 a fraction. The last rows if `shuffle` is false"
+    )
+    columns: ColumnMap = Field(
+        (), description="Your data's names for columns, keys and roles, such as `instruction=title,output=body`"
+    )
+    max_rows: Count | None = Field(None, description="Take only the first rows of each source")
+    cache_dir: Location | None = Field(None, description="Where tokenized rows are kept; else ~/.cache/lorafleet")
+    output_dir: Location = Field(
+        "outputs/run", description="Where the run is written. Refused if it holds another run, adapter or model"
+    )
     objective: Literal["auto", "sft", "pretrain", "dpo"] = Field(
-        "auto", description="auto is dpo for preference pairs, else sft; pretrain labels every token"
+        "auto",
+        description="`sft` labels by the row's shape, and takes the chosen side of a pair; `pretrain` labels every "
+        "token; `dpo` needs pairs. `auto` is `dpo` for pairs, else `sft`",
     )
     dpo_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="How closely DPO stays to the starting model")
     train_on_inputs: bool = Field(False, description="Label the prompts too")
-    chat_template: Location | None = Field(None, description="A Jinja template, or its file, in place of the model's")
-    shuffle: bool = Field(True, description="false takes the rows in file order")
-    global_batch_size: Count = Field(16, description="Rows per step, over all ranks")
-    epochs: Annotated[Amount, Field(gt=0)] = Field(1, description="Passes over the data")
-    max_steps: Count | None = Field(None, description="Train exactly this many steps, whatever epochs says")
+    chat_template: Location | None = Field(
+        None, description="In place of the model's: a Jinja template, its file, `alpaca` or `chatml`"
+    )
+    eos_token: Location | None = Field(None, description="In place of the tokenizer's end token")
+    shuffle: bool = Field(True, description="With false, each step takes the next rows in file order")
+    global_batch_size: Count = Field(16, description="Rows a step, over all ranks. An epoch's last step may have fewer")
+    epochs: Annotated[Amount, Field(gt=0)] = Field(1, description="Passes over the data; may be a fraction")
+    max_steps: Count | None = Field(None, description="Train exactly this many steps, whatever `epochs` says")
     eval_steps: Count | None = Field(None, description="Evaluate this often, besides at the end")
     save_steps: Count | None = Field(None, description="Save a checkpoint this often; else every ten minutes")
-    save_total_limit: Count | None = Field(None, description="Checkpoints to keep; else all with save_steps, 2 without")
-    resume: Annotated[Location, BeforeValidator(_as_resume)] = Field(
-        "auto", description="auto goes on from output_dir's newest checkpoint; or false, or a folder"
+    save_total_limit: Count | None = Field(
+        None, description="Checkpoints to keep. Without it, all if `save_steps` is set, else 2"
     )
+    resume: Resume = Field(
+        "auto",
+        description="`auto` goes on from the newest whole checkpoint in `output_dir`; `false` refuses to; or a "
+        "checkpoint, or a folder of them",
+    )
+    report_to: Trackers = Field((), description="Also send the metrics to any of `tensorboard`, `wandb` and `mlflow`")
+    report_project: Location = Field("lorafleet", description="The project in W&B, or the experiment in MLflow")
+
+    _unsettled: Unsettled = Unsettled()
 
 
 class Config(RunSettings):
-    data: Location = Field(description="A JSON or JSONL file of training rows")
+    data: Sources = Field(
+        description="The training rows: files, folders, globs, or data sets on the Hub as OWNER/NAME[:SUBSET]:SPLIT"
+    )
 
 
 class ResultSettings(Settings):
@@ -175,10 +192,8 @@ def check(schema: type[S], values: Mapping[str, Any], places: Mapping[str, str] 
     def place(key: str) -> str:
         return (places or {}).get(key, key)
 
-    for key in values:
-        if key not in schema.model_fields:
-            hint = suggest(str(key), schema.model_fields)
-            raise InputError(f"{place(key)}: unknown key.{hint} The command's --help lists the keys.")
+    for key in values.keys() - schema.model_fields.keys():
+        raise unknown_key(place(key), str(key), schema.model_fields)
     try:
         return schema.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
@@ -190,5 +205,9 @@ def check(schema: type[S], values: Mapping[str, Any], places: Mapping[str, str] 
         raise InputError(f"{key} is not set. Pass --{key}{where}: {about}.")
     if kind == "value_error":
         raise InputError(f"{place(key)}: {problems[0]['ctx']['error']}.")
-    wanted = " or ".join(p["msg"].removeprefix("Input should be ") for p in problems if p["loc"][0] == key)
+    wanted = " or ".join({p["msg"].removeprefix("Input should be "): 0 for p in problems if p["loc"][0] == key})
     raise InputError(f"{place(key)}: got {str(values[key])[:80]!r}. It should be {wanted}.")
+
+
+def unknown_key(place: str, key: str, known: Iterable[str]) -> InputError:
+    return InputError(f"{place}: unknown key.{suggest(key[:100], known)} The command's --help lists the keys.")

@@ -1,6 +1,7 @@
 """One tokenized row, and the batches made of them."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -60,6 +61,14 @@ class Example:
         if (ids != array).any():
             raise InputError(f"{self.place}: {key} holds {array[ids != array][0]}, which is no token id. Mend the row.")
         return ids
+
+
+def digest_of(rows: Iterable[tuple[NDArray[np.int32], NDArray[np.int32]]]) -> str:
+    """Of ids and labels. Checkpoints hold such digests, so it must never change."""
+    total = hashlib.sha256()
+    for ids, labels in rows:
+        total.update(len(ids).to_bytes(8, "little") + ids.astype("<i4").tobytes() + labels.astype("<i4").tobytes())
+    return total.hexdigest()
 
 
 def batches(

@@ -1,6 +1,5 @@
 """An answer from a trained adapter. transformers and PEFT make it, so it is also what their users will get."""
 
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,7 @@ from engine.errors import InputError, first_line
 from engine.export.result import Result
 from engine.hardware.profile import CardProfile, choose_dtype
 from engine.model.skeleton import exact_attention
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from engine.text import printable
 
 
 def generate(folder: Path, settings: GenerateSettings) -> None:
@@ -42,7 +40,7 @@ def _prompt_ids(result: Result, settings: GenerateSettings) -> list[int]:
     if settings.raw or not tokenizer.chat_template:
         if settings.system:
             raise InputError("--system needs a chat template, and none is in use. Put its text into --prompt.")
-        return ChatEncoder(tokenizer).encode_text(settings.prompt, end=False)
+        return ChatEncoder(tokenizer).encode_text(settings.prompt, "--prompt", end=False)
     turns = [("system", settings.system)] * bool(settings.system) + [("user", settings.prompt)]
     try:
         messages = [{"role": role, "content": content} for role, content in turns]
@@ -93,6 +91,4 @@ class _Printer(transformers.TextStreamer):
             super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        encoding = sys.stdout.encoding or "utf-8"
-        shown = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
-        super().on_finalized_text(shown.encode(encoding, "backslashreplace").decode(encoding), stream_end)
+        super().on_finalized_text(printable(text, sys.stdout.encoding), stream_end)

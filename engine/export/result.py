@@ -63,7 +63,7 @@ class Result:
                 [{"role": role, "content": "Hi"} for role in ("user", "assistant")],
             )
             with suppress(InputError):
-                last = [label for label in chat.encode(turns, None, "")[1] if label != IGNORED][-1:]
+                last = [label for label in chat.encode(turns)[1] if label != IGNORED][-1:]
                 ends += [label for label in last if label in chat.control_tokens]
         return config | {"eos_token_id": list(dict.fromkeys(end for end in ends if end is not None)) or None}
 

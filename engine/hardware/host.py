@@ -1,5 +1,6 @@
-"""The host's memory."""
+"""The host's memory, and where it keeps caches."""
 
+import os
 from pathlib import Path
 
 import psutil
@@ -33,3 +34,7 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lorafleet")

@@ -16,6 +16,7 @@ from typing import IO
 import torch
 import triton
 
+from engine.hardware.host import cache_folder
 from engine.hardware.profile import CardProfile, dtype_name
 from engine.kernels.selftest import MARK, PASSED, READY
 
@@ -77,10 +78,10 @@ def _memo(card: CardProfile, device: torch.device, dtype: torch.dtype) -> Iterat
         [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
     ]  # fmt: skip
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lorafleet")
+        folder = cache_folder()
         folder.mkdir(parents=True, exist_ok=True)
         memo = (folder / f"kernels-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json").open("a+b", 0)
-    except (OSError, RuntimeError):  # the latter when there is no home folder
+    except OSError:
         yield None
         return
     with memo:

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from engine.config.schema import ALL_LINEAR, ModelSettings
+from engine.config.schema import ModelSettings
+from engine.config.values import ALL_LINEAR
 from engine.errors import InputError, suggest
 from engine.model.adapters import Lora, adapter_shapes
 from engine.model.families import block_spec, why_not_fused

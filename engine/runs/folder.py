@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 CONFIG_FILE, METRICS_FILE = "lorafleet.yaml", "metrics.jsonl"
 OPTIMIZER_FILE, REFERENCE_FILE = "optimizer.safetensors", "reference.safetensors"
+REPORT_FILE, CARD_FILE = "report.html", "README.md"
+OWN_MARK = "<!-- lorafleet rewrites this file. Remove this line to keep your changes. -->"
 _LOCK_FILE = ".lock"
 _LOCK_SECONDS = 5  # for ranks that are still saving, although their launcher is gone
 # Files that a run would replace.
@@ -148,8 +150,19 @@ def publish(folder: Path, saved: Saved) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     partial = path.with_name(".partial-file")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def replace_own(path: Path, text: str) -> None:
+    """For files whose names users have for their own too."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        if OWN_MARK.encode() not in file.read(4096):
+            raise FileExistsError(errno.EEXIST, "a file of that name is there, and is not ours to replace")
+    replace_text(path, text)
 
 
 def _try_lock(descriptor: int, folder: Path) -> bool:

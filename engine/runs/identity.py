@@ -1,10 +1,10 @@
 """What makes a run the same run. Paths do not: a model or a data set may move, and may change where it is."""
 
-import hashlib
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from engine.data.example import digest_of
 from engine.data.packing import Group, rows_of
 from engine.errors import InputError
 from engine.model.blueprint import Blueprint
@@ -54,13 +54,8 @@ def of_tensors(files: Iterable[TensorFile]) -> str:
     return digest(samples)
 
 
-def of_rows(groups: Sequence[Group]) -> str:
-    total = hashlib.sha256()
-    for group in groups:
-        for row in rows_of(group):
-            total.update(len(row).to_bytes(8, "little"))
-            total.update(row.input_ids.astype("<i4").tobytes() + row.labels.astype("<i4").tobytes())
-    return total.hexdigest()
+def of_rows(groups: Iterable[Group]) -> str:
+    return digest_of((row.input_ids, row.labels) for group in groups for row in rows_of(group))
 
 
 def check_same(saved: Saved, section: str, ours: Mapping[str, Any], remedy: str) -> None:

@@ -11,22 +11,28 @@ from typing import Any
 
 import yaml
 
-from engine.config.read import read_config
-from engine.config.schema import Config, OptimizerSettings, check
+from engine.config.read import from_values, read_config
+from engine.config.schema import Config, OptimizerSettings
+from engine.data.sources import several
 from engine.errors import InputError
 from engine.hardware.profile import CardProfile, dtype_name
+from engine.model.untrained import name_untrained_tokens
 from engine.parallel.launchers import is_restart
 from engine.planner.job import Job
 from engine.runs import checkpoints, folder, identity
+from engine.runs.checkpoints import Saved
 from engine.runs.folder import METRICS_FILE, Start
+from engine.training.card import write_card
 from engine.training.dataset import Dataset
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
-from engine.training.records import Metrics, as_lines, read_lines
+from engine.training.records import Metrics, Recorder, as_lines, read_lines
+from engine.training.report import Report
 from engine.training.saver import Saver, checkpoints_kept
 from engine.training.state import restore
 from engine.training.steps import Steps, awaits_evaluation, planned_batches
 from engine.training.tasks import Dpo, NextToken, eval_batches
+from engine.training.trackers import Trackers, check_trackers
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +46,14 @@ def train(
 ) -> list[Metrics]:
     """Train as a mapping of config keys, or a YAML file, says. Returns the lines of metrics.jsonl."""
     if not isinstance(config, Config):
-        config = check(Config, config) if isinstance(config, Mapping) else read_config(Path(config))
+        config = from_values(Config, config) if isinstance(config, Mapping) else read_config(Path(config))
     return run(config, Model(config, card))
 
 
 def run(config: Config, model: Model) -> list[Metrics]:
-    output, data = Path(config.output_dir).expanduser(), Dataset.read(config, model.blueprint)
+    model.ranks.on_first(lambda: check_trackers(config.report_to))
+    output, data = Path(config.output_dir).expanduser(), _read_data(config, model)
+    config = data.settle(config, model.blueprint, model.ranks.size)
     if data.has_pairs and model.blueprint.lora.dropout:
         log.warning("lora_dropout is off under DPO, as in TRL: the reference could not drop the same inputs.")
         model.blueprint = replace(model.blueprint, lora=replace(model.blueprint.lora, dropout=0.0))
@@ -59,9 +67,16 @@ def run(config: Config, model: Model) -> list[Metrics]:
         return _run_from(model.ranks.on_first(claim), config, model, data, output)
 
 
+def _read_data(config: Config, model: Model) -> Dataset:
+    """Rank 0 tokenizes, and says how it goes. The others find the tokens in the cache, if they share its disk."""
+    read: list[Dataset] = []
+    model.ranks.on_first(lambda: read.append(Dataset.read(config, model.blueprint)))
+    return read[0] if read else Dataset.read(config, model.blueprint)
+
+
 def _run_from(start: Start, config: Config, model: Model, data: Dataset, output: Path) -> list[Metrics]:
     ranks, saved, steps = model.ranks, start.saved, data.steps(config)
-    record = ranks.on_first(lambda: _record(config, model, data))
+    record = ranks.on_first(lambda: _record(config, model, data, saved))
     history: list[Metrics] = []
     if saved:
         _check_resumable(start, record, steps)
@@ -83,6 +98,7 @@ def _run_from(start: Start, config: Config, model: Model, data: Dataset, output:
         return history
     ranks.on_first(lambda: folder.check_space(output, _space_needed(config, plan.job, output, steps - len(history))))
 
+    ranks.on_first(lambda: name_untrained_tokens(model.blueprint, data.train.store.counts.template_tokens))
     model.load_weights(plan, sample=data.train[:2])
     optimizer = Optimizer(model, total_steps=steps, **config.model_dump(include=set(OptimizerSettings.model_fields)))
     model.rehearse()
@@ -94,17 +110,47 @@ def _run_from(start: Start, config: Config, model: Model, data: Dataset, output:
     if saved:
         restore(saved, model, optimizer)
         log.info("Going on from %s.", saved.folder)
-    Steps(config, data, Saver(config, task, optimizer, record, saved if start.is_own else None), history).run()
-    log.info("Saved the adapter to %s", output)
+    recorder = None
+    if ranks.rank == 0:
+        report = Report(output, steps, model.plan, data, _resolved(config, model))
+        recorder = Recorder(report, Trackers(config, optimizer.run, len(history) - pending), history)
+    Steps(
+        config, data, Saver(config, task, optimizer, record, saved if start.is_own else None), history, recorder
+    ).run()
+    ranks.on_first(lambda: _write_card(config, model, data, history, output))
+    log.info("Saved the adapter to %s, with %s.", output, folder.REPORT_FILE)
     return history
 
 
-def _record(config: Config, model: Model, data: Dataset) -> dict[str, Any]:
+def _write_card(config: Config, model: Model, data: Dataset, history: list[Metrics], output: Path) -> None:
+    last = history[-1]
+    facts = {
+        "Data": ", ".join(Path(name).name if os.path.exists(name) else name for name in several(config.data)),
+        "Objective": "DPO" if data.has_pairs else "next token",
+        "Rows": len(data.train),
+        "Steps": len(history),
+        "Rows a step": config.global_batch_size,
+        "Longest row": model.blueprint.max_length,
+        "Learning rate": f"{config.learning_rate:g}, {config.lr_scheduler}",
+        "Computed in": dtype_name(model.dtype),
+        "Last loss": f"{last['loss']:.4f}",
+        **({"Held-out loss": f"{last['eval_loss']:.4f}"} if "eval_loss" in last else {}),
+    }
+    try:
+        write_card(output, model.blueprint, facts)
+    except OSError as error:
+        log.warning("%s is not written: %s.", output / folder.CARD_FILE, error.strerror)
+
+
+def _record(config: Config, model: Model, data: Dataset, saved: Saved | None) -> dict[str, Any]:
     """What a checkpoint says of its run, but for the base's weights, which may not be downloaded yet."""
-    stored = model.blueprint.stored
+    stored, tokens = model.blueprint.stored, data.train.digest()
+    # A checkpoint may instead hold the digest of all the tokens in one piece, which is slower to make.
+    if saved and (theirs := saved.record["identity"].get("data", tokens)) != tokens:
+        tokens = theirs if theirs == identity.of_rows(data.train) else tokens
     of_run = {
         "init_adapter": identity.of_tensors([stored.file]) if stored else None,
-        "data": identity.of_rows(data.train),
+        "data": tokens,
         "objective": "dpo" if data.has_pairs else "sft",
         "optimizer": config.optimizer.removesuffix("_8bit"),
         **config.model_dump(include={"global_batch_size", "shuffle", "seed"}),

@@ -6,6 +6,7 @@ import logging
 import os
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,6 +39,7 @@ from engine.planner.remedies import check_hardware_keys, make_plan
 from engine.planner.report import describe
 from engine.planner.search import Plan
 from engine.planner.workload import Workload
+from engine.training.card import write_card
 from engine.training.objectives import CrossEntropy, CustomLoss, Logprobs, LossFunction
 from engine.training.preflight import check_links, find_cards, spare_host_memory, with_tested_kernels
 from engine.training.recovery import Recovery
@@ -186,6 +188,8 @@ class Model:
             try:
                 path.mkdir(parents=True, exist_ok=True)
                 self.write_adapter(path, tensors)
+                with suppress(FileExistsError):
+                    write_card(path, self.blueprint, {})
             except (OSError, SafetensorError) as error:
                 raise InputError(
                     f"{path}: the adapter cannot be written ({first_line(error)}). Choose another folder."

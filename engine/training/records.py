@@ -1,8 +1,9 @@
-"""What a run shows and writes as it goes: the progress bar and metrics.jsonl."""
+"""What a run shows and writes as it goes: the progress bar, metrics.jsonl, the report and the trackers."""
 
 import json
 import logging
 import math
+import sys
 import time
 from collections.abc import Iterable
 from datetime import timedelta
@@ -13,6 +14,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from engine.errors import TrainingError
 from engine.runs.folder import METRICS_FILE
+from engine.training.report import Report
+from engine.training.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +36,13 @@ def read_lines(path: Path) -> list[Metrics]:
 
 
 class Recorder:
-    def __init__(self, folder: Path, steps: int) -> None:
-        self.folder, self.steps = folder, steps
-        console = Console(stderr=True)
+    def __init__(self, report: Report, trackers: Trackers, history: list[Metrics]) -> None:
+        self.folder, self.steps = report.path.parent, report.steps
+        self.report, self.trackers, self.history = report, trackers, history
+        console = Console(stderr=True, force_terminal=sys.stderr.isatty() and None)
         columns = (MofNCompleteColumn(), BarColumn(bar_width=16), TextColumn("{task.description}"))
         self.bar = Progress(*columns, console=console, disable=not console.is_terminal)
-        self.task = self.bar.add_task("", total=steps)
+        self.task = self.bar.add_task("", total=self.steps)
         self.last_line = -math.inf
         self.first: tuple[int, float] | None = None  # step and time
 
@@ -49,6 +53,8 @@ class Recorder:
     def close(self) -> None:
         if not self.bar.disable:
             self.bar.stop()
+        self.report.write(self.history)
+        self.trackers.close()
 
     def record(self, metrics: Metrics) -> None:
         try:
@@ -59,6 +65,8 @@ class Recorder:
                 f"{self.folder / METRICS_FILE} cannot be written ({error.strerror}). The checkpoints are whole. "
                 "Free some space or mend the folder, and run the same command again."
             ) from None
+        self.report.update(self.history)
+        self.trackers.send(metrics)
         step, now = int(metrics["step"]), time.monotonic()
         status = "loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s  {peak_memory_gib:.1f} GiB".format(**metrics)
         if "reward_accuracy" in metrics:

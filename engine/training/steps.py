@@ -34,10 +34,12 @@ def awaits_evaluation(config: Config, data: Dataset, history: list[Metrics]) -> 
 
 
 class Steps:
-    def __init__(self, config: Config, data: Dataset, saver: Saver, history: list[Metrics]) -> None:
+    def __init__(
+        self, config: Config, data: Dataset, saver: Saver, history: list[Metrics], recorder: Recorder | None
+    ) -> None:
         self.config, self.data, self.saver, self.history, self.total = config, data, saver, history, data.steps(config)
         self.task, self.optimizer, self.model = saver.task, saver.optimizer, saver.task.model
-        self.recorder = Recorder(saver.folder, self.total) if self.model.ranks.rank == 0 else None
+        self.recorder = recorder  # on rank 0
         self.watch = Watch(self.model.ranks, self.model.decoder.passes_run, self._save_and_stop)
         self.is_finished = False
 
@@ -81,6 +83,9 @@ class Steps:
         with self.watch.changing():
             grad_norm, tokens, peak = self.optimizer.step(), sum(map(tokens_in, batch)), _peak_once_idle(model.device)
             self.saver.after_update(time.perf_counter() - start)
+            allocated, reserved = zip(*model.ranks.gather(peak), strict=True)
+            if self.recorder:
+                self.recorder.report.peaks = reserved
             metrics = {
                 "step": self.optimizer.steps,
                 "loss": loss,
@@ -88,7 +93,7 @@ class Steps:
                 "learning_rate": learning_rate,
                 "tokens": tokens,
                 "tokens_per_second": tokens / (time.perf_counter() - start),
-                "peak_memory_gib": max(model.ranks.gather(peak)) / 2**30,
+                "peak_memory_gib": max(allocated) / 2**30,
             }
             self.history.append(metrics | self.task.metrics(batch))
         # An fp16 gradient that overflows is routine: the loss scale backs off.
@@ -108,15 +113,15 @@ class Steps:
             return None
         saved = self.saver.save_now(ranks, self.history)
         if self.recorder:
-            self.recorder.close()
             replace_text(self.saver.folder / METRICS_FILE, as_lines(self.history))
+            self.recorder.close()
         ranks.wait()
         return f"Run the same command to go on from {saved.folder}." if saved else "No step had been completed."
 
 
-def _peak_once_idle(device: torch.device) -> int:
-    """The wait lets another stream read the updated state."""
+def _peak_once_idle(device: torch.device) -> tuple[int, int]:
+    """Allocated and reserved. The wait lets another stream read the updated state."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,) * 2

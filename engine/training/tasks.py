@@ -52,31 +52,28 @@ class Dpo(NextToken):
     def __init__(self, model: Model, beta: float) -> None:
         super().__init__(model)
         self.beta = beta
-        self.reference: dict[Group, float] = {}
-        self._by_key: dict[int, float] = {}  # the same by a hash of the tokens, which outlasts the process
+        self.reference: dict[int, float] = {}  # by a hash of the pair's tokens, which outlasts the process
         self._margins: dict[Group, Tensor] = {}
 
     def prepare(self, planned: Iterable[Sequence[Group]], checkpoint: Path | None) -> None:
         """Batch by batch, so that the first step rounds as its reference did, and its loss is exactly ln 2."""
         last_line = -float("inf")
-        self._by_key = self.model.ranks.on_first(lambda: _read_reference(checkpoint)) if checkpoint else {}
+        self.reference = self.model.ranks.on_first(lambda: _read_reference(checkpoint)) if checkpoint else {}
         for batch in planned:
-            keys = {pair: int(of_rows([pair])[:15], 16) for pair in batch}
-            self.reference |= {pair: self._by_key[key] for pair, key in keys.items() if key in self._by_key}
-            if not (pairs := [pair for pair in batch if pair not in self.reference]):
+            if not (pairs := [pair for pair in batch if _key(pair) not in self.reference]):
                 continue
             if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 log.info("Scoring the pairs with the starting model: %d so far.", len(self.reference))
                 last_line = time.monotonic()
-            self.reference.update(zip(pairs, self._preferences(pairs), strict=True))
-            self._by_key |= {keys[pair]: self.reference[pair] for pair in pairs}
+            self.reference.update(zip(map(_key, pairs), self._preferences(pairs), strict=True))
 
     def save(self, checkpoint: Path) -> None:
-        keys, values = torch.tensor(list(self._by_key)), torch.tensor(list(self._by_key.values()), dtype=torch.float64)
+        keys = torch.tensor(list(self.reference))
+        values = torch.tensor(list(self.reference.values()), dtype=torch.float64)
         save_tensors({"keys": keys, "preferences": values}, checkpoint / REFERENCE_FILE)
 
     def loss_fn(self, logprobs: tuple[Tensor, Tensor], pair: Group) -> Tensor:
-        margin = self.beta * (_preference(logprobs) - self.reference[pair])
+        margin = self.beta * (_preference(logprobs) - self.reference[_key(pair)])
         self._margins[pair] = margin.detach()
         return -torch.nn.functional.logsigmoid(margin)
 
@@ -90,7 +87,7 @@ class Dpo(NextToken):
 
     def evaluate(self, held_out: Sequence[Group]) -> dict[str, float]:
         found = (preference for batch in eval_batches(held_out) for preference in self._preferences(batch))
-        margins = [self.beta * (now - self.reference[pair]) for pair, now in zip(held_out, found, strict=True)]
+        margins = [self.beta * (now - self.reference[_key(pair)]) for pair, now in zip(held_out, found, strict=True)]
         loss = -torch.nn.functional.logsigmoid(torch.tensor(margins, dtype=torch.float64)).mean().item()
         return {"loss": loss, **_rewards(margins)}
 
@@ -100,6 +97,10 @@ class Dpo(NextToken):
 
 def eval_batches(held_out: Sequence[Group]) -> Iterable[list[Group]]:
     return batches(held_out, _EVAL_ROWS, shuffle=False)
+
+
+def _key(pair: Group) -> int:
+    return int(of_rows([pair])[:15], 16)
 
 
 def _read_reference(checkpoint: Path) -> dict[int, float]:

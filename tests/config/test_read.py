@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import engine
+from engine.config.manual import key_table
 from engine.config.read import read_config
 from engine.config.schema import Config
 
@@ -59,13 +60,22 @@ def test_switches_and_shorthands():
         ("gpu_memory: [8, 0]", NEEDED, "greater than 0"),
         ("seed: 1\nseed: 2", NEEDED, "line 2, seed: this key is set twice"),
         ("seed: [1", NEEDED, "run.yaml, line 1"),
-        ("lora:\n  r: 8", NEEDED, "the config is flat"),
-        ("a: " + "[" * 5000, NEEDED, "the config is flat"),
-        ("a: &a [x, x]\nb: [*a, *a]", NEEDED, "the config is flat"),
+        ("lora_r:\n  r: 8", NEEDED, "line 1, lora_r: got"),
+        ("seed:\xa01", NEEDED, "Line 1 has a no-break space"),
+        ("a: " + "[" * 5000, NEEDED, "line 1: it is nested over the limit of 20"),
+        ("a: &a [*a]", NEEDED, "line 1: with its aliases, it is over the limit"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000)), NEEDED, "nested over"),
+        (
+            "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            NEEDED,
+            "line 7: with",
+        ),
+        ("#" * (2 << 20), NEEDED, "is over 1 MiB"),
+        ("columns: {title: instruction}", NEEDED, "line 1, columns: got 'title=instruction'.*Write OURS=YOURS"),
         ("model: !!python/object/apply:os.getcwd []", ["--data", "d"], "line 1, model"),
         ("- a", NEEDED, "is not a config"),
         ("", [*NEEDED, "--lora_r"], "--lora_r: no value follows"),
-        ("", [*NEEDED, "extra"], "--data: got 2 values"),
+        ("", [*NEEDED, "--seed", "1", "2"], "--seed: got 2 values"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -81,6 +91,17 @@ def test_shipped_configs_are_valid(path):
     assert read_config(path, ["--data", "d"]).output_dir.startswith("outputs/")
 
 
-def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[2] / "docs/config.md").read_text()
-    assert [key for key in Config.model_fields if f"| `{key}` |" not in manual] == []
+def test_the_manual_has_the_schema_s_table():
+    assert key_table() in (Path(__file__).parents[2] / "docs/config.md").read_text(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    "words", [["instruction=a b,output=c"], ["question=a b", "answer=c"], ["{instruction: a b, output: c}"]]
+)
+def test_columns(words):
+    assert read_config(None, [*NEEDED, "--columns", *words]).columns == ("instruction=a b", "output=c")
+
+
+def test_anchors_and_merges(tmp_path):
+    config = from_yaml(tmp_path, "<<: {seed: 3, epochs: 2}\nlora_r: &r 4\nlora_alpha: *r\nepochs: 5")
+    assert (config.seed, config.lora_alpha, config.epochs) == (3, 4, 5)

@@ -1,9 +1,8 @@
-from itertools import groupby
-
 import pytest
 
 import engine
 from tests.support import tiny
+from tests.support.rows import chat, read, targets
 
 WITH_BOS = "{{ bos_token }}" + tiny.CHATML
 INST = (
@@ -18,19 +17,6 @@ THINKING = (
     "{% else %}{{ ('' if '</think>' in m.content else '<think></think>\\n') + m.content }}{% endif %}"
     "{{ '<|im_end|>\\n' }}{% endfor %}"
 )
-
-
-def chat(*turns):
-    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(turns)]
-
-
-def read(tmp_path, tokenizer, *rows, **settings):
-    return engine.read_examples(tiny.write_jsonl(tmp_path / "rows.jsonl", rows), tokenizer, **settings)
-
-
-def targets(example, tokenizer):
-    runs = groupby(example.labels.tolist(), key=lambda label: label != -100)
-    return [tokenizer.decode(list(ids)) for is_target, ids in runs if is_target]
 
 
 @pytest.mark.parametrize(
@@ -116,3 +102,63 @@ def test_a_template_from_a_file_and_templates_that_fail(tmp_path, tokenizer):
         read(tmp_path, tokenizer, row, chat_template="{{ raise_exception('no') }}")
     with pytest.raises(engine.InputError, match="drops or rewrites an answer"):
         read(tmp_path, tokenizer, row, chat_template="{{ messages[0].content }}")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "say one", "answer": "one"},
+        {"prompt": "say one", "response": "one"},
+        {"input": "say one", "output": "one"},
+        {"instruction": "say one", "context": "", "response": "one", "category": "counting"},
+        {"instruction": "say one", "output": "one", "text": "the same, in another template"},
+        {"prompt": chat("say one"), "completion": chat("", "one")[1:]},
+        {"conversations": [{"from": "human", "value": "say one"}, {"from": "gpt", "value": "one"}]},
+        {"messages": chat([{"type": "text", "text": "say "}, {"type": "text", "text": "one"}], ["one"])},
+    ],
+    ids=lambda row: "+".join(row),
+)
+def test_shapes_are_detected(tmp_path, tokenizer, row):
+    found, clean = read(tmp_path, tokenizer, row, {"messages": chat("say one", "one")})
+    assert (found.input_ids.tolist(), found.labels.tolist()) == (clean.input_ids.tolist(), clean.labels.tolist())
+
+
+def test_a_completion_continues_its_prompt_without_a_template(tmp_path, tokenizer):
+    (example,) = read(tmp_path, tokenizer, {"prompt": "one two", "completion": " three"})
+    assert tokenizer.decode(example.input_ids) == "<s>one two three</s>"
+    assert targets(example, tokenizer) == [" three</s>"]
+
+
+def test_columns_maps_columns_keys_and_roles(tmp_path, tokenizer):
+    call = [{"who": "Caller", "says": "q"}, {"who": "Agent", "says": "a"}]
+    columns = {"question": "Title", "output": "body", "messages": "log", "role": "who", "content": "says"}
+    rows = [{"title": "q", "body": "a", "output": "not this"}, {"log": call}, {"messages": chat("q", "a")}]
+    found = read(tmp_path, tokenizer, *rows, columns=columns | {"user": "caller", "assistant": "agent"})
+    assert [row.labels.tolist() for row in found] == [found[-1].labels.tolist()] * 3
+    assert [row.input_ids.tolist() for row in found] == [found[-1].input_ids.tolist()] * 3
+    with pytest.raises(engine.InputError, match=r"no row of .* has 'contxt'.*instruction, output, notes"):
+        read(tmp_path, tokenizer, {"instruction": "q", "output": "a", "notes": "b"}, columns={"input": "contxt"})
+    with pytest.raises(engine.InputError, match="row 1: answer or solution could be the output"):
+        read(tmp_path, tokenizer, {"problem": "q", "solution": "a", "answer": "b"})
+
+
+def test_rows_without_an_answer_and_unused_columns_are_counted(tmp_path, tokenizer, said):
+    rows = [{"question": "q", "answer": answer, "id": 1} for answer in ("a", None, " ", 0)]
+    assert [targets(row, tokenizer) for row in read(tmp_path, tokenizer, *rows)] == [["a<|im_end|>"], ["0<|im_end|>"]]
+    assert f"2 had an empty output (first {tmp_path / 'rows.jsonl'}, row 2)" in said.text
+    assert "Columns that are not used: id." in said.text
+
+
+def test_templates_by_name(tmp_path, said):
+    def text(own, name):
+        tokenizer = tiny.make_tokenizer(own)
+        return tokenizer.decode(
+            read(tmp_path, tokenizer, {"messages": chat("q", "a")}, chat_template=name)[0].input_ids
+        )
+
+    assert text(None, "chatml") == text(INST, "chatml") == text(tiny.CHATML, "qwen3") == text(tiny.CHATML, None)
+    assert text(INST, "alpaca") == text(None, None) == "<s>### Instruction:\nq\n\n### Response:\na</s>"
+    assert text(INST, "llama3") == text(INST, None)
+    assert "llama3 is no file, so the model's own template is used" in said.text
+    with pytest.raises(engine.InputError, match="llama3 is no file, and the model has no template"):
+        text(None, "llama3")

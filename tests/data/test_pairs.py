@@ -26,6 +26,7 @@ def labelled(example, tokenizer):
         {"prompt": PROMPT, "chosen": [GOOD], "rejected": [BAD]},
         {"prompt": PROMPT, "chosen": "one", "rejected": "one two"},
         {"messages": PROMPT[1:], "system": "think", "chosen": GOOD, "rejected": BAD},
+        {"system": "think", "history": [["hello", "there"]], "question": "say one", "chosen": "one", "rejected": BAD},
         {"chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
         {"prompt": "say one", "chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
         {"conversations": list(map(sharegpt, PROMPT)), "chosen": sharegpt(GOOD), "rejected": sharegpt(BAD)},
@@ -66,10 +67,11 @@ def test_a_pair_is_cut_or_dropped_whole(tokenizer, tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "a", "chosen": "b", "rejected": None}, "row 1: rejected is missing"),
-        ({"question": "a", "chosen": "b", "rejected": "c"}, "cannot tell whether question is the prompt"),
+        ({"prompt": "a", "chosen": "b", "rejected": None}, "1 had an empty rejected"),
+        ({"prompt": "a", "chosen": "b"}, "row 1: rejected is missing"),
+        ({"prompt": "a", "input": "a", "chosen": "b", "rejected": "c"}, "cannot tell how prompt and input join"),
         ({"chosen": GOOD, "rejected": BAD}, "prompt is missing"),
-        ({"prompt": PROMPT, "chosen": [], "rejected": [BAD]}, "chosen should be a list of"),
+        ({"prompt": PROMPT, "chosen": [1], "rejected": [BAD]}, "chosen should be a list of"),
     ],
 )
 def test_refusals(row, message, tokenizer, tmp_path):

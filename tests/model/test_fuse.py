@@ -187,6 +187,9 @@ def with_a_and_b_sharded(base, adapter):
     return {name: gradient.full_tensor().cpu() for name, gradient in found.items()}
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.8" and DEVICE.type == "cpu", reason="its FSDP sums over gloo, where it should average"
+)
 def test_a_and_b_may_be_freed_outside_their_own_forward(base, adapter):
     assert_same(run_ranks(2, with_a_and_b_sharded, base, adapter)[0], gradients(reference.load(base, adapter))[1])
 

@@ -1,0 +1,158 @@
+"""Axolotl's `datasets` and LLaMA-Factory's dataset_info.json -> `data`, `eval_data` and `columns`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from engine.config.given import Given, word_of
+from engine.config.values import COLUMN_NAMES, listed
+from engine.errors import suggest
+from engine.text import read_json_object
+
+_KEYS = {
+    "data": ("data_path", "dataset", "dataset_name", "datasets", "pretraining_dataset"),
+    "eval_data": ("eval_dataset", "test_datasets"),
+}
+_AXOLOTL_TYPES = re.compile(
+    r"alpaca|gpteacher|sharegpt(\.\w+)?|chat_template(\.\w+)?|completion|pretrain|alpaca_chat\.load_qa"
+    r"|(chatml|llama3)\.(intel|prompt_pairs|ultra|icr)"
+)
+_AXOLOTL_FIELDS = {
+    "field": "text", "text_column": "text", "field_messages": "messages", "field_tools": "tools",
+    "field_system": "system", "field_instruction": "instruction", "field_prompt": "instruction", "field_input": "input",
+    "field_output": "output", "field_chosen": "chosen", "field_rejected": "rejected", "field_human": "user",
+    "field_model": "assistant", "message_field_role": "role", "message_field_content": "content",
+}  # fmt: skip
+_AXOLOTL_FIXED = {
+    "roles_to_train": ("['assistant']", "['gpt']", "['gpt', 'assistant']", "['assistant', 'gpt']"),
+    "train_on_eos": ("turn",), "train_on_eot": ("turn",), "message_field_training": ("train", "training", "weight"),
+    "revision": ("main",), "drop_system_message": ("false",), "split_thinking": ("false",),
+    "format": ("{instruction}\n\n{input}", "{instruction}"), "no_input_format": ("{instruction}",),
+}  # fmt: skip
+_FACTORY_FIELDS = {
+    "prompt": "instruction", "query": "input", "response": "output", "history": "history", "messages": "messages",
+    "system": "system", "tools": "tools", "chosen": "chosen", "rejected": "rejected", "role_tag": "role",
+    "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant", "observation_tag": "tool",
+    "function_tag": "function_call",
+}  # fmt: skip
+
+
+class _Entry(NamedTuple):
+    name: str
+    columns: frozenset[tuple[str, str]] = frozenset()  # ours and theirs
+
+
+def translate_data(given: Given) -> None:
+    folder, used = given.left.pop("dataset_dir", None), list[_Entry]()
+    subset, split = (given.left.pop(key, None) for key in ("dataset_config", "dataset_train_split"))
+    if "pretraining_dataset" in given.left:
+        given.set("objective", "pretrain", "pretraining_dataset")
+    for key, names in _KEYS.items():
+        for name in (name for name in names if name in given.left):
+            value = given.left.pop(name)
+            if key in given.ours and given.is_flag(given.origins[key]) > given.is_flag(name):
+                given.ignore(name, "a flag overrides it")
+                continue
+            if name in ("dataset", "eval_dataset") and not any(isinstance(each, dict) for each in listed(value)):
+                entries = _from_factory(given, name, value, folder)
+            else:
+                entries = [entry for each in listed(value) for entry in _from_axolotl(given, name, each)]
+            if key == "data":
+                entries = [entry._replace(name=_with_split(entry.name, subset, split)) for entry in entries]
+            given.set(key, [entry.name for entry in entries], name)
+            used += entries
+    if "dataset_text_field" in given.left:
+        given.set("columns", [f"text={given.left.pop('dataset_text_field')}"], "dataset_text_field")
+    _set_columns(given, used)
+
+
+def _set_columns(given: Given, entries: list[_Entry]) -> None:
+    """One map serves all sources, so none may rename a column that another has under its usual meaning."""
+    pairs = sorted({pair for entry in entries for pair in entry.columns})
+    for ours, theirs in pairs:
+        is_contested = theirs in COLUMN_NAMES or any(other != ours and name == theirs for other, name in pairs)
+        if ours != theirs and is_contested and not all((ours, theirs) in entry.columns for entry in entries):
+            origin = given.origins.get("data", "data")
+            raise given.refusal(origin, f"the column {theirs} means {ours} in only some sources. Rename it in those")
+    if pairs and "columns" not in given.ours:
+        given.replace("columns", [f"{ours}={theirs}" for ours, theirs in pairs], given.origins.get("data", "data"))
+
+
+def _from_axolotl(given: Given, key: str, entry: Any) -> list[_Entry]:
+    if not isinstance(entry, dict):
+        return [_Entry(str(entry))]
+    kind = entry.get("type")
+    fields = {name: value for name, value in (entry | (kind if isinstance(kind, dict) else {})).items() if value}
+    if kind and not isinstance(kind, dict) and not _AXOLOTL_TYPES.fullmatch(str(kind)):
+        raise given.refusal(
+            key, f"type {str(kind)[:40]} is not supported. Leave it out, and map the columns with columns"
+        )
+    if isinstance(kind, dict) and "field_output" not in kind and "field_chosen" not in kind:
+        fields["field_output"] = "output"
+    path, files = str(fields.pop("path", "")), [str(file) for file in listed(fields.pop("data_files", None))]
+    split = fields.pop("split", None) or fields.pop("train_on_split", None)
+    if files and path not in ("json", "csv", "parquet", "arrow", "text", "") and not os.path.exists(path):
+        raise given.refusal(key, f"data_files of {path} on the Hub are not read. Download them, and give their paths")
+    names = [os.path.join(path, file) if os.path.isdir(path) else file for file in files]
+    names = names or [_with_split(path, fields.get("name"), split) if path else ""]
+    if not all(names):
+        raise given.refusal(key, "an entry has no path. Add one")
+    columns = {("text", "text")} if kind == "completion" and "field" not in fields else set()
+    for name, value in fields.items():
+        if name in _AXOLOTL_FIELDS:
+            columns.add((_AXOLOTL_FIELDS[name], str(value)))
+        elif name in ("message_property_mappings", "roles") and isinstance(value, dict):
+            columns |= {(ours, str(each)) for ours, theirs in value.items() for each in listed(theirs) if each != ours}
+        elif name in ("chat_template", "conversation") and word_of(value) != "tokenizer_default":
+            given.set("chat_template", value, key)
+        elif name in ("type", "name", "ds_type", "trust_remote_code", "chat_template", "strict"):
+            continue
+        elif word_of(value) not in _AXOLOTL_FIXED.get(name, ()):
+            hint = suggest(name[:100], [*_AXOLOTL_FIELDS, "path", "type", "split"]) * (name not in _AXOLOTL_FIXED)
+            raise given.refusal(
+                key,
+                f"{name}: {str(value)[:40]!r} is not supported, and could change the result.{hint} Remove it",
+            )
+    if kind:
+        given.ignore(f"{key}.type", "a row's columns give its shape, and the chat template its text")
+    return [_Entry(name, frozenset(columns)) for name in names]
+
+
+def _from_factory(given: Given, key: str, value: Any, folder: Any) -> list[_Entry]:
+    """A name that dataset_info.json does not have is taken as `data` takes it."""
+    candidates = [root / str(folder or "data") / "dataset_info.json" for root in (Path(), given.folder)]
+    path = next((path for path in candidates if os.path.isfile(path)), None)
+    known, entries = read_json_object(path) if path else {}, []
+    for name in (word.strip() for each in listed(value) for word in str(each).split(",")):
+        info = known.get(name)
+        if path and isinstance(info, dict):
+            entries.append(_factory_entry(given, key, name, info, path))
+        elif re.fullmatch(r"[\w-]+", name) and not os.path.exists(name):
+            hint = f"{path} does not list it.{suggest(name[:100], known)}" if path else f"{candidates[0]} is missing."
+            raise given.refusal(key, f"{name} is no file, and {hint} Set dataset_dir, or give the file's path")
+        else:
+            entries.append(_Entry(name))
+    return entries
+
+
+def _factory_entry(given: Given, key: str, name: str, info: dict[str, Any], path: Path) -> _Entry:
+    maps = [info.get(part) or {} for part in ("columns", "tags")]
+    fields = {field: str(theirs) for part in maps if isinstance(part, dict) for field, theirs in part.items() if theirs}
+    if fields.get("system_tag") == "system":
+        del fields["system_tag"]
+    unknown = [*(info.keys() & {"num_samples", "folder", "script_url"}), *(fields.keys() - _FACTORY_FIELDS.keys())]
+    if unknown or not info.keys() & {"hf_hub_url", "file_name"}:
+        problem = f"has {unknown[0]}, which is not supported" if unknown else "has no file_name or hf_hub_url"
+        raise given.refusal(key, f"{name} in {path} {problem}. Mend that entry")
+    ours = _FACTORY_FIELDS | ({"prompt": "text"} if given.ours.get("objective") == "pretrain" else {})
+    columns = frozenset((ours[field], theirs) for field, theirs in fields.items())
+    if "hf_hub_url" in info:
+        return _Entry(_with_split(str(info["hf_hub_url"]), info.get("subset"), info.get("split")), columns)
+    return _Entry(str(path.parent / str(info["file_name"])), columns)
+
+
+def _with_split(name: str, subset: Any, split: Any) -> str:
+    if subset and not os.path.exists(name):
+        return f"{name}:{subset}:{split or 'train'}"
+    return f"{name}:{split}" if split else name

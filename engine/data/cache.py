@@ -1,0 +1,95 @@
+"""Tokenizing once: a store is named after all that decides its tokens, so a change of any of it makes a new one."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from engine.data.prepare import Preparation, Recipe
+from engine.data.sources import Source
+from engine.data.store import Store, write_store
+from engine.data.template import DEFAULT_TEMPLATE
+from engine.errors import InputError, first_line
+from engine.hardware.host import cache_folder
+
+log = logging.getLogger(__name__)
+
+_KEPT_SECONDS = 30 * 24 * 3600  # after the last use
+_PREFIX = "tokens-"
+
+
+def cached_store(named: Sequence[Sequence[Source]], tokenizer: Any, recipe: Recipe, cache_dir: str | None) -> Store:
+    names, key = [source.name for sources in named for source in sources], _key(named, tokenizer, recipe)
+    try:
+        folder = Path(os.path.expanduser(cache_dir)) if cache_dir else cache_folder()
+        path = folder / f"{_PREFIX}{key}.bin"
+        return _open(path, names) or _build(path, names, Preparation(named, tokenizer, recipe))
+    except OSError as error:
+        log.warning(
+            "The tokens cannot be cached (%s), so each start makes them anew. Set cache_dir.", first_line(error)
+        )
+    try:
+        with tempfile.TemporaryFile() as file:
+            write_store(file, Preparation(named, tokenizer, recipe))
+            return Store(file, Path(tempfile.gettempdir()), names)
+    except OSError as error:
+        raise InputError(
+            f"cache_dir: the tokens cannot be written ({error.strerror}). Give a folder with room."
+        ) from None
+
+
+def _open(path: Path, names: Sequence[str]) -> Store | None:
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        with suppress(OSError):
+            os.utime(path)
+        return Store(file, path, names)
+    return None
+
+
+def _build(path: Path, names: Sequence[str], preparation: Preparation) -> Store:
+    """Of several processes, one does the work and the others wait for it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("ab") as lock:
+        with suppress(OSError):  # some network file systems have no locks, and then each does the work
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if store := _open(path, names):
+            return store
+        _remove_unused(path.parent)
+        handle, partial = tempfile.mkstemp(".partial", f"{path.stem}-", path.parent)
+        try:
+            with open(handle, "w+b") as file:
+                write_store(file, preparation)
+                os.fsync(handle)
+                os.replace(partial, path)
+                return Store(file, path, names)
+        finally:
+            for done in (partial, lock.name):
+                Path(done).unlink(missing_ok=True)
+
+
+def _remove_unused(folder: Path) -> None:
+    for path in folder.glob(f"{_PREFIX}{'[0-9a-f]' * 32}*"):
+        with suppress(OSError):
+            # A partial file that no longer grows is from a process that was killed.
+            if time.time() - path.stat().st_mtime > (3600 if path.suffix == ".partial" else _KEPT_SECONDS):
+                path.unlink()
+
+
+def _key(named: Sequence[Sequence[Source]], tokenizer: Any, recipe: Recipe) -> str:
+    tokenizer("")  # which clears the truncation and padding that an earlier call has left in its state
+    core = getattr(tokenizer, "backend_tokenizer", None)
+    facts = [
+        [[source.digest() for source in sources] for sources in named], recipe,
+        core.to_str() if core else (sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs),
+        type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.chat_template or DEFAULT_TEMPLATE,
+        [version(library) for library in ("transformers", "tokenizers", "jinja2")],
+        [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
+    ]  # fmt: skip
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]

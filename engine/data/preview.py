@@ -1,0 +1,75 @@
+"""Rows as people look at them: which text is learned, how long the rows are, and what became of them."""
+
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from engine.data.example import IGNORED, Example
+from engine.data.packing import rows_of
+from engine.data.store import Rows
+from engine.text import printable
+
+_SHOWN_CHARACTERS = 1500  # of one run of tokens
+_BINS = 10
+
+
+class Sample(NamedTuple):
+    title: str
+    runs: list[tuple[str, bool]]  # text, and whether it is labelled
+
+
+def samples(rows: Rows, tokenizer: Any, count: int) -> list[Sample]:
+    """Spread evenly, so that each source may show."""
+    found = []
+    for group in rows[np.unique(np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int))]:
+        sides = (", chosen", ", rejected") if isinstance(group, tuple) else ("",)
+        for row, side in zip(rows_of(group), sides, strict=True):
+            title = f"{printable(row.place)}{side}: {len(row):,} tokens, {row.target_count:,} labelled"
+            found.append(Sample(title, _runs(row, tokenizer)))
+    return found
+
+
+def histogram(rows: Rows) -> list[tuple[int, int, int]]:
+    """The shortest and the longest length of each bin, and its count. A pair counts by its longer side."""
+    lengths = rows.column("length").max(1)
+    first = int(lengths.min())
+    width = -(-(int(lengths.max()) - first + 1) // _BINS)
+    counts = np.bincount((lengths - first) // width).tolist()
+    return [(first + at * width, first + (at + 1) * width - 1, count) for at, count in enumerate(counts)]
+
+
+def summary(train: Rows, held_out: Rows) -> list[str]:
+    counts, sources, lengths = train.store.counts, train.store.sources, train.column("length")
+    tokens, targets = int(lengths.sum()), int(train.column("targets").sum())
+    named = ", ".join(sources[:5]) + f" and {len(sources) - 5:,} more" * (len(sources) > 5)
+    shapes = ", ".join(f"{count:,} {shape}" for shape, count in counts.shapes.items())
+    lines = [
+        f"Read {counts.rows:,} rows from {named}. By shape: {shapes}.",
+        f"Cut short: {counts.cut:,}. Dropped: {counts.why_dropped(sources) or 'none'}.",
+        *counts.remarks(),
+        f"{len(train):,} to train on, with {tokens:,} tokens, {targets:,} of them labelled ({targets / tokens:.0%}). "
+        f"{len(held_out):,} held out.",
+        f"Lengths: median {np.median(lengths.max(1)):,.0f}, longest {lengths.max():,}.",
+    ]
+    return list(map(printable, lines))
+
+
+def _runs(row: Example, tokenizer: Any) -> list[tuple[str, bool]]:
+    is_target = [False, *(row.labels[1:] != IGNORED).tolist()]
+    ids, runs, start = row.input_ids.tolist(), [], 0
+
+    def decoded(begin: int, end: int) -> str:
+        return tokenizer.decode(ids[begin:end], skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    for labelled, run in groupby(is_target):
+        # With the token before it, since a decoder drops the space that a text starts with.
+        end, before = start + len(list(run)), decoded(max(start - 1, 0), start)
+        text = decoded(max(start - 1, 0), end)
+        text = text[len(before) :] if text.startswith(before) else decoded(start, end)
+        if (hidden := len(text) - _SHOWN_CHARACTERS) > 100:
+            half = _SHOWN_CHARACTERS // 2
+            text = f"{text[:half]} [... {hidden:,} more characters ...] {text[-half:]}"
+        runs.append((printable(text), labelled))
+        start = end
+    return runs

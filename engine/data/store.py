@@ -1,0 +1,151 @@
+"""Tokenized rows in one file, which every rank maps into memory and reads only as far as it needs.
+
+The file holds the tokens, the index, the counts as JSON, and the sizes of those three. A token that is not labelled is
+stored as its complement. Only a row whose labels are not its own tokens has them stored too, after the tokens.
+"""
+
+import hashlib
+import json
+import mmap
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.data.counts import Counts
+from engine.data.example import IGNORED, Example, digest_of
+from engine.data.packing import Group
+from engine.data.prepare import Kept, Preparation
+from engine.data.record import place_of
+from engine.errors import InputError
+
+# `sides` is 1 for a row, 2 for a pair's chosen row and 0 for its rejected one.
+_FIELDS = {
+    "start": "q", "row": "q", "line": "q", "digest": "q", "length": "i", "stored": "i", "targets": "i", "largest": "i",
+    "source": "i", "sides": "i",
+}  # fmt: skip
+_ENTRY, _INDEX = struct.Struct("<" + "".join(_FIELDS.values())), np.dtype([(n, f"<{c}") for n, c in _FIELDS.items()])
+_TRAILER = struct.Struct("<4q")  # the three sizes, and the checksum of the index and the counts
+
+
+def write_store(file: IO[bytes], preparation: Preparation) -> None:
+    index = bytearray()
+    for tokens, entries in preparation.run(_pack):
+        file.write(tokens)
+        index += entries
+    table, counts = np.frombuffer(index, _INDEX), json.dumps(asdict(preparation.counts)).encode()
+    table["start"] = np.cumsum(table["stored"], dtype=np.int64) - table["stored"]
+    trailer = _TRAILER.pack(file.tell(), len(index), len(counts), zlib.crc32(counts, zlib.crc32(index)))
+    file.writelines([index, counts, trailer])
+    file.flush()
+
+
+def _pack(kept: Kept) -> tuple[bytes, bytes]:
+    """The tokens, and the index without their starts."""
+    tokens, entries = [], []
+    for (source, row, line), sides in kept:
+        for side, labelled in enumerate(sides):
+            ids, labels = (np.array(part, dtype="<i4") for part in labelled)
+            is_target = labels != IGNORED
+            stored = (
+                np.concatenate([ids, labels]) if (labels != ids)[is_target].any() else np.where(is_target, ids, ~ids)
+            )
+            sizes = len(ids), len(stored), np.count_nonzero(is_target[1:]), max(ids.max(), labels.max())
+            tokens.append(stored.tobytes())
+            entries.append(
+                _ENTRY.pack(0, row, line, _short_digest(ids, labels), *sizes, source, 0 if side else len(sides))
+            )
+    return b"".join(tokens), b"".join(entries)
+
+
+class Store:
+    def __init__(self, file: IO[bytes], path: Path, sources: Sequence[str]) -> None:
+        """Raises ValueError if the file is not whole."""
+        self.path, self.sources = path, sources
+        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        tokens, index, counts, checksum = _TRAILER.unpack(bytes(mapped[-_TRAILER.size :]).rjust(_TRAILER.size, b"\1"))
+        end = tokens + index + counts
+        if end + _TRAILER.size != len(mapped) or zlib.crc32(mapped[tokens:end]) != checksum:
+            raise ValueError(f"{path} is damaged")
+        self.tokens = np.frombuffer(mapped[:tokens], "<i4")
+        self.index = np.frombuffer(mapped[tokens : tokens + index], _INDEX)
+        self.counts = Counts(**json.loads(bytes(mapped[tokens + index : end])))
+
+    def read(self, at: int) -> tuple[NDArray[np.int32], NDArray[np.int32], str]:
+        start, row, line, digest, length, size, _, _, source, _ = self.index[at].item()
+        stored = self.tokens[start : start + size]
+        if size > length:
+            ids, labels = stored[:length].copy(), stored[length:].copy()
+        else:
+            ids, labels = np.where(stored < 0, ~stored, stored), np.where(stored < 0, IGNORED, stored)
+        if _short_digest(ids, labels) != digest:
+            raise InputError(f"{self.path}: the cached tokens are damaged. Remove that file, and run again.")
+        return ids, labels, place_of(self.sources[source], row, line)
+
+
+class StoredExample(Example):
+    """It reads its tokens when they are first asked for."""
+
+    __slots__ = ("_at", "_store")
+
+    def __init__(self, store: Store, at: int) -> None:
+        self._store, self._at = store, at
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Example.__slots__:
+            raise AttributeError(name)
+        for slot, value in zip(Example.__slots__, self._store.read(self._at), strict=True):
+            try:
+                object.__getattribute__(self, slot)  # the caller may have set it
+            except AttributeError:
+                setattr(self, slot, value)
+        return getattr(self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Example, (self.input_ids, self.labels, self.place)
+
+
+class Rows(Sequence[Group]):
+    """Some of a store's rows and pairs. Each look makes new examples, so that none outlives its step."""
+
+    def __init__(self, store: Store, firsts: NDArray[np.intp] | None = None, chosen_only: bool = False) -> None:
+        self.store, self.chosen_only = store, chosen_only
+        self.firsts = np.flatnonzero(store.index["sides"]) if firsts is None else firsts
+        self.is_pair = (store.index["sides"][self.firsts] == 2) & (not chosen_only)
+
+    def __len__(self) -> int:
+        return len(self.firsts)
+
+    @overload
+    def __getitem__(self, at: int) -> Group: ...
+    @overload
+    def __getitem__(self, at: slice | NDArray[Any]) -> "Rows": ...
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice | np.ndarray):
+            return Rows(self.store, self.firsts[at], self.chosen_only)
+        return self._group(int(self.firsts[at]), bool(self.is_pair[at]))
+
+    def __iter__(self) -> Iterator[Group]:
+        return map(self._group, self.firsts.tolist(), self.is_pair.tolist())
+
+    def column(self, name: str) -> NDArray[np.int64]:
+        """A field of the index, `[groups, 2]`. A lone row's second value is 0."""
+        values = self.store.index[name]
+        second = values[self.firsts + self.is_pair] * self.is_pair
+        return np.stack([values[self.firsts], second], axis=1).astype(np.int64)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.column("digest").astype("<i8").tobytes()).hexdigest()
+
+    def _group(self, first: int, is_pair: bool) -> Group:
+        chosen = StoredExample(self.store, first)
+        return (chosen, StoredExample(self.store, first + 1)) if is_pair else chosen
+
+
+def _short_digest(ids: NDArray[np.int32], labels: NDArray[np.int32]) -> int:
+    return int(digest_of([(ids, labels)])[:15], 16)

@@ -1,0 +1,39 @@
+"""The adapter's model card."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from engine.model.blueprint import Blueprint
+from engine.runs.folder import CARD_FILE, OWN_MARK, replace_own
+from engine.text import printable
+
+
+def write_card(folder: Path, blueprint: Blueprint, facts: Mapping[str, Any]) -> None:
+    """A README.md that is not ours stays as it is."""
+    source, lora = blueprint.source, blueprint.lora
+    # The Hub refuses a card whose base is a path.
+    head = {"base_model": source.name} if source.on_hub else {}
+    about = head | {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "lorafleet"]}
+    rows = {
+        "Base model": source.name, "Base stored as": blueprint.quantize.replace("none", "it is"), "Rank": lora.r,
+        "Alpha": lora.alpha, "Modules": ", ".join(dict.fromkeys(name.split(".")[-1] for name in blueprint.modules)),
+        "Added tokens": len(blueprint.vocabulary.new), **facts,
+    }  # fmt: skip
+    table = "".join(f"| {name} | {_as_text(str(value))} |\n" for name, value in rows.items())
+    text = (
+        f"---\n{yaml.safe_dump(about, sort_keys=False)}---\n{OWN_MARK}\n\n# {_as_text(folder.resolve().name)}\n\n"
+        f"A LoRA adapter, trained with lorafleet.\n\n| | |\n|---|---|\n{table}\n## Use\n\n```python\n"
+        "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer\n\n"
+        'model = AutoPeftModelForCausalLM.from_pretrained("PATH_OF_THIS_FOLDER")\n'
+        'tokenizer = AutoTokenizer.from_pretrained("PATH_OF_THIS_FOLDER")\n```\n'
+    )
+    replace_own(folder / CARD_FILE, text)
+
+
+def _as_text(text: str) -> str:
+    """Nothing in it is Markdown or HTML."""
+    return re.sub(r"[\\`*\[\]<>|&~$!#\n]|(?<![^\W_])_", lambda found: f"&#{ord(found[0])};", printable(text))

@@ -1,0 +1,113 @@
+"""report.html: one file that needs no network. Plotly draws in the browser, so writing it costs the run little."""
+
+import functools
+import logging
+import math
+import time
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from engine.data import preview
+from engine.hardware.profile import GIB
+from engine.planner.report import describe
+from engine.planner.search import Plan
+from engine.runs.folder import OWN_MARK, REPORT_FILE, replace_own
+from engine.training.dataset import Dataset
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_WRITES = 30
+_MOST_POINTS = 4000
+_SAMPLES = 5
+_CURVES = {
+    "loss": ("Loss", ("loss", "eval_loss")),
+    "reward": ("Reward margin", ("reward_margin", "eval_reward_margin")),
+    "learning_rate": ("Learning rate", ("learning_rate",)),
+    "grad_norm": ("Gradient norm, before clipping", ("grad_norm",)),
+    "speed": ("Tokens per second", ("tokens_per_second",)),
+}
+
+
+class Report:
+    def __init__(self, folder: Path, steps: int, plan: Plan, data: Dataset, settings: str) -> None:
+        self.path, self.steps, self.plan = folder / REPORT_FILE, steps, plan
+        self.peaks: Sequence[int] = ()  # each rank's, in bytes
+        self._written, self._has_failed = -math.inf, False
+        self._lengths = preview.histogram(data.train)
+        self._fixed = {
+            "mark": OWN_MARK, "name": folder.resolve().name, "layout": describe(plan), "settings": settings,
+            "summary": preview.summary(data.train, data.held_out),
+            "samples": preview.samples(data.train, plan.job.blueprint.tokenizer, _SAMPLES),
+        }  # fmt: skip
+
+    def update(self, history: Sequence[dict[str, float]]) -> None:
+        if time.monotonic() - self._written >= _SECONDS_BETWEEN_WRITES:
+            self.write(history)
+
+    def write(self, history: Sequence[dict[str, float]]) -> None:
+        """A report that cannot be written is no reason to lose a run."""
+        plots = {
+            name: _plot(title, "step", [_curve(history, key) for key in keys if any(key in line for line in history)])
+            for name, (title, keys) in _CURVES.items()
+            if any(keys[0] in line for line in history[:1])
+        }
+        status = f"Step {len(history):,} of {self.steps:,}, as of {time.strftime('%Y-%m-%d %H:%M:%S %Z')}."
+        page = _template().render(self._fixed, status=status, plots=plots | self._bars())
+        try:
+            replace_own(self.path, page)
+        except OSError as error:
+            if not self._has_failed:
+                log.warning("%s is not written: %s.", self.path, error.strerror)
+            self._has_failed = True
+        self._written = time.monotonic()
+
+    def _bars(self) -> dict[str, Any]:
+        names = [f"{number}: {rank.seat.card.name}" for number, rank in enumerate(self.plan.ranks)]
+        sizes = {"planned": [rank.memory.peak for rank in self.plan.ranks], "measured": self.peaks}
+        memory = [
+            {"type": "bar", "name": name, "x": names, "y": [round(size / GIB, 3) for size in values]}
+            for name, values in sizes.items()
+        ]
+        is_cpu = self.plan.ranks[0].seat.card.capability is None
+        title = "Peak GiB: " + ("tensors planned, whole process measured" if is_cpu else "reserved by torch")
+        bins = [f"{first:,}-{last:,}" for first, last, _ in self._lengths]
+        lengths = {"type": "bar", "name": "rows", "x": bins, "y": [count for _, _, count in self._lengths]}
+        return {
+            "memory": _plot(title, "rank", memory, "category"),
+            "lengths": _plot("Rows by length", "tokens", [lengths], "category"),
+        }
+
+
+def _curve(history: Sequence[dict[str, float]], key: str) -> dict[str, Any]:
+    """A long run's points are means of neighbours. A value that is not finite leaves a gap."""
+    lines = [line for line in history if key in line]
+    width = -(-len(lines) // _MOST_POINTS)
+    runs = [lines[start : start + width] for start in range(0, len(lines), width)]
+    values = [[line[key] for line in run if math.isfinite(line[key])] for run in runs]
+    return {
+        "name": key.replace("_", " "), "mode": "lines+markers" if len(runs) < 50 else "lines",
+        "x": [run[-1]["step"] for run in runs], "y": [sum(each) / len(each) if each else None for each in values],
+    }  # fmt: skip
+
+
+def _plot(title: str, across: str, data: list[dict[str, Any]], axis: str = "linear") -> dict[str, Any]:
+    layout = {
+        "title": {"text": title, "font": {"size": 15}, "x": 0.02}, "margin": {"l": 55, "r": 10, "t": 40, "b": 50},
+        "xaxis": {"title": {"text": across}, "type": axis, "automargin": True}, "yaxis": {"exponentformat": "e"},
+        "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
+    }  # fmt: skip
+    return {"data": data, "layout": layout}
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    from plotly.offline import get_plotlyjs
+
+    environment = jinja2.Environment(autoescape=True)
+    environment.policies["json.dumps_kwargs"] = {}  # the plots keep their order
+    source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    return environment.from_string(source, {"library": get_plotlyjs()})

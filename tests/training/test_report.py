@@ -1,0 +1,87 @@
+import html
+import re
+import shutil
+import subprocess
+
+import pytest
+from huggingface_hub import ModelCard
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import engine
+from engine.training import report, trackers
+from tests.support import tiny
+from tests.support.ranks import run_ranks
+
+ATTACK = "</pre></script><script>document.title='taken'</script><img src=x onerror=\"document.title='taken'\">"
+BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+
+
+@pytest.fixture
+def config(short_base, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "<b>rows.jsonl", [{"question": "q", "answer": ATTACK, ATTACK: 1}] * 8)
+    keys = {"global_batch_size": 2, "val_size": 2, "eval_steps": 2, "report_project": ATTACK}
+    return {"model": short_base, "data": data, "output_dir": tmp_path / "out", **keys}
+
+
+@pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome")
+def test_the_report_in_a_browser(config, tmp_path):
+    run_ranks(2, engine.train, config)
+    switches = "headless no-sandbox disable-gpu disable-background-networking disable-component-update disable-sync"
+    command = [BROWSER, *(f"--{switch}" for switch in switches.split()), "--no-first-run", "--dump-dom"]
+    command += [f"--user-data-dir={tmp_path / 'profile'}", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    page = subprocess.run([*command, (tmp_path / "out/report.html").as_uri()], capture_output=True, text=True).stdout
+    assert "<title>out: lorafleet</title>" in page
+    body = page[page.index("<body") : page.index("<script")]
+    plots = dict(re.findall(r'(?s)<div id="(\w+)" class="js-plotly-plot"(.*?)(?=<div id="\w+" class="js-|<h2)', body))
+    points = {name: len(re.findall('class="point"', drawn)) for name, drawn in plots.items()}
+    assert points == {"loss": 3 + 2, "learning_rate": 3, "grad_norm": 3, "speed": 3, "memory": 2 * 2, "lengths": 1}
+    assert f"<mark>{html.escape(ATTACK, quote=False)}&lt;|im_end|&gt;</mark>" in body
+    assert not re.search("<img|<b>", body)
+    assert "Step 3 of 3" in body
+    assert "ddp, " in body
+
+
+def test_the_report_is_rewritten_as_the_run_goes(config, monkeypatch):
+    seen, replace = [], report.replace_own
+    monkeypatch.setattr(report, "_SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr(report, "replace_own", lambda path, page: (replace(path, page), seen.append(path.read_text())))
+    engine.train(config)
+    assert [re.search(r"Step (\d) of 3", page)[1] for page in seen] == ["1", "2", "3", "3"]
+
+
+def test_the_model_card(config, tmp_path):
+    history = engine.train(config)
+    card = ModelCard.load(tmp_path / "out/README.md")
+    assert card.data.library_name == "peft"
+    assert f"| Held-out loss | {history[-1]['eval_loss']:.4f} |" in card.text
+    assert "| Data | &#60;b&#62;rows.jsonl |" in card.text
+
+
+def test_the_user_s_own_files_stay(config, tmp_path, said):
+    (tmp_path / "out").mkdir()
+    mine = [tmp_path / "out" / name for name in ("README.md", "report.html")]
+    for path in mine:
+        path.write_text("mine")
+    engine.train(config)
+    assert [path.read_text() for path in mine] == ["mine"] * 2
+    assert said.text.count("is not ours to replace") == 2
+
+
+def train_twice(config):
+    engine.train(config | {"max_steps": 2})
+    return engine.train(config | {"max_steps": 4})
+
+
+def test_tensorboard_gets_every_step_once(config, tmp_path):
+    history = run_ranks(2, train_twice, config | {"report_to": "tensorboard"})[0]
+    events = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload()
+    for key in ("loss", "eval_loss", "learning_rate"):
+        expected = [(line["step"], pytest.approx(line[key])) for line in history if key in line]
+        assert [(event.step, event.value) for event in events.Scalars(key)] == expected
+
+
+def test_a_missing_tracker_is_refused_before_the_run(config, monkeypatch, tmp_path):
+    monkeypatch.setattr(trackers, "find_spec", lambda name: None)
+    with pytest.raises(engine.InputError, match="pip install wandb"):
+        engine.train(config | {"report_to": "wandb"})
+    assert not (tmp_path / "out").exists()
