@@ -49,7 +49,9 @@ def text_chunks(path: Path) -> Iterator[str]:
         raw = file.read(_CHUNK_BYTES)
         encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
         if encoding == "utf-8-sig" and b"\0" in raw[:4096]:
-            raise InputError(f"{path} is not text, or is UTF-16 without a byte-order mark. Save it as UTF-8.")
+            raise InputError(
+                f"{path} has NUL bytes: it is no text, or UTF-16 without a byte-order mark. Save it as UTF-8."
+            )
         decoder, newlines = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, translate=True)
         line, may_be_windows = 1, encoding == "utf-8-sig"
         while True:

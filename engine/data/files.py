@@ -44,7 +44,7 @@ def read_file(path: Path, columns: Columns) -> Iterator[Record]:
     if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")) or suffix in BINARY_SUFFIXES:
         return read_arrow(str(path), _batches(path, magic))
     start = next((text for chunk in text_chunks(path) if (text := chunk.lstrip())), "")
-    if _JSON_ROW.match(start) or (start[:1] in "[{" and suffix not in TEXT_SUFFIXES | TABLE_SUFFIXES):
+    if not start or _JSON_ROW.match(start) or (start[0] in "[{" and suffix not in TEXT_SUFFIXES | TABLE_SUFFIXES):
         return read_json(path, columns)
     if suffix in TEXT_SUFFIXES:
         # Excel's "Unicode Text" is a table.

@@ -19,7 +19,7 @@ def write_card(folder: Path, blueprint: Blueprint, facts: Mapping[str, Any]) -> 
     head = {"base_model": source.name} if source.on_hub else {}
     about = head | {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "lorafleet"]}
     rows = {
-        "Base model": source.name, "Base stored as": blueprint.quantize.replace("none", "it is"), "Rank": lora.r,
+        "Base model": source.name, "Base stored as": blueprint.quantize.replace("none", "unquantized"), "Rank": lora.r,
         "Alpha": lora.alpha, "Modules": ", ".join(dict.fromkeys(name.split(".")[-1] for name in blueprint.modules)),
         "Added tokens": len(blueprint.vocabulary.new), **facts,
     }  # fmt: skip

@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 # These change the numbers but leave a checkpoint usable, so they may differ in a new output_dir.
 _TUNABLE = {*OptimizerSettings.model_fields, "lora_dropout", "dpo_beta"} - {"optimizer"}
 _TOKENIZER_BYTES = 128  # for each token
+_REPORT_BYTES = 12 << 20  # the old and the new one
 
 
 def train(
@@ -182,7 +183,8 @@ def _space_needed(config: Config, job: Job, output: Path, steps_left: int) -> in
     count, kept = -(-steps_left // (config.save_steps or 1)) + bool(config.save_steps), checkpoints_kept(config)
     if kept:
         count = min(count, max(kept + 1 - len(checkpoints.listed(output)), 1))
-    return count * job.checkpoint_bytes + job.adapter_bytes + (count + 1) * _TOKENIZER_BYTES * job.spec.vocab
+    tokenizers = (count + 1) * _TOKENIZER_BYTES * job.spec.vocab
+    return count * job.checkpoint_bytes + job.adapter_bytes + tokenizers + _REPORT_BYTES
 
 
 def _resolved(config: Config, model: Model) -> str:

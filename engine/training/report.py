@@ -73,7 +73,7 @@ class Report:
             for name, values in sizes.items()
         ]
         is_cpu = self.plan.ranks[0].seat.card.capability is None
-        title = "Peak GiB: " + ("tensors planned, whole process measured" if is_cpu else "reserved by torch")
+        title = "Peak GiB, " + ("with the libraries if measured" if is_cpu else "reserved by torch")
         bins = [f"{first:,}-{last:,}" for first, last, _ in self._lengths]
         lengths = {"type": "bar", "name": "rows", "x": bins, "y": [count for _, _, count in self._lengths]}
         return {

@@ -14,7 +14,7 @@ import engine
 from engine.config.read import read_config
 from engine.errors import TrainingError
 from engine.runs import checkpoints, folder
-from engine.training import state
+from engine.training import loop, state
 from engine.training.model import Model
 from tests.support import reference, tiny
 from tests.support.ranks import run_to_failure
@@ -176,8 +176,10 @@ def test_a_later_format_is_not_taken_for_damage(config):
 
 def test_too_little_space_is_found_before_training(config, monkeypatch, no_loading):
     engine.train(config | {"output_dir": (done := config["output_dir"].with_name("done")), "save_steps": 1})
+    assert 2 * (done / "report.html").stat().st_size < loop._REPORT_BYTES
+    (done / "report.html").unlink()
     used, usage = sum(map(len, contents(done).values())), shutil.disk_usage(done)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(0.95 * used)))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(0.95 * used) + loop._REPORT_BYTES))
     engine.train(config | {"output_dir": done.with_name("fewer"), "save_steps": 1, "save_total_limit": 2})
     no_loading()
     with pytest.raises(engine.InputError, match="GiB free, but the checkpoints and the adapter need"):

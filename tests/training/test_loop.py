@@ -78,7 +78,7 @@ def test_bad_input_is_refused_before_weights_load(config, adapter, tmp_path, mon
         ({"data": beyond}, "beyond.jsonl, row 3: token id 5000 is beyond"),
         ({"eval_data": beyond}, "beyond.jsonl, row 3"),
         ({"data": tmp_path / "absent.json"}, "absent.json: no such file"),
-        ({"data": tmp_path}, "Is a directory"),
+        ({"data": tmp_path}, "beyond.jsonl, row 3"),
         ({"val_size": 12}, "leaves none to train on"),
         ({"val_size": 1, "eval_data": config["data"]}, "both set"),
         ({"output_dir": adapter}, "already holds an adapter"),
