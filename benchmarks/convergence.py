@@ -4,9 +4,6 @@ Both adapters are scored on the held-out rows by stock PEFT in fp32.
 """
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from itertools import islice
@@ -99,34 +96,33 @@ def compare(arguments, folder):
     )
 
     settings = {
-        "model": base, "data": arguments.data, "init_adapter": folder / "start", "output_dir": folder / "lorafleet",
-        "val_size": arguments.held_out, "shuffle": False, "global_batch_size": size, "max_steps": steps, "nproc": 1,
-        "learning_rate": LEARNING_RATE, "max_length": MAX_LENGTH, "dtype": arguments.dtype,
+        "model": base, "data": arguments.data, "init_adapter": folder / "start", "val_size": arguments.held_out,
+        "shuffle": False, "global_batch_size": size, "max_steps": steps, "learning_rate": LEARNING_RATE,
+        "max_length": MAX_LENGTH, "dtype": arguments.dtype,
     }  # fmt: skip
-    flags = [f"--{key}={value}" for key, value in settings.items()]
-    subprocess.run([sys.executable, "-m", "engine", "train", *flags], check=True)
-    metrics = [json.loads(line) for line in (folder / "lorafleet/metrics.jsonl").read_text().splitlines()]
-    seconds = sum(line["tokens"] / line["tokens_per_second"] for line in metrics[1:])
-    speeds = {"lorafleet": sum(line["tokens"] for line in metrics[1:]) / seconds}
-
     model = load_peft(base, folder / "start", arguments.dtype)
-    speeds["peft"] = fit(model, rows, size, steps, LEARNING_RATE, arguments.dtype)
+    speeds = {"peft": fit(model, rows, size, steps, LEARNING_RATE, arguments.dtype)}
     model.save_pretrained(folder / "peft")
+    for quantize in arguments.quantize:
+        name = f"lorafleet-{quantize}"
+        timed = engine.train(settings | {"quantize": quantize, "output_dir": folder / name})[1:]
+        speeds[name] = sum(line["tokens"] for line in timed) / sum(
+            line["tokens"] / line["tokens_per_second"] for line in timed
+        )
 
     before, falls = held_out_loss(base, folder / "start", held_out), {}
     for name, speed in speeds.items():
-        after = held_out_loss(base, folder / name, held_out)
-        falls[name] = before - after
-        print(f"{name:10} held-out loss {before:.4f} -> {after:.4f}, fall {falls[name]:.4f}, {speed:,.0f} tokens/s")
-    print(f"lorafleet's own last eval loss: {metrics[-1]['eval_loss']:.4f}")
-    print(f"ratio of the falls: {falls['lorafleet'] / falls['peft']:.4f}")
+        falls[name] = before - (after := held_out_loss(base, folder / name, held_out))
+        ratio = falls[name] / falls["peft"]
+        print(f"{name:15} held-out loss {before:.4f} -> {after:.4f}, {ratio:.4f} of PEFT's fall, {speed:,.0f} tokens/s")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a file of training rows")
     parser.add_argument("--model", default=SMALL_MODEL)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--quantize", nargs="+", choices=["none", "nf4", "int8", "fp8"], default=["none"])
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--held-out", type=int, default=64)
     parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16" if DEVICE == "cuda" else "fp32")

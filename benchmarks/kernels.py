@@ -1,23 +1,28 @@
-"""Each Triton kernel against its twin and the card's copy bandwidth, at Llama-3-8B's shapes.
+"""Each Triton kernel against its twin, Liger's, and the card's copy bandwidth, at Llama-3-8B's shapes.
 
 Bytes are the least that the operation must move. Launches are replayed from a CUDA graph, so Python is not timed.
+Liger's figure is its longest kernel alone, from the profiler.
 """
 
 import argparse
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 from triton.testing import do_bench, do_bench_cudagraph
 
+from benchmarks.trainers import kernel_times
 from engine.hardware.profile import CardProfile
 from engine.kernels import select_kernels
 from engine.kernels.dropout import Dropout
-from engine.model.frozen import quantize
+from engine.kernels.fp8 import Terms
+from engine.kernels.glu_lora import Down, GateUp
+from engine.model.quantized import to_fp8, to_int8, to_nf4
 
 HIDDEN, MLP, VOCAB, RANK = 4096, 14336, 128256, 16
 
 
-def cases(tokens, dtype):
+def cases(tokens, dtype, has_fp8):
     """Yield a name, the bytes moved, and a function of the kernels."""
 
     def random(*shape, dtype=dtype):
@@ -43,23 +48,83 @@ def cases(tokens, dtype):
     yield "cross-entropy", 2 * size(logits), lambda k: k.loss.logprobs(logits, targets, rstd[: len(logits)])
 
     matrix = random(MLP, HIDDEN)
-    nf4 = quantize(matrix)
+    nf4, int8 = to_nf4(matrix), to_int8(matrix)
     yield "nf4 decode", size(matrix, *nf4), lambda k: k.quant.decode(nf4, matrix)
+    yield "int8 decode", size(matrix, *int8), lambda k: k.quant.decode(int8, matrix)
+    if has_fp8:
+        fp8, terms = to_fp8(matrix), Terms(random(tokens, 2 * RANK), random(2 * MLP, 2 * RANK).T)
+        peaks = torch.ones(2 * MLP, device="cuda")
+        yield "fp8 rounding, 4096", 1.5 * size(x), lambda k: k.fp8.round_rows(x)
+        yield "fp8 rounding, 28672", 1.5 * size(gate_up), lambda k: k.fp8.round_rows(gate_up, peaks)
+        yield "fp8 transpose", 2 * size(fp8.values), lambda k: k.fp8.transpose(fp8.values)
+        yield "fp8 rescale + lora", 2 * size(gate_up), lambda k: k.fp8.rescale(gate_up, rstd, peaks, terms)
 
     dropout = Dropout(0.05, torch.arange(tokens, dtype=torch.int32, device="cuda"), 1)
+    for suffix, masks in (("", None), (", dropout", dropout)):
+        s, b = random(tokens, 2 * RANK), random(2 * MLP, RANK, dtype=torch.float32)
+        before = GateUp(s, b, s.clone(), b.clone())
+        down = Down(random(tokens, RANK), random(RANK, MLP, dtype=torch.float32), masks)
+        operands = (gate_up, hidden, random(RANK, MLP), down.ds, 1.0, masks, False)
+        yield f"swiglu + s{suffix}", size(gate_up, hidden), partial(call, "glu_lora", "forward", operands)
+        operands = (gate_up, hidden, before, down, 1.0, False)
+        yield (
+            f"swiglu + 3 grads{suffix}",
+            size(gate_up, gate_up, hidden),
+            partial(call, "glu_lora", "backward", operands),
+        )
     for name, inputs, stack in (("qkv", x, 3 * RANK), ("down", wide, RANK)):
         a, s = random(stack, inputs.shape[1]), random(tokens, stack)
         b, db = (random(inputs.shape[1], RANK, dtype=torch.float32) for _ in range(2))
         for suffix, masks in (("", None), (", dropout", dropout)):
-            yield f"lora s, {name}{suffix}", size(inputs), partial(lora, "project", (inputs, a, s, RANK, 1.0, masks))
-            yield f"lora dA, {name}{suffix}", size(inputs), partial(lora, "a_grad", (inputs, s, a.float(), RANK, masks))
-        yield f"lora dx, {name}, dropout", 2 * size(inputs), partial(lora, "add_dropped", (inputs, s, a, RANK, dropout))
+            yield (
+                f"lora s, {name}{suffix}",
+                size(inputs),
+                partial(call, "lora", "project", (inputs, a, s, RANK, 1.0, masks)),
+            )
+            yield (
+                f"lora dA, {name}{suffix}",
+                size(inputs),
+                partial(call, "lora", "a_grad", (inputs, s, a.float(), RANK, masks)),
+            )
+        yield (
+            f"lora dx, {name}, dropout",
+            2 * size(inputs),
+            partial(call, "lora", "add_dropped", (inputs, s, a, RANK, dropout)),
+        )
         operands = (inputs, s[:, :RANK], b, random(tokens, RANK), db, 1.0)
-        yield f"lora ds + dB, width {len(b)}", size(inputs), partial(lora, "output_grads", operands)
+        yield f"lora ds + dB, width {len(b)}", size(inputs), partial(call, "lora", "output_grads", operands)
 
 
-def lora(method, operands, kernels):
-    getattr(kernels.lora, method)(*operands)
+def call(operation, method, operands, kernels):
+    getattr(getattr(kernels, operation), method)(*operands)
+
+
+def liger_times(tokens, dtype):
+    from liger_kernel.ops import cross_entropy, fused_add_rms_norm, rope, swiglu
+
+    def random(*shape):
+        return torch.randn(*shape, device="cuda", dtype=dtype)
+
+    x, y, weight, wide = random(tokens, HIDDEN), random(tokens, HIDDEN), random(HIDDEN), random(3, tokens, MLP)
+    normed = fused_add_rms_norm.LigerFusedAddRMSNormFunction.apply(x.requires_grad_(), y, weight, 1e-5)
+    q, k, angles = (
+        random(1, tokens, 32, 128).transpose(1, 2),
+        random(1, tokens, 8, 128).transpose(1, 2),
+        random(1, tokens, 128),
+    )
+    logits, targets = random(tokens // 4, VOCAB).requires_grad_(), torch.randint(VOCAB, (tokens // 4,), device="cuda")
+    grads = random(tokens, HIDDEN), random(tokens, HIDDEN)
+    runs = {
+        "norm + residual": lambda: fused_add_rms_norm.LigerFusedAddRMSNormFunction.apply(x, y, weight, 1e-5),
+        "norm backward": lambda: torch.autograd.grad(normed, x, grads, retain_graph=True),
+        "rope": lambda: rope.rope_forward(q, k, angles, angles),
+        "swiglu": lambda: swiglu.swiglu_forward(wide[0], wide[1]),
+        "swiglu backward": lambda: swiglu.swiglu_backward(*wide),
+        "cross-entropy": lambda: cross_entropy.LigerCrossEntropyFunction.apply(logits, targets, None),
+    }
+    for name, run in runs.items():
+        run()
+        yield name, max(kernel_times(lambda run=run: [run() for _ in range(20)]).values()) / 20
 
 
 def milliseconds(function):
@@ -75,10 +140,12 @@ def main():
     source, target = torch.rand(2, 1 << 28, device="cuda")
     bandwidth = 2 * source.nbytes / do_bench(lambda: target.copy_(source), return_mode="median")
     print(f"{card.name}, {tokens} tokens, copy bandwidth {bandwidth / 1e6:,.0f} GB/s")
-    print(f"{'kernel':28}{'Triton ms':>10}{'twin ms':>10}{'speed-up':>10}{'of bandwidth':>14}")
-    for name, moved, run in cases(tokens, dtype):
+    liger = dict(liger_times(tokens, dtype)) if find_spec("liger_kernel") else {}
+    print(f"{'kernel':28}{'Triton ms':>10}{'twin ms':>10}{'Liger ms':>10}{'of bandwidth':>14}")
+    for name, moved, run in cases(tokens, dtype, card.fp8):
         ours, twin = (milliseconds(partial(run, kernels)) for kernels in versions)
-        print(f"{name:28}{ours:10.3f}{twin:10.3f}{twin / ours:10.1f}{moved / ours / bandwidth:14.0%}", flush=True)
+        theirs = f"{liger[name]:.3f}" if name in liger else ""
+        print(f"{name:28}{ours:10.3f}{twin:10.3f}{theirs:>10}{moved / ours / bandwidth:14.0%}", flush=True)
 
 
 if __name__ == "__main__":

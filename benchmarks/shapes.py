@@ -89,8 +89,9 @@ def write_model(shape, folder, tokenizer):
     return folder
 
 
-def add_model_arguments(parser):
-    parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b")
+def add_model_arguments(parser, with_shape=True):
+    if with_shape:
+        parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b")
     parser.add_argument("--models", type=Path, default=Path("outputs/shapes"), help="where the checkpoint is kept")
     parser.add_argument("--tokenizer", default=SMALL_MODEL, help="any tokenizer; the token ids are random")
 

@@ -1,7 +1,12 @@
 """One trainer's whole steps, timed."""
 
+import json
 import statistics
+import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from benchmarks import workers
 
@@ -22,6 +27,7 @@ def lorafleet_step(job):
     model = engine.load(
         job["model"], lora=engine.Lora(r=16, dropout=job["dropout"]), quantize=job["quantize"], dtype="bf16",
         recompute=job["recompute"], max_length=job["length"], parallel=job.get("parallel", "auto"),
+        gpu_memory=job.get("gpu_memory", "auto"),
     )  # fmt: skip
     optimizer = engine.Optimizer(model, learning_rate=1e-4)
 
@@ -78,7 +84,7 @@ def _unsloth_model(job):
     checkpointing = {"none": False, "all": True, "offload": "unsloth"}[job["recompute"]]
     model, _ = FastLanguageModel.from_pretrained(
         job["model"], max_seq_length=job["length"], dtype=torch.bfloat16, load_in_4bit=job["quantize"] == "nf4",
-        use_gradient_checkpointing=checkpointing,
+        use_gradient_checkpointing=checkpointing, load_in_fp8=job["quantize"] == "fp8",
     )  # fmt: skip
     return FastLanguageModel.get_peft_model(
         model, r=16, lora_alpha=16, lora_dropout=job["dropout"], target_modules=TARGETS,
@@ -116,6 +122,8 @@ def _peft_model(job):
 def measure(job):
     import torch
 
+    if "data" in job:
+        return (lorafleet_run if job["trainer"] == "lorafleet" else unsloth_run)(job)
     step = (lorafleet_step if job["trainer"] == "lorafleet" else peer_step)(job)
     generator, times, losses = torch.Generator().manual_seed(0), [], []
     for number in range(_WARM_UP_STEPS + job["steps"]):
@@ -131,6 +139,91 @@ def measure(job):
         "tokens_per_second": ids.numel() / statistics.median(times[_WARM_UP_STEPS:]),
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
         "first_loss": losses[0].item(),
+        "last_loss": losses[-1].item(),
+        "kernels": kernel_times(lambda: step(ids)) if job.get("profile") else {},
+    }
+
+
+def kernel_times(work):
+    """Milliseconds on the card, by the kernel's name."""
+    import torch
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    return {event.key: event.device_time_total / 1000 for event in profile.key_averages() if event.device_time_total}
+
+
+def lorafleet_run(job):
+    """`engine.train` on a file of token ids. The clock watches metrics.jsonl, so it counts all that the loop does."""
+    import engine
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
+        metrics, has_ended = Path(folder, "metrics.jsonl"), threading.Event()
+
+        def warm():
+            while not has_ended.wait(0.005):
+                if metrics.exists() and metrics.read_text().count("\n") >= _WARM_UP_STEPS:
+                    return metrics.stat().st_mtime
+
+        start, config = pool.submit(warm), {key: job[key] for key in ("model", "data", "quantize")}
+        try:
+            history = engine.train(config | {"output_dir": folder, "global_batch_size": job["rows"], "shuffle": False})
+        finally:
+            has_ended.set()
+        return _run_result(job, metrics.stat().st_mtime - start.result(), [line["loss"] for line in history])
+
+
+def unsloth_run(job):
+    """TRL's SFTTrainer as Unsloth sets it up, on the same rows in the same order."""
+    import datasets
+    import torch
+    import transformers
+    import trl
+
+    stamps = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            torch.cuda.synchronize()
+            stamps.append(time.perf_counter())
+            if "signal" in job:
+                Path(job["signal"]).write_text("step 1\n")
+
+    class InOrder(trl.SFTTrainer):
+        def _get_train_sampler(self, *_, **__):
+            return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = trl.SFTConfig(
+            folder, per_device_train_batch_size=job["rows"], gradient_accumulation_steps=1, num_train_epochs=1,
+            learning_rate=2e-4, optim="adamw_torch_fused", bf16=True, max_length=job["length"], logging_steps=1,
+            gradient_checkpointing=False, padding_free=job["padding_free"], report_to="none", save_strategy="no",
+            dataset_num_proc=1, warmup_steps=0,
+        )  # fmt: skip
+        rows = datasets.Dataset.from_list([json.loads(line) for line in Path(job["data"]).read_text().splitlines()])
+        tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
+        trainer = InOrder(
+            model=_unsloth_model(job),
+            args=settings,
+            train_dataset=rows,
+            processing_class=tokenizer,
+            callbacks=[Clock()],
+        )
+        trainer.train()
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    return _run_result(job, stamps[-1] - stamps[_WARM_UP_STEPS - 1], losses)
+
+
+def _run_result(job, seconds, losses):
+    import torch
+
+    timed = Path(job["data"]).read_text().splitlines()[_WARM_UP_STEPS * job["rows"] :]
+    return {
+        "tokens_per_second": sum(len(json.loads(line)["input_ids"]) for line in timed) / seconds,
+        "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
+        "first_loss": losses[0],
+        "last_loss": losses[-1],
     }
 
 

@@ -1,6 +1,6 @@
 """Each trainer runs in a process of its own, because the peers patch what they import.
 
-The process imports its libraries, says so, and waits for a line of input before it touches the card.
+The process imports its libraries, says so, and waits for its job before it touches the card.
 """
 
 import importlib
@@ -13,15 +13,18 @@ _MARK = "@benchmark "
 
 
 def run_jobs(module, jobs):
-    """Yield each job with its result, or with an "error". All import at once; then one at a time has the card."""
+    """Yield each job with its result, or with an "error". All import at once; then one at a time has the card.
+
+    A job may be changed until its turn comes.
+    """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    commands = [[job.get("python", sys.executable), "-m", module, "--worker", json.dumps(job)] for job in jobs]
+    commands = [[job.get("python", sys.executable), "-m", module, "--worker", job["trainer"]] for job in jobs]
     workers = [subprocess.Popen(command, **pipes) for command in commands]
     try:
         greetings = [_next_message(worker) for worker in workers]
         for job, worker, message in zip(jobs, workers, greetings, strict=True):
             if "error" not in message:
-                print(file=worker.stdin, flush=True)
+                print(json.dumps(job), file=worker.stdin, flush=True)
                 message = _next_message(worker)
             worker.kill()  # its helper processes could keep a polite exit waiting
             worker.wait()
@@ -42,10 +45,8 @@ def _next_message(worker):
 
 
 def serve(imports, measure):
-    job = json.loads(sys.argv[2])
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
-    for module in imports[job["trainer"]]:
+    for module in imports[sys.argv[2]]:
         importlib.import_module(module)
     print(_MARK + "{}", flush=True)
-    input()
-    print(_MARK + json.dumps(measure(job)), flush=True)
+    print(_MARK + json.dumps(measure(json.loads(input()))), flush=True)

@@ -61,7 +61,7 @@ def run(arguments: Sequence[str]) -> None:
     node_size = join().node_size if launch and gpus is None else len(cards)
     blueprint = Blueprint.draw(settings, needs_tokenizer=settings.data is not None)
     hardware = follow_accelerate(settings)
-    check_hardware_keys(hardware, blueprint.spec, len(cards))
+    check_hardware_keys(hardware, blueprint.spec, cards)
     for note in blueprint.notes(settings):
         log.warning("%s", note)
     if settings.data:

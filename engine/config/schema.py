@@ -58,10 +58,10 @@ class ModelSettings(Settings):
     pipeline_stages: Literal["auto"] | Count = Field(
         "auto", description="Stages of one pipeline. Setting it selects `pipeline`, whose `auto` is every rank"
     )
-    quantize: Literal["none", "nf4", "int8"] = Field(
+    quantize: Literal["none", "nf4", "int8", "fp8"] = Field(
         "none",
         description="How the frozen projections are stored. `nf4` has double quantization, and `int8` a scale for "
-        "each row",
+        "each row. `fp8` also multiplies in 8 bits, which is faster and less exact, and needs an RTX 40, H100 or newer",
     )
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field(
         "auto", description="`auto` is bf16 if every card has it, else fp16 if the model survives it; fp32 on the CPU"
@@ -167,7 +167,9 @@ class Config(RunSettings):
 
 class ResultSettings(Settings):
     model: Location | None = Field(None, description="The base, if it is not where adapter_config.json says")
-    quantize: Literal["auto", "none", "nf4", "int8"] = Field("auto", description="auto is how the base was in training")
+    quantize: Literal["auto", "none", "nf4", "int8", "fp8"] = Field(
+        "auto", description="auto is how the base was in training"
+    )
 
 
 class MergeSettings(ResultSettings):

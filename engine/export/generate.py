@@ -60,7 +60,7 @@ def _load(folder: Path, result: Result) -> Any:
     if dtype == torch.float16 and torch.float32 in (blueprint.spec.stream_dtype(dtype), result.dtype):
         dtype = torch.float32
     options: dict[str, Any] = {"device_map": "auto"} if gpus else {}
-    # int8 is left out: bitsandbytes' product for it needs a Turing card, and rounds the activations too.
+    # fp8 and int8 are left out: their products need newer cards, and bitsandbytes' for int8 is not ours.
     if blueprint.quantize == "nf4" and not blueprint.already_quantized:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype

@@ -47,7 +47,7 @@ def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
         raise InputError(
             f"{out} cannot be written ({first_line(error)}). Free some space, or choose another."
         ) from None
-    base = {"none": "", "nf4": " decoded from NF4,", "int8": " decoded from int8,"}[result.blueprint.quantize]
+    base = "" if (stored := result.blueprint.quantize) == "none" else f" decoded from {stored.replace('nf4', 'NF4')},"
     log.info("Merged into the base,%s in %s: %s", base, dtype_name(dtype), out)
     if dtype != torch.float32:
         advice = " --dtype fp32 loses nothing." if weights.rounding_loss > _NOTABLE_LOSS else ""

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from engine.errors import InputError
 from engine.export.result import Result
-from engine.kernels.quant import TorchQuant
+from engine.kernels.fp8 import Fp8, decode_fp8
+from engine.kernels.quant import Int8, Nf4, TorchQuant
 from engine.model.adapters import a_name, b_name
 from engine.model.quantized import ENCODERS, encoding_for
 from engine.model.spec import Joined
@@ -85,6 +86,7 @@ class MergedWeights:
         if (encoding := self._encoding(name, joined)) == "none":
             return joined.as_stored(self._updated(module, joined.as_matrix(self.checkpoint.read(name))))
         # The adapter has learned to correct the decoded weights, so those are its base.
+        weight: Nf4 | Int8 | Fp8
         if self.blueprint.already_quantized:
             weight = self.checkpoint.read_quantized(name)
         else:
@@ -93,6 +95,8 @@ class MergedWeights:
             encoded = ENCODERS[encoding](joined.as_matrix(matrix))
             parts: list[Any] = [part if part is None else part.cpu() for part in encoded]
             weight = type(encoded)(*parts)
+        if isinstance(weight, Fp8):
+            return self._updated(module, decode_fp8(weight))
         TorchQuant().decode(weight, decoded := torch.empty(rows, joined.inputs, dtype=self.trained_dtype))
         return joined.as_stored(self._updated(module, decoded))
 

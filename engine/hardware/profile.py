@@ -13,13 +13,14 @@ from engine.hardware.host import available_memory
 
 AttentionBackend = Literal["cudnn", "flash", "efficient", "plain"]
 
-KERNEL_NAMES = frozenset({"lora", "rope", "loss", "norm", "glu", "quant", "softcap"})
+KERNEL_NAMES = frozenset({"lora", "rope", "loss", "norm", "glu", "glu_lora", "fp8", "quant", "softcap"})
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 GIB = 1 << 30
 # What a process holds on its card outside torch's allocator: CUDA's context, loaded kernels and NCCL's buffers.
 _CONTEXT = GIB
 _MOST_CARDS = 1024
+_FIRST_WITH_FP8 = (8, 9)
 # Bytes that one thread block may use, from NVIDIA's table of compute capabilities.
 _SHARED_MEMORY = {(7, 0): 96 << 10, (7, 5): 64 << 10, (8, 0): 163 << 10, (9, 0): 227 << 10, (10, 0): 227 << 10}
 
@@ -40,6 +41,8 @@ class CardProfile:
         modern = capability >= (8, 0)
         attention: AttentionBackend = "cudnn" if capability >= (9, 0) else "flash" if modern else "efficient"
         kernels = KERNEL_NAMES if modern else KERNEL_NAMES - {"lora"}
+        kernels -= set() if capability == (9, 0) else {"glu_lora"}  # it gains only with large tiles, tuned for the card
+        kernels -= set() if capability >= _FIRST_WITH_FP8 else {"fp8"}
         return cls(name, memory, capability, modern, attention, kernels, speed)
 
     @classmethod
@@ -62,6 +65,10 @@ class CardProfile:
 
     def limited_to(self, gib: float) -> "CardProfile":
         return replace(self, memory=min(self.memory, int(gib * GIB) - self.context))
+
+    @property
+    def fp8(self) -> bool:
+        return self.capability is not None and self.capability >= _FIRST_WITH_FP8
 
     @property
     def context(self) -> int:

@@ -11,7 +11,9 @@ from triton.runtime import JITFunction
 
 from engine.errors import InputError
 from engine.hardware.profile import KERNEL_NAMES, CardProfile
+from engine.kernels.fp8 import TorchFp8, TritonFp8
 from engine.kernels.glu import TorchGlu, TritonGlu
+from engine.kernels.glu_lora import TorchGluLora, TritonGluLora
 from engine.kernels.lora import TorchLora, TritonLora
 from engine.kernels.loss import TorchLoss, TritonLoss
 from engine.kernels.norm import TorchNorm, TritonNorm, _normalize
@@ -27,13 +29,16 @@ class Kernels:
     loss: TritonLoss | TorchLoss
     norm: TritonNorm | TorchNorm
     glu: TritonGlu | TorchGlu
+    glu_lora: TritonGluLora | TorchGluLora
+    fp8: TorchFp8
     quant: TritonQuant | TorchQuant
     softcap: TritonSoftcap | TorchSoftcap
     in_triton: frozenset[str]
 
 
 def wanted_in_triton(setting: str, card: CardProfile) -> frozenset[str]:
-    return {"auto": card.triton_kernels, "triton": KERNEL_NAMES, "torch": frozenset[str]()}[setting]
+    possible = KERNEL_NAMES if card.fp8 else KERNEL_NAMES - {"fp8"}
+    return {"auto": card.triton_kernels, "triton": possible, "torch": frozenset[str]()}[setting]
 
 
 def select_kernels(setting: str, card: CardProfile, dtype: torch.dtype) -> Kernels:
@@ -52,6 +57,8 @@ def select_kernels(setting: str, card: CardProfile, dtype: torch.dtype) -> Kerne
         loss=TritonLoss() if "loss" in names else TorchLoss(),
         norm=TritonNorm() if "norm" in names else TorchNorm(),
         glu=TritonGlu() if "glu" in names else TorchGlu(),
+        glu_lora=TritonGluLora(card.shared_memory) if "glu_lora" in names else TorchGluLora(),
+        fp8=TritonFp8() if "fp8" in names else TorchFp8(),
         quant=TritonQuant() if "quant" in names else TorchQuant(),
         softcap=TritonSoftcap() if "softcap" in names else TorchSoftcap(),
         in_triton=names,

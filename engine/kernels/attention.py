@@ -16,7 +16,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from engine.hardware.profile import AttentionBackend
 
-# cuDNN builds a kernel for each new shape, so it gets only the few shapes that recur: full rows of a round length.
 _CUDNN_LENGTH_MULTIPLE = 256
 _CAUSAL_FROM_TOP_LEFT = 1
 # In the memory-efficient operator's workspace, a row takes up to this many tokens more than the longest one has.
@@ -33,11 +32,15 @@ def padded_tokens(tokens: int) -> int:
 class PackedRows:
     lengths: Sequence[int]
     bounds: Tensor  # int32, on the device: where each row starts, and where the last one ends
+    longest: int  # no row is longer
+    is_dense: bool  # whether cuDNN may have them
 
     @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device) -> "PackedRows":
-        bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        return cls(lengths, bounds.to(device, non_blocking=True))
+    def of(cls, lengths: Sequence[int], device: torch.device, full_length: int | None = None) -> "PackedRows":
+        """cuDNN builds a kernel for each new shape, so it gets only the one length that recurs: that of full rows."""
+        bounds, longest = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), max(lengths)
+        is_dense = min(lengths) == longest == (full_length or longest) and longest % _CUDNN_LENGTH_MULTIPLE == 0
+        return cls(lengths, bounds.to(device, non_blocking=True), longest, is_dense)
 
     @cached_property
     def runs(self) -> list[tuple[slice, Tensor, int]]:
@@ -58,6 +61,12 @@ class PackedRows:
         ]
 
 
+def takes_flash(best: AttentionBackend, dtype: torch.dtype, head_dim: int) -> bool:
+    """Its backward for heads of 193 to 224 needs more shared memory than consumer cards have."""
+    fits = head_dim % 8 == 0 and (head_dim <= 192 or 224 < head_dim <= 256)
+    return best in ("cudnn", "flash") and dtype != torch.float32 and fits
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -68,16 +77,14 @@ def attend(
     scale: float | None = None,
 ) -> Tensor:
     """A token sees itself and, within its row, the `window - 1` tokens before it."""
-    longest, head_dim = max(rows.lengths), q.shape[2]
+    longest, head_dim = rows.longest, q.shape[2]
     if window is not None and window >= longest:
         window = None
     if best == "plain" or q.is_cpu or head_dim % 8:
         return _row_by_row(q, k, v, rows, window, scale)
-    # Flash attention's backward for heads of 193 to 224 needs more shared memory than consumer cards have.
-    if best == "efficient" or q.dtype == torch.float32 or 192 < head_dim <= 224 or head_dim > 256:
+    if not takes_flash(best, q.dtype, head_dim):
         return _Efficient.apply(q, k, v, rows, window, scale)
-    uniform = min(rows.lengths) == longest and longest % _CUDNN_LENGTH_MULTIPLE == 0
-    if best == "cudnn" and uniform and window is None and head_dim <= 128:
+    if best == "cudnn" and rows.is_dense and window is None and head_dim <= 128:
         return _cudnn(q, k, v, longest, scale)
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     bounds = rows.bounds

@@ -54,3 +54,8 @@ def keep_mask(token_keys, columns, stream, threshold):
     """`Dropout.mask` for one tile."""
     salt = _scramble(stream + 1)
     return (_scramble(token_keys ^ salt) | 1)[:, None] * (_scramble(columns + salt) | 1)[None, :] >= threshold
+
+
+def mask_arguments(dropout: Dropout | None) -> tuple[Tensor | None, int, int]:
+    """What a kernel passes on to `keep_mask`."""
+    return (dropout.token_keys, dropout.first_stream, dropout.threshold) if dropout else (None, 0, 0)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 _BLOCK = 1024
 _GELU_SLOPE = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
+_MINUS_LOG2_E = tl.constexpr(-1.4426950408889634)
 _GELU_CUBIC = tl.constexpr(0.044715)
 
 
@@ -22,10 +23,17 @@ def _locate(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _opening(gate, GELU: tl.constexpr):
+def activate(gate, GELU: tl.constexpr):
+    """The activation and its slope."""
+    inner = gate * _GELU_SLOPE * (gate * gate * _GELU_CUBIC + 1.0) if GELU else gate
+    # The sigmoid in a third of tl.sigmoid's instructions, which guard against denormals.
+    root = tl.rsqrt(tl.exp2(inner * _MINUS_LOG2_E) + 1.0)
+    opening = root * root
+    activated = gate * opening
+    bend = activated * (1.0 - opening)
     if GELU:
-        gate = _GELU_SLOPE * gate * (1.0 + _GELU_CUBIC * gate * gate)
-    return tl.sigmoid(gate)
+        bend *= (gate * gate * _GELU_CUBIC * 3.0 + 1.0) * _GELU_SLOPE
+    return activated, opening + bend
 
 
 @triton.jit
@@ -37,7 +45,8 @@ def _glu(
     gate_at, up_at = gate_ptr + token * gate_up_stride + columns, up_ptr + token * gate_up_stride + columns
     gate = tl.load(gate_at, inside, 0.0).to(tl.float32)
     up = tl.load(up_at, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + token * out_stride + columns, gate * _opening(gate, GELU) * up, inside)
+    activated, _ = activate(gate, GELU)
+    tl.store(out_ptr + token * out_stride + columns, activated * up, inside)
 
 
 @triton.jit
@@ -51,28 +60,24 @@ def _glu_backward(
     gate = tl.load(gate_at, inside, 0.0).to(tl.float32)
     up = tl.load(up_at, inside, 0.0).to(tl.float32)
     grad = tl.load(grad_at, inside, 0.0).to(tl.float32)
-    opening = _opening(gate, GELU)
-    activated = gate * opening
-    bend = activated * (1.0 - opening)
-    if GELU:
-        bend *= _GELU_SLOPE * (1.0 + 3.0 * _GELU_CUBIC * gate * gate)
-    tl.store(gate_at, grad * up * (opening + bend), inside)
+    activated, slope = activate(gate, GELU)
+    tl.store(gate_at, grad * up * slope, inside)
     tl.store(up_at, grad * activated, inside)
     tl.store(grad_at, activated * up, inside)
 
 
-def _activate(gate: Tensor, gelu: bool) -> Tensor:
+def _plain_activate(gate: Tensor, gelu: bool) -> Tensor:
     return torch.nn.functional.gelu(gate, approximate="tanh") if gelu else torch.nn.functional.silu(gate)
 
 
 class TorchGlu:
     def forward(self, gate: Tensor, up: Tensor, out: Tensor, gelu: bool = False) -> None:
-        torch.mul(_activate(gate, gelu), up, out=out)
+        torch.mul(_plain_activate(gate, gelu), up, out=out)
 
     def backward(self, gate: Tensor, up: Tensor, grad: Tensor, gelu: bool = False) -> None:
         """Turn `gate` and `up` into their gradients, and `grad` into the forward's output, so that it is not kept."""
         aten = torch.ops.aten
-        activated = _activate(gate, gelu)
+        activated = _plain_activate(gate, gelu)
         out = activated * up
         gate.copy_(
             aten.gelu_backward(grad * up, gate, approximate="tanh") if gelu else aten.silu_backward(grad * up, gate)

@@ -5,8 +5,7 @@
               dA += ds' @ drop(x)              dx = dy @ W + drop(ds @ A)
 
 Adapters that share an input are stacked: A is `[adapters * rank, k]`, and s and ds have as many columns. Each has
-its own dropout mask. Sums over tokens are split over programs and added up in a second kernel, because atomics
-are neither repeatable nor available on Pascal.
+its own dropout mask.
 """
 
 from typing import NamedTuple
@@ -16,10 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.dropout import Dropout, keep_mask
-
-# One program for each multiprocessor of a large card: more would only write more partial sums.
-_PROGRAMS = 132
+from engine.kernels.dropout import Dropout, keep_mask, mask_arguments
+from engine.kernels.splits import Sum, Tile, cdiv, finish, rank_block
 
 
 @triton.jit
@@ -30,10 +27,19 @@ def _rank_columns(part, RANK: tl.constexpr, BLOCK_R: tl.constexpr):
     return part // parts, part // parts * RANK + within, within < RANK
 
 
-@triton.jit(do_not_specialize=["tokens", "stream", "threshold"])
+@triton.jit
+def store_thin(total, s_ptr, parts_ptr, s_stride, tokens, rows, ranks, inside, scale, STACK: tl.constexpr):
+    """The grid's second axis splits the columns. Few tokens need that, to keep the card busy."""
+    if tl.num_programs(1) == 1:
+        tl.store(s_ptr + rows[:, None] * s_stride + ranks[None, :], total * scale, inside)
+    else:
+        tl.store(parts_ptr + (tl.program_id(1) * tokens + rows[:, None]) * STACK + ranks[None, :], total, inside)
+
+
+@triton.jit(do_not_specialize=["tokens", "span", "stream", "threshold"])
 def _project(
-    x_ptr, a_ptr, s_ptr, x_stride, a_stride, s_stride, tokens, scale, keys_ptr, stream, threshold,
-    K: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr, DROP: tl.constexpr,
+    x_ptr, a_ptr, s_ptr, parts_ptr, x_stride, a_stride, s_stride, tokens, span, scale, keys_ptr, stream, threshold,
+    K: tl.constexpr, STACK: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr, DROP: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
     adapter, ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
@@ -42,15 +48,15 @@ def _project(
     if DROP:
         keys = tl.load(keys_ptr + rows, is_row, 0)
     total = tl.zeros((BLOCK_T, BLOCK_R), tl.float32)
-    for start in range(0, K, BLOCK_C):
-        columns = start + tl.arange(0, BLOCK_C)
+    for tile in range(span):
+        columns = (tl.program_id(1) * span + tile) * BLOCK_C + tl.arange(0, BLOCK_C)
         is_column = columns < K
         x = tl.load(x_ptr + rows[:, None] * x_stride + columns[None, :], is_row[:, None] & is_column[None, :], 0.0)
         a = tl.load(a_ptr + ranks[None, :] * a_stride + columns[:, None], is_rank[None, :] & is_column[:, None], 0.0)
         if DROP:
             x = tl.where(keep_mask(keys, columns, stream + adapter, threshold), x, tl.zeros_like(x))
         total = tl.dot(x, a, total, input_precision="ieee")
-    tl.store(s_ptr + rows[:, None] * s_stride + ranks[None, :], total * scale, is_row[:, None] & is_rank[None, :])
+    store_thin(total, s_ptr, parts_ptr, s_stride, tokens, rows, ranks, is_row[:, None] & is_rank[None, :], scale, STACK)
 
 
 @triton.jit(do_not_specialize=["tokens", "span"])
@@ -66,8 +72,8 @@ def _output_grads(
     b = tl.load(b_ptr + b_at, in_b, 0.0).to(dy_ptr.dtype.element_ty)
     ds_ptr = ds_parts_ptr + column_split.to(tl.int64) * tokens * RANK
     db = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
-    for start in range(0, span, BLOCK_T):
-        rows = token_split.to(tl.int64) * span + start + tl.arange(0, BLOCK_T)
+    for tile in range(span):
+        rows = (token_split.to(tl.int64) * span + tile) * BLOCK_T + tl.arange(0, BLOCK_T)
         in_dy, in_s = (rows < tokens)[:, None] & (columns < N)[None, :], (rows < tokens)[:, None] & is_rank[None, :]
         dy = tl.load(dy_ptr + rows[:, None] * dy_stride + columns[None, :], in_dy, 0.0)
         s = tl.load(s_ptr + rows[:, None] * s_stride + ranks[None, :], in_s, 0.0)
@@ -85,8 +91,8 @@ def _a_grad(
     adapter, ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
     columns = tl.program_id(0) // PARTS * BLOCK_C + tl.arange(0, BLOCK_C)
     total = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
-    for start in range(0, span, BLOCK_T):
-        rows = tl.program_id(1).to(tl.int64) * span + start + tl.arange(0, BLOCK_T)
+    for tile in range(span):
+        rows = (tl.program_id(1).to(tl.int64) * span + tile) * BLOCK_T + tl.arange(0, BLOCK_T)
         is_row = rows < tokens
         x = tl.load(x_ptr + rows[:, None] * x_stride + columns[None, :], is_row[:, None] & (columns < K)[None, :], 0.0)
         ds = tl.load(ds_ptr + rows[:, None] * ds_stride + ranks[None, :], is_row[:, None] & is_rank[None, :], 0.0)
@@ -120,23 +126,6 @@ def _add_dropped(
     tl.store(dx_at, tl.load(dx_at, in_dx, 0.0).to(tl.float32) + total * gain, in_dx)
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
-def _sum_splits(
-    parts_ptr, out_ptr, out_stride, rows, splits, scale, WIDTH: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr
-):
-    size = rows * WIDTH
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((8, BLOCK), tl.float32)
-    for start in range(0, splits, 8):
-        split = (start + tl.arange(0, 8)[:, None]).to(tl.int64)
-        total += tl.load(parts_ptr + split * size + index[None, :], (split < splits) & (index < size)[None, :], 0.0)
-    result = tl.sum(total, 0) * scale
-    out_at = out_ptr + (index // WIDTH).to(tl.int64) * out_stride + index % WIDTH
-    if ADD:
-        result += tl.load(out_at, index < size, 0.0)
-    tl.store(out_at, result, index < size)
-
-
 class TorchLora:
     def project(self, x: Tensor, a: Tensor, s: Tensor, rank: int, scale: float, dropout: Dropout | None) -> None:
         """s = scale * drop(x) @ a'"""
@@ -165,24 +154,25 @@ class TorchLora:
             dx.add_((its_ds @ its_a).mul_(dropout.mask(adapter, dx.shape[1])), alpha=dropout.gain)
 
 
-class Tile(NamedTuple):
-    tokens: int
-    columns: int
-    warps: int
-    stages: int
-
-
 class Tiles(NamedTuple):
     project: Tile
     output_grads: Tile
     a_grad: Tile
+    project_dropped: Tile
+    a_grad_dropped: Tile
     add_dropped: Tile
 
 
 # Fixed, not autotuned, so that no run waits for tuning. The large ones were picked on an H100.
-_LARGE = Tiles(Tile(64, 128, 4, 5), Tile(64, 256, 8, 3), Tile(64, 128, 4, 4), Tile(64, 128, 4, 1))
-_MEDIUM = Tiles(Tile(64, 64, 4, 4), Tile(32, 128, 4, 3), Tile(64, 64, 4, 4), Tile(64, 64, 4, 1))
-_SMALL = Tiles(Tile(32, 64, 4, 2), Tile(32, 64, 4, 2), Tile(32, 64, 4, 2), Tile(32, 64, 4, 1))
+_LARGE = Tiles(
+    Tile(64, 128, 4, 5), Tile(64, 256, 8, 3), Tile(64, 128, 4, 4),
+    Tile(64, 128, 4, 3, 528), Tile(32, 128, 4, 4, 792), Tile(32, 128, 4, 1),
+)  # fmt: skip
+_MEDIUM = Tiles(
+    Tile(64, 64, 4, 4), Tile(32, 128, 4, 3), Tile(64, 64, 4, 4),
+    Tile(64, 64, 4, 3, 396), Tile(64, 64, 4, 3, 396), Tile(64, 64, 4, 1),
+)  # fmt: skip
+_SMALL = Tiles._make([Tile(32, 64, 4, 2)] * 5 + [Tile(32, 64, 4, 1)])
 
 
 class TritonLora:
@@ -190,41 +180,46 @@ class TritonLora:
         self.half_tiles = _LARGE if shared_memory >= 200 << 10 else _MEDIUM if shared_memory >= 96 << 10 else _SMALL
 
     def project(self, x: Tensor, a: Tensor, s: Tensor, rank: int, scale: float, dropout: Dropout | None) -> None:
-        (tokens, k), tile = x.shape, self._tiles(x).project
+        (tokens, k), tiles = x.shape, self._tiles(x)
+        tile, scale = (tiles.project_dropped, scale * dropout.gain) if dropout else (tiles.project, scale)
         shape = _launch_shape(tile, len(a), rank if dropout else len(a))
-        _project[(shape["PARTS"] * _cdiv(tokens, tile.tokens),)](
-            x, a, s, x.stride(0), a.stride(0), s.stride(0), tokens, scale * (dropout.gain if dropout else 1.0),
-            *_mask_arguments(dropout), K=k, DROP=dropout is not None, **shape,
+        programs = shape["PARTS"] * cdiv(tokens, tile.tokens)
+        span, splits = tile.split(cdiv(k, tile.columns), programs)
+        parts = x.new_empty(splits, *s.shape, dtype=torch.float32)
+        _project[(programs, splits)](
+            x, a, s, parts, x.stride(0), a.stride(0), s.stride(0), tokens, span, scale,
+            *mask_arguments(dropout), K=k, STACK=len(a), DROP=dropout is not None, **shape,
         )  # fmt: skip
+        finish(write=Sum(parts, s, scale), is_needed=splits > 1)
 
     def output_grads(self, dy: Tensor, s: Tensor, b: Tensor, ds: Tensor, db: Tensor, scale: float) -> None:
         (tokens, n), rank, tile = dy.shape, b.shape[1], self._tiles(dy).output_grads
-        shape, column_splits = _launch_shape(tile, rank, rank), _cdiv(n, tile.columns)
-        span, token_splits = _split_tokens(tokens, tile, column_splits * shape["PARTS"])
-        ds_parts, db_parts = db.new_empty(column_splits, tokens, rank), db.new_empty(token_splits, n, rank)
+        shape, column_splits = _launch_shape(tile, rank, rank), cdiv(n, tile.columns)
+        span, token_splits = tile.split(cdiv(tokens, tile.tokens), column_splits * shape["PARTS"])
+        ds_parts, db_parts = dy.new_empty(column_splits, tokens, rank), db.new_empty(token_splits, n, rank)
         _output_grads[(column_splits * shape["PARTS"], token_splits)](
             dy, s, b, ds_parts, db_parts, dy.stride(0), s.stride(0), tokens, span, N=n, **shape
         )
-        _finish(ds_parts, ds, scale, add=False)
-        _finish(db_parts, db, 1.0, add=True)
+        finish(write=Sum(ds_parts, ds, scale), add=Sum(db_parts, db))
 
     def a_grad(self, x: Tensor, ds: Tensor, da: Tensor, rank: int, dropout: Dropout | None) -> None:
-        (tokens, k), tile = x.shape, self._tiles(x).a_grad
+        (tokens, k), tiles = x.shape, self._tiles(x)
+        tile = tiles.a_grad_dropped if dropout else tiles.a_grad
         shape = _launch_shape(tile, len(da), rank if dropout else len(da))
-        programs = shape["PARTS"] * _cdiv(k, tile.columns)
-        span, token_splits = _split_tokens(tokens, tile, programs)
-        parts = da.new_empty(token_splits, *da.shape)
-        _a_grad[(programs, token_splits)](
+        programs = shape["PARTS"] * cdiv(k, tile.columns)
+        span, splits = tile.split(cdiv(tokens, tile.tokens), programs)
+        parts = da.new_empty(splits, *da.shape)
+        _a_grad[(programs, splits)](
             x, ds, parts, x.stride(0), ds.stride(0), da.numel(), tokens, span,
-            *_mask_arguments(dropout), K=k, DROP=dropout is not None, **shape,
+            *mask_arguments(dropout), K=k, DROP=dropout is not None, **shape,
         )  # fmt: skip
-        _finish(parts, da, dropout.gain if dropout else 1.0, add=True)
+        finish(add=Sum(parts, da, dropout.gain if dropout else 1.0))
 
     def add_dropped(self, dx: Tensor, ds: Tensor, a: Tensor, rank: int, dropout: Dropout) -> None:
         (tokens, k), tile = dx.shape, self._tiles(dx).add_dropped
-        _add_dropped[(_cdiv(tokens, tile.tokens) * _cdiv(k, tile.columns),)](
+        _add_dropped[(cdiv(tokens, tile.tokens) * cdiv(k, tile.columns),)](
             dx, ds, a, dx.stride(0), ds.stride(0), a.stride(0), tokens, dropout.gain,
-            *_mask_arguments(dropout), K=k, **_launch_shape(tile, len(a), rank),
+            *mask_arguments(dropout), K=k, **_launch_shape(tile, len(a), rank),
         )  # fmt: skip
 
     def _tiles(self, activations: Tensor) -> Tiles:
@@ -233,33 +228,5 @@ class TritonLora:
 
 def _launch_shape(tile: Tile, stack: int, rank: int) -> dict[str, int]:
     """Without dropout, callers pass the whole stack as one rank, so that the input is read once."""
-    block = min(max(1 << (rank - 1).bit_length(), 16), 64)
-    return {
-        "RANK": rank,
-        "PARTS": stack // rank * _cdiv(rank, block),
-        "BLOCK_T": tile.tokens,
-        "BLOCK_C": tile.columns,
-        "BLOCK_R": block,
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-    }
-
-
-def _mask_arguments(dropout: Dropout | None) -> tuple[Tensor | None, int, int]:
-    return (dropout.token_keys, dropout.first_stream, dropout.threshold) if dropout else (None, 0, 0)
-
-
-def _split_tokens(tokens: int, tile: Tile, programs: int) -> tuple[int, int]:
-    """Tokens per split, in whole tiles, and the number of splits."""
-    span = _cdiv(_cdiv(tokens, tile.tokens), max(_PROGRAMS // programs, 1)) * tile.tokens
-    return span, _cdiv(tokens, span)
-
-
-def _finish(parts: Tensor, out: Tensor, scale: float, add: bool) -> None:
-    splits, rows, width = parts.shape
-    _sum_splits[(_cdiv(rows * width, 256),)](parts, out, out.stride(0), rows, splits, scale, width, add, 256)
-
-
-def _cdiv(count: int, size: int) -> int:
-    """triton.cdiv takes microseconds, and a layer needs a hundred."""
-    return -(-count // size)
+    block = rank_block(rank)
+    return {"RANK": rank, "PARTS": stack // rank * cdiv(rank, block), "BLOCK_R": block, **tile.options()}

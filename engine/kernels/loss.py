@@ -9,6 +9,13 @@ from engine.kernels.softcap import tanh
 
 # The twin needs the logits in fp32; this many at a time keeps that copy at 64 MiB.
 _TWIN_ELEMENTS = 1 << 24
+_BLOCK, _LOGITS_A_WARP = 32768, 1024
+
+
+@triton.jit
+def _exp(x):
+    """tl.exp takes three times the instructions, to guard denormals."""
+    return tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit
@@ -20,6 +27,11 @@ def _capped(logits, CAP: tl.constexpr):
 
 
 @triton.jit
+def _slope(capped, CAP: tl.constexpr):
+    return 1.0 if CAP is None else 1.0 - capped * capped / (CAP * CAP)
+
+
+@triton.jit
 def _log_softmax_at_target(
     logits_ptr, targets_ptr, weights_ptr, logprobs_ptr, stride,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, GRADIENT: tl.constexpr, CAP: tl.constexpr,
@@ -28,27 +40,30 @@ def _log_softmax_at_target(
     row = logits_ptr + token * stride
     target = tl.load(targets_ptr + token)
     target_logit = _capped(tl.load(row + target), CAP)
-    peak = target_logit
-    total = 0.0
+    # Each thread has running sums of its own, so that no warp waits for another before its next load.
+    lanes = tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    peaks = tl.zeros((BLOCK // 8,), tl.float32) + target_logit
+    totals = tl.zeros((BLOCK // 8,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        logits = tl.load(row + columns, columns < VOCAB, float("-inf")).to(tl.float32)
+        inside = start + lanes < VOCAB
+        logits = tl.load(row + start + lanes, inside, float("-inf")).to(tl.float32)
         if CAP is not None:
-            logits = tl.where(columns < VOCAB, _capped(logits, CAP), float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(logits))
-        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(logits - new_peak))
-        peak = new_peak
-    log_total = peak + tl.log(total)
+            logits = tl.where(inside, _capped(logits, CAP), float("-inf"))
+        new_peaks = tl.maximum(peaks, tl.max(logits, 1))
+        totals = totals * _exp(peaks - new_peaks) + tl.sum(_exp(logits - new_peaks[:, None]), 1)
+        peaks = new_peaks
+    peak = tl.max(peaks)
+    log_total = peak + tl.log(tl.sum(totals * _exp(peaks - peak)))
     tl.store(logprobs_ptr + token, target_logit - log_total)
     if GRADIENT:
         weight = tl.load(weights_ptr + token)
-        for start in range(0, VOCAB, BLOCK):
-            columns = start + tl.arange(0, BLOCK)
+        # From the end, which is likeliest to be in the cache still.
+        for done in range(0, VOCAB, BLOCK):
+            columns = (VOCAB - 1) // BLOCK * BLOCK - done + tl.arange(0, BLOCK)
             logits = _capped(tl.load(row + columns, columns < VOCAB, 0.0), CAP)
-            gradient = (tl.where(columns == target, 1.0, 0.0) - tl.exp(logits - log_total)) * weight
-            if CAP is not None:
-                gradient *= 1.0 - logits * logits / (CAP * CAP)
-            tl.store(row + columns, gradient, columns < VOCAB)
+            tl.store(row + columns, _exp(logits - log_total) * -weight * _slope(logits, CAP), columns < VOCAB)
+        tl.debug_barrier()  # another thread has just written there
+        tl.store(row + target, (1.0 - _exp(target_logit - log_total)) * weight * _slope(target_logit, CAP))
 
 
 class TorchLoss:
@@ -81,9 +96,9 @@ class TritonLoss:
     ) -> Tensor:
         tokens, vocab = logits.shape
         result = logits.new_empty(tokens, dtype=torch.float32)
-        block = min(triton.next_power_of_2(vocab), 16384)
+        block = min(max(triton.next_power_of_2(vocab), 8), _BLOCK)
         _log_softmax_at_target[(tokens,)](
             logits, targets, result if weights is None else weights, result, logits.stride(0),
-            vocab, block, weights is not None, cap, num_warps=max(block // 1024, 1),
+            vocab, block, weights is not None, cap, num_warps=max(block // _LOGITS_A_WARP, 1),
         )  # fmt: skip
         return result

@@ -14,6 +14,8 @@ from engine.hardware.cards import CPU_SPEED
 from engine.hardware.profile import DTYPES, CardProfile
 from engine.kernels import Kernels, select_kernels
 from engine.kernels.dropout import Dropout
+from engine.kernels.fp8 import Terms, TorchFp8
+from engine.kernels.glu_lora import Down, GateUp
 from engine.kernels.quant import Int8, Nf4
 from engine.kernels.rope import HeadNorms
 
@@ -89,7 +91,26 @@ def _lora(kernels: Kernels, random: Random) -> list[Tensor]:
     return [*results, ds, db, dx]
 
 
+def _glu_lora(kernels: Kernels, random: Random) -> list[Tensor]:
+    gate_up, out, grad, a = random(_TOKENS, 1024), random(_TOKENS, 512), random(_TOKENS, 512), random(_RANK, 512)
+    dropout = Dropout(0.25, torch.arange(_TOKENS, dtype=torch.int32, device=a.device), 1)
+    b, s = random(1024, _RANK).float(), random(_TOKENS, _RANK)
+    kernels.glu_lora.forward(gate_up, out, a, s, 0.1, dropout, gelu=False)
+    before = GateUp(random(_TOKENS, 2 * _RANK), b, random(_TOKENS, 2 * _RANK), torch.zeros_like(b))
+    down = Down(random(_TOKENS, _RANK), torch.zeros_like(a, dtype=torch.float32), dropout)
+    kernels.glu_lora.backward(gate_up, grad, before, down, 0.1, gelu=False)
+    return [out, s, gate_up, before.ds, before.db, down.da]
+
+
+def _fp8(kernels: Kernels, random: Random) -> list[Tensor]:
+    weight, x = TorchFp8().round_rows(random(256, 256)), random(_TOKENS, 256)
+    terms = Terms(random(_TOKENS, _RANK), random(_RANK, 256), random(_TOKENS, 256))
+    return [kernels.fp8.forward(x, weight, terms), kernels.fp8.backward(x, weight, Terms())]
+
+
 _EXERCISES = {
+    "glu_lora": _glu_lora,
+    "fp8": _fp8,
     "norm": _norm,
     "rope": _rope,
     "glu": _glu,

@@ -89,10 +89,10 @@ class Adapters:
             elif name.endswith("lora_embedding_B"):
                 parameter.data.copy_(values.normal_(generator=generator))
 
-    def stack(self, flat: Tensor, modules: Sequence[str]) -> Tensor:
-        """The adjacent As of `modules` in `flat`, or their gradients, as one matrix."""
-        start, (rank, inputs) = self.names.starts[a_name(modules[0])], self.names.shapes[a_name(modules[0])]
-        return flat.data[start : start + len(modules) * rank * inputs].view(-1, inputs)
+    def stack(self, flat: Tensor, names: Sequence[str]) -> Tensor:
+        """Adjacent As or Bs of one shape in `flat`, or their gradients, as one matrix."""
+        start, (rows, columns) = self.names.starts[names[0]], self.names.shapes[names[0]]
+        return flat.data[start : start + len(names) * rows * columns].view(-1, columns)
 
     def attach_gradients(self) -> None:
         """Passes add into the flat gradient. A torch optimizer's zero_grad() detaches it, meaning zero."""

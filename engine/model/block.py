@@ -15,6 +15,7 @@ from engine.kernels.capped_attention import attend_capped
 from engine.kernels.rope import HeadNorms
 from engine.model.families import BlockSpec
 from engine.model.frozen import DenseLayer, Unit
+from engine.model.gating import Gating
 from engine.model.offload import HostPool
 from engine.model.projection import Operands, Projection
 from engine.model.tokens import Tokens
@@ -74,6 +75,7 @@ class Block(Unit):
         self.window, self.rope_kind, self.sandwich = spec.windows[layer], spec.rope_kinds[layer], spec.family.sandwich
         self.kernels, self.attention, self.needs_input_grad = kernels, attention, needs_input_grad
         self.qkv, self.o, self.gate_up, self.down = projections.values()
+        self.gating = Gating(self.gate_up, self.down, spec.gelu)
         self.policy: Policy = "keep"
 
     def read(self, buffer: Tensor) -> None:
@@ -169,17 +171,14 @@ class Block(Unit):
     def _down(self, mlp: _Mlp, w: _Weights, keys: Tensor | None, out: Tensor) -> tuple[_Mlp, Tensor]:
         """Writes the layer's output. Also returns the down projection's s."""
         hidden = self.down.input_buffer(out)
-        self.kernels.glu.forward(*self._halves(mlp), hidden[:, : self.down.inputs], self.spec.gelu)
+        s = self.gating.forward(mlp.gate_up, hidden, w.down, keys)
         if self.sandwich:
-            values, s = self.down.forward(hidden, w.down, keys)
+            values, s = self.down.forward(hidden, w.down, keys, s=s)
             mlp = mlp._replace(output=self._normalize(values, w.norms["after_mlp"], out))
             out += mlp.residual
         else:
-            _, s = self.down.forward(hidden, w.down, keys, out=out, residual=mlp.residual)
+            _, s = self.down.forward(hidden, w.down, keys, out=out, residual=mlp.residual, s=s)
         return mlp, s
-
-    def _halves(self, mlp: _Mlp) -> tuple[Tensor, Tensor]:
-        return mlp.gate_up[:, : self.down.inputs], mlp.gate_up[:, self.down.inputs : self.gate_up.outputs]
 
     def _normalize(self, values: Tensor, weight: Tensor, out: Tensor) -> _Sandwiched:
         return _Sandwiched(values, self.kernels.norm.forward(values, weight, self.spec.norm_eps, out))
@@ -188,14 +187,11 @@ class Block(Unit):
         self, grad: Tensor, s_down: Tensor, kept: _Mlp, w: _Weights, keys: Tensor | None, d_residual: Tensor
     ) -> None:
         dy = self._backward_sandwich(grad, kept.output, w.norms["after_mlp"], self.down) if kept.output else grad
-        ds = self.down.backward_output(dy, s_down, w.down)
-        hidden = self.down.input_grad(dy, ds, w.down, keys)
-        # From here on `hidden` holds the down projection's input, and `gate_up` its own gradient.
-        self.kernels.glu.backward(*self._halves(kept), hidden, self.spec.gelu)
-        self.down.backward_input(hidden, ds, keys)
-        del hidden, dy, ds
         normed, width = kept.normed, self.spec.hidden
-        d_normed = self.gate_up.backward(kept.gate_up, normed.values, normed.s, w.gate_up, keys)
+        ds = self.gating.backward(dy, s_down, kept.gate_up, normed.s, (w.gate_up, w.down), keys)
+        del dy
+        self.gate_up.backward_input(normed.values, ds, keys)
+        d_normed = self.gate_up.input_grad(kept.gate_up, ds, w.gate_up, keys)
         self.kernels.norm.backward(
             d_normed, kept.residual, w.norms["mlp"], normed.rstd, d_residual[:, :width], skip=grad[:, :width]
         )

@@ -13,9 +13,10 @@ from engine.model.blueprint import Blueprint
 from engine.model.decoder import Decoder
 from engine.model.families import BlockSpec
 from engine.model.frozen import DenseLayer, read_norm
+from engine.model.graphs import Graphs
 from engine.model.head import Head, Objective
 from engine.model.projection import Projection
-from engine.model.quantized import DecodedLayer
+from engine.model.quantized import DecodedLayer, Fp8Layer
 from engine.model.skeleton import build_skeleton
 from engine.model.tokens import Tokens
 
@@ -38,23 +39,32 @@ class BlockDecoder(Decoder):
     def forward(self, tokens: Tokens, objective: Objective, hidden: Tensor | None = None) -> Tensor:
         if hidden is None:
             hidden = self._embed(tokens.ids)
+        hidden = self.graphs.run(hidden, tokens) if self.graphs else self._run_layers(hidden, tokens)
+        return self.head.score(hidden, tokens, objective) if self.head else hidden
+
+    def use_graphs(self, most_tokens: int) -> None:
+        is_wanted = most_tokens and self.adapters.flat.is_cuda
+        self.graphs = Graphs(self._run_layers, self.adapters, most_tokens) if is_wanted else None
+
+    def _run_layers(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         for block in self.blocks:
             hidden = block(hidden, tokens)
-        return self.head.score(hidden, tokens, objective) if self.head else hidden
+        return hidden
 
     def _make_block(self, layer: int, attention: AttentionBackend) -> Block:
         spec, products = self.spec, self.spec.products[layer]
         counts = [len(joined.outputs) for joined in products.values()]
         streams = accumulate(counts, initial=1 + layer * sum(counts))
+        prefix, quantize = f"{spec.layer_name(layer)}.", self.blueprint.quantize
         projections = {
-            name: Projection(f"{spec.layer_name(layer)}.", joined, self.adapters, self.kernels, self.dtype, stream)
+            name: Projection(prefix, joined, self.adapters, self.kernels, self.dtype, stream, folds=quantize != "fp8")
             for (name, joined), stream in zip(products.items(), streams, strict=False)
         }
         margins = {name: projection.margin for name, projection in projections.items()}
         provider = (
-            DenseLayer(spec, layer, margins, self.dtype, self.checkpoint)
-            if self.blueprint.quantize == "none"
-            else DecodedLayer(spec, layer, margins, self.checkpoint, self.decoding)
+            DecodedLayer(spec, layer, margins, self.checkpoint, self.decoding)
+            if quantize in ("nf4", "int8")
+            else (Fp8Layer if quantize == "fp8" else DenseLayer)(spec, layer, margins, self.dtype, self.checkpoint)
         )
         needs_input_grad = layer > 0 or bool(self.blueprint.vocabulary.trained) or spec.embedding in self.adapters
         return Block(spec, layer, provider, projections, self.kernels, attention, self.pool, needs_input_grad)

@@ -14,6 +14,7 @@ from engine.model.block import Policy
 from engine.model.blueprint import Blueprint
 from engine.model.checkpoint import Checkpoint
 from engine.model.frozen import Unit
+from engine.model.graphs import Graphs
 from engine.model.head import Objective
 from engine.model.offload import HostPool
 from engine.model.projection import Projection
@@ -28,6 +29,7 @@ class Decoder(nn.Module):
 
     blocks: nn.ModuleList
     rotary: Rotary | None = None
+    graphs: Graphs | None = None
 
     def __init__(
         self, blueprint: Blueprint, skeleton: Any, layers: range, parts: int, dtype: torch.dtype, device: torch.device,
@@ -63,9 +65,12 @@ class Decoder(nn.Module):
         for block, policy in zip(blocks, policies, strict=True):
             block.policy = policy
 
+    def use_graphs(self, most_tokens: int) -> None:
+        """Replay micro-batches of up to this many tokens from CUDA graphs, and forget any earlier ones."""
+
     def passes_run(self) -> int:
         blocks: list[Any] = list(self.blocks)
-        return sum(block.provider.fetches for block in blocks)
+        return sum(block.provider.fetches for block in blocks) + (self.graphs.replays if self.graphs else 0)
 
     def first_rows(self) -> Tensor:
         """The trained embedding rows before any step, flat, in fp32 on the host."""

@@ -60,6 +60,7 @@ class Unit(nn.Module):
 class Weight(NamedTuple):
     matrix: Tensor  # `[outputs, inputs]` at its top left; any rows and columns beyond are ours to write on
     bias: Tensor | None = None
+    peaks: Tensor | None = None  # of its rows, if it is in FP8
 
 
 class LayerWeights(NamedTuple):
@@ -121,7 +122,10 @@ class DenseLayer:
     def fetch(self, buffer: Tensor) -> LayerWeights:
         self.fetches += 1
         stored = self.layout.views(buffer)
-        products = {name: Weight(self._matrix(stored, name), stored.get(f"{name}.bias")) for name in self.products}
+        products = {
+            name: Weight(self._matrix(stored, name), stored.get(f"{name}.bias"), stored.get(f"{name}:peaks"))
+            for name in self.products
+        }
         return LayerWeights({part: stored[part] for part in self.norms}, products)
 
     def _key(self, joined: Joined, module: str) -> str:

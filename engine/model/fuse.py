@@ -80,7 +80,7 @@ def _kernels_for(setting: str, device: torch.device, dtype: torch.dtype) -> Kern
     card = CardProfile.detect(device)
     if card.capability and setting == "auto":
         with suppress(CannotTest):
-            if failed := failed_kernels(card.triton_kernels, card, device, dtype):
+            if failed := failed_kernels(card.triton_kernels - {"fp8", "glu_lora"}, card, device, dtype):
                 log.warning("The self-test of %s failed. PyTorch twins run instead.", ", ".join(failed))
                 card = replace(card, triton_kernels=card.triton_kernels - set(failed))
     return select_kernels(setting, card, dtype)

@@ -7,6 +7,7 @@ A in its spare rows, LoRA rides inside the base products, exactly:
     dx = [dy, ds] @ [W; A]
 
 The plain path takes any weight and any activation: it writes LoRA's term first and lets the base product add to it.
+An FP8 weight has no margin, and its product adds LoRA's term afterwards.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,8 @@ from torch import Tensor
 
 from engine.kernels import Kernels
 from engine.kernels.dropout import Dropout
-from engine.model.adapters import Adapters, b_name
+from engine.kernels.fp8 import Fp8, Terms
+from engine.model.adapters import Adapters, a_name, b_name
 from engine.model.frozen import Weight, round_up
 from engine.model.spec import Joined
 
@@ -39,19 +41,22 @@ class Operands(NamedTuple):
     bias: Tensor | None
     a: Tensor
     b: Tensor
+    fp8: Fp8 | None = None
 
 
 class Projection:
     def __init__(
-        self, prefix: str, joined: Joined, adapters: Adapters, kernels: Kernels, dtype: torch.dtype, stream: int
-    ) -> None:
+        self, prefix: str, joined: Joined, adapters: Adapters, kernels: Kernels, dtype: torch.dtype, stream: int,
+        folds: bool = True,
+    ) -> None:  # fmt: skip
         self.adapters, self.kernels, self.lora, self.stream = adapters, kernels, adapters.lora, stream
         self.inputs, self.outputs, self.dtype = joined.inputs, joined.rows, dtype
         ranges = {prefix + name: rows for name, rows in joined.row_ranges().items()}
         self.adapted = {module: rows for module, rows in ranges.items() if module in adapters}
+        self.a_names, self.b_names = list(map(a_name, self.adapted)), list(map(b_name, self.adapted))
         self.stack = len(self.adapted) * self.lora.r
         self.width = round_up(self.stack, _WIDTH_MULTIPLE)
-        self.margin = margin_for(self.stack)
+        self.margin = margin_for(self.stack) * folds
 
     def input_buffer(self, like: Tensor) -> Tensor:
         return like.new_empty(len(like), self.inputs + self.margin, dtype=self.dtype)
@@ -61,41 +66,52 @@ class Projection:
 
     def stage(self, weight: Weight, for_forward: bool = True) -> Operands:
         """Copy the adapters beside the weight. Doing so at every fetch means that they can never be stale."""
-        (matrix, bias), n, k = weight, self.outputs, self.inputs
+        (matrix, bias, peaks), n, k = weight, self.outputs, self.inputs
         if len(matrix) > n:
             a, b = matrix[n : n + self.width, :k], matrix[:n, k : k + self.width]
         else:
-            a, b = matrix.new_empty(self.width, k), matrix.new_empty(n, self.width)
+            a, b = (matrix.new_empty(shape, dtype=self.dtype) for shape in ((self.width, k), (n, self.width)))
         if self.adapted:
-            a[: self.stack] = self.adapters.stack(self.adapters.flat, list(self.adapted))
+            a[: self.stack] = self.adapters.stack(self.adapters.flat, self.a_names)
             if self.width > self.stack:
                 a[self.stack :] = 0
         if self.adapted and for_forward:
             b.zero_()
             for index, (module, rows) in enumerate(self.adapted.items()):
                 b[rows, self._ranks(index)] = self.adapters.parameters[b_name(module)].data
-        return Operands(matrix, bias, a, b)
+        return Operands(matrix, bias, a, b, None if peaks is None else Fp8(matrix, peaks))
+
+    def s_buffer(self, x: Tensor, w: Operands) -> Tensor:
+        """It lies in x's spare columns, if x has them."""
+        return self._thin_buffer(x, self.inputs, w)
+
+    def ds_buffer(self, dy: Tensor, w: Operands) -> Tensor:
+        return self._thin_buffer(dy, self.outputs, w)
 
     def forward(
-        self, x: Tensor, w: Operands, keys: Tensor | None, out: Tensor | None = None, residual: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Return y + residual, and s for backward. `x` may have spare columns; `keys` turns dropout on."""
+        self, x: Tensor, w: Operands, keys: Tensor | None, out: Tensor | None = None, residual: Tensor | None = None,
+        s: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """Return y + residual, and s for backward, which the caller may have made. `keys` turns dropout on."""
         n, k = self.outputs, self.inputs
-        folded = x.shape[1] > k and len(w.matrix) > n
-        s = self._thin_buffer(x, k if folded else None)
-        if self.adapted:
-            self.kernels.lora.project(
-                x[:, :k], w.a[: self.stack], s[:, : self.stack], self.lora.r, self.lora.scale, self._dropout(keys)
-            )
-        reach = k + self.width if folded else k
+        if s is None:
+            s = self.s_buffer(x, w)
+            if self.adapted:
+                self.kernels.lora.project(
+                    x[:, :k], w.a[: self.stack], s[:, : self.stack], self.lora.r, self.lora.scale, self.dropout(keys)
+                )
+        folded = self._folds(x, k, w)
         terms = [(s, w.b.T)] if self.adapted and not folded else []
         start = w.bias if residual is None else residual if w.bias is None else residual + w.bias
+        if w.fp8:
+            left, right = terms[0] if terms else (None, None)
+            return self.kernels.fp8.forward(x, w.fp8, Terms(left, right, start), out), s
+        reach = k + self.width * folded
         return _sum_products([*terms, (x[:, :reach], w.matrix[:n, :reach].T)], start, out), s
 
     def backward_output(self, dy: Tensor, s: Tensor, w: Operands) -> Tensor:
-        """Add to the Bs' gradients and return ds, which lies in dy's spare columns if it has them."""
-        folded = dy.shape[1] > self.outputs and len(w.matrix) > self.outputs
-        ds = self._thin_buffer(dy, self.outputs if folded else None)
+        """Add to the Bs' gradients and return ds."""
+        ds = self.ds_buffer(dy, w)
         for index, (module, rows) in enumerate(self.adapted.items()):
             ranks, name = self._ranks(index), b_name(module)
             b, db = self.adapters.parameters[name].data, self.adapters.gradients[name]
@@ -103,21 +119,23 @@ class Projection:
         return ds
 
     def input_grad(self, dy: Tensor, ds: Tensor, w: Operands, keys: Tensor | None) -> Tensor:
-        n, k, dropout = self.outputs, self.inputs, self._dropout(keys)
-        if dropout and self.adapted:
-            dx = dy[:, :n] @ w.matrix[:n, :k]
+        n, dropout = self.outputs, self.dropout(keys)
+        has_term = bool(self.adapted) and not dropout
+        folded = has_term and self._folds(dy, n, w)
+        terms, reach = [(ds, w.a)] if has_term and not folded else [], n + self.width * folded
+        if w.fp8:
+            dx = self.kernels.fp8.backward(dy, w.fp8, Terms(ds, w.a) if terms else Terms())
+        else:
+            dx = _sum_products([*terms, (dy[:, :reach], w.matrix[:reach, : self.inputs])], None, None)
+        if self.adapted and dropout:
             self.kernels.lora.add_dropped(dx, ds[:, : self.stack], w.a[: self.stack], self.lora.r, dropout)
-            return dx
-        folded = dy.shape[1] > n and len(w.matrix) > n
-        reach = n + self.width if folded else n
-        terms = [(ds, w.a)] if self.adapted and not folded else []
-        return _sum_products([*terms, (dy[:, :reach], w.matrix[:reach, :k])], None, None)
+        return dx
 
     def backward_input(self, x: Tensor, ds: Tensor, keys: Tensor | None) -> None:
         """Add to the As' gradients."""
         if self.adapted:
-            da = self.adapters.stack(self.adapters.gradient, list(self.adapted))
-            self.kernels.lora.a_grad(x[:, : self.inputs], ds[:, : self.stack], da, self.lora.r, self._dropout(keys))
+            da = self.adapters.stack(self.adapters.gradient, self.a_names)
+            self.kernels.lora.a_grad(x[:, : self.inputs], ds[:, : self.stack], da, self.lora.r, self.dropout(keys))
 
     def backward(self, dy: Tensor, x: Tensor, s: Tensor, w: Operands, keys: Tensor | None) -> Tensor:
         ds = self.backward_output(dy, s, w)
@@ -127,11 +145,16 @@ class Projection:
     def _ranks(self, index: int) -> slice:
         return slice(index * self.lora.r, (index + 1) * self.lora.r)
 
-    def _dropout(self, keys: Tensor | None) -> Dropout | None:
+    def dropout(self, keys: Tensor | None) -> Dropout | None:
         return None if keys is None else Dropout(self.lora.dropout, keys, self.stream)
 
-    def _thin_buffer(self, beside: Tensor, at: int | None) -> Tensor:
-        thin = beside.new_empty(len(beside), self.width) if at is None else beside[:, at : at + self.width]
+    def _folds(self, activations: Tensor, used: int, w: Operands) -> bool:
+        return activations.shape[1] > used and len(w.matrix) > self.outputs
+
+    def _thin_buffer(self, beside: Tensor, at: int, w: Operands) -> Tensor:
+        thin = (
+            beside[:, at : at + self.width] if self._folds(beside, at, w) else beside.new_empty(len(beside), self.width)
+        )
         if self.width > self.stack:
             thin[:, self.stack :] = 0  # left-over bytes may be NaN, which a zero weight does not cancel
         return thin

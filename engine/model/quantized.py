@@ -1,4 +1,4 @@
-"""Frozen matrices in NF4 or int8, laid out as bitsandbytes does, and the provider that decodes them."""
+"""Frozen matrices in NF4 or int8, which are laid out as bitsandbytes does and decoded for use; and in FP8."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.kernels import Kernels
+from engine.kernels import Kernels, fp8
 from engine.kernels.quant import NF4_BLOCK, ROW_MULTIPLE, SCALE_BLOCK, Int8, Nf4
 from engine.model.checkpoint import Checkpoint
 from engine.model.frozen import DenseLayer, Field
@@ -67,6 +67,7 @@ class DecodedLayer(DenseLayer):
         if encoding == "none":
             stored[f"{module}.dense"].copy_(joined.as_matrix(self.checkpoint.read(key).to(device)))
             return
+        weight: Nf4 | Int8 | fp8.Fp8
         if self.decoding.already_quantized:
             weight = self.checkpoint.read_quantized(key)
         else:
@@ -88,10 +89,29 @@ class DecodedLayer(DenseLayer):
         return matrix
 
 
+class Fp8Layer(DenseLayer):
+    """The products read these as they are stored."""
+
+    def _matrix_fields(self, name: str, joined: Joined) -> dict[str, Field]:
+        if encoding_for("fp8", joined) == "none":
+            return super()._matrix_fields(name, joined)
+        return {name: (self.shapes[name], fp8.FP8), f"{name}:peaks": ((joined.rows,), torch.float32)}
+
+    def _read_matrix(self, stored: dict[str, Tensor], name: str, module: str, device: torch.device) -> None:
+        if stored[name].dtype != fp8.FP8:
+            return super()._read_matrix(stored, name, module, device)
+        joined, rows = self.products[name], self.products[name].row_ranges()[module]
+        matrix = self.checkpoint.read(self._key(joined, module)).to(device, self.dtype)
+        stored[name][rows], stored[f"{name}:peaks"][rows] = to_fp8(matrix)
+
+
 def encoding_for(quantize: str, joined: Joined) -> str:
-    """A matrix that NF4's kernels cannot take stays dense."""
-    unfit = joined.inputs % ROW_MULTIPLE or joined.inputs * max(joined.outputs.values()) >= 1 << 31
-    return "none" if quantize == "nf4" and unfit else quantize
+    """A matrix that the format's kernels cannot take stays dense."""
+    unfit = {
+        "nf4": joined.inputs % ROW_MULTIPLE or joined.inputs * max(joined.outputs.values()) >= 1 << 31,
+        "fp8": joined.inputs % fp8.MULTIPLE or joined.rows % fp8.MULTIPLE,
+    }
+    return "none" if unfit.get(quantize) else quantize
 
 
 def to_nf4(matrix: Tensor) -> Nf4:
@@ -112,13 +132,18 @@ def to_int8(matrix: Tensor) -> Int8:
     return weight
 
 
-ENCODERS: dict[str, Callable[[Tensor], Nf4 | Int8]] = {"nf4": to_nf4, "int8": to_int8}
+def to_fp8(matrix: Tensor) -> fp8.Fp8:
+    runs = [fp8.TorchFp8().round_rows(rows) for rows in matrix.split(max(_VALUES_AT_A_TIME // matrix.shape[1], 1))]
+    return fp8.Fp8(*map(torch.cat, zip(*runs, strict=True)))
+
+
+ENCODERS: dict[str, Callable[[Tensor], Nf4 | Int8 | fp8.Fp8]] = {"nf4": to_nf4, "int8": to_int8, "fp8": to_fp8}
 
 
 def matrix_fields(encoding: str, rows: int, inputs: int, dtype: torch.dtype, nested: bool) -> dict[str, Field]:
     if encoding == "none":
         return {"dense": ((rows, inputs), dtype)}
-    if encoding == "int8":
+    if encoding in ("int8", "fp8"):
         return {"values": ((rows * inputs,), torch.int8), "peaks": ((rows,), torch.float32)}
     blocks = -(-rows * inputs // NF4_BLOCK)
     fields: dict[str, Field] = {

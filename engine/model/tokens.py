@@ -27,7 +27,9 @@ class Tokens:
     parked: list[Parked] = field(default_factory=list)  # the layer inputs that wait on the host, in the layers' order
 
 
-def place(micro_batch: MicroBatch, device: torch.device, rotary: Rotary | None, dropout_seed: int | None) -> Tokens:
+def place(
+    micro_batch: MicroBatch, device: torch.device, rotary: Rotary | None, dropout_seed: int | None, full_length: int
+) -> Tokens:
     rows = micro_batch.rows
     lengths = [len(row) for row in rows]
     next_labels = np.concatenate([np.append(row.labels[1:], IGNORED) for row in rows])
@@ -47,4 +49,6 @@ def place(micro_batch: MicroBatch, device: torch.device, rotary: Rotary | None, 
     if dropout_seed is not None:
         keys = scramble(scramble(row_numbers.int() ^ dropout_seed) + positions.int())
     angles = rotary.angles(positions, lengths) if rotary else {}
-    return Tokens(micro_batch, ids, PackedRows.of(lengths, device), positions, angles, labelled_at, targets, keys)
+    return Tokens(
+        micro_batch, ids, PackedRows.of(lengths, device, full_length), positions, angles, labelled_at, targets, keys
+    )

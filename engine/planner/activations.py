@@ -44,7 +44,7 @@ class Activations(ABC):
         return self.tokens * (thin + 4 * self.job.spec.head_dim + 48)
 
     def decoding(self) -> int:
-        by_twin = self.job.blueprint.quantize != "none" and "quant" not in self.in_triton
+        by_twin = self.job.blueprint.quantize in ("nf4", "int8") and "quant" not in self.in_triton
         return by_twin * 14 * min(self.job.spec.largest_matrix, TWIN_VALUES)
 
     def head(self) -> int:
@@ -94,6 +94,8 @@ class BlockActivations(Activations):
             0 if "norm" in self.in_triton else 20 * self.spec.hidden,
             # Triton's partial sums, or the twin's dropout mask.
             4 * lora.r * wide // 64 if "lora" in self.in_triton else (5 + self.item) * wide * (lora.dropout > 0),
+            # The widest gradient in FP8, which the twin makes by way of fp32.
+            (self.job.blueprint.quantize == "fp8") * wide * (2 if "fp8" in self.in_triton else 18),
         ]
         return tokens * ((wide + self.sandwich) * self.item + max(temporaries))
 

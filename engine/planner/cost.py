@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from engine.hardware.cards import NVLINK
+from engine.hardware.profile import CardProfile
 from engine.model.families import BlockSpec
 from engine.parallel.arrangement import fewest_micro_batches
 from engine.planner.job import Job
@@ -14,6 +15,7 @@ from engine.planner.memory import Seat
 _ATTENTION_SLOWDOWN = {"cudnn": 1.6, "flash": 2.5, "efficient": 5.0, "plain": 2.0}
 _PASSES_OVER_ACTIVATIONS = 7
 _PYTHON_SECONDS = 4e-3
+_FP8_GAIN = 1.4  # with its passes over the activations
 # Assumed.
 _NETWORK = 3e9  # bytes a second between nodes
 _TENSOR_CORE_GAIN = 8  # over fp32
@@ -27,11 +29,16 @@ def micro_batches(job: Job, rows: float, budget: int, stages: int) -> tuple[int,
     return count, max(tokens / count, job.workload.mean)
 
 
+def python_bound_tokens(job: Job, card: CardProfile) -> int:
+    """Beyond this many, a layer's products alone outlast Python's calls."""
+    return math.ceil(_PYTHON_SECONDS * _flops(job, card) / (4 * job.spec.layer_size))
+
+
 def seat_seconds(job: Job, seat: Seat, kept: int, tokens: float) -> float:
     """One micro-batch's forward and backward."""
     spec, card, item = job.spec, seat.card, job.dtype.itemsize
     has_tensor_cores = card.capability is not None and card.capability >= (7, 0)
-    flops = card.speed.flops / (_TENSOR_CORE_GAIN if has_tensor_cores and item == 4 else 1)
+    flops = _flops(job, card)
     products = 4 * spec.layer_size * tokens / flops
     attended = min(job.workload.attended, 2 * (spec.window or math.inf))
     slowdown = _ATTENTION_SLOWDOWN[card.attention if has_tensor_cores else "plain"]
@@ -68,6 +75,13 @@ def replica_seconds(job: Job, seats: Sequence[Seat], kept: Sequence[int], rows: 
     passes = waves * sum(stages) + (count - waves) * max(stages)
     trained = job.adapter_values[seat.layers] + len(job.blueprint.vocabulary.trained) * job.spec.hidden
     return passes + 8 * trained * (seat.replicas - 1) / seat.replicas / _link(job, seat, len(job.cards))
+
+
+def _flops(job: Job, card: CardProfile) -> float:
+    if job.blueprint.quantize == "fp8":
+        return card.speed.flops * _FP8_GAIN
+    loses_tensor_cores = job.dtype.itemsize == 4 and card.capability is not None and card.capability >= (7, 0)
+    return card.speed.flops / (_TENSOR_CORE_GAIN if loses_tensor_cores else 1)
 
 
 def _link(job: Job, seat: Seat, span: int) -> float:

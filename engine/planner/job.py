@@ -39,7 +39,7 @@ class Job:
     @property
     def decodes(self) -> bool:
         """Whether each layer's matrices pass through the scratch."""
-        return self.is_generic or self.blueprint.quantize != "none"
+        return self.is_generic or self.blueprint.quantize in ("nf4", "int8")
 
     @cached_property
     def cards(self) -> tuple[CardProfile, ...]:
@@ -85,13 +85,15 @@ class Job:
 
     @cached_property
     def scratch_bytes(self) -> int:
+        if self.blueprint.quantize == "fp8":
+            return max(j.rows * j.inputs for products in self.spec.products for j in products.values())  # one, turned
         shapes = {item for layer in range(self.spec.layers) for item in self._dense_shapes(layer).items()}
         return self.decodes * self.dtype.itemsize * sum(rows * columns for _, (rows, columns) in shapes)
 
     @cached_property
     def frozen_bytes(self) -> list[int]:
         """Of any n layers, at most, by n."""
-        size = self._stored_bytes if self.decodes else self._dense_bytes
+        size = self._stored_bytes if self.decodes or self.blueprint.quantize == "fp8" else self._dense_bytes
         return _largest_sums(list(map(size, range(self.spec.layers))))
 
     @cached_property

@@ -15,6 +15,7 @@ _STATE_BYTES = {"adamw": 8.0, "adamw_8bit": 2.04, "sgd": 0.0}  # for each traine
 # Fitted to benchmarks/memory.py.
 _FIXED_SLACK = 96 * _MIB  # cuBLAS's workspaces and the allocator's pages
 _SLACK_OF_LASTING, _SLACK_OF_PASSING = 0.01, 0.05  # gaps between tensors that stay, and that come and go
+_SLACK_OF_GRAPHS, _GRAPHS = 0.2, 256 * _MIB
 _HOST_PROCESS = 1664 * _MIB  # with torch, CUDA and NCCL, without shared libraries
 
 
@@ -95,6 +96,10 @@ class MemoryModel:
         # A table is converted on the host, and trained rows start there in fp32.
         host = _HOST_PROCESS + max(self.table_bytes * bool(self.ends) + 8 * self.row_values, pinned)
         return Memory(weights, training, activations, buffers, int(slack), host, pinned)
+
+    def graph_bytes(self, kept: int) -> int:
+        """The pool of CUDA graphs of this budget, their two ends, and the graphs themselves."""
+        return int((1 + _SLACK_OF_GRAPHS) * self._activations(kept, 0)) + 2 * self.hidden + _GRAPHS
 
     def _training(self) -> int:
         state = _STATE_BYTES[self.job.optimizer]

@@ -8,7 +8,8 @@ from typing import Any
 
 from engine.config.schema import ModelSettings
 from engine.errors import InputError
-from engine.hardware.profile import GIB
+from engine.hardware.profile import GIB, CardProfile
+from engine.model.generic_spec import GenericSpec
 from engine.model.spec import ModelSpec
 from engine.parallel.modes import check_mode
 from engine.planner.job import Job
@@ -36,8 +37,14 @@ def make_plan(job: Job) -> Plan:
     )
 
 
-def check_hardware_keys(settings: ModelSettings, spec: ModelSpec, ranks: int) -> None:
-    check_mode(settings, spec, ranks)
+def check_hardware_keys(settings: ModelSettings, spec: ModelSpec, cards: Sequence[CardProfile]) -> None:
+    check_mode(settings, spec, ranks := len(cards))
+    if settings.quantize == "fp8" and (old := next((card for card in cards if not card.fp8), None)):
+        raise InputError(
+            f"quantize: fp8 needs compute capability 8.9 or newer, which {old.name} lacks. Use int8 or nf4."
+        )
+    if settings.quantize == "fp8" and isinstance(spec, GenericSpec):
+        raise InputError(f"quantize: fp8 needs the fused block, but {spec.reason}. Use int8 or nf4.")
     if not isinstance(limits := settings.gpu_memory, str) and len(limits) not in (1, ranks):
         raise InputError(f"gpu_memory: got {len(limits)} values for {ranks} ranks. Give one, or one for each rank.")
 

@@ -13,7 +13,7 @@ _COLUMNS = "rank card layers keep recompute offload weights training activations
 
 def describe(plan: Plan) -> str:
     job, arrangement = plan.job, plan.arrangement
-    base = {"none": "", "nf4": ", NF4 base", "int8": ", int8 base"}[
+    base = {"none": "", "nf4": ", NF4 base", "int8": ", int8 base", "fp8": ", FP8 base"}[
         job.blueprint.quantize
     ] + ", generic path" * job.is_generic
     copies = f", sharded over {arrangement.shards} ranks" if 1 < arrangement.shards < len(plan.ranks) else ""
@@ -62,8 +62,9 @@ def _row(plan: Plan, number: int, rank: RankPlan) -> list[str]:
 
 def _kernel_lines(plan: Plan) -> Iterator[str]:
     cards, setting = plan.job.cards, plan.job.settings.kernels
-    used = KERNEL_NAMES - ({"rope", "norm", "glu"} if plan.job.is_generic else set())
+    used = KERNEL_NAMES - {"glu_lora"} - ({"rope", "norm", "glu"} if plan.job.is_generic else set())
     used -= set() if getattr(plan.job.spec, "score_cap", None) else {"softcap"}
+    used -= set() if plan.job.blueprint.quantize == "fp8" else {"fp8"}
     kinds = groupby(range(len(cards)), key=lambda n: (wanted_in_triton(setting, cards[n]), cards[n].attention))
     for (in_triton, attention), members in kinds:
         first, *rest = members

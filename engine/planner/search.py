@@ -8,12 +8,16 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from engine.kernels.attention import takes_flash
 from engine.model.block import Policy
+from engine.model.families import BlockSpec
+from engine.model.graphs import MOST_ROWS, padded_count
 from engine.parallel.arrangement import Arrangement
 from engine.parallel.modes import possible_stages
-from engine.planner.cost import micro_batches, replica_seconds, seat_seconds
+from engine.planner.cost import micro_batches, python_bound_tokens, replica_seconds, seat_seconds
 from engine.planner.job import Job
 from engine.planner.memory import Memory, MemoryModel, Seat
+from engine.planner.workload import Workload
 
 # Products gain nothing above 8,192 tokens. Sharded weights do, since each micro-batch gathers the whole model.
 _BUDGETS = (512, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
@@ -21,6 +25,7 @@ _SHARDED_BUDGETS = (*_BUDGETS, 12288, 16384, 32768)
 # A larger budget, or a mode with more moving parts, must be faster by this much to be chosen.
 _BUDGET_GAIN, _MODE_GAIN = 1.01, 1.05
 _LONGEST_WAVE = 8  # micro-batches for each stage
+_FEWEST_GRAPH_TOKENS = 128
 _LEANER = 0.7  # of the activations that ran out of memory
 
 
@@ -31,6 +36,7 @@ class RankPlan:
     kept: int
     offloaded: int
     memory: Memory
+    graph_tokens: int = 0  # micro-batches up to this size are replayed from CUDA graphs
 
     @property
     def shortfall(self) -> int:
@@ -67,7 +73,9 @@ class _Shape(NamedTuple):
 def best_plan(job: Job) -> Plan:
     """If nothing fits, the plan that comes closest."""
     by_shape = [[_lay_out(job, shape, budget) for budget in _budgets(job, shape.shards)] for shape in _shapes(job)]
-    return _choose([_choose(plans, _BUDGET_GAIN) for plans in by_shape], _MODE_GAIN)
+    plan = _choose([_choose(plans, _BUDGET_GAIN) for plans in by_shape], _MODE_GAIN)
+    graphed = {rank: _with_graphs(job, rank) for rank in set(plan.ranks)}
+    return replace(plan, ranks=tuple(graphed[rank] for rank in plan.ranks))
 
 
 def fits(job: Job) -> bool:
@@ -92,7 +100,7 @@ def leaner(job: Job, failed: RankPlan, longest_row: int) -> RankPlan | None:
         key=lambda plan: replica_seconds(job, [seat], [plan.kept], rows, plan.budget),
     )
     is_leaner = best.budget < failed.budget or best.kept < failed.kept or best.offloaded > failed.offloaded
-    return replace(best, seat=seat) if is_leaner else None
+    return replace(best, seat=seat) if is_leaner or failed.graph_tokens else None
 
 
 def _choose(plans: Sequence[Plan], gain: float) -> Plan:
@@ -182,3 +190,24 @@ def _fit(job: Job, seat: Seat, budget: int) -> RankPlan:
         counts = range(most if seat.card.capability else 0)
         offloaded = bisect_left(counts, True, key=lambda count: not overflows(kept, count))
     return RankPlan(seat, budget, kept, offloaded, model.estimate(kept, offloaded))
+
+
+def _with_graphs(job: Job, plan: RankPlan) -> RankPlan:
+    """Graphs keep activations of their own, so they get only what memory is left. No engine may move the weights."""
+    spec, seat = job.spec, plan.seat
+    if (
+        not isinstance(spec, BlockSpec)
+        or spec.score_cap
+        or not takes_flash(seat.card.attention, job.dtype, spec.head_dim)
+    ):
+        return plan
+    if seat.mode not in ("ddp", "zero1", "zero2") or plan.offloaded:
+        return plan
+    tokens = padded_count(min(python_bound_tokens(job, seat.card), sum(job.workload.worst(plan.budget))))
+    while tokens >= _FEWEST_GRAPH_TOKENS:
+        small = MemoryModel(replace(job, workload=Workload.assumed(tokens, MOST_ROWS)), seat, tokens)
+        memory = plan.memory._replace(buffers=plan.memory.buffers + small.graph_bytes(plan.kept))
+        if memory.peak <= seat.card.memory:
+            return replace(plan, memory=memory, graph_tokens=tokens)
+        tokens = padded_count(tokens // 2) * (tokens > _FEWEST_GRAPH_TOKENS)
+    return plan

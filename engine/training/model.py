@@ -98,12 +98,12 @@ class Model:
             self.blueprint = Blueprint.draw(settings)
         self.tokenizer, self.device = self.blueprint.tokenizer, self.ranks.device
         self.cards = find_cards(self.ranks, card)
-        check_hardware_keys(settings, self.blueprint.spec, self.ranks.size)
+        check_hardware_keys(settings, self.blueprint.spec, self.cards)
         check_installed(settings.parallel)
         for note in self.blueprint.notes(settings):
             log.warning("%s", note)
         self._use_dtype(choose_dtype(settings.dtype, self.cards))
-        self.batches_seen = 0
+        self.batches_seen, self.has_no_gradient = 0, True
 
     def make_plan(self, workload: Workload, optimizer: str = "adamw") -> Plan:
         node_size = self.ranks.node_size
@@ -133,9 +133,13 @@ class Model:
 
         with torch.enable_grad():
             self._run(worst, workload.longest[0], CrossEntropy(self.device, 1.0), gradients)
-        for gradient in gradients:
-            gradient.zero_()
+        self.clear_gradient()
         self.ranks.wait()
+
+    def clear_gradient(self) -> None:
+        self.adapters.gradient.zero_()
+        self.decoder.row_gradient.zero_()
+        self.has_no_gradient = True
 
     def forward_backward(
         self, batch: Sequence[Group], loss_fn: LossFunction | None = None, divisor: float | None = None
@@ -280,8 +284,15 @@ class Model:
         """`split` makes this rank's micro-batches for a token budget. `sums` are what the passes add to."""
         dropout = torch.is_grad_enabled() and self.blueprint.lora.dropout > 0
         seed = zlib.crc32(f"{self.settings.seed} {self.batches_seen}".encode()) - 2**31 if dropout else None
-        placer = functools.partial(place, device=self.device, rotary=self.decoder.rotary, dropout_seed=seed)
+        placer = functools.partial(
+            place,
+            device=self.device,
+            rotary=self.decoder.rotary,
+            dropout_seed=seed,
+            full_length=self.blueprint.max_length,
+        )
+        are_zero, self.has_no_gradient = self.has_no_gradient, self.has_no_gradient and not sums
         with torch.autocast(self.device.type, enabled=False):
             self.recovery.run(
-                lambda budget: self.mode.run(self.decoder, split(budget), placer, objective), longest, sums
+                lambda budget: self.mode.run(self.decoder, split(budget), placer, objective), longest, sums, are_zero
             )

@@ -98,8 +98,7 @@ class Optimizer:
         for buffer in rows if finite else ():
             buffer.optimizer.step()
             model.refresh_rows()
-        model.adapters.gradient.zero_()
-        model.decoder.row_gradient.zero_()
+        model.clear_gradient()
         model.scaler.update(finite)
         self._steps, self._updates = self._steps + 1, self._updates + finite
         self._batches = model.batches_seen

@@ -40,7 +40,8 @@ def with_tested_kernels(
     card, failed, untested = cards[ranks.rank], {}, None
     if card.capability:
         try:
-            failed = failed_kernels(wanted_in_triton(settings.kernels, card), card, ranks.device, dtype)
+            names = wanted_in_triton(settings.kernels, card) - (set() if settings.quantize == "fp8" else {"fp8"})
+            failed = failed_kernels(names, card, ranks.device, dtype)
         except CannotTest as error:  # such as on a card in exclusive mode
             untested = f"Rank {ranks.rank} ({card.name}): the kernels go untested, as their test cannot start: {error}."
     outcomes = ranks.gather((failed, untested))

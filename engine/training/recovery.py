@@ -21,10 +21,11 @@ class Recovery:
         self.job, self.mode, self.decoder = plan.job, mode, decoder
         self._apply(plan.ranks[mode.ranks.rank])
 
-    def run(self, attempt: Callable[[int], None], longest_row: int, sums: Sequence[Tensor]) -> None:
+    def run(self, attempt: Callable[[int], None], longest_row: int, sums: Sequence[Tensor], are_zero: bool) -> None:
         """Call `attempt` with the token budget until it fits. A failed attempt leaves nothing in `sums`."""
-        # They are zero unless the user accumulates over calls, so a copy is seldom needed.
-        before = [each.to("cpu", copy=True) if self.mode.can_retry and each.any() else None for each in sums]
+        # Looking waits for the card. They are zero unless the user accumulates over calls, so a copy is seldom needed.
+        must_look = self.mode.can_retry and not are_zero
+        before = [each.to("cpu", copy=True) if must_look and each.any() else None for each in sums]
         while True:
             try:
                 return attempt(self.current.budget)
@@ -35,6 +36,7 @@ class Recovery:
             plan = leaner(self.job, self.current, longest_row) if self.mode.can_retry else None
             if plan is None:
                 raise TrainingError(self._advice(cause))
+            self.decoder.use_graphs(0)
             gc.collect()
             if self.mode.ranks.device.type == "cuda":
                 torch.cuda.synchronize()
@@ -52,6 +54,7 @@ class Recovery:
     def _apply(self, plan: RankPlan) -> None:
         self.current = plan
         self.decoder.set_policies(plan.policies)
+        self.decoder.use_graphs(plan.graph_tokens)
         self.decoder.pool.reserve(plan.memory.pinned)
 
     def _advice(self, cause: str) -> str:

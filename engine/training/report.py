@@ -105,9 +105,16 @@ def _plot(title: str, across: str, data: list[dict[str, Any]], axis: str = "line
 
 @functools.cache
 def _template() -> jinja2.Template:
-    from plotly.offline import get_plotlyjs
-
     environment = jinja2.Environment(autoescape=True)
     environment.policies["json.dumps_kwargs"] = {}  # the plots keep their order
     source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return environment.from_string(source, {"library": get_plotlyjs()})
+    return environment.from_string(source, {"library": _library()})
+
+
+def _library() -> str:
+    try:
+        from plotly.offline import get_plotlyjs
+    except ImportError:
+        log.warning("plotly is not installed, so the report has no plots. Run `pip install plotly`.")
+        return ""
+    return get_plotlyjs()

@@ -64,8 +64,7 @@ def restore(saved: Saved, model: Model, optimizer: Optimizer) -> None:
     model.refresh_rows()
     optimizer.restore(read_on_first(model.ranks, saved.folder / OPTIMIZER_FILE), saved.record["counters"])
     optimizer.run = saved.record["run"]
-    model.adapters.gradient.zero_()
-    model.decoder.row_gradient.zero_()
+    model.clear_gradient()
 
 
 def save_checkpoint(

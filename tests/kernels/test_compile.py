@@ -17,6 +17,7 @@ def test_every_kernel_in_use_compiles_for_each_generation_within_its_shared_memo
     for name, shared_memory in json.loads(done.stdout).items():
         card = CardProfile.named(name)
         sources = [(ROOT / f"engine/kernels/{file}.py").read_text() for file in card.triton_kernels]
+        sources += [(ROOT / "engine/kernels/splits.py").read_text()] * ("lora" in card.triton_kernels)
         assert card.capability == CARDS[name]
         assert set(shared_memory) == {kernel for text in sources for kernel in re.findall(r"(?m)^ +(_\w+)\[", text)}
         assert max(shared_memory.values()) <= card.shared_memory

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import engine
-from engine.hardware.profile import KERNEL_NAMES, CardProfile
+from engine.hardware.profile import CardProfile
 from engine.kernels import verdicts
 from tests.support import reference, tiny
 
@@ -32,7 +32,7 @@ def use_child(monkeypatch, code):
 def test_kernels_that_are_wrong_or_abort_run_as_twins_and_the_verdict_is_kept(base, adapter, monkeypatch, caplog):
     use_child(monkeypatch, BROKEN)
     model, rows = engine.load(base, init_adapter=adapter, dtype="fp32", card=CARD), tiny.make_rows([4])
-    assert model.kernels.in_triton == KERNEL_NAMES - {"glu", "rope"}
+    assert model.kernels.in_triton == CARD.triton_kernels - {"glu", "rope"}
     assert "glu failed: its results are wrong" in caplog.text
     assert "rope failed: it ended the process (Aborted: LLVM ERROR: Cannot select)" in caplog.text
     model.forward_backward(rows)
@@ -62,6 +62,6 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
 
 def test_a_child_that_cannot_use_the_card_says_nothing_about_the_kernels(base, monkeypatch, caplog):
     use_child(monkeypatch, "raise SystemExit('CUDA-capable device is busy')")
-    assert engine.load(base, dtype="fp32", card=CARD).kernels.in_triton == KERNEL_NAMES
+    assert engine.load(base, dtype="fp32", card=CARD).kernels.in_triton == CARD.triton_kernels
     assert "go untested" in caplog.text
     assert "device is busy" in caplog.text

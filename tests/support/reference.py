@@ -24,6 +24,9 @@ def load(base, adapter, quantize="none", vocab=None, rounded=torch.float32):
 
 
 def decoded(matrix, quantize):
+    if quantize == "fp8":
+        scale = 448 / matrix.float().abs().amax(1, keepdim=True).clamp(min=1e-30)
+        return (matrix * scale).to(torch.float8_e4m3fn).float() / scale
     if quantize == "int8":
         peaks = matrix.float().abs().amax(1, keepdim=True)
         return ((matrix * (127 / peaks)).round() * (peaks / 127)).to(matrix.dtype)

@@ -1,0 +1,102 @@
+"""Sums that are split over programs, and added up in a second kernel: atomics are neither repeatable nor on Pascal."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK = 512
+
+
+class Tile(NamedTuple):
+    tokens: int
+    columns: int
+    warps: int
+    stages: int
+    programs: int = 132  # that the card runs at once; more splits would only write more partial sums
+
+    def options(self) -> dict[str, int]:
+        return {"BLOCK_T": self.tokens, "BLOCK_C": self.columns, "num_warps": self.warps, "num_stages": self.stages}
+
+    def split(self, tiles: int, programs: int) -> tuple[int, int]:
+        """Tiles for each split of a sum, and the number of splits, if each split has this many programs."""
+        span = cdiv(tiles, _even_splits(programs, self.programs))
+        return span, cdiv(tiles, span)
+
+
+class Sum(NamedTuple):
+    parts: Tensor  # [splits, rows, width]
+    out: Tensor
+    scale: float = 1.0
+
+
+def cdiv(count: int, size: int) -> int:
+    """triton.cdiv takes microseconds, and a layer needs a hundred."""
+    return -(-count // size)
+
+
+@functools.cache
+def _even_splits(programs: int, at_once: int) -> int:
+    """The fewest that keep the card busy, also in its last round of programs."""
+    fewest = max(at_once // programs, 1)
+    rounds = {splits: splits * programs / at_once for splits in range(fewest, fewest + 4)}
+    return next((splits for splits, count in rounds.items() if count >= 0.7 * math.ceil(count)), fewest)
+
+
+def rank_block(rank: int) -> int:
+    return min(max(1 << (rank - 1).bit_length(), 16), 64)
+
+
+@triton.jit
+def _sum_block(
+    block, parts_ptr, out_ptr, out_stride, rows, splits, scale,
+    WIDTH: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    size = rows * WIDTH
+    index = block * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, splits, 8):
+        for offset in tl.static_range(8):
+            at = parts_ptr + size.to(tl.int64) * (start + offset) + index
+            total += tl.load(at, (index < size) & (start + offset < splits), 0.0).to(tl.float32)
+    total *= scale
+    out_at = out_ptr + (index // WIDTH).to(tl.int64) * out_stride + index % WIDTH
+    if ADD:
+        total += tl.load(out_at, index < size, 0.0)
+    tl.store(out_at, total, index < size)
+
+
+@triton.jit(do_not_specialize=["blocks", "rows", "splits", "add_rows", "add_splits"])
+def _sum_splits(
+    blocks, parts_ptr, out_ptr, out_stride, rows, splits, scale,
+    add_parts_ptr, add_ptr, add_stride, add_rows, add_splits, add_scale,
+    WIDTH: tl.constexpr, ADD_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    block = tl.program_id(0)
+    if block < blocks:
+        _sum_block(block, parts_ptr, out_ptr, out_stride, rows, splits, scale, WIDTH, False, BLOCK)
+    else:
+        _sum_block(
+            block - blocks, add_parts_ptr, add_ptr, add_stride, add_rows, add_splits, add_scale, ADD_WIDTH, True, BLOCK
+        )
+
+
+def finish(write: Sum | None = None, add: Sum | None = None, is_needed: bool = True) -> None:
+    """In one launch, one sum replaces what its `out` holds, and the other is added to it.
+
+    One that is not needed is still compiled, so that no later count of tokens has to wait for that.
+    """
+    first, second = write or add, add or write
+    assert first is not None
+    assert second is not None
+    blocks = [cdiv(each.out.numel(), _BLOCK) if each else 0 for each in (write, add)]
+    _sum_splits[(sum(blocks) * is_needed,)](
+        blocks[0], *_arguments(first), *_arguments(second), first.out.shape[1], second.out.shape[1], _BLOCK
+    )
+
+
+def _arguments(each: Sum) -> tuple[Tensor, Tensor, int, int, int, float]:
+    return each.parts, each.out, each.out.stride(0), each.out.shape[0], each.parts.shape[0], each.scale

@@ -1,0 +1,72 @@
+"""Steps that are replayed from CUDA graphs, against the same steps without them."""
+
+import pytest
+import torch
+from triton.runtime import JITFunction
+
+import engine
+from engine.hardware.profile import CardProfile
+from tests.support import tiny
+from tests.support.reference import DEVICE, engine_gradients, error
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not CardProfile.detect(DEVICE).bf16, reason="needs flash attention")]
+LENGTHS = [(40, 70), (100, 3, 9), (128,), (5, 200, 60), (20, 30), (256, 256), (300, 33), (256, 256), (256, 256), (1, 2)]
+
+
+def batches(lengths=LENGTHS):
+    torch.manual_seed(0)
+    return [[engine.Example(torch.randint(tiny.VOCAB, (length,))) for length in rows] for rows in lengths]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {}),
+        ("llama", {"dtype": "fp16", "quantize": "nf4", "recompute": 2, "lora": engine.Lora(dropout=0.2)}),
+        ("llama", {"add_tokens": ["<new>"], "train_embeddings": "all"}),
+        ("gemma3", {}),
+    ],
+    ids=str,
+)
+def test_replays_give_the_same_gradients(base, adapter, zoo, name, settings):
+    base, adapter = (base, adapter) if name == "llama" else zoo(name)
+    keys = {"init_adapter": adapter, "max_length": 256} | settings
+    graphed, plain, exact = (engine.load(base, **keys | more) for more in ({}, {}, {"dtype": "fp32"}))
+    plain.decoder.use_graphs(0)
+    optimizers = [engine.Optimizer(model, 0.02, optimizer="sgd") for model in (graphed, plain, exact)]
+    for batch in batches():
+        found = []
+        for model, optimizer in zip((graphed, plain, exact), optimizers, strict=True):
+            model.forward_backward(batch)
+            flat = [gradient.flatten() for gradient in engine_gradients(model).values()]
+            found.append(torch.cat([*flat, model.decoder.row_gradient.cpu()]))
+            optimizer.step()
+        assert error(found[0], found[2]) <= 2 * error(found[1], found[2])
+    assert (graphed.decoder.graphs.replays, len(graphed.decoder.graphs.recordings)) == (7, 3)
+
+
+def test_running_out_of_memory_while_recording_gives_the_graphs_up(base, adapter):
+    model, (batch,) = engine.load(base, init_adapter=adapter), batches(LENGTHS[:1])
+    model.forward_backward(batch)
+    expected = engine_gradients(model)
+
+    def fail(*_):
+        if torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model.decoder.blocks[1].register_forward_hook(fail)
+    model.forward_backward(batch)
+    assert model.decoder.graphs is None
+    assert all(error(found, 2 * expected[name]) < 0.01 for name, found in engine_gradients(model).items())
+
+
+@pytest.mark.parametrize("rate", [0, 0.1])
+def test_a_new_length_compiles_nothing(base, rate, monkeypatch):
+    model = engine.load(
+        base, lora=engine.Lora(dropout=rate), quantize="nf4", micro_batch_tokens=40_000, recompute="none"
+    )
+    model.forward_backward(*batches([(2048,) * 18]))
+    monkeypatch.setattr(JITFunction, "_do_compile", lambda kernel, *_: pytest.fail(f"compiled {kernel}"))
+    monkeypatch.setattr("engine.kernels.attention._cudnn", lambda *_: pytest.fail("cuDNN would build a kernel"))
+    for batch in batches([*LENGTHS, (16,), (1024, 1024), (2047,) * 9]):
+        model.forward_backward(batch)
