@@ -18,6 +18,7 @@ from benchmarks.shapes import add_model_arguments, write_model
 USUAL = {"shape": "llama-3-8b", "rows": 4, "length": 2048, "quantize": "none", "recompute": "none", "dropout": 0.0}
 NF4, DROPOUT, OFFLOAD = {"quantize": "nf4"}, {"dropout": 0.05}, {"recompute": "offload"}
 _CONTEXT_GIB = 1  # which gpu_memory includes, and torch's figures do not
+_GAPS_GIB = 0.25  # that the planner leaves unallocated at least
 _PARTS = {
     "attention": "cudnn|flash|fmha",
     "products": "nvjet|gemm|cutlass|splitK",
@@ -25,6 +26,7 @@ _PARTS = {
     "other LoRA": "_project|_output_grads|_a_grad|_add_dropped|_sum_splits",
     "norms, RoPE and loss": "_normalize|_rotate|_log_softmax",
     "decoding and FP8's passes": "_decode|_round_rows|_rescale|^_transpose",
+    "transfers beside the kernels": "Pinned",
     "copies and the optimizer": "",
 }
 
@@ -32,7 +34,7 @@ _PARTS = {
 class Setting(NamedTuple):
     job: dict
     peers: tuple[dict, ...] = ({},)  # Unsloth's ways to run it; the fastest counts
-    is_capped: bool = False  # lorafleet may reserve only what the leanest of those has allocated
+    is_capped: bool = False  # to what the leanest of those has allocated, and to what it has reserved
 
 
 SETTINGS = {
@@ -74,7 +76,10 @@ def plan_jobs(arguments, folder):
 def describe(result):
     if "error" in result:
         return f"failed: {result['error']}"
-    return "{tokens_per_second:,.0f} ({peak_gib:.1f} GiB; loss {first_loss:.3f} to {last_loss:.3f})".format(**result)
+    memory = "{peak_gib:.1f} GiB allocated, {reserved_gib:.1f} reserved".format(**result)
+    return "{tokens_per_second:,.0f} ({memory}; loss {first_loss:.3f} to {last_loss:.3f})".format(
+        memory=memory, **result
+    )
 
 
 def print_profile(result):
@@ -89,7 +94,7 @@ def run(arguments, folder):
     planned, done = plan_jobs(arguments, folder), {}
     queue = list({json.dumps(job): job for jobs in planned.values() for job in jobs}.values())
     results = workers.run_jobs(trainers.__name__, queue)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Tokens/s, peak allocated, first and last loss.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Tokens/s, peak memory, first and last loss.")
     for name, (*peers, job) in planned.items():
         for peer in peers:
             if json.dumps(peer) not in done:
@@ -98,7 +103,8 @@ def run(arguments, folder):
         theirs = [done[json.dumps(peer)] for peer in peers[: len(SETTINGS[name].peers)]]
         theirs = [result for result in theirs if "error" not in result]
         if SETTINGS[name].is_capped:
-            job["gpu_memory"] = min((result["peak_gib"] for result in theirs), default=arguments.cap) + _CONTEXT_GIB
+            caps = [min(result["reserved_gib"], result["peak_gib"] + _GAPS_GIB) for result in theirs]
+            job["gpu_memory"] = min(caps, default=arguments.cap) + _CONTEXT_GIB
         ours = done[name] = next(results)
         best = max((result["tokens_per_second"] for result in theirs if "error" not in ours), default=None)
         ratio = f"  ratio {ours['tokens_per_second'] / best:.3f}" if best else ""

@@ -139,6 +139,7 @@ def measure(job):
         "tokens_per_second": ids.numel() / statistics.median(times[_WARM_UP_STEPS:]),
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
         "first_loss": losses[0].item(),
+        "reserved_gib": torch.cuda.max_memory_reserved() / 2**30,
         "last_loss": losses[-1].item(),
         "kernels": kernel_times(lambda: step(ids)) if job.get("profile") else {},
     }
@@ -223,6 +224,7 @@ def _run_result(job, seconds, losses):
         "tokens_per_second": sum(len(json.loads(line)["input_ids"]) for line in timed) / seconds,
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
         "first_loss": losses[0],
+        "reserved_gib": torch.cuda.max_memory_reserved() / 2**30,
         "last_loss": losses[-1],
     }
 

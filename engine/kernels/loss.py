@@ -9,7 +9,8 @@ from engine.kernels.softcap import tanh
 
 # The twin needs the logits in fp32; this many at a time keeps that copy at 64 MiB.
 _TWIN_ELEMENTS = 1 << 24
-_BLOCK, _LOGITS_A_WARP = 32768, 1024
+# So large that a multiprocessor holds one row at a time. Then the rows under way fit the cache for the second pass.
+_BLOCK = 65536
 
 
 @triton.jit
@@ -99,6 +100,6 @@ class TritonLoss:
         block = min(max(triton.next_power_of_2(vocab), 8), _BLOCK)
         _log_softmax_at_target[(tokens,)](
             logits, targets, result if weights is None else weights, result, logits.stride(0),
-            vocab, block, weights is not None, cap, num_warps=max(block // _LOGITS_A_WARP, 1),
+            vocab, block, weights is not None, cap, num_warps=min(max(block // 1024, 1), 16),
         )  # fmt: skip
         return result

@@ -23,7 +23,7 @@ from engine.model.tokens import Tokens
 # What a layer holds between its forward and its backward: everything, its input, or its input on the host.
 Policy = Literal["keep", "recompute", "offload"]
 # The MLP's activations are the widest. A layer that does not keep them makes them this many tokens at a time.
-MLP_CHUNK_TOKENS = 8192
+MLP_CHUNK_TOKENS = 4096
 
 
 class _Weights(NamedTuple):

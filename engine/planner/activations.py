@@ -93,7 +93,9 @@ class BlockActivations(Activations):
             0 if "glu" in self.in_triton else 4 * wide * self.item,
             0 if "norm" in self.in_triton else 20 * self.spec.hidden,
             # Triton's partial sums, or the twin's dropout mask.
-            4 * lora.r * wide // 64 if "lora" in self.in_triton else (5 + self.item) * wide * (lora.dropout > 0),
+            self.item * lora.r * wide // 32
+            if "lora" in self.in_triton
+            else (5 + self.item) * wide * (lora.dropout > 0),
             # The widest gradient in FP8, which the twin makes by way of fp32.
             (self.job.blueprint.quantize == "fp8") * wide * (2 if "fp8" in self.in_triton else 18),
         ]

@@ -48,6 +48,11 @@ def test_logits_equal_base_plus_adapter(zoo, name, quantize, tmp_path):
         assert load_file(tmp_path / "out/model.safetensors").keys() == load_file(base / "model.safetensors").keys()
 
 
+def test_an_adapter_of_an_fp8_base(zoo, tmp_path):
+    base, adapter = zoo("llama")
+    assert_same_logits(merge(adapter, tmp_path / "out", "--quantize", "fp8"), reference.load(base, adapter, "fp8"))
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_base_that_is_stored_quantized(base, adapter, bits, tmp_path):
     from bitsandbytes.functional import dequantize_4bit

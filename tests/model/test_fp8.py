@@ -6,9 +6,11 @@ import torch
 import engine
 from engine.hardware.profile import CardProfile
 from tests.support import reference, tiny
+from tests.support.ranks import run_ranks
 from tests.support.reference import DEVICE, engine_gradients, error
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not CardProfile.detect(DEVICE).fp8, reason="needs FP8")
+ROWS = tiny.make_rows([30, 50, 70])
 # On the CPU, the twins stand in for the card.
 CARD = {} if DEVICE.type == "cuda" else {"card": CardProfile.named("h100"), "kernels": "torch"}
 
@@ -23,22 +25,42 @@ def round_gradient(module, inputs, output):
         output.register_hook(lambda dy: reference.decoded(dy.flatten(0, 1), "fp8").view_as(dy))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "gemma3", "phi3"])
-@pytest.mark.parametrize("recompute", ["none", "all"])
-def test_gradients(base, adapter, zoo, name, recompute):
-    (base, adapter), rows = (base, adapter) if name == "llama" else zoo(name), tiny.make_rows([30, 50, 70])
-    model = engine.load(base, init_adapter=adapter, quantize="fp8", dtype="bf16", recompute=recompute, **CARD)
-    model.forward_backward(rows)
+def gradients(base, adapter, settings):
+    model = engine.load(base, init_adapter=adapter, quantize="fp8", dtype="bf16", **settings, **CARD)
+    model.forward_backward(ROWS)
+    return engine_gradients(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "settings"),
+    [
+        *((name, 1, {"recompute": 1}) for name in ("llama", "qwen2", "gemma3", "phi3")),
+        *(
+            pytest.param("llama", 2, {"parallel": mode}, marks=pytest.mark.gpu)
+            for mode in ("fsdp", "zero3", "pipeline")
+        ),
+    ],
+    ids=str,
+)
+def test_gradients(zoo, name, ranks, settings):
+    base, adapter = zoo(name)
+    found = run_ranks(ranks, gradients, base, adapter, settings) if ranks > 1 else [gradients(base, adapter, settings)]
+    ours = {key: gradient for of_rank in found for key, gradient in of_rank.items()}
     plain = reference.load(base, adapter, "fp8", rounded=torch.bfloat16)
-    exact = reference.gradients(plain, rows)[1]
+    exact = reference.gradients(plain, ROWS)[1]
     for path, module in plain.named_modules():
         if path.endswith("base_layer"):
             module.register_forward_pre_hook(round_activations)
             module.register_forward_hook(round_gradient)
-    theirs, ours = reference.gradients(plain, rows)[1], engine_gradients(model)
+    theirs = reference.gradients(plain, ROWS)[1]
     for key in exact:
         assert error(ours[key], exact[key]) <= 2 * error(theirs[key], exact[key]), key
-    assert model.plan.ranks[0].memory.weights >= sum(unit.frozen.nbytes for unit in model.decoder.units())
+
+
+def test_the_plan_has_the_weights_in_8_bits(base):
+    model, dense = (engine.load(base, quantize=quantize, dtype="bf16", **CARD) for quantize in ("fp8", "none"))
+    held = sum(unit.frozen.nbytes for unit in model.decoder.units())
+    assert held <= model.plan.ranks[0].memory.weights < min(1.05 * held, 0.6 * dense.plan.ranks[0].memory.weights)
 
 
 def test_it_is_refused_on_older_cards_and_on_the_generic_path(base, zoo):

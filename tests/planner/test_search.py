@@ -102,7 +102,7 @@ def test_in_ddp_a_faster_card_gets_more_rows():
 def test_less_memory_means_smaller_micro_batches_then_recompute_then_offload():
     ranks = [
         make_plan(job_for("llama-3-8b", "h100", quantize="nf4", max_length=4096, gpu_memory=gib)).ranks[0]
-        for gib in (60, 30, 18, 8.8)
+        for gib in (60, 30, 18, 8.5)
     ]
     assert [rank.budget for rank in ranks] == [8192, 4096, 4096, 4096]
     assert [rank.kept for rank in ranks[:2]] == [32, 32]
