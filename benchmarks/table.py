@@ -1,4 +1,7 @@
-"""The headline table: lorafleet beside Unsloth at its best settings, in one run. Every job is a new process."""
+"""The headline table: lorafleet beside Unsloth at its best settings, in one run. Every job is a new process.
+
+On an H100 it takes about a quarter of an hour, most of it loading.
+"""
 
 import argparse
 import json
@@ -91,7 +94,7 @@ def print_profile(result):
 
 
 def run(arguments, folder):
-    planned, done = plan_jobs(arguments, folder), {}
+    planned, done, table = plan_jobs(arguments, folder), {}, {}
     queue = list({json.dumps(job): job for jobs in planned.values() for job in jobs}.values())
     results = workers.run_jobs(trainers.__name__, queue)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Tokens/s, peak memory, first and last loss.")
@@ -105,14 +108,14 @@ def run(arguments, folder):
         if SETTINGS[name].is_capped:
             caps = [min(result["reserved_gib"], result["peak_gib"] + _GAPS_GIB) for result in theirs]
             job["gpu_memory"] = min(caps, default=arguments.cap) + _CONTEXT_GIB
-        ours = done[name] = next(results)
+        table[name] = {"lorafleet": (ours := next(results)), "unsloth": theirs}
         best = max((result["tokens_per_second"] for result in theirs if "error" not in ours), default=None)
         ratio = f"  ratio {ours['tokens_per_second'] / best:.3f}" if best else ""
         print(f"{name:15} lorafleet  {describe(ours)}{ratio}", flush=True)
         if ours.get("kernels"):
             print_profile(ours)
         if arguments.json:
-            arguments.json.write_text(json.dumps(list(done.values()), indent=1))
+            arguments.json.write_text(json.dumps(table, indent=1))
 
 
 def main():
@@ -125,7 +128,7 @@ def main():
     parser.add_argument("--profile", nargs="*", choices=SETTINGS, default=["16-bit"], help="where our step's time goes")
     parser.add_argument("--alone", action="store_true", help="without Unsloth")
     parser.add_argument("--cap", type=float, default=10, help="GiB for the lean settings, if Unsloth gives no figure")
-    parser.add_argument("--json", type=Path, help="write every result there too")
+    parser.add_argument("--json", type=Path, help="write the results there too, for benchmarks.plot")
     with tempfile.TemporaryDirectory() as folder:
         run(parser.parse_args(), Path(folder))
 

@@ -58,7 +58,8 @@ class Ranks:
 
     def wait(self) -> None:
         if self.size > 1:
-            dist.barrier(self.host_group)
+            # Not torch's barrier, which makes a tensor on the card even for gloo, and so may wait for that.
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.host_group)
 
     @contextmanager
     def one_per_node_first(self) -> Iterator[None]:

@@ -26,6 +26,8 @@ class Watch:
         self._changed, self._wake, self._ended = threading.Condition(), threading.Event(), threading.Event()
         self._entered = self._completed = self._signal = 0
         self._allowed: int | None = None
+        # Of its own, or a stop's copies would queue behind the abandoned step. By then, making one might wait too.
+        self._stream = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
         self._done = False
         self._ending: BaseException | None = None
 
@@ -96,8 +98,6 @@ class Watch:
             self._changed.wait_for(lambda: self._completed == allowed or self._done)
         if self._completed < allowed:
             return  # a failure has left the state half changed
-        device = self._pulse.ranks.device
-        # A stream of its own, or each copy would queue behind the abandoned step.
-        with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             if standing := self._save(self._pulse.ranks):
                 raise Stopped(f"Stopped by {received.name}. {standing}")

@@ -1,8 +1,10 @@
 """Whole runs that are stopped, and what they leave behind."""
 
+import faulthandler
 import json
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -35,6 +37,8 @@ def train_until(config, step, number=signal.SIGTERM, rank=0):
         optimizers.append(optimizer)
 
     def slow_backward(*arguments):
+        if optimizers[0].steps == step:
+            faulthandler.dump_traceback_later(15, file=sys.__stderr__)  # shows what a late save waits for
         if optimizers[0].steps == step and join().rank == rank % join().size:
             os.kill(os.getpid(), number)
             time.sleep(20)
