@@ -15,7 +15,6 @@ COLUMN_NAMES = (
     "rejected", "text", "input_ids", "labels", "attention_mask",
 )  # fmt: skip
 MESSAGE_NAMES = ("role", "content", "user", "assistant", "tool", "function_call")
-TRACKERS = ("tensorboard", "wandb", "mlflow")
 _COLUMN_SYNONYMS = {"question": "instruction", "answer": "output", "response": "output", "conversations": "messages"}
 
 

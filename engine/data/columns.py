@@ -49,7 +49,8 @@ class Columns:
     def shape_of(self, row: dict[str, Any], place: str) -> tuple[str, dict[str, Any]]:
         """The shape, and the row under our names. A column that the shape needs may be null."""
         try:
-            filled = tuple(key for key, value in row.items() if value is not None and value != [])
+            # A column that the user has named counts even when empty, or another would silently take its place.
+            filled = tuple(k for k, value in row.items() if value not in (None, []) or plain_name(k) in self.ours)
             reading = self._read(filled, True) or self._read(tuple(row), False)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None

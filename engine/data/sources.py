@@ -19,7 +19,8 @@ TRAINING, EVALUATION = ("train", "training"), ("validation", "valid", "val", "ev
 
 _ROW_SUFFIXES = files.JSON_SUFFIXES | files.TABLE_SUFFIXES | files.BINARY_SUFFIXES
 _NOT_DATA = re.compile(r"(readme|license|dataset_infos?)(\.\w+)?", re.IGNORECASE)
-_WITH_SPLIT = re.compile(r"([^:]+)(?::([\w.-]+))??(?::((?:[\w.-]+(?:\[[-\d%:]*\])?\+?)+))?")
+_SLICE = r"[\w.-]+(?:\[[-\d%:]*\])?"
+_WITH_SPLIT = re.compile(rf"([^:]+)(?::([\w.-]+))??(?::({_SLICE}(?:\+{_SLICE})*))?")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 

@@ -20,6 +20,8 @@ from engine.training.preflight import describe_failures
 
 _MOST_RANKS_FOR_ALL_PAIRS = 16
 
+_EXTRA_KERNELS = {"fp8", "glu_lora"}  # a card that lacks them does not run their twins
+
 
 class Finding(NamedTuple):
     fine: bool
@@ -77,7 +79,7 @@ def _examine_rank(ranks: Ranks, card: CardProfile, dtype: torch.dtype) -> Iterat
         yield Finding(False, f"{who}: no second process can use the card: {error}. Check its compute mode and memory.")
     else:
         passed = card.triton_kernels - set(failed)
-        twins = ", ".join(sorted(KERNEL_NAMES - passed)) or "none"
+        twins = ", ".join(sorted(KERNEL_NAMES - (_EXTRA_KERNELS - card.triton_kernels) - passed)) or "none"
         yield Finding(True, f"{who}: Triton kernels: {', '.join(sorted(passed)) or 'none'}. PyTorch twins: {twins}")
         if failed:
             remedy = "Their slower twins will run. Triton needs gcc, Python's headers, and the torch of install.sh."

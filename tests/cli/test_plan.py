@@ -53,7 +53,7 @@ def test_each_config_fits_the_cards_that_it_is_named_for(plan, config, shape, gp
 def test_added_tokens_count_without_a_tokenizer(plan):
     def peak(count):
         tokens = [f"<{number}>" for number in range(count)]
-        words = ["--model", config_only("llama-3.2-1b"), "--gpus=h100", "--json", "--add_tokens", *tokens]
+        words = ["--model", config_only("llama-3.2-1b"), "--gpus=v100-32gb", "--json", "--add_tokens", *tokens]
         return json.loads(plan(*words)[1])["ranks"][0]["peak_gib"]
 
     # A value has 16 bits in the table and in the rows, and fp32 for itself, its gradient and two moments.

@@ -136,6 +136,8 @@ def test_columns_maps_columns_keys_and_roles(tmp_path, tokenizer):
     found = read(tmp_path, tokenizer, *rows, columns=columns | {"user": "caller", "assistant": "agent"})
     assert [row.labels.tolist() for row in found] == [found[-1].labels.tolist()] * 3
     assert [row.input_ids.tolist() for row in found] == [found[-1].input_ids.tolist()] * 3
+    with pytest.raises(engine.InputError, match="1 had an empty output"):
+        read(tmp_path, tokenizer, rows[0] | {"body": None}, columns={"question": "title", "output": "body"})
     with pytest.raises(engine.InputError, match=r"no row of .* has 'contxt'.*instruction, output, notes"):
         read(tmp_path, tokenizer, {"instruction": "q", "output": "a", "notes": "b"}, columns={"input": "contxt"})
     with pytest.raises(engine.InputError, match="row 1: answer or solution could be the output"):

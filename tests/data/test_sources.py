@@ -49,7 +49,12 @@ def test_saved_data_sets(tmp_path, tokenizer, clean):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("data/absent.jsonl", "no such file"), ("absent/*.csv", "no file matches"), ("/dev/null", "pipe or a device")],
+    [
+        ("data/absent.jsonl", "no such file"),
+        ("absent/*.csv", "no file matches"),
+        ("/dev/null", "pipe or a device"),
+        (f"a:{'b' * 99}/c", "no such file"),
+    ],
 )
 def test_refusals(tokenizer, name, message):
     with pytest.raises(engine.InputError, match=message):

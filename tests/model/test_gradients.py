@@ -90,6 +90,7 @@ def test_quantized(base, adapter, quantize, recompute):
     check(base, adapter, quantize=quantize, recompute=recompute)
 
 
+@pytest.mark.slow
 def test_int8_on_the_kernels(short_base, short_adapter):
     check(short_base, short_adapter, tiny.make_rows([3], longest_prompt=1), quantize="int8", kernels="triton")
 

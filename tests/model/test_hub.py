@@ -105,6 +105,7 @@ def test_downloaded_once_for_all_ranks_then_offline(hub, tmp_path):
     assert len(downloads) == len(set(downloads))
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_had(hub):
     gated, absent = fetch(hub[1], "org/gated", "org/absent")
     assert "https://huggingface.co/org/gated, then run `hf auth login`" in gated

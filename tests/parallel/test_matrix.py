@@ -40,7 +40,7 @@ class Watch:
         kernels = {
             "lora": ["_project", "_output_grads", "_a_grad"], "rope": ["_rotate"], "loss": ["_log_softmax_at_target"],
             "norm": ["_normalize", "_normalize_backward"], "glu": ["_glu", "_glu_backward"],
-            "quant": ["_decode_nf4"],
+            "glu_lora": ["_glu_project", "_glu_grads"], "quant": ["_decode_nf4"],
         }  # fmt: skip
         for file, names in kernels.items():
             for name in names:
@@ -122,7 +122,8 @@ def test_three_steps_equal_one_process(base, adapter, short_base, short_adapter,
         saved = load_file(tmp_path / quantize / "adapter_model.safetensors")
         assert merged([saved, *(result["weights"][-1] for result in results)]).keys() == saved.keys()
         for result in results:
-            unused = {"softcap", "quant"} if quantize == "none" else {"softcap"}
+            # The activation runs fused with its adapters.
+            unused = {"softcap", "fp8", "glu"} | ({"quant"} if quantize == "none" else set())
             if kernels_for(quantize, ranks) == "triton":
                 assert result["launched"] == KERNEL_NAMES - unused - (set() if result["has_head"] else {"loss"})
                 assert result["passes"] == {"_project", "_a_grad"}
