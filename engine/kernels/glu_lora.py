@@ -36,12 +36,12 @@ class Down(NamedTuple):
 @triton.jit
 def _once(x):
     """The compiler cannot see through this, or it would compute x anew in the layout of each product that takes it."""
-    if _IS_COMPILED and x.dtype.primitive_bitwidth == 16:
+    if _OPAQUE_BITS == x.dtype.primitive_bitwidth:  # noqa: SIM300 (Triton 3.3 needs this order)
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
     return x
 
 
-_IS_COMPILED = tl.constexpr(isinstance(_once, triton.JITFunction))
+_OPAQUE_BITS = tl.constexpr(16 if isinstance(_once, triton.JITFunction) else 0)  # the interpreter runs no assembly
 
 
 @triton.jit(do_not_specialize=["tokens", "span", "stream", "threshold"])
