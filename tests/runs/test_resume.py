@@ -103,11 +103,11 @@ def test_an_evaluation_that_was_cut_short_is_made_up_for(config):
 
 
 def stop_and_catch(config):
-    evaluate = NextToken.evaluate
+    evaluate, handler = NextToken.evaluate, signal.getsignal(signal.SIGINT)
     NextToken.evaluate = lambda *arguments: signal.raise_signal(signal.SIGINT) or time.sleep(1) or evaluate(*arguments)
     with pytest.raises(SystemExit) as stopped:
         engine.train(config)
-    return stopped.value.code, signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return stopped.value.code, signal.getsignal(signal.SIGINT) is handler
 
 
 def test_in_a_program_a_stop_is_an_exit_and_the_handlers_come_back(config):
