@@ -42,7 +42,9 @@ def cases(tokens, dtype, has_fp8):
 
     gate_up, hidden, wide = random(tokens, 2 * MLP), random(tokens, MLP), random(tokens, MLP)
     yield "swiglu", size(gate_up, hidden), lambda k: k.glu.forward(*gate_up.chunk(2, dim=1), hidden)
-    yield "swiglu backward", 2 * size(gate_up, hidden), lambda k: k.glu.backward(*gate_up.chunk(2, dim=1), hidden)
+    operands = (*gate_up.chunk(2, dim=1), hidden)
+    yield "swiglu backward", size(gate_up, gate_up, hidden), partial(call, "glu", "backward", operands)
+    yield "the same + activation", 2 * size(gate_up, hidden), partial(call, "glu", "backward", (*operands, False, True))
 
     logits, targets = random(tokens // 4, VOCAB), torch.randint(VOCAB, (tokens // 4,), device="cuda")
     yield "cross-entropy", 2 * size(logits), lambda k: k.loss.logprobs(logits, targets, rstd[: len(logits)])

@@ -13,7 +13,7 @@ from engine.hardware.host import available_memory
 
 AttentionBackend = Literal["cudnn", "flash", "efficient", "plain"]
 
-KERNEL_NAMES = frozenset({"lora", "rope", "loss", "norm", "glu", "glu_lora", "fp8", "quant", "softcap"})
+KERNEL_NAMES = frozenset({"lora", "rope", "loss", "norm", "glu", "glu_lora", "fp8", "quant", "softcap", "staging"})
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 GIB = 1 << 30

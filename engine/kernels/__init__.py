@@ -20,6 +20,7 @@ from engine.kernels.norm import TorchNorm, TritonNorm, _normalize
 from engine.kernels.quant import TorchQuant, TritonQuant
 from engine.kernels.rope import TorchRope, TritonRope
 from engine.kernels.softcap import TorchSoftcap, TritonSoftcap
+from engine.kernels.staging import TorchStaging, TritonStaging
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Kernels:
     fp8: TorchFp8
     quant: TritonQuant | TorchQuant
     softcap: TritonSoftcap | TorchSoftcap
+    staging: TritonStaging | TorchStaging
     in_triton: frozenset[str]
 
 
@@ -61,5 +63,6 @@ def select_kernels(setting: str, card: CardProfile, dtype: torch.dtype) -> Kerne
         fp8=TritonFp8() if "fp8" in names else TorchFp8(),
         quant=TritonQuant() if "quant" in names else TorchQuant(),
         softcap=TritonSoftcap() if "softcap" in names else TorchSoftcap(),
+        staging=TritonStaging() if "staging" in names else TorchStaging(),
         in_triton=names,
     )

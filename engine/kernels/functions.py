@@ -105,7 +105,7 @@ class _Glu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (gate, up), (gelu, kernels) = ctx.saved_tensors, ctx.rest
-        kernels.glu.backward(gate, up, grad.clone(memory_format=torch.contiguous_format), gelu)
+        kernels.glu.backward(gate, up, grad.contiguous(), gelu)
         # So that a second backward through this graph is an error, and not silently wrong.
         torch.autograd.graph.increment_version(gate)
         return gate.detach(), up.detach(), None, None

@@ -52,7 +52,7 @@ def _glu(
 @triton.jit
 def _glu_backward(
     gate_ptr, up_ptr, grad_ptr, gate_up_stride, grad_stride,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, REMAKE: tl.constexpr,
 ):  # fmt: skip
     token, columns, inside = _locate(WIDTH, BLOCK)
     gate_at, up_at = gate_ptr + token * gate_up_stride + columns, up_ptr + token * gate_up_stride + columns
@@ -63,7 +63,8 @@ def _glu_backward(
     activated, slope = activate(gate, GELU)
     tl.store(gate_at, grad * up * slope, inside)
     tl.store(up_at, grad * activated, inside)
-    tl.store(grad_at, activated * up, inside)
+    if REMAKE:
+        tl.store(grad_at, activated * up, inside)
 
 
 def _plain_activate(gate: Tensor, gelu: bool) -> Tensor:
@@ -74,11 +75,11 @@ class TorchGlu:
     def forward(self, gate: Tensor, up: Tensor, out: Tensor, gelu: bool = False) -> None:
         torch.mul(_plain_activate(gate, gelu), up, out=out)
 
-    def backward(self, gate: Tensor, up: Tensor, grad: Tensor, gelu: bool = False) -> None:
-        """Turn `gate` and `up` into their gradients, and `grad` into the forward's output, so that it is not kept."""
+    def backward(self, gate: Tensor, up: Tensor, grad: Tensor, gelu: bool = False, remake: bool = False) -> None:
+        """Turn `gate` and `up` into their gradients. With `remake`, `grad` becomes the forward's output again."""
         aten = torch.ops.aten
         activated = _plain_activate(gate, gelu)
-        out = activated * up
+        out = activated * up if remake else grad
         gate.copy_(
             aten.gelu_backward(grad * up, gate, approximate="tanh") if gelu else aten.silu_backward(grad * up, gate)
         )
@@ -92,7 +93,7 @@ class TritonGlu:
         grid = (tokens * triton.cdiv(width, _BLOCK),)
         _glu[grid](gate, up, out, gate.stride(0), out.stride(0), width, _BLOCK, gelu)
 
-    def backward(self, gate: Tensor, up: Tensor, grad: Tensor, gelu: bool = False) -> None:
+    def backward(self, gate: Tensor, up: Tensor, grad: Tensor, gelu: bool = False, remake: bool = False) -> None:
         tokens, width = grad.shape
         grid = (tokens * triton.cdiv(width, _BLOCK),)
-        _glu_backward[grid](gate, up, grad, gate.stride(0), grad.stride(0), width, _BLOCK, gelu)
+        _glu_backward[grid](gate, up, grad, gate.stride(0), grad.stride(0), width, _BLOCK, gelu, remake)

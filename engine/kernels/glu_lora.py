@@ -129,7 +129,7 @@ class TorchGluLora:
     def backward(self, gate_up: Tensor, grad: Tensor, before: GateUp, down: Down, scale: float, gelu: bool) -> None:
         """`gate_up` becomes its gradient. `grad` is that of the activation, and may be spoilt."""
         lora, rank, (gate, up) = TorchLora(), len(down.da), gate_up.chunk(2, dim=1)
-        TorchGlu().backward(gate, up, grad, gelu)
+        TorchGlu().backward(gate, up, grad, gelu, remake=True)
         lora.a_grad(grad, down.ds, down.da, rank, down.dropout)
         halves = before.s.split(rank, 1), before.b.chunk(2), before.ds.split(rank, 1), before.db.chunk(2)
         for dy, s, b, ds, db in zip((gate, up), *halves, strict=True):

@@ -104,26 +104,31 @@ def _a_grad(
     tl.store(write_at, total, (columns < K)[:, None] & is_rank[None, :])
 
 
-@triton.jit(do_not_specialize=["tokens", "stream", "threshold"])
+@triton.jit(do_not_specialize=["tokens", "span", "stream", "threshold"])
 def _add_dropped(
-    dx_ptr, ds_ptr, a_ptr, dx_stride, ds_stride, a_stride, tokens, gain, keys_ptr, stream, threshold,
-    K: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
+    dx_ptr, ds_ptr, a_ptr, dx_stride, ds_stride, a_stride, tokens, span, gain, keys_ptr, stream, threshold,
+    K: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr, ADAPTERS: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    blocks = (K + BLOCK_C - 1) // BLOCK_C
-    columns = tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)
-    rows = (tl.program_id(0) // blocks).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
-    is_row, is_column = rows < tokens, columns < K
-    keys = tl.load(keys_ptr + rows, is_row, 0)
-    total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
-    for part in range(PARTS):
-        adapter, ranks, is_rank = _rank_columns(part, RANK, BLOCK_R)
-        ds = tl.load(ds_ptr + rows[:, None] * ds_stride + ranks[None, :], is_row[:, None] & is_rank[None, :], 0.0)
-        a = tl.load(a_ptr + ranks[:, None] * a_stride + columns[None, :], is_rank[:, None] & is_column[None, :], 0.0)
-        product = tl.dot(ds, a, input_precision="ieee")
-        total += tl.where(keep_mask(keys, columns, stream + adapter, threshold), product, 0.0)
-    dx_at, in_dx = dx_ptr + rows[:, None] * dx_stride + columns[None, :], is_row[:, None] & is_column[None, :]
-    tl.store(dx_at, tl.load(dx_at, in_dx, 0.0).to(tl.float32) + total * gain, in_dx)
+    """A program keeps its columns for many tiles, because scrambling their keys costs more than the masks."""
+    columns = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
+    is_column = columns < K
+    for tile in tl.range(span, num_stages=STAGES):
+        rows = (tl.program_id(1).to(tl.int64) * span + tile) * BLOCK_T + tl.arange(0, BLOCK_T)
+        is_row = rows < tokens
+        dx_at, in_dx = dx_ptr + rows[:, None] * dx_stride + columns[None, :], is_row[:, None] & is_column[None, :]
+        keys, total = tl.load(keys_ptr + rows, is_row, 0), tl.load(dx_at, in_dx, 0.0).to(tl.float32)
+        for adapter in tl.static_range(ADAPTERS):
+            product = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+            for part in range(PARTS // ADAPTERS):
+                _, ranks, is_rank = _rank_columns(adapter * (PARTS // ADAPTERS) + part, RANK, BLOCK_R)
+                ds_at = ds_ptr + rows[:, None] * ds_stride + ranks[None, :]
+                a_at = a_ptr + ranks[:, None] * a_stride + columns[None, :]
+                ds = tl.load(ds_at, is_row[:, None] & is_rank[None, :], 0.0)
+                a = tl.load(a_at, is_rank[:, None] & is_column[None, :], 0.0)
+                product = tl.dot(ds, a, product, input_precision="ieee")
+            total = tl.where(keep_mask(keys, columns, stream + adapter, threshold), total + product * gain, total)
+        tl.store(dx_at, total, in_dx)
 
 
 class TorchLora:
@@ -166,13 +171,13 @@ class Tiles(NamedTuple):
 # Fixed, not autotuned, so that no run waits for tuning. The large ones were picked on an H100.
 _LARGE = Tiles(
     Tile(64, 128, 4, 5), Tile(64, 256, 8, 3), Tile(64, 128, 4, 4),
-    Tile(64, 128, 4, 3, 528), Tile(32, 128, 4, 4, 792), Tile(32, 128, 4, 1),
+    Tile(64, 128, 4, 3, 528), Tile(32, 128, 4, 4, 792), Tile(32, 128, 4, 3, 396),
 )  # fmt: skip
 _MEDIUM = Tiles(
     Tile(64, 64, 4, 4), Tile(32, 128, 4, 3), Tile(64, 64, 4, 4),
-    Tile(64, 64, 4, 3, 396), Tile(64, 64, 4, 3, 396), Tile(64, 64, 4, 1),
+    Tile(64, 64, 4, 3, 396), Tile(64, 64, 4, 3, 396), Tile(32, 128, 4, 3, 396),
 )  # fmt: skip
-_SMALL = Tiles._make([Tile(32, 64, 4, 2)] * 5 + [Tile(32, 64, 4, 1)])
+_SMALL = Tiles._make([Tile(32, 64, 4, 2)] * 5 + [Tile(32, 64, 4, 1, 528)])
 
 
 class TritonLora:
@@ -217,9 +222,12 @@ class TritonLora:
 
     def add_dropped(self, dx: Tensor, ds: Tensor, a: Tensor, rank: int, dropout: Dropout) -> None:
         (tokens, k), tile = dx.shape, self._tiles(dx).add_dropped
-        _add_dropped[(cdiv(tokens, tile.tokens) * cdiv(k, tile.columns),)](
-            dx, ds, a, dx.stride(0), ds.stride(0), a.stride(0), tokens, dropout.gain,
-            *mask_arguments(dropout), K=k, **_launch_shape(tile, len(a), rank),
+        programs, shape = cdiv(k, tile.columns), _launch_shape(tile, len(a), rank)
+        span, splits = tile.split(cdiv(tokens, tile.tokens), programs)
+        stages = tile.stages if shape["BLOCK_R"] == 16 else 1  # wider As would not fit shared memory several times
+        _add_dropped[(programs, splits)](
+            dx, ds, a, dx.stride(0), ds.stride(0), a.stride(0), tokens, span, dropout.gain,
+            *mask_arguments(dropout), K=k, ADAPTERS=len(a) // rank, STAGES=stages, **shape,
         )  # fmt: skip
 
     def _tiles(self, activations: Tensor) -> Tiles:

@@ -57,8 +57,8 @@ def _turn_heads(
 
 @triton.jit
 def _rotate(
-    q_ptr, k_ptr, out_ptr, cos_ptr, sin_ptr, q_weight_ptr, k_weight_ptr, eps, unnormed_ptr,
-    q_stride, q_head_stride, k_stride, k_head_stride, out_stride, unnormed_stride,
+    q_ptr, k_ptr, dv_ptr, out_ptr, cos_ptr, sin_ptr, q_weight_ptr, k_weight_ptr, eps, unnormed_ptr,
+    q_stride, q_head_stride, k_stride, k_head_stride, dv_stride, dv_head_stride, out_stride, unnormed_stride,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
     NORM: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
@@ -77,18 +77,24 @@ def _rotate(
         k_ptr + token * k_stride, out + Q_HEADS * DIM, unnormed + Q_HEADS * DIM, k_weight_ptr, k_head_stride,
         cos, sin, eps, K_HEADS, DIM, HALF, BLOCK, NORM, BACKWARD,
     )  # fmt: skip
+    if BACKWARD:
+        for start in tl.static_range(0, K_HEADS * DIM, 16 * BLOCK):
+            index = start + tl.arange(0, 16 * BLOCK)
+            dv_at = dv_ptr + token * dv_stride + (index // DIM).to(tl.int64) * dv_head_stride + index % DIM
+            inside = index < K_HEADS * DIM
+            tl.store(out + (Q_HEADS + K_HEADS) * DIM + index, tl.load(dv_at, inside), inside)
 
 
 class TorchRope:
     def rotate(
-        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool = False,
-        norms: HeadNorms | None = None,
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, out: Tensor, norms: HeadNorms | None = None,
+        dv: Tensor | None = None,
     ) -> None:  # fmt: skip
         """Write `[tokens, heads, head_dim]` q and k, rotated, side by side to `out`, which they may be views of.
 
-        The gradient of a rotation is the rotation by the opposite angle.
+        With `dv` this is backward: q and k are gradients, which turn by the opposite angle, and dv is put beside them.
         """
-        heads, half = torch.cat([q, k], dim=1), cos.shape[1]
+        heads, half, backward = torch.cat([q, k], dim=1), cos.shape[1], dv is not None
         if norms:
             weight = torch.cat([norms.q_weight.expand(q.shape[1:]), norms.k_weight.expand(k.shape[1:])])
             unit = (norms.inputs.view_as(heads) if backward else heads).to(torch.float32, copy=True)
@@ -101,18 +107,20 @@ class TorchRope:
         if norms and backward:
             heads *= weight
             heads.sub_(unit * (heads * unit).mean(2, keepdim=True)).mul_(rstd)
-        out.copy_(heads.flatten(1))
+        out[:, : (width := heads[0].numel())] = heads.flatten(1)
+        if dv is not None:
+            out[:, width : width + dv[0].numel()] = dv.flatten(1)
 
 
 class TritonRope:
     def rotate(
-        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool = False,
-        norms: HeadNorms | None = None,
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, out: Tensor, norms: HeadNorms | None = None,
+        dv: Tensor | None = None,
     ) -> None:  # fmt: skip
         (tokens, half), given = cos.shape, norms or HeadNorms(out, out, 0.0, out)
-        block = triton.next_power_of_2(half)
+        block, third = triton.next_power_of_2(half), k if dv is None else dv
         _rotate[(tokens,)](
-            q, k, out, cos, sin, *given, *q.stride()[:2], *k.stride()[:2], out.stride(0), given.inputs.stride(0),
-            q.shape[1], k.shape[1], q.shape[2], half, block, norms is not None, backward,
+            q, k, third, out, cos, sin, *given, *q.stride()[:2], *k.stride()[:2], *third.stride()[:2], out.stride(0),
+            given.inputs.stride(0), q.shape[1], k.shape[1], q.shape[2], half, block, norms is not None, dv is not None,
             num_warps=max(block // 32, 1),
         )  # fmt: skip

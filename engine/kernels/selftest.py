@@ -42,9 +42,9 @@ def _rope(kernels: Kernels, random: Random) -> list[Tensor]:
     norms, results = HeadNorms(random(128), random(128), 1e-5, random(_TOKENS, 40 * 128)), []
     for half, backward, its_norms in ((48, False, None), (64, True, norms)):
         heads, angles = random(_TOKENS, 40, 128), random(_TOKENS, half).float()
-        q, k = heads.split([32, 8], dim=1)
-        kernels.rope.rotate(q, k, angles.cos(), angles.sin(), heads.flatten(1), backward, its_norms)
-        results.append(heads)
+        (q, k), out = heads.split([32, 8], dim=1), random(_TOKENS, 48 * 128)
+        kernels.rope.rotate(q, k, angles.cos(), angles.sin(), out, its_norms, dv=k if backward else None)
+        results.append(out)
     return results
 
 
@@ -52,7 +52,7 @@ def _glu(kernels: Kernels, random: Random) -> list[Tensor]:
     gate_up, out, grad = random(_TOKENS, 2 * _HIDDEN), random(_TOKENS, _HIDDEN), random(_TOKENS, _HIDDEN)
     gate, up = gate_up.chunk(2, dim=1)
     kernels.glu.forward(gate, up, out)
-    kernels.glu.backward(gate, up, grad, gelu=True)
+    kernels.glu.backward(gate, up, grad, gelu=True, remake=True)
     return [out, gate_up, grad]
 
 
@@ -102,6 +102,12 @@ def _glu_lora(kernels: Kernels, random: Random) -> list[Tensor]:
     return [out, s, gate_up, before.ds, before.db, down.da]
 
 
+def _staging(kernels: Kernels, random: Random) -> list[Tensor]:
+    a, b, beside = random(2 * _RANK, 512).float(), random(384, _RANK).float(), random(512, 3 * _RANK)
+    kernels.staging.stage(a, b, [slice(0, 256), slice(384, 512)], below := random(3 * _RANK, 512), beside, True)
+    return [below, beside]
+
+
 def _fp8(kernels: Kernels, random: Random) -> list[Tensor]:
     weight, x = TorchFp8().round_rows(random(256, 256)), random(_TOKENS, 256)
     terms = Terms(random(_TOKENS, _RANK), random(_RANK, 256), random(_TOKENS, 256))
@@ -118,6 +124,7 @@ _EXERCISES = {
     "quant": _quant,
     "lora": _lora,
     "softcap": _softcap,
+    "staging": _staging,
 }
 
 

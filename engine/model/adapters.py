@@ -90,9 +90,9 @@ class Adapters:
                 parameter.data.copy_(values.normal_(generator=generator))
 
     def stack(self, flat: Tensor, names: Sequence[str]) -> Tensor:
-        """Adjacent As or Bs of one shape in `flat`, or their gradients, as one matrix."""
-        start, (rows, columns) = self.names.starts[names[0]], self.names.shapes[names[0]]
-        return flat.data[start : start + len(names) * rows * columns].view(-1, columns)
+        """Adjacent As or Bs in `flat`, or their gradients, as one matrix."""
+        start, (rows, columns) = self.names.starts[names[0]], self.names.shapes[names[-1]]
+        return flat.data[start : self.names.starts[names[-1]] + rows * columns].view(-1, columns)
 
     def attach_gradients(self) -> None:
         """Passes add into the flat gradient. A torch optimizer's zero_grad() detaches it, meaning zero."""

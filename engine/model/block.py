@@ -140,7 +140,7 @@ class Block(Unit):
         rstd = self.kernels.norm.forward(x, w.norms["attention"], spec.norm_eps, normed[:, : spec.hidden])
         qkv, s = self.qkv.forward(normed, w.qkv, keys)
         q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        rotated, head_norms = qkv[:, : self._rotated_columns], None
+        rotated, head_norms = qkv[:, : (spec.heads + spec.kv_heads) * spec.head_dim], None
         if spec.family.head_norms:
             head_norms = HeadNorms(w.norms["q"], w.norms["k"], spec.norm_eps, rotated)
             rotated = rotated.new_empty(rotated.shape)
@@ -201,11 +201,10 @@ class Block(Unit):
             grad = self._backward_sandwich(grad, kept.output, w.norms["after_attention"], self.o)
         d_attended = self.o.backward(grad, kept.attended.detach(), kept.s_o, w.o, tokens.dropout_keys)
         dq, dk, dv = torch.autograd.grad(kept.attended, kept.heads, d_attended)
-        d_qkv, rotated, norms = self.qkv.output_buffer(grad), self._rotated_columns, None
+        d_qkv, norms = self.qkv.output_buffer(grad), None
         if kept.unnormed is not None:
             norms = HeadNorms(w.norms["q"], w.norms["k"], self.spec.norm_eps, kept.unnormed)
-        self.kernels.rope.rotate(dq, dk, *tokens.angles[self.rope_kind], d_qkv[:, :rotated], backward=True, norms=norms)
-        d_qkv[:, rotated : self.qkv.outputs].view_as(dv).copy_(dv)
+        self.kernels.rope.rotate(dq, dk, *tokens.angles[self.rope_kind], d_qkv, norms, dv)
         return d_qkv
 
     def _backward_sandwich(self, grad: Tensor, kept: _Sandwiched, weight: Tensor, projection: Projection) -> Tensor:
@@ -226,10 +225,6 @@ class Block(Unit):
         wide = self.down.output_buffer(grad)
         wide[:, : self.down.outputs] = grad
         return wide
-
-    @property
-    def _rotated_columns(self) -> int:
-        return (self.spec.heads + self.spec.kv_heads) * self.spec.head_dim
 
 
 def _chunks(tokens: Tokens, size: int) -> list[tuple[slice, Tensor | None]]:

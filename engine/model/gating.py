@@ -35,8 +35,8 @@ class Gating:
         down_ds = down.backward_output(dy, s_down, w_down)
         hidden = down.input_grad(dy, down_ds, w_down, keys)
         if not self.is_fused:
-            # From here on `hidden` holds the down projection's input.
-            self.kernels.glu.backward(*self._halves(gate_up), hidden, self.gelu)
+            # Its adapter needs the down projection's input, which was not kept.
+            self.kernels.glu.backward(*self._halves(gate_up), hidden, self.gelu, remake=bool(down.adapted))
             down.backward_input(hidden, down_ds, keys)
             del hidden
             return self.gate_up.backward_output(gate_up, s, w_gate_up)

@@ -72,13 +72,8 @@ class Projection:
         else:
             a, b = (matrix.new_empty(shape, dtype=self.dtype) for shape in ((self.width, k), (n, self.width)))
         if self.adapted:
-            a[: self.stack] = self.adapters.stack(self.adapters.flat, self.a_names)
-            if self.width > self.stack:
-                a[self.stack :] = 0
-        if self.adapted and for_forward:
-            b.zero_()
-            for index, (module, rows) in enumerate(self.adapted.items()):
-                b[rows, self._ranks(index)] = self.adapters.parameters[b_name(module)].data
+            own_a, own_b = (self.adapters.stack(self.adapters.flat, names) for names in (self.a_names, self.b_names))
+            self.kernels.staging.stage(own_a, own_b, list(self.adapted.values()), a, b, for_forward)
         return Operands(matrix, bias, a, b, None if peaks is None else Fp8(matrix, peaks))
 
     def s_buffer(self, x: Tensor, w: Operands) -> Tensor:

@@ -62,7 +62,7 @@ def _row(plan: Plan, number: int, rank: RankPlan) -> list[str]:
 
 def _kernel_lines(plan: Plan) -> Iterator[str]:
     cards, setting = plan.job.cards, plan.job.settings.kernels
-    used = KERNEL_NAMES - {"glu_lora"} - ({"rope", "norm", "glu"} if plan.job.is_generic else set())
+    used = KERNEL_NAMES - {"glu_lora", "staging"} - ({"rope", "norm", "glu"} if plan.job.is_generic else set())
     used -= set() if getattr(plan.job.spec, "score_cap", None) else {"softcap"}
     used -= set() if plan.job.blueprint.quantize == "fp8" else {"fp8"}
     kinds = groupby(range(len(cards)), key=lambda n: (wanted_in_triton(setting, cards[n]), cards[n].attention))

@@ -24,7 +24,7 @@ def norm(k, x, thin):
 def glu(k, x, thin):
     out = x.new_empty(len(x), WIDTH // 2)
     k.glu.forward(*x.chunk(2, dim=1), out)
-    k.glu.backward(*x.chunk(2, dim=1), out)
+    k.glu.backward(*x.chunk(2, dim=1), out, remake=True)
     return x[-TAIL:]
 
 

@@ -34,10 +34,12 @@ def test_forward_in_place_and_backward_from_any_layout(kind, dtype, heads, kv_he
     width, angles = (heads + kv_heads) * head_dim, random(13, rotated // 2, scale=5)
     cos, sin = angles.cos(), angles.sin()
     x, grad = random(13, width, dtype=dtype), random(13, width, dtype=dtype)
-    out, dx = inset(x), poisoned(13, width, dtype)
+    out, dx = inset(x), poisoned(13, width + kv_heads * head_dim, dtype)
     weights = [random(head_dim, dtype=dtype) for _ in "qk"]
     norms = HeadNorms(*weights, 1e-2, inset(x)) if normed else None
     kernels(kind).rope.rotate(*split(out), cos, sin, out, norms=norms)
-    head_major = (part.transpose(0, 1).contiguous().transpose(0, 1) for part in split(grad))
-    kernels(kind).rope.rotate(*head_major, cos, sin, dx, backward=True, norms=norms)
-    assert_accurate([out, dx], formula, x, grad)
+    dv = random(13, kv_heads, head_dim, dtype=dtype)
+    dq, dk, dv = (part.transpose(0, 1).contiguous().transpose(0, 1) for part in (*split(grad), dv))
+    kernels(kind).rope.rotate(dq, dk, cos, sin, dx, norms, dv)
+    assert_accurate([out, dx[:, :width]], formula, x, grad)
+    assert torch.equal(dx[:, width:], dv.flatten(1))

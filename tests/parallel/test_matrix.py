@@ -40,7 +40,7 @@ class Watch:
         kernels = {
             "lora": ["_project", "_output_grads", "_a_grad"], "rope": ["_rotate"], "loss": ["_log_softmax_at_target"],
             "norm": ["_normalize", "_normalize_backward"], "glu": ["_glu", "_glu_backward"],
-            "glu_lora": ["_glu_project", "_glu_grads"], "quant": ["_decode_nf4"],
+            "glu_lora": ["_glu_project", "_glu_grads"], "quant": ["_decode_nf4"], "staging": ["_stage"],
         }  # fmt: skip
         for file, names in kernels.items():
             for name in names:
