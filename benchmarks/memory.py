@@ -60,6 +60,8 @@ CASES = {
     "1b-zero2": Case("llama-3.2-1b", "rtx2080tix2", "--parallel zero2 --global_batch_size 8", "mixed"),
     "1b-zero3": Case("llama-3.2-1b", "rtx3060x2", "--parallel zero3 --global_batch_size 4", "mixed", 2),
     "8b-int8": Case("llama-3-8b", "v100-16gb", "--quantize int8 --global_batch_size 4", "mixed"),
+    "8b-fp8": Case("llama-3-8b", "rtx4090", "--quantize fp8 --global_batch_size 4", "mixed"),
+    "1b-graphs": Case("llama-3.2-1b", "rtx3060", "--max_length 256 --global_batch_size 2", "mixed", 30),
     "qwen3": Case("qwen3-1.7b", "rtx3060", "--max_length 4096 --global_batch_size 4", "mixed"),
     "gemma2": Case("gemma-2-2b", "rtx3060", "--max_length 8192 --global_batch_size 2", "mixed"),
     "gemma3-t4": Case("gemma-3-1b", "t4", "--max_length 4096 --global_batch_size 8", "mixed"),

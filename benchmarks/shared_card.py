@@ -18,6 +18,7 @@ from engine.config.schema import Config
 from engine.hardware.cuda import limit_allocator
 from engine.hardware.profile import GIB, cards_from
 from engine.parallel.ranks import join
+from engine.planner.memory import MemoryModel
 from engine.planner.report import as_json
 from engine.training.loop import run
 from engine.training.model import Model
@@ -38,8 +39,14 @@ def main(cards, *arguments):
     model = Model(config, card)
     metrics = run(config, model)
     planned = model.plan.ranks[ranks.rank]
+    # Graphs get spare memory in case small micro-batches recur. Where none did, that allowance is left out.
+    has_graphs = bool(model.decoder.graphs and model.decoder.graphs.replays)
+    bare = MemoryModel(model.plan.job, planned.seat, planned.budget).estimate(planned.kept, planned.offloaded)
     mine = {
-        "planned": planned.memory.peak / GIB,
+        "planned": (planned.memory if has_graphs else bare).peak / GIB,
+        "graphs": planned.graph_tokens * has_graphs,
+        "recomputed": planned.seat.layers - planned.kept,
+        "offloaded": planned.offloaded,
         "reserved": torch.cuda.max_memory_reserved() / GIB,
         "allocated": torch.cuda.max_memory_allocated() / GIB,
         "pool": sum(page.nbytes for page in model.decoder.pool.pages) / GIB,

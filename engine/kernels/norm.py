@@ -8,7 +8,7 @@ from torch import Tensor
 
 @triton.jit
 def _normalize(
-    x_ptr, delta_ptr, weight_ptr, out_ptr, rstd_ptr, x_stride, delta_stride, out_stride, eps,
+    x_ptr, delta_ptr, copy_ptr, weight_ptr, out_ptr, rstd_ptr, x_stride, delta_stride, out_stride, eps,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -20,6 +20,8 @@ def _normalize(
         # Rounded first, so that backward sees the very values that were normalized.
         total = (x + tl.load(delta_at, inside, 0.0).to(tl.float32)).to(delta_ptr.dtype.element_ty)
         tl.store(delta_at, total, inside)
+        if copy_ptr is not None:
+            tl.store(copy_ptr + token * WIDTH + columns, total, inside)
         x = total.to(tl.float32)
     rstd = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
@@ -51,9 +53,22 @@ def _row_shape(width: int) -> dict[str, int]:
 
 
 class TorchNorm:
-    def forward(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, delta: Tensor | None = None) -> Tensor:
-        """Write norm(x) to `out` and return 1/rms. With `delta`, do `delta += x` and normalize that sum."""
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        delta: Tensor | None = None,
+        copy: Tensor | None = None,
+    ) -> Tensor:
+        """Write norm(x) to `out` and return 1/rms. With `delta`, do `delta += x` and normalize that sum.
+
+        `copy`, which has no spare columns, gets the sum too.
+        """
         exact = (x if delta is None else delta.add_(x)).float()
+        if copy is not None:
+            copy.copy_(exact)
         rstd = torch.rsqrt(exact.square().mean(1) + eps)
         out.copy_(exact * rstd[:, None] * weight)
         return rstd
@@ -68,12 +83,20 @@ class TorchNorm:
 
 
 class TritonNorm:
-    def forward(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, delta: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        delta: Tensor | None = None,
+        copy: Tensor | None = None,
+    ) -> Tensor:
         tokens, width = x.shape
         rstd = x.new_empty(tokens, dtype=torch.float32)
         added = x if delta is None else delta
         _normalize[(tokens,)](
-            x, added, weight, out, rstd, x.stride(0), added.stride(0), out.stride(0), eps,
+            x, added, copy, weight, out, rstd, x.stride(0), added.stride(0), out.stride(0), eps,
             ADD=delta is not None, **_row_shape(width),
         )  # fmt: skip
         return rstd

@@ -31,11 +31,11 @@ Random = Callable[..., Tensor]
 def _norm(kernels: Kernels, random: Random) -> list[Tensor]:
     (x, delta, grad, plain, added), weight = (random(_TOKENS, _HIDDEN) for _ in range(5)), random(_HIDDEN)
     rstd = kernels.norm.forward(x, weight, 1e-5, plain)
-    kernels.norm.forward(x, weight, 1e-5, added, delta)
+    kernels.norm.forward(x, weight, 1e-5, added, delta, copy := torch.empty_like(x))
     gradients = [torch.empty_like(x), torch.empty_like(x)]
     for out, skip in zip(gradients, (None, delta), strict=True):
         kernels.norm.backward(grad, x, weight, rstd, out, skip)
-    return [plain, added, *gradients]
+    return [plain, added, copy, *gradients]
 
 
 def _rope(kernels: Kernels, random: Random) -> list[Tensor]:

@@ -95,8 +95,9 @@ class Block(Unit):
         # With s_down kept, backward needs neither the down projection's input nor, without a sandwich, its output.
         out, s_down = x.new_empty(x.shape), x.new_empty(len(x), self.down.width, dtype=self.down.dtype)
         for rows, keys in _chunks(tokens, len(x) if keep else MLP_CHUNK_TOKENS):
+            mlp = self._up_to_gate(x[rows], delta[rows], w, keys, out[rows] if self._adds_in_place(w) else None)
             # Assigned at once, because s is a view that holds on to the projection's input.
-            mlp, s_down[rows] = self._down(self._up_to_gate(x[rows], delta[rows], w, keys), w, keys, out[rows])
+            mlp, s_down[rows] = self._down(mlp, w, keys, out[rows])
             kept += [mlp] * keep
             del mlp
         return out, s_down, kept
@@ -161,10 +162,12 @@ class Block(Unit):
         unnormed = head_norms.inputs if head_norms else None
         return _Attention(_Normed(normed, rstd, s), unnormed, heads, attended, s_o, output), delta
 
-    def _up_to_gate(self, x: Tensor, delta: Tensor, w: _Weights, keys: Tensor | None) -> _Mlp:
-        """`delta` becomes the residual, x + delta."""
+    def _up_to_gate(
+        self, x: Tensor, delta: Tensor, w: _Weights, keys: Tensor | None, copy: Tensor | None = None
+    ) -> _Mlp:
+        """`delta` becomes the residual, x + delta, and so does `copy`."""
         spec, normed, gate_up = self.spec, self.gate_up.input_buffer(x), self.gate_up.output_buffer(x)
-        rstd = self.kernels.norm.forward(x, w.norms["mlp"], spec.norm_eps, normed[:, : spec.hidden], delta=delta)
+        rstd = self.kernels.norm.forward(x, w.norms["mlp"], spec.norm_eps, normed[:, : spec.hidden], delta, copy)
         _, s = self.gate_up.forward(normed, w.gate_up, keys, out=gate_up[:, : self.gate_up.outputs])
         return _Mlp(delta, _Normed(normed, rstd, s), gate_up)
 
@@ -177,8 +180,12 @@ class Block(Unit):
             mlp = mlp._replace(output=self._normalize(values, w.norms["after_mlp"], out))
             out += mlp.residual
         else:
-            _, s = self.down.forward(hidden, w.down, keys, out=out, residual=mlp.residual, s=s)
+            _, s = self.down.forward(hidden, w.down, keys, out, out if self._adds_in_place(w) else mlp.residual, s)
         return mlp, s
+
+    def _adds_in_place(self, w: _Weights) -> bool:
+        """cuBLAS adds only to its output. The norm writes the residual there, for half the cost of a copy."""
+        return not self.sandwich and not w.down.fp8
 
     def _normalize(self, values: Tensor, weight: Tensor, out: Tensor) -> _Sandwiched:
         return _Sandwiched(values, self.kernels.norm.forward(values, weight, self.spec.norm_eps, out))

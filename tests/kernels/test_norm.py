@@ -18,6 +18,8 @@ def test_forward_and_backward(kind, dtype, width, residual):
     x, delta, grad, skip = (random(19, width, dtype=dtype) for _ in range(4))
     weight, norm = random(width, dtype=dtype), kernels(kind).norm
     out, dx, total = poisoned(19, width, dtype), poisoned(19, width, dtype), inset(delta if residual else x)
-    rstd = norm.forward(inset(x), weight, 1e-2, out, delta=total if residual else None)
+    copy = total.contiguous()
+    rstd = norm.forward(inset(x), weight, 1e-2, out, *((total, copy) if residual else ()))
+    assert torch.equal(copy, total)
     norm.backward(inset(grad), total, weight, rstd, dx, skip=inset(skip) if residual else None)
     assert_accurate([out, dx], formula, x, delta, grad, skip, weight)
