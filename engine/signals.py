@@ -1,6 +1,8 @@
 """The signals that ask a run to stop."""
 
+import ctypes
 import os
+import selectors
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -9,6 +11,11 @@ from contextlib import contextmanager
 from engine.errors import VitalThread
 
 STOPPING = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+_SECONDS_BETWEEN_CLAIMS = 0.05
+# Unlike the signal module, these see what C libraries have installed, and work from any thread.
+_get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
 
 
 @contextmanager
@@ -20,18 +27,30 @@ def listening(on_signal: Callable[[signal.Signals], object]) -> Iterator[None]:
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
 
+    earlier_pipe = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    earlier = {each: signal.signal(each, lambda *_: None) for each in STOPPING}
+    claims, claiming = {each: _get_handler(each) for each in STOPPING}, threading.Lock()
+
     def listen() -> None:
-        with open(reader, "rb", buffering=0) as pipe:
-            while number := pipe.read(1):
+        with open(reader, "rb", buffering=0) as pipe, selectors.DefaultSelector() as selector:
+            selector.register(pipe, selectors.EVENT_READ)
+            while True:
+                # When Triton first compiles, LLVM takes these signals over, and would swallow SIGUSR1.
+                while not selector.select(_SECONDS_BETWEEN_CLAIMS):
+                    with claiming:
+                        for each, handler in claims.items():
+                            _set_handler(each, handler)
+                if not (number := pipe.read(1)):
+                    return
                 if number[0] in STOPPING:
                     on_signal(signal.Signals(number[0]))
 
     VitalThread(listen).start()
-    earlier_pipe = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    earlier = {each: signal.signal(each, lambda *_: None) for each in STOPPING}
     try:
         yield
     finally:
+        with claiming:
+            claims.clear()
         for each, handler in earlier.items():
             signal.signal(each, signal.SIG_DFL if handler is None else handler)
         signal.set_wakeup_fd(earlier_pipe)
