@@ -1,12 +1,13 @@
 """Each Triton kernel against its twin, Liger's, and the card's copy bandwidth, at Llama-3-8B's shapes.
 
-Bytes are the least that the operation must move. Launches are replayed from a CUDA graph, so Python is not timed.
-Liger's figure is its longest kernel alone, from the profiler.
+Bytes are the least that the operation must move. A kernel's own time, and Liger's, come from the profiler. The whole
+operation, which may add up partial sums in a second launch, is replayed from a CUDA graph, as is the twin.
 """
 
 import argparse
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 
 import torch
 from triton.testing import do_bench, do_bench_cudagraph
@@ -76,25 +77,19 @@ def cases(tokens, dtype, has_fp8):
         )
     for name, inputs, stack in (("qkv", x, 3 * RANK), ("down", wide, RANK)):
         a, s = random(stack, inputs.shape[1]), random(tokens, stack)
-        b, db = (random(inputs.shape[1], RANK, dtype=torch.float32) for _ in range(2))
         for suffix, masks in (("", None), (", dropout", dropout)):
-            yield (
-                f"lora s, {name}{suffix}",
-                size(inputs),
-                partial(call, "lora", "project", (inputs, a, s, RANK, 1.0, masks)),
-            )
-            yield (
-                f"lora dA, {name}{suffix}",
-                size(inputs),
-                partial(call, "lora", "a_grad", (inputs, s, a.float(), RANK, masks)),
-            )
-        yield (
-            f"lora dx, {name}, dropout",
-            2 * size(inputs),
-            partial(call, "lora", "add_dropped", (inputs, s, a, RANK, dropout)),
-        )
-        operands = (inputs, s[:, :RANK], b, random(tokens, RANK), db, 1.0)
-        yield f"lora ds + dB, width {len(b)}", size(inputs), partial(call, "lora", "output_grads", operands)
+            operands = (inputs, a, s, RANK, 1.0, masks)
+            yield f"lora s, {name}{suffix}", size(inputs, a, s), partial(call, "lora", "project", operands)
+            operands = (inputs, s, da := a.float(), RANK, masks)
+            yield f"lora dA, {name}{suffix}", size(inputs, s, da, da), partial(call, "lora", "a_grad", operands)
+        operands = (inputs, s, a, RANK, dropout)
+        yield f"lora dx, {name}, dropout", size(inputs, inputs, s, a), partial(call, "lora", "add_dropped", operands)
+    for name, bounds in (("qkv", (0, 4096, 5120, 6144)), ("down", (0, HIDDEN)), ("gate and up", (0, MLP, 2 * MLP))):
+        spans = [slice(*pair) for pair in pairwise(bounds)]
+        dy, s = random(tokens, bounds[-1]), random(tokens, len(spans) * RANK)
+        b = random(bounds[-1], RANK, dtype=torch.float32)
+        operands = (dy, spans, s, b, s.clone(), b.clone(), 1.0)
+        yield f"lora ds + dB, {name}", size(dy, s, s, b, b, b), partial(call, "lora", "output_grads", operands)
 
 
 def call(operation, method, operands, kernels):
@@ -124,9 +119,13 @@ def liger_times(tokens, dtype):
         "swiglu backward": lambda: swiglu.swiglu_backward(*wide),
         "cross-entropy": lambda: cross_entropy.LigerCrossEntropyFunction.apply(logits, targets, None),
     }
-    for name, run in runs.items():
+    return {name: longest_kernel(run) for name, run in runs.items()}
+
+
+def longest_kernel(run):
+    for _ in range(20):
         run()
-        yield name, max(kernel_times(lambda run=run: [run() for _ in range(20)]).values()) / 20
+    return max(kernel_times(lambda: [run() for _ in range(50)]).values()) / 50
 
 
 def milliseconds(function):
@@ -142,12 +141,13 @@ def main():
     source, target = torch.rand(2, 1 << 28, device="cuda")
     bandwidth = 2 * source.nbytes / do_bench(lambda: target.copy_(source), return_mode="median")
     print(f"{card.name}, {tokens} tokens, copy bandwidth {bandwidth / 1e6:,.0f} GB/s")
-    liger = dict(liger_times(tokens, dtype)) if find_spec("liger_kernel") else {}
-    print(f"{'kernel':28}{'Triton ms':>10}{'twin ms':>10}{'Liger ms':>10}{'of bandwidth':>14}")
+    liger = liger_times(tokens, dtype) if find_spec("liger_kernel") else {}
+    print(f"{'':28}{'kernel ms':>10}{'of copy':>8}{'whole ms':>10}{'of copy':>8}{'twin ms':>10}{'Liger ms':>10}")
     for name, moved, run in cases(tokens, dtype, card.fp8):
-        ours, twin = (milliseconds(partial(run, kernels)) for kernels in versions)
-        theirs = f"{liger[name]:.3f}" if name in liger else ""
-        print(f"{name:28}{ours:10.3f}{twin:10.3f}{theirs:>10}{moved / ours / bandwidth:14.0%}", flush=True)
+        whole, twin = (milliseconds(partial(run, kernels)) for kernels in versions)
+        times = longest_kernel(partial(run, versions[0])), whole
+        ours = "".join(f"{time:10.4f}{moved / time / bandwidth:8.0%}" for time in times)
+        print(f"{name:28}{ours}{twin:10.3f}" + (f"{liger[name]:10.4f}" if name in liger else ""), flush=True)
 
 
 if __name__ == "__main__":

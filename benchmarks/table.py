@@ -1,6 +1,6 @@
 """The headline table: lorafleet beside Unsloth at its best settings, in one run. Every job is a new process.
 
-On an H100 it takes over ten minutes.
+On an H100 it takes a quarter of an hour.
 """
 
 import argparse
@@ -51,6 +51,7 @@ SETTINGS = {
     "1b": Setting({"shape": "llama-3.2-1b", "steps": 15}),
     "alpaca": Setting(NF4 | {"rows": 8, "data": None}, ({"padding_free": True}, {"padding_free": False})),
     "fp8": Setting({"quantize": "fp8"}, ({"quantize": "none"},)),
+    "fp8-both": Setting({"quantize": "fp8"}),  # Unsloth's needs torchao
 }
 
 
@@ -69,8 +70,6 @@ def plan_jobs(arguments, folder):
         if "data" in job:
             job["data"] = write_ids(arguments.data, tokenizer, job["rows"] * arguments.data_steps, folder / "ids.jsonl")
         peers = [job | peer | {"trainer": "unsloth"} for peer in SETTINGS[name].peers if not arguments.alone]
-        if name == "fp8" and peers:
-            peers.append(job | {"trainer": "unsloth"})
         planned[name] = [*peers, job | {"trainer": "lorafleet", "profile": name in arguments.profile}]
     torch.cuda.empty_cache()
     return planned
@@ -97,18 +96,22 @@ def run(arguments, folder):
     planned, done, table = plan_jobs(arguments, folder), {}, {}
     queue = list({json.dumps(job): job for jobs in planned.values() for job in jobs}.values())
     results = workers.run_jobs(trainers.__name__, queue)
+
+    def result_of(job):
+        """A job that two settings share runs once."""
+        if (key := json.dumps(job)) not in done:
+            done[key] = next(results)
+        return done[key]
+
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Tokens/s, peak memory, first and last loss.")
     for name, (*peers, job) in planned.items():
         for peer in peers:
-            if json.dumps(peer) not in done:
-                done[json.dumps(peer)] = next(results)
-                print(f"{name:15} unsloth    {describe(done[json.dumps(peer)])}", flush=True)
-        theirs = [done[json.dumps(peer)] for peer in peers[: len(SETTINGS[name].peers)]]
-        theirs = [result for result in theirs if "error" not in result]
+            print(f"{name:15} unsloth    {describe(result_of(peer))}", flush=True)
+        theirs = [result for result in map(result_of, peers) if "error" not in result]
         if SETTINGS[name].is_capped:
             caps = [min(result["reserved_gib"], result["peak_gib"] + _GAPS_GIB) for result in theirs]
             job["gpu_memory"] = min(caps, default=arguments.cap) + _CONTEXT_GIB
-        table[name] = {"lorafleet": (ours := next(results)), "unsloth": theirs}
+        table[name] = {"lorafleet": (ours := result_of(job)), "unsloth": theirs}
         best = max((result["tokens_per_second"] for result in theirs if "error" not in ours), default=None)
         ratio = f"  ratio {ours['tokens_per_second'] / best:.3f}" if best else ""
         print(f"{name:15} lorafleet  {describe(ours)}{ratio}", flush=True)
@@ -123,7 +126,7 @@ def main():
     parser.add_argument("data", help="Alpaca rows, for the trainers' own loops")
     add_model_arguments(parser, with_shape=False)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    parser.add_argument("--steps", type=int, default=5, help="timed steps, after three to warm up")
+    parser.add_argument("--steps", type=int, default=9, help="timed steps, after three to warm up")
     parser.add_argument("--data-steps", type=int, default=64)
     parser.add_argument("--profile", nargs="*", choices=SETTINGS, default=["16-bit"], help="where our step's time goes")
     parser.add_argument("--alone", action="store_true", help="without Unsloth")

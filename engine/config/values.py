@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from engine.errors import suggest
 
+PathLike = str | os.PathLike[str]
+
 ALL_LINEAR = "all-linear"
 COLUMN_NAMES = (
     "instruction", "input", "output", "system", "history", "messages", "tools", "prompt", "completion", "chosen",

@@ -1,11 +1,11 @@
 """Data of any known format and shape -> examples."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from engine.config.schema import RunSettings, check
+from engine.config.values import PathLike
 from engine.data.cache import cached_store
 from engine.data.counts import TRUNCATED
 from engine.data.packing import Group
@@ -16,8 +16,6 @@ from engine.data.template import DEFAULT_TEMPLATE, set_template
 from engine.errors import InputError
 
 log = logging.getLogger(__name__)
-
-PathLike = str | os.PathLike[str]
 
 
 def read_examples(

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.splits import Tile, cdiv
+from engine.kernels.splits import Tile, cdiv, next_power_of_2
 
 FP8, MULTIPLE = torch.float8_e4m3fn, 16  # both sides of a matrix
 _LARGEST, _TINY = tl.constexpr(448.0), tl.constexpr(1e-30)
@@ -137,7 +137,7 @@ class TritonFp8(TorchFp8):
             x.shape,
             Fp8(x.new_empty(x.shape, dtype=FP8), x.new_empty(len(x), dtype=torch.float32)),
         )
-        block = min(1 << (width - 1).bit_length(), _ROW_BLOCK)
+        block = min(next_power_of_2(width), _ROW_BLOCK)
         _round_rows[(tokens,)](x, scales, *rounded, x.stride(0), width, block, num_warps=max(block // 1024, 1))
         return rounded
 

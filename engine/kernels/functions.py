@@ -76,7 +76,7 @@ class _AddUpdate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         s, b = ctx.saved_tensors
         grad, ds, db = grad.contiguous(), torch.empty_like(s), b.new_zeros(b.shape, dtype=torch.float32)
-        ctx.kernels.lora.output_grads(grad.view(len(s), -1), s, b.float().contiguous(), ds, db, 1.0)
+        ctx.kernels.lora.output_grads(grad.view(len(s), -1), [slice(0, len(b))], s, b.float().contiguous(), ds, db, 1.0)
         return ds, db.to(b.dtype), grad, None
 
 

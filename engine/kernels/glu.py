@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.splits import cdiv
+
 _BLOCK = 1024
 _GELU_SLOPE = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
 _MINUS_LOG2_E = tl.constexpr(-1.4426950408889634)
@@ -90,10 +92,10 @@ class TorchGlu:
 class TritonGlu:
     def forward(self, gate: Tensor, up: Tensor, out: Tensor, gelu: bool = False) -> None:
         tokens, width = out.shape
-        grid = (tokens * triton.cdiv(width, _BLOCK),)
+        grid = (tokens * cdiv(width, _BLOCK),)
         _glu[grid](gate, up, out, gate.stride(0), out.stride(0), width, _BLOCK, gelu)
 
     def backward(self, gate: Tensor, up: Tensor, grad: Tensor, gelu: bool = False, remake: bool = False) -> None:
         tokens, width = grad.shape
-        grid = (tokens * triton.cdiv(width, _BLOCK),)
+        grid = (tokens * cdiv(width, _BLOCK),)
         _glu_backward[grid](gate, up, grad, gate.stride(0), grad.stride(0), width, _BLOCK, gelu, remake)

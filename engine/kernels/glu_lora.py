@@ -131,9 +131,8 @@ class TorchGluLora:
         lora, rank, (gate, up) = TorchLora(), len(down.da), gate_up.chunk(2, dim=1)
         TorchGlu().backward(gate, up, grad, gelu, remake=True)
         lora.a_grad(grad, down.ds, down.da, rank, down.dropout)
-        halves = before.s.split(rank, 1), before.b.chunk(2), before.ds.split(rank, 1), before.db.chunk(2)
-        for dy, s, b, ds, db in zip((gate, up), *halves, strict=True):
-            lora.output_grads(dy, s, b, ds, db, scale)
+        halves = slice(0, gate.shape[1]), slice(gate.shape[1], gate_up.shape[1])
+        lora.output_grads(gate_up, halves, *before, scale)
 
 
 # For forward and backward. The large ones were picked on an H100, the only card that uses this operation unasked.

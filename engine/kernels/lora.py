@@ -8,6 +8,7 @@ Adapters that share an input are stacked: A is `[adapters * rank, k]`, and s and
 its own dropout mask.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -62,24 +63,36 @@ def _project(
 @triton.jit(do_not_specialize=["tokens", "span"])
 def _output_grads(
     dy_ptr, s_ptr, b_ptr, ds_parts_ptr, db_parts_ptr, dy_stride, s_stride, tokens, span,
-    N: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
+    START: tl.constexpr, N: tl.constexpr, LATER_START: tl.constexpr, LATER_N: tl.constexpr, ADAPTERS: tl.constexpr,
+    RANK: tl.constexpr, PARTS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
     _, ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
-    column_split, token_split = tl.program_id(0) // PARTS, tl.program_id(1)
-    columns = column_split * BLOCK_C + tl.arange(0, BLOCK_C)
-    b_at, in_b = columns[:, None] * RANK + ranks[None, :], (columns < N)[:, None] & is_rank[None, :]
+    # The first adapter's blocks of columns, and then those of the later ones.
+    later, later_blocks = tl.program_id(0) // PARTS - tl.cdiv(N, BLOCK_C), tl.cdiv(LATER_N, BLOCK_C)
+    adapter = tl.where(later < 0, 0, 1 + later // later_blocks)
+    block = tl.where(later < 0, tl.program_id(0) // PARTS, later % later_blocks)
+    columns = block * BLOCK_C + tl.arange(0, BLOCK_C)
+    is_column = columns < tl.where(later < 0, N, LATER_N)
+    dy_ptr += tl.where(later < 0, START, LATER_START + (adapter - 1) * LATER_N)
+    b_at = (tl.where(later < 0, 0, N + (adapter - 1) * LATER_N) + columns[:, None]) * RANK + ranks[None, :]
+    in_b = is_column[:, None] & is_rank[None, :]
     b = tl.load(b_ptr + b_at, in_b, 0.0).to(dy_ptr.dtype.element_ty)
-    ds_ptr = ds_parts_ptr + column_split.to(tl.int64) * tokens * RANK
+    s_ptr += adapter * RANK
+    ds_ptr = ds_parts_ptr + block.to(tl.int64) * tokens * (ADAPTERS * RANK) + adapter * RANK
     db = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
     for tile in range(span):
-        rows = (token_split.to(tl.int64) * span + tile) * BLOCK_T + tl.arange(0, BLOCK_T)
-        in_dy, in_s = (rows < tokens)[:, None] & (columns < N)[None, :], (rows < tokens)[:, None] & is_rank[None, :]
+        # From the last tokens, which the kernel that wrote dy has left in the cache.
+        rows = ((span - 1 - tile) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * BLOCK_T + tl.arange(
+            0, BLOCK_T
+        )
+        in_dy, in_s = (rows < tokens)[:, None] & is_column[None, :], (rows < tokens)[:, None] & is_rank[None, :]
         dy = tl.load(dy_ptr + rows[:, None] * dy_stride + columns[None, :], in_dy, 0.0)
         s = tl.load(s_ptr + rows[:, None] * s_stride + ranks[None, :], in_s, 0.0)
         db = tl.dot(tl.trans(dy), s, db, input_precision="ieee")
-        tl.store(ds_ptr + rows[:, None] * RANK + ranks[None, :], tl.dot(dy, b, input_precision="ieee"), in_s)
-    tl.store(db_parts_ptr + token_split * (N * RANK) + b_at, db, in_b)
+        tl.store(
+            ds_ptr + rows[:, None] * (ADAPTERS * RANK) + ranks[None, :], tl.dot(dy, b, input_precision="ieee"), in_s
+        )
+    tl.store(db_parts_ptr + tl.program_id(1) * ((N + (ADAPTERS - 1) * LATER_N) * RANK) + b_at, db, in_b)
 
 
 @triton.jit(do_not_specialize=["tokens", "span", "stream", "threshold"])
@@ -140,10 +153,18 @@ class TorchLora:
         for adapter, (its_a, its_s) in enumerate(zip(a.split(rank), s.split(rank, dim=1), strict=True)):
             torch.mul((x * dropout.mask(adapter, x.shape[1])) @ its_a.T, scale * dropout.gain, out=its_s)
 
-    def output_grads(self, dy: Tensor, s: Tensor, b: Tensor, ds: Tensor, db: Tensor, scale: float) -> None:
-        """For one adapter, with its fp32 b: ds = scale * dy @ b, and db += dy' @ s."""
-        torch.mul(dy @ b.to(dy.dtype), scale, out=ds)
-        db += dy.T @ s
+    def output_grads(
+        self, dy: Tensor, spans: Sequence[slice], s: Tensor, b: Tensor, ds: Tensor, db: Tensor, scale: float
+    ) -> None:
+        """For each adapter's span of dy: ds = scale * dy @ b, and db += dy' @ s.
+
+        The fp32 Bs lie one above the other. Those after the first are alike and adjacent in dy, as k and v are.
+        """
+        heights, rank = [span.stop - span.start for span in spans], b.shape[1]
+        parts = s.split(rank, dim=1), b.split(heights), ds.split(rank, dim=1), db.split(heights)
+        for span, its_s, its_b, its_ds, its_db in zip(spans, *parts, strict=True):
+            torch.mul(dy[:, span] @ its_b.to(dy.dtype), scale, out=its_ds)
+            its_db += dy[:, span].T @ its_s
 
     def a_grad(self, x: Tensor, ds: Tensor, da: Tensor, rank: int, dropout: Dropout | None) -> None:
         """da += ds' @ drop(x)"""
@@ -197,15 +218,18 @@ class TritonLora:
         )  # fmt: skip
         finish(write=Sum(parts, s, scale), is_needed=splits > 1)
 
-    def output_grads(self, dy: Tensor, s: Tensor, b: Tensor, ds: Tensor, db: Tensor, scale: float) -> None:
-        (tokens, n), rank, tile = dy.shape, b.shape[1], self._tiles(dy).output_grads
-        shape, column_splits = _launch_shape(tile, rank, rank), cdiv(n, tile.columns)
-        span, token_splits = tile.split(cdiv(tokens, tile.tokens), column_splits * shape["PARTS"])
-        ds_parts, db_parts = dy.new_empty(column_splits, tokens, rank), db.new_empty(token_splits, n, rank)
-        _output_grads[(column_splits * shape["PARTS"], token_splits)](
-            dy, s, b, ds_parts, db_parts, dy.stride(0), s.stride(0), tokens, span, N=n, **shape
-        )
-        finish(write=Sum(ds_parts, ds, scale), add=Sum(db_parts, db))
+    def output_grads(
+        self, dy: Tensor, spans: Sequence[slice], s: Tensor, b: Tensor, ds: Tensor, db: Tensor, scale: float
+    ) -> None:
+        tokens, rank, tile, later = len(dy), b.shape[1], self._tiles(dy).output_grads, spans[min(len(spans) - 1, 1)]
+        shape, blocks = _launch_shape(tile, rank, rank), [cdiv(each.stop - each.start, tile.columns) for each in spans]
+        span, splits = tile.split(cdiv(tokens, tile.tokens), sum(blocks) * shape["PARTS"])
+        ds_parts, db_parts = dy.new_empty(max(blocks), *ds.shape), db.new_empty(splits, *db.shape)
+        _output_grads[(sum(blocks) * shape["PARTS"], splits)](
+            dy, s, b, ds_parts, db_parts, dy.stride(0), s.stride(0), tokens, span,
+            spans[0].start, spans[0].stop - spans[0].start, later.start, later.stop - later.start, len(spans), **shape,
+        )  # fmt: skip
+        finish(write=Sum(ds_parts[: blocks[0]], ds, scale), add=Sum(db_parts, db), later=(rank, blocks[-1]))
 
     def a_grad(self, x: Tensor, ds: Tensor, da: Tensor, rank: int, dropout: Dropout | None) -> None:
         (tokens, k), tiles = x.shape, self._tiles(x)

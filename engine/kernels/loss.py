@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.softcap import tanh
+from engine.kernels.splits import next_power_of_2
 
 # The twin needs the logits in fp32; this many at a time keeps that copy at 64 MiB.
 _TWIN_ELEMENTS = 1 << 24
@@ -97,7 +98,7 @@ class TritonLoss:
     ) -> Tensor:
         tokens, vocab = logits.shape
         result = logits.new_empty(tokens, dtype=torch.float32)
-        block = min(max(triton.next_power_of_2(vocab), 8), _BLOCK)
+        block = min(max(next_power_of_2(vocab), 8), _BLOCK)
         _log_softmax_at_target[(tokens,)](
             logits, targets, result if weights is None else weights, result, logits.stride(0),
             vocab, block, weights is not None, cap, num_warps=min(max(block // 1024, 1), 16),

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.splits import next_power_of_2
+
 
 @triton.jit
 def _normalize(
@@ -48,7 +50,7 @@ def _normalize_backward(
 
 
 def _row_shape(width: int) -> dict[str, int]:
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 

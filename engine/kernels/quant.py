@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.splits import cdiv
+
 NF4_BLOCK = 64
 SCALE_BLOCK = 256
 # The kernel reads 32-bit words of eight weights, and a word must not span two rows.
@@ -89,10 +91,10 @@ class TritonQuant:
     def decode(self, weight: Nf4 | Int8, out: Tensor) -> None:
         if isinstance(weight, Int8):
             rows, width = out.shape
-            _decode_int8[(rows, triton.cdiv(width, _BYTES))](*weight, out, out.stride(0), width, _BYTES)
+            _decode_int8[(rows, cdiv(width, _BYTES))](*weight, out, out.stride(0), width, _BYTES)
             return
         words = weight.packed.view(torch.int32)
-        _decode_nf4[(triton.cdiv(len(words), _WORDS),)](
+        _decode_nf4[(cdiv(len(words), _WORDS),)](
             words, *weight[1:], out, out.stride(0),
             len(words), out.shape[1] // ROW_MULTIPLE, _WORDS, weight.offset is not None,
         )  # fmt: skip

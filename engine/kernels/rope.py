@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.splits import next_power_of_2
+
 
 class HeadNorms(NamedTuple):
     """Only for heads that are rotated whole."""
@@ -118,7 +120,7 @@ class TritonRope:
         dv: Tensor | None = None,
     ) -> None:  # fmt: skip
         (tokens, half), given = cos.shape, norms or HeadNorms(out, out, 0.0, out)
-        block, third = triton.next_power_of_2(half), k if dv is None else dv
+        block, third = next_power_of_2(half), k if dv is None else dv
         _rotate[(tokens,)](
             q, k, third, out, cos, sin, *given, *q.stride()[:2], *k.stride()[:2], *third.stride()[:2], out.stride(0),
             given.inputs.stride(0), q.shape[1], k.shape[1], q.shape[2], half, block, norms is not None, dv is not None,

@@ -85,8 +85,8 @@ def _lora(kernels: Kernels, random: Random) -> list[Tensor]:
         kernels.lora.project(x, a, s, _RANK, 0.1, dropout)
         kernels.lora.a_grad(x, s, da, _RANK, dropout)
         results += [s, da]
-    ds, db, dx = random(_TOKENS, _RANK), torch.zeros_like(b), x.clone()
-    kernels.lora.output_grads(x, s[:, :_RANK], b, ds, db, 0.1)
+    ds, db, dx = torch.empty_like(s), torch.zeros_like(b), x.clone()
+    kernels.lora.output_grads(x, [slice(0, 384), slice(384, 448), slice(448, 512)], s, b, ds, db, 0.1)
     kernels.lora.add_dropped(dx, s, a, _RANK, dropping)
     return [*results, ds, db, dx]
 

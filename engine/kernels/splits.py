@@ -34,8 +34,12 @@ class Sum(NamedTuple):
 
 
 def cdiv(count: int, size: int) -> int:
-    """triton.cdiv takes microseconds, and a layer needs a hundred."""
+    """Triton's own helpers take microseconds, and a layer needs a hundred calls."""
     return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 @functools.cache
@@ -47,21 +51,22 @@ def _even_splits(programs: int, at_once: int) -> int:
 
 
 def rank_block(rank: int) -> int:
-    return min(max(1 << (rank - 1).bit_length(), 16), 64)
+    return min(max(next_power_of_2(rank), 16), 64)
 
 
 @triton.jit
 def _sum_block(
     block, parts_ptr, out_ptr, out_stride, rows, splits, scale,
-    WIDTH: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, LATER: tl.constexpr, LATER_SPLITS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     size = rows * WIDTH
     index = block * BLOCK + tl.arange(0, BLOCK)
+    counts = tl.where(index % WIDTH < LATER, splits, LATER_SPLITS)
     total = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, splits, 8):
+    for start in range(0, tl.maximum(splits, LATER_SPLITS), 8):
         for offset in tl.static_range(8):
             at = parts_ptr + size.to(tl.int64) * (start + offset) + index
-            total += tl.load(at, (index < size) & (start + offset < splits), 0.0).to(tl.float32)
+            total += tl.load(at, (index < size) & (start + offset < counts), 0.0).to(tl.float32)
     total *= scale
     out_at = out_ptr + (index // WIDTH).to(tl.int64) * out_stride + index % WIDTH
     if ADD:
@@ -73,28 +78,33 @@ def _sum_block(
 def _sum_splits(
     blocks, parts_ptr, out_ptr, out_stride, rows, splits, scale,
     add_parts_ptr, add_ptr, add_stride, add_rows, add_splits, add_scale,
-    WIDTH: tl.constexpr, ADD_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, ADD_WIDTH: tl.constexpr, LATER: tl.constexpr, LATER_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     block = tl.program_id(0)
     if block < blocks:
-        _sum_block(block, parts_ptr, out_ptr, out_stride, rows, splits, scale, WIDTH, False, BLOCK)
+        _sum_block(block, parts_ptr, out_ptr, out_stride, rows, splits, scale, WIDTH, LATER, LATER_SPLITS, False, BLOCK)
     else:
         _sum_block(
-            block - blocks, add_parts_ptr, add_ptr, add_stride, add_rows, add_splits, add_scale, ADD_WIDTH, True, BLOCK
-        )
+            block - blocks, add_parts_ptr, add_ptr, add_stride, add_rows, add_splits, add_scale,
+            ADD_WIDTH, ADD_WIDTH, 0, True, BLOCK,
+        )  # fmt: skip
 
 
-def finish(write: Sum | None = None, add: Sum | None = None, is_needed: bool = True) -> None:
+def finish(
+    write: Sum | None = None, add: Sum | None = None, is_needed: bool = True, later: tuple[int, int] | None = None
+) -> None:
     """In one launch, one sum replaces what its `out` holds, and the other is added to it.
 
-    One that is not needed is still compiled, so that no later count of tokens has to wait for that.
+    `later` is a column from which `write` has another number of splits, and that number.
+    A sum that is not needed is still compiled, so that no later count of tokens has to wait for that.
     """
     first, second = write or add, add or write
     assert first is not None
     assert second is not None
     blocks = [cdiv(each.out.numel(), _BLOCK) if each else 0 for each in (write, add)]
+    widths = first.out.shape[1], second.out.shape[1]
     _sum_splits[(sum(blocks) * is_needed,)](
-        blocks[0], *_arguments(first), *_arguments(second), first.out.shape[1], second.out.shape[1], _BLOCK
+        blocks[0], *_arguments(first), *_arguments(second), *widths, *later or (widths[0], 0), _BLOCK
     )
 
 

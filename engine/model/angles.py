@@ -24,18 +24,26 @@ class Rotary:
     def __init__(self, module: Any, kinds: Iterable[str | None], device: torch.device) -> None:
         self.module, self.kinds = module.to(device), list(dict.fromkeys(kinds))
         self.fixed = longest_with_fixed_angles(module.config)
+        self.tables: dict[str | None, Angles] = {}
+        self.length = 0
 
     def angles(self, positions: Tensor, lengths: Sequence[int]) -> dict[str | None, Angles]:
-        calls = [(self.module, positions)]
         if self.fixed and max(lengths) > self.fixed:
             # The module remembers the longest row that it has seen, so each long row gets a new one.
-            calls = [
+            return self._compute(
                 (self.module if len(row) <= self.fixed else type(self.module)(self.module.config).to(row.device), row)
                 for row in positions.split(list(lengths))
-            ]
-        like, found = positions.new_empty(0, dtype=torch.float32), {}
+            )
+        # The card idles while a step starts, and looking up takes a tenth of the module's calls.
+        if max(lengths) > self.length:
+            self.tables = self._compute([(self.module, torch.arange(max(lengths), device=positions.device))])
+            self.length = max(lengths)
+        return {kind: (cos[positions], sin[positions]) for kind, (cos, sin) in self.tables.items()}
+
+    def _compute(self, calls: Iterable[tuple[Any, Tensor]]) -> dict[str | None, Angles]:
+        calls, found = list(calls), {}
         for kind in self.kinds:
-            tables = [module(like, row[None], *[kind] * bool(kind)) for module, row in calls]
+            tables = [module(row.float(), row[None], *[kind] * bool(kind)) for module, row in calls]
             cos, sin = (
                 torch.cat([table[0].chunk(2, dim=1)[0] for table in part]) for part in zip(*tables, strict=True)
             )

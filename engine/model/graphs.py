@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 from engine.errors import first_line, memory_shortage
 from engine.kernels.attention import PackedRows
 from engine.model.adapters import Adapters
+from engine.model.frozen import round_up
 from engine.model.tokens import Tokens
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ Layers = Callable[[Tensor, Tokens], Tensor]
 
 def padded_count(tokens: int) -> int:
     step = 128 if tokens <= 2048 else 256 if tokens <= 4096 else 512
-    return -(-tokens // step) * step
+    return round_up(tokens, step)
 
 
 @dataclass

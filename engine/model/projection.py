@@ -54,6 +54,7 @@ class Projection:
         ranges = {prefix + name: rows for name, rows in joined.row_ranges().items()}
         self.adapted = {module: rows for module, rows in ranges.items() if module in adapters}
         self.a_names, self.b_names = list(map(a_name, self.adapted)), list(map(b_name, self.adapted))
+        self.spans = list(self.adapted.values())
         self.stack = len(self.adapted) * self.lora.r
         self.width = round_up(self.stack, _WIDTH_MULTIPLE)
         self.margin = margin_for(self.stack) * folds
@@ -73,7 +74,7 @@ class Projection:
             a, b = (matrix.new_empty(shape, dtype=self.dtype) for shape in ((self.width, k), (n, self.width)))
         if self.adapted:
             own_a, own_b = (self.adapters.stack(self.adapters.flat, names) for names in (self.a_names, self.b_names))
-            self.kernels.staging.stage(own_a, own_b, list(self.adapted.values()), a, b, for_forward)
+            self.kernels.staging.stage(own_a, own_b, self.spans, a, b, for_forward)
         return Operands(matrix, bias, a, b, None if peaks is None else Fp8(matrix, peaks))
 
     def s_buffer(self, x: Tensor, w: Operands) -> Tensor:
@@ -107,10 +108,11 @@ class Projection:
     def backward_output(self, dy: Tensor, s: Tensor, w: Operands) -> Tensor:
         """Add to the Bs' gradients and return ds."""
         ds = self.ds_buffer(dy, w)
-        for index, (module, rows) in enumerate(self.adapted.items()):
-            ranks, name = self._ranks(index), b_name(module)
-            b, db = self.adapters.parameters[name].data, self.adapters.gradients[name]
-            self.kernels.lora.output_grads(dy[:, rows], s[:, ranks], b, ds[:, ranks], db, self.lora.scale)
+        if self.adapted:
+            b, db = (self.adapters.stack(flat, self.b_names) for flat in (self.adapters.flat, self.adapters.gradient))
+            self.kernels.lora.output_grads(
+                dy, self.spans, s[:, : self.stack], b, ds[:, : self.stack], db, self.lora.scale
+            )
         return ds
 
     def input_grad(self, dy: Tensor, ds: Tensor, w: Operands, keys: Tensor | None) -> Tensor:
@@ -136,9 +138,6 @@ class Projection:
         ds = self.backward_output(dy, s, w)
         self.backward_input(x, ds, keys)
         return self.input_grad(dy, ds, w, keys)
-
-    def _ranks(self, index: int) -> slice:
-        return slice(index * self.lora.r, (index + 1) * self.lora.r)
 
     def dropout(self, keys: Tensor | None) -> Dropout | None:
         return None if keys is None else Dropout(self.lora.dropout, keys, self.stream)

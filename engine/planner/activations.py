@@ -41,7 +41,7 @@ class Activations(ABC):
     def small(self, layers: int) -> int:
         """Every layer has a thin product of its own, and the micro-batch has its ids and RoPE's angles."""
         thin = layers * self.item * round_up(self.job.blueprint.lora.r, 16)
-        return self.tokens * (thin + 4 * self.job.spec.head_dim + 48)
+        return self.tokens * (thin + 48) + (self.tokens + self.job.workload.longest[0]) * 4 * self.job.spec.head_dim
 
     def decoding(self) -> int:
         by_twin = self.job.blueprint.quantize in ("nf4", "int8") and "quant" not in self.in_triton

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from engine.errors import InputError, TrainingError
+from engine.hardware.profile import GIB
 from engine.model.peft_folder import WEIGHTS_FILE
 from engine.runs import checkpoints
 from engine.runs.checkpoints import MANIFEST, Damaged, Saved
@@ -28,7 +29,6 @@ _LOCK_FILE = ".lock"
 _LOCK_SECONDS = 5  # for ranks that are still saving, although their launcher is gone
 # Files that a run would replace.
 _KEPT = {WEIGHTS_FILE: "an adapter", "adapter_model.bin": "an adapter", "tokenizer_config.json": "a model or tokenizer"}
-_GIB = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ def find_checkpoint(path: Path) -> tuple[Saved | None, list[Damaged]]:
 def check_space(folder: Path, needed: int) -> None:
     if (free := shutil.disk_usage(folder).free) < needed:
         raise InputError(
-            f"output_dir: {folder} has {free / _GIB:.3f} GiB free, but the checkpoints and the adapter need "
-            f"{needed / _GIB:.3f}. Free some space, lower save_total_limit, or choose another folder."
+            f"output_dir: {folder} has {free / GIB:.3f} GiB free, but the checkpoints and the adapter need "
+            f"{needed / GIB:.3f}. Free some space, lower save_total_limit, or choose another folder."
         )
 
 

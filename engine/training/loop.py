@@ -13,6 +13,7 @@ import yaml
 
 from engine.config.read import from_values, read_config
 from engine.config.schema import Config, OptimizerSettings
+from engine.config.values import PathLike
 from engine.data.sources import several
 from engine.errors import InputError
 from engine.hardware.profile import CardProfile, dtype_name
@@ -42,9 +43,7 @@ _TOKENIZER_BYTES = 128  # for each token
 _REPORT_BYTES = 12 << 20  # the old and the new one
 
 
-def train(
-    config: Mapping[str, Any] | str | os.PathLike[str] | Config, *, card: CardProfile | None = None
-) -> list[Metrics]:
+def train(config: Mapping[str, Any] | PathLike | Config, *, card: CardProfile | None = None) -> list[Metrics]:
     """Train as a mapping of config keys, or a YAML file, says. Returns the lines of metrics.jsonl."""
     if not isinstance(config, Config):
         config = from_values(Config, config) if isinstance(config, Mapping) else read_config(Path(config))

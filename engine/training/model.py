@@ -3,7 +3,6 @@
 import functools
 import gc
 import logging
-import os
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from engine.config.schema import ModelSettings, check
+from engine.config.values import PathLike
 from engine.data.example import Example
 from engine.data.packing import Group, MicroBatch, rows_of, tokens_in
 from engine.errors import InputError, first_line
@@ -48,8 +48,6 @@ from engine.training.scaler import LossScaler
 log = logging.getLogger(__name__)
 
 _SAMPLE = "Dear reader,\n\nIn 1873, the harbour froze over. Why? Nobody knows (yet).\n"
-
-PathLike = str | os.PathLike[str]
 
 
 def load(

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from engine.config.values import PathLike
 from engine.errors import InputError, TrainingError
 from engine.hardware.profile import dtype_name
 from engine.model.checkpoint import save_tensors
@@ -18,7 +19,7 @@ from engine.parallel.ranks import Ranks
 from engine.runs import checkpoints, identity
 from engine.runs.checkpoints import Saved
 from engine.runs.folder import OPTIMIZER_FILE, find_checkpoint, locked
-from engine.training.model import Model, PathLike
+from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)

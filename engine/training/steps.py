@@ -12,6 +12,7 @@ from engine.config.schema import Config
 from engine.data.example import batches
 from engine.data.packing import Group, tokens_in
 from engine.errors import TrainingError
+from engine.hardware.profile import GIB
 from engine.parallel.ranks import Ranks
 from engine.runs.folder import METRICS_FILE, publish, replace_text
 from engine.training.dataset import Dataset
@@ -93,7 +94,7 @@ class Steps:
                 "learning_rate": learning_rate,
                 "tokens": tokens,
                 "tokens_per_second": tokens / (time.perf_counter() - start),
-                "peak_memory_gib": max(allocated) / 2**30,
+                "peak_memory_gib": max(allocated) / GIB,
             }
             self.history.append(metrics | self.task.metrics(batch))
         # An fp16 gradient that overflows is routine: the loss scale backs off.

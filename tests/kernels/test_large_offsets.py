@@ -44,7 +44,7 @@ def lora(k, x, thin):
     s, ds = torch.empty_like(thin), torch.empty_like(thin)
     da, db = torch.zeros_like(a, dtype=torch.float32), x.new_zeros(WIDTH, 16, dtype=torch.float32)
     k.lora.project(x, a, s, 16, 1.0, dropout)
-    k.lora.output_grads(x, thin, a.T.float().contiguous(), ds, db, 1.0)
+    k.lora.output_grads(x, [slice(0, WIDTH)], thin, a.T.float().contiguous(), ds, db, 1.0)
     k.lora.a_grad(x, thin, da, 16, dropout)
     k.lora.add_dropped(x, thin * 16, a, 16, dropout)
     return torch.cat([(part / part.float().norm()).flatten() for part in (s[-TAIL:], ds[-TAIL:], da, db, x[-TAIL:])])

@@ -41,15 +41,28 @@ def test_products_on_the_input_side(kind, dtype, tokens, width, adapters, rank, 
 
 
 @every_version
-@pytest.mark.parametrize(("tokens", "width", "adapters", "rank"), SHAPES)
-def test_products_on_the_output_side(kind, dtype, tokens, width, adapters, rank):
+@pytest.mark.parametrize(
+    ("tokens", "spans", "rank"),
+    [
+        (37, [(0, 136), (136, 176), (176, 216)], 3),
+        (37, [(0, 24), (72, 144)], 8),
+        (150, [(16, 336)], 80),
+        pytest.param(2111, [(0, 4096), (4096, 5120), (5120, 6144)], 16, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_products_on_the_output_side(kind, dtype, tokens, spans, rank):
     def formula(dy, s):
-        return dy @ b.to(dy.dtype) * 0.7, dy.T @ s + earlier
+        parts = list(zip(spans, bs, s.split(rank, dim=1), strict=True))
+        ds = torch.cat([dy[:, span] @ b.to(dy.dtype) * 0.7 for span, b, _ in parts], dim=1)
+        return ds, torch.cat([dy[:, span].T @ its_s for span, _, its_s in parts]) + earlier
 
-    dy, s = random(tokens, width, dtype=dtype), random(tokens, rank, dtype=dtype)
-    b, earlier = random(width, rank, scale=0.1), random(width, rank)
-    ds, db = poisoned(tokens, rank, dtype), earlier.clone()
-    kernels(kind).lora.output_grads(inset(dy), inset(s), b, ds, db, 0.7)
+    spans, stack = [slice(*span) for span in spans], len(spans) * rank
+    dy, s = random(tokens, spans[-1].stop, dtype=dtype), random(tokens, stack, dtype=dtype)
+    bs = [random(span.stop - span.start, rank, scale=0.1) for span in spans]
+    earlier = random(*torch.cat(bs).shape)
+    ds, db = poisoned(tokens, stack, dtype), earlier.clone()
+    kernels(kind).lora.output_grads(inset(dy), spans, inset(s), torch.cat(bs), ds, db, 0.7)
     assert_accurate([ds, db], formula, dy, s)
 
 
