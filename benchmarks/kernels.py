@@ -125,7 +125,7 @@ def liger_times(tokens, dtype):
 def longest_kernel(run):
     for _ in range(20):
         run()
-    return max(kernel_times(lambda: [run() for _ in range(50)]).values()) / 50
+    return max(kernel_times(run, 50).values())
 
 
 def milliseconds(function):

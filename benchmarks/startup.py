@@ -29,7 +29,7 @@ def seconds_to_step_1(trainer, job, caches, output):
     command = [
         sys.executable,
         "-m",
-        *(ours if trainer == "lorafleet" else ["benchmarks.trainers", "--worker", trainer]),
+        *(ours if trainer == "lorafleet" else ["benchmarks.trainers", "--worker", trainer, "--as-it-is"]),
     ]
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
     env = os.environ | {name: str(caches / name) for name in _CACHES} | {"PYTHONPATH": path}

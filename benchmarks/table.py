@@ -26,7 +26,7 @@ _PARTS = {
     "attention": "cudnn|flash|fmha",
     "products": "nvjet|gemm|cutlass|splitK",
     "GLU with its LoRA": "_glu",
-    "other LoRA": "_project|_output_grads|_a_grad|_add_dropped|_sum_splits",
+    "other LoRA": "_project|_output_grads|_a_grad|_add_dropped|_sum_splits|_stage",
     "norms, RoPE and loss": "_normalize|_rotate|_log_softmax",
     "decoding and FP8's passes": "_decode|_round_rows|_rescale|^_transpose",
     "transfers beside the kernels": "Pinned",
@@ -127,7 +127,7 @@ def main():
     add_model_arguments(parser, with_shape=False)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--steps", type=int, default=9, help="timed steps, after three to warm up")
-    parser.add_argument("--data-steps", type=int, default=64)
+    parser.add_argument("--data-steps", type=int, default=124)
     parser.add_argument("--profile", nargs="*", choices=SETTINGS, default=["16-bit"], help="where our step's time goes")
     parser.add_argument("--alone", action="store_true", help="without Unsloth")
     parser.add_argument("--cap", type=float, default=10, help="GiB for the lean settings, if Unsloth gives no figure")

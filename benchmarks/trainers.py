@@ -141,18 +141,20 @@ def measure(job):
         "first_loss": losses[0].item(),
         "reserved_gib": torch.cuda.max_memory_reserved() / 2**30,
         "last_loss": losses[-1].item(),
-        "kernels": kernel_times(lambda: step(ids)) if job.get("profile") else {},
+        "kernels": kernel_times(lambda: step(ids), 4) if job.get("profile") else {},
     }
 
 
-def kernel_times(work):
-    """Milliseconds on the card, by the kernel's name."""
+def kernel_times(work, repeats):
+    """Mean milliseconds on the card, by the kernel's name."""
     import torch
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        work()
+        for _ in range(repeats):
+            work()
         torch.cuda.synchronize()
-    return {event.key: event.device_time_total / 1000 for event in profile.key_averages() if event.device_time_total}
+    events = [event for event in profile.key_averages() if event.device_time_total]
+    return {event.key: event.device_time_total / 1000 / repeats for event in events}
 
 
 def lorafleet_run(job):

@@ -9,6 +9,8 @@ import os
 import subprocess
 import sys
 
+from engine.cli.rank import import_quickly
+
 _MARK = "@benchmark "
 
 
@@ -47,6 +49,7 @@ def _next_message(worker):
 def serve(imports, measure):
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
     for module in imports[sys.argv[2]]:
-        importlib.import_module(module)
+        # Unsloth's loading collects garbage a dozen times, which takes seconds unless the libraries are left out.
+        (importlib.import_module if "--as-it-is" in sys.argv else import_quickly)(module)
     print(_MARK + "{}", flush=True)
     print(_MARK + json.dumps(measure(json.loads(input()))), flush=True)

@@ -28,13 +28,13 @@ def _turn_heads(
     HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr, NORM: tl.constexpr,
     BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """One token's heads, eight at a time."""
+    """One token's heads, 32 at a time."""
     pairs = tl.arange(0, BLOCK)[None, :]
     if NORM:
         first_weight = tl.load(weight_ptr + pairs, pairs < HALF, 0.0).to(tl.float32)
         second_weight = tl.load(weight_ptr + HALF + pairs, pairs < HALF, 0.0).to(tl.float32)
-    for start in tl.static_range(0, HEADS, 8):
-        heads = (start + tl.arange(0, 8)[:, None]).to(tl.int64)
+    for start in tl.static_range(0, HEADS, 32):
+        heads = (start + tl.arange(0, 32)[:, None]).to(tl.int64)
         inside = (heads < HEADS) & (pairs < HALF)
         read_at, write_at = source + heads * head_stride + pairs, target + heads * DIM + pairs
         first = tl.load(read_at, inside, 0.0).to(tl.float32)
@@ -124,5 +124,5 @@ class TritonRope:
         _rotate[(tokens,)](
             q, k, third, out, cos, sin, *given, *q.stride()[:2], *k.stride()[:2], *third.stride()[:2], out.stride(0),
             given.inputs.stride(0), q.shape[1], k.shape[1], q.shape[2], half, block, norms is not None, dv is not None,
-            num_warps=max(block // 32, 1),
+            num_warps=min(max(block // 8, 1), 16),
         )  # fmt: skip

@@ -18,12 +18,21 @@ from engine.model.frozen import DenseLayer, Unit
 from engine.model.gating import Gating
 from engine.model.offload import HostPool
 from engine.model.projection import Operands, Projection
+from engine.model.spec import ModelSpec
 from engine.model.tokens import Tokens
 
 # What a layer holds between its forward and its backward: everything, its input, or its input on the host.
 Policy = Literal["keep", "recompute", "offload"]
 # The MLP's activations are the widest. A layer that does not keep them makes them this many tokens at a time.
 MLP_CHUNK_TOKENS = 4096
+
+
+def has_room_to_hold(spec: ModelSpec, tokens: int) -> bool:
+    """Whether the activations that a layer keeps are larger than its decoded weights.
+
+    Then those can take their place from its backward to its next forward, which saves every second decoding.
+    """
+    return tokens * (4 * spec.hidden + 2 * spec.intermediate) >= spec.layer_size
 
 
 class _Weights(NamedTuple):
@@ -104,7 +113,7 @@ class Block(Unit):
 
     def run_backward(self, grad: Tensor, x: Tensor, s_down: Tensor, kept: list[Any], tokens: Tokens) -> Tensor | None:
         """Empties `kept`, so that each half's activations are freed once it is done."""
-        w, hidden = self._fetch(for_forward=not kept), self.spec.hidden
+        w, hidden = self._fetch(not kept, hold=bool(kept) and has_room_to_hold(self.spec, len(x))), self.spec.hidden
         grad = grad.contiguous() if self.sandwich else self._with_spare_columns(grad)
         d_residual = self._stream_gradient(x, self.o)
         if kept:
@@ -130,8 +139,8 @@ class Block(Unit):
         self.kernels.norm.backward(d_normed, x, w.norms["attention"], normed.rstd, dx, skip=d_residual[:, :hidden])
         return dx
 
-    def _fetch(self, for_forward: bool) -> _Weights:
-        norms, products = self.provider.fetch(self.frozen)
+    def _fetch(self, for_forward: bool, hold: bool = False) -> _Weights:
+        norms, products = self.provider.fetch(self.frozen, hold)
         pairs = zip((self.qkv, self.o, self.gate_up, self.down), products.values(), strict=True)
         return _Weights(norms, *(projection.stage(weight, for_forward) for projection, weight in pairs))
 

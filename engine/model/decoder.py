@@ -64,6 +64,7 @@ class Decoder(nn.Module):
         blocks: list[Any] = list(self.blocks)
         for block, policy in zip(blocks, policies, strict=True):
             block.policy = policy
+            block.provider.held.clear()
 
     def use_graphs(self, most_tokens: int) -> None:
         """Replay micro-batches of up to this many tokens from CUDA graphs, and forget any earlier ones."""

@@ -30,16 +30,20 @@ class Layout:
     """Where each named tensor lies in a flat buffer."""
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
-        self.fields = fields
-        self.sizes = [round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT) for shape, dtype in fields.values()]
-        self.bytes = sum(self.sizes)
+        self.places, self.bytes = {}, 0
+        for name, (shape, dtype) in fields.items():
+            strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+            self.places[name] = dtype, shape, strides, self.bytes // dtype.itemsize
+            self.bytes += round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT)
+        self.dtypes = {dtype for _, dtype in fields.values()}
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
-        raw, views, start = buffer.data.view(torch.uint8), {}, 0
-        for (name, (shape, dtype)), size in zip(self.fields.items(), self.sizes, strict=True):
-            views[name] = raw[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-            start += size
-        return views
+        """One call into torch for each, since a quantized layer has dozens."""
+        typed = {dtype: (view := buffer.data.view(dtype), view.storage_offset()) for dtype in self.dtypes}
+        return {
+            name: typed[dtype][0].as_strided(shape, strides, typed[dtype][1] + start)
+            for name, (dtype, shape, strides, start) in self.places.items()
+        }
 
 
 class Unit(nn.Module):
@@ -106,6 +110,7 @@ class DenseLayer:
         for name, joined in self.products.items():
             fields |= self._matrix_fields(name, joined)
         self.layout = Layout(fields)
+        self.held: dict[str, Tensor] = {}
         self.fetches = 0  # which shows another thread that the passes go on
 
     def read(self, buffer: Tensor) -> None:
@@ -119,11 +124,12 @@ class DenseLayer:
                 if joined.bias:
                     stored[f"{name}.bias"][rows] = self.checkpoint.read(f"{self.prefix}{module}.bias")
 
-    def fetch(self, buffer: Tensor) -> LayerWeights:
+    def fetch(self, buffer: Tensor, hold: bool = False) -> LayerWeights:
+        """With `hold`, there is room to keep what had to be decoded until the next fetch."""
         self.fetches += 1
         stored = self.layout.views(buffer)
         products = {
-            name: Weight(self._matrix(stored, name), stored.get(f"{name}.bias"), stored.get(f"{name}:peaks"))
+            name: Weight(self._matrix(stored, name, hold), stored.get(f"{name}.bias"), stored.get(f"{name}:peaks"))
             for name in self.products
         }
         return LayerWeights({part: stored[part] for part in self.norms}, products)
@@ -139,5 +145,5 @@ class DenseLayer:
         matrix = self.checkpoint.read(self._key(joined, module)).to(device)
         stored[name][joined.row_ranges()[module], : joined.inputs] = matrix
 
-    def _matrix(self, stored: dict[str, Tensor], name: str) -> Tensor:
+    def _matrix(self, stored: dict[str, Tensor], name: str, hold: bool) -> Tensor:
         return stored[name]

@@ -1,8 +1,8 @@
 """CUDA graphs of all the layers' forward and backward, for micro-batches so small that Python would be the limit.
 
-A graph has fixed shapes, so tokens are padded to one of a few counts by a row without targets. A shape runs as usual
-the first time, which compiles its kernels, and is recorded the second. The embedding and the head stay outside, so any
-loss works. All graphs share one pool of memory, as each forward is followed by its own backward.
+A graph has fixed shapes, so tokens are padded to one of a few counts by a row without targets. The embedding and the
+head stay outside, so any loss works. All graphs share one pool of memory, as each forward is followed by its own
+backward.
 """
 
 import logging
@@ -56,10 +56,12 @@ class Graphs:
         if self.address != self.adapters.flat.data_ptr():  # ZeRO moves them when it gets an optimizer
             self._start(hidden)
         if (recording := self.recordings.get(shape)) is None:
-            padded = _padded(tokens, *shape)
-            out = self.layers(pad(hidden, (0, 0, 0, shape[0] - count)), padded)
-            self.recordings[shape] = _Recording(padded)
-            return out[:count]
+            # Nothing may compile in a recording. The first pass compiles our kernels, and each dense shape cuDNN's.
+            compiles, padded = rows.is_dense or not self.recordings, _padded(tokens, *shape)
+            out = self.layers(pad(hidden, (0, 0, 0, shape[0] - count)), padded) if compiles else None
+            recording = self.recordings[shape] = _Recording(padded)
+            if out is not None:
+                return out[:count]
         _refill(recording.tokens, tokens)
         if recording.backward is None and not self._record(recording, shape[0]):
             return self.layers(hidden, tokens)

@@ -76,8 +76,19 @@ class DecodedLayer(DenseLayer):
             if tensor is not None:
                 stored[f"{module}.{part}"].copy_(tensor.flatten())
 
-    def _matrix(self, stored: dict[str, Tensor], name: str) -> Tensor:
-        joined, matrix = self.products[name], self.decoding.scratch.get(name, self.shapes[name])
+    def _matrix(self, stored: dict[str, Tensor], name: str, hold: bool) -> Tensor:
+        scratch, shape = self.decoding.scratch, self.shapes[name]
+        if scratch.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return self._decode(stored, name, scratch.get(name, shape))  # a graph needs addresses that last
+        if (matrix := self.held.pop(name, None)) is None:
+            shared = scratch.get(name, shape)
+            matrix = self._decode(stored, name, torch.empty_like(shared) if hold else shared)
+        if hold:
+            self.held[name] = matrix
+        return matrix
+
+    def _decode(self, stored: dict[str, Tensor], name: str, matrix: Tensor) -> Tensor:
+        joined = self.products[name]
         for module, rows in joined.row_ranges().items():
             out = matrix[rows, : joined.inputs]
             if self.encodings[module] == "none":

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine.hardware.profile import CardProfile
+from engine.model.block import has_room_to_hold
 from engine.model.frozen import round_up
 from engine.model.generic_spec import GenericSpec
 from engine.model.offload import PAGE_BYTES
@@ -66,6 +67,8 @@ class MemoryModel:
         self.unshards = seat.mode == "fsdp" or (seat.mode == "zero3" and seat.shards == 1)
         self.passes = (GenericActivations if job.is_generic else BlockActivations)(job, seat.card, budget)
         self.hidden = self.passes.hidden
+        holds = job.decodes and not job.is_generic and has_room_to_hold(self.spec, self.passes.tokens)
+        self.decoded = holds * job.dense_layer_bytes  # in the place of a layer's kept activations
         self.ends = [self.spec.embedding] * (seat.stage == 0) + [self.spec.head] * seat.is_last
         self.offload_slot = seat.in_flight * round_up(self.hidden, PAGE_BYTES)
         self.tables = 1 if self.spec.tied and self.ends else len(self.ends)
@@ -87,7 +90,8 @@ class MemoryModel:
         weights += self.item * self.spec.loose_values if isinstance(self.spec, GenericSpec) else 0
         training, buffers = self._training(), self._buffers()
         # The passes, the update and the loading come one after another, and use the same memory.
-        activations = max(self._activations(kept, offloaded), self._update(), self._loading() - training)
+        update = self._update() + kept * self.decoded
+        activations = max(self._activations(kept, offloaded), update, self._loading() - training)
         slack = _SLACK_OF_LASTING * (weights + training + buffers) + _SLACK_OF_PASSING * activations
         # A large tensor may find no gap that it fits. fsdp makes and frees a whole layer among the activations.
         slack += self.hidden + (self.job.frozen_bytes[1] if self.unshards else 0)
@@ -133,8 +137,9 @@ class MemoryModel:
         in_use = self.unshards * self.job.frozen_bytes[1] + passes.decoding()
         peaks = [held + hidden + self.unshards * self.table_bytes + passes.head()] if seat.is_last else []
         if kept:
-            peaks.append(held + in_use + passes.backward())
+            peaks.append(held + in_use + self.decoded + passes.backward())
         if kept < seat.layers:
             # An offloaded input is back for its own layer, and the next is on its way.
-            peaks.append(small + max(inputs, 1 + min(offloaded, 2)) * hidden + in_use + passes.recomputed_backward())
+            waiting = max(inputs, 1 + min(offloaded, 2)) * hidden + kept * self.decoded
+            peaks.append(small + waiting + in_use + passes.recomputed_backward())
         return (seat.in_flight - 1) * held + max(peaks)

@@ -42,7 +42,7 @@ def test_replays_give_the_same_gradients(base, adapter, zoo, name, settings):
             found.append(torch.cat([*flat, model.decoder.row_gradient.cpu()]))
             optimizer.step()
         assert error(found[0], found[2]) <= 2 * error(found[1], found[2])
-    assert (graphed.decoder.graphs.replays, len(graphed.decoder.graphs.recordings)) == (7, 3)
+    assert (graphed.decoder.graphs.replays, len(graphed.decoder.graphs.recordings)) == (8, 3)
 
 
 def test_running_out_of_memory_while_recording_gives_the_graphs_up(base, adapter):

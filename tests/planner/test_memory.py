@@ -11,6 +11,7 @@ from engine.config.schema import ModelSettings, check
 from engine.planner.workload import Workload
 from engine.training.model import Model
 from tests.support import tiny
+from tests.support.reference import error
 from tests.support.zoo import FUSED, GENERIC
 
 
@@ -43,12 +44,30 @@ def loaded(model, **keys):
     return unloaded.load_weights(unloaded.make_plan(Workload.of([512, 512], 2)))
 
 
-@pytest.mark.parametrize("recompute", ["none", 4, "all", "offload"])
-def test_activations(wide, recompute):
-    model = loaded(wide, recompute=recompute)
+@pytest.mark.parametrize(
+    ("recompute", "quantize"),
+    [("none", "int8"), (4, "int8"), *((each, "none") for each in ("none", 4, "all", "offload"))],
+)
+def test_activations(wide, recompute, quantize):
+    model = loaded(wide, recompute=recompute, quantize=quantize)
     with PeakOfNewTensors() as tracker:
         model.rehearse()
-    assert tracker.peak <= model.plan.ranks[0].memory.activations <= 1.35 * tracker.peak
+    memory = model.plan.ranks[0].memory  # whose buffers the first pass makes
+    assert tracker.peak <= memory.activations + memory.buffers <= 1.35 * tracker.peak
+
+
+@pytest.mark.parametrize(("length", "recompute", "share"), [(512, "none", 0.5), (512, 4, 0.75), (100, "none", 1)])
+def test_decoded_weights_wait_in_the_place_of_large_activations(wide, length, recompute, share, monkeypatch):
+    model, decoded, batch = loaded(wide, recompute=recompute, quantize="int8"), [], tiny.make_rows([length])
+    kind, decode = type(model.kernels.quant), model.kernels.quant.decode
+    monkeypatch.setattr(kind, "decode", lambda _, *arguments: decoded.append(decode(*arguments)))
+    for parameter in model.adapter_parameters().values():
+        parameter.data.normal_(0, 0.05)
+    model.forward_backward(batch)
+    first, once = len(decoded), model.adapters.gradient.clone()
+    model.forward_backward(batch)
+    assert len(decoded) - first == share * first
+    assert error(model.adapters.gradient, 2 * once) < 1e-5
 
 
 @pytest.mark.parametrize(
