@@ -50,6 +50,8 @@ CASES = {
     "one-3090": Case("llama-3-8b", "rtx3090", "configs/one-3090.yaml"),
     "64k-row": Case("llama-3-8b", "rtx3090", "--quantize nf4 --max_length 65536 --global_batch_size 1", steps=1),
     "8b-h100": Case("llama-3-8b", "h100", "--global_batch_size 4"),
+    "8b-nf4": Case("llama-3-8b", "a6000", "--quantize nf4 --global_batch_size 4 --micro_batch_tokens 8192", steps=5),
+    "8b-nf4-8k": Case("llama-3-8b", "rtx4090", "--quantize nf4 --max_length 8192 --global_batch_size 2", "mixed", 5),
     "8b-3060": Case("llama-3-8b", "rtx3060", "--quantize nf4 --lora_dropout 0.05 --global_batch_size 8", "mixed"),
     "8b-r64": Case("llama-3-8b", "rtx4090", "--lora_r 64 --max_length 1024", "mixed"),
     "7b-t4": Case("mistral-7b", "t4", "--quantize nf4 --max_length 8192 --global_batch_size 2", "mixed"),

@@ -128,8 +128,9 @@ class DenseLayer:
         """With `hold`, there is room to keep what had to be decoded until the next fetch."""
         self.fetches += 1
         stored = self.layout.views(buffer)
+        matrices = self._matrices(stored, hold)
         products = {
-            name: Weight(self._matrix(stored, name, hold), stored.get(f"{name}.bias"), stored.get(f"{name}:peaks"))
+            name: Weight(matrices[name], stored.get(f"{name}.bias"), stored.get(f"{name}:peaks"))
             for name in self.products
         }
         return LayerWeights({part: stored[part] for part in self.norms}, products)
@@ -145,5 +146,5 @@ class DenseLayer:
         matrix = self.checkpoint.read(self._key(joined, module)).to(device)
         stored[name][joined.row_ranges()[module], : joined.inputs] = matrix
 
-    def _matrix(self, stored: dict[str, Tensor], name: str, hold: bool) -> Tensor:
-        return stored[name]
+    def _matrices(self, stored: dict[str, Tensor], hold: bool) -> dict[str, Tensor]:
+        return stored

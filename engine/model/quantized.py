@@ -10,7 +10,7 @@ from engine.errors import InputError
 from engine.kernels import Kernels, fp8
 from engine.kernels.quant import NF4_BLOCK, ROW_MULTIPLE, SCALE_BLOCK, Int8, Nf4
 from engine.model.checkpoint import Checkpoint
-from engine.model.frozen import DenseLayer, Field
+from engine.model.frozen import DenseLayer, Field, Layout
 from engine.model.spec import Joined, ModelSpec
 
 _VALUES_AT_A_TIME = 1 << 24  # that are converted to fp32
@@ -47,6 +47,7 @@ class DecodedLayer(DenseLayer):
     ) -> None:
         self.decoding, self.encodings = decoding, dict[str, str]()
         super().__init__(spec, layer, margins, decoding.scratch.dtype, checkpoint)
+        self.decoded_layout = Layout({name: (shape, self.dtype) for name, shape in self.shapes.items()})
 
     def _matrix_fields(self, name: str, joined: Joined) -> dict[str, Field]:
         fields: dict[str, Field] = {}
@@ -76,28 +77,31 @@ class DecodedLayer(DenseLayer):
             if tensor is not None:
                 stored[f"{module}.{part}"].copy_(tensor.flatten())
 
-    def _matrix(self, stored: dict[str, Tensor], name: str, hold: bool) -> Tensor:
-        scratch, shape = self.decoding.scratch, self.shapes[name]
-        if scratch.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return self._decode(stored, name, scratch.get(name, shape))  # a graph needs addresses that last
-        if (matrix := self.held.pop(name, None)) is None:
-            shared = scratch.get(name, shape)
-            matrix = self._decode(stored, name, torch.empty_like(shared) if hold else shared)
-        if hold:
-            self.held[name] = matrix
-        return matrix
+    def _matrices(self, stored: dict[str, Tensor], hold: bool) -> dict[str, Tensor]:
+        if self.decoding.scratch.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return self._decode(stored, self._room(is_own=False))  # a graph needs addresses that last
+        matrices = self.held or self._decode(stored, self._room(is_own=hold))
+        self.held = matrices if hold else {}
+        return matrices
 
-    def _decode(self, stored: dict[str, Tensor], name: str, matrix: Tensor) -> Tensor:
-        joined = self.products[name]
-        for module, rows in joined.row_ranges().items():
-            out = matrix[rows, : joined.inputs]
-            if self.encodings[module] == "none":
-                out.copy_(stored[f"{module}.dense"])
-            else:
-                kind = Nf4 if self.encodings[module] == "nf4" else Int8
-                parts = {part: stored[key] for part in kind._fields if (key := f"{module}.{part}") in stored}
-                self.decoding.kernels.quant.decode(kind(**parts), out)
-        return matrix
+    def _room(self, is_own: bool) -> dict[str, Tensor]:
+        scratch, layout = self.decoding.scratch, self.decoded_layout
+        if is_own:
+            # One block: apart, the matrices would leave gaps in the allocator that activations do not fit.
+            return layout.views(torch.empty(layout.bytes, dtype=torch.uint8, device=scratch.device))
+        return {name: scratch.get(name, shape) for name, shape in self.shapes.items()}
+
+    def _decode(self, stored: dict[str, Tensor], matrices: dict[str, Tensor]) -> dict[str, Tensor]:
+        for name, joined in self.products.items():
+            for module, rows in joined.row_ranges().items():
+                out = matrices[name][rows, : joined.inputs]
+                if self.encodings[module] == "none":
+                    out.copy_(stored[f"{module}.dense"])
+                else:
+                    kind = Nf4 if self.encodings[module] == "nf4" else Int8
+                    parts = {part: stored[key] for part in kind._fields if (key := f"{module}.{part}") in stored}
+                    self.decoding.kernels.quant.decode(kind(**parts), out)
+        return matrices
 
 
 class Fp8Layer(DenseLayer):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import engine
 from engine.hardware.profile import DTYPES, KERNEL_NAMES, CardProfile
-from tests.support import reference
+from tests.support import reference, tiny
 from tests.support.layouts import (
     BATCHES,
     SHORT_BATCHES,
@@ -133,6 +133,24 @@ def test_three_steps_equal_one_process(base, adapter, short_base, short_adapter,
                 assert len(result["layers"]) < 3
             else:
                 assert result["frozen"] == pytest.approx(whole / (ranks if mode in ("fsdp", "zero3") else 1), rel=0.02)
+
+
+LONG_BATCHES = [tiny.make_rows([90, 100, 85, 20], seed) for seed in range(2)]
+
+
+def run_with_held_weights(base, adapter, layout):
+    keys = {"dtype": "fp32", "quantize": "nf4", "micro_batch_tokens": 110, "recompute": "none"}
+    model, held = engine.load(base, init_adapter=adapter, **keys, **layout), []
+    for block in model.decoder.blocks:
+        block.register_forward_pre_hook(lambda block, _: held.append(bool(block.provider.held)))
+    return train_steps(model, LONG_BATCHES, max_grad_norm=0.1) | {"held": any(held)}
+
+
+@pytest.mark.parametrize("mode", ["fsdp", *(pytest.param(m, marks=pytest.mark.slow) for m in ("zero3", "pipeline"))])
+def test_weights_that_stay_decoded_between_passes_give_the_same_run(base, adapter, mode):
+    results = run_ranks(2, run_with_held_weights, base, adapter, {"parallel": mode})
+    assert any(result["held"] for result in results)
+    assert_same_run(results, reference_steps(reference.load(base, adapter, "nf4"), LONG_BATCHES, max_grad_norm=0.1))
 
 
 def run_in_16_bits(base, adapter, layout, dtypes):
