@@ -7,6 +7,20 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+TITLES = {
+    "16-bit": "16 bits",
+    "nf4": "NF4",
+    "16-bit-dropout": "16 bits, dropout",
+    "nf4-dropout": "NF4, dropout",
+    "nf4-lean": "NF4, recomputing",
+    "nf4-16k": "NF4, one row of 16,384",
+    "512": "One row of 512",
+    "1b": "Llama-3.2-1B",
+    "alpaca": "Alpaca rows, NF4",
+    "fp8": "FP8, against 16 bits",
+    "fp8-both": "FP8",
+}
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -17,16 +31,16 @@ def main():
     table = {name: row for name, row in table.items() if row["unsloth"] and "error" not in row["lorafleet"]}
     ours = [row["lorafleet"]["tokens_per_second"] for row in table.values()]
     theirs = [max(result["tokens_per_second"] for result in row["unsloth"]) for row in table.values()]
-    figure = Figure((7, 0.8 + 0.45 * len(table)), layout="constrained")
-    axes, places = figure.subplots(), range(len(table))
-    bars = axes.barh([place - 0.2 for place in places], ours, 0.4, label="lorafleet", color="#1f6fb2")
-    axes.barh([place + 0.2 for place in places], theirs, 0.4, label="Unsloth", color="#b8bec6")
-    axes.bar_label(bars, [f"{a / b:.2f}x" for a, b in zip(ours, theirs, strict=True)], padding=3)
-    axes.set(yticks=places, yticklabels=list(table), xlabel="tokens per second")
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    figure = Figure((7, 0.8 + 0.3 * len(table)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([TITLES.get(name, name) for name in table], ratios, 0.65, color="#1f6fb2")
+    axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3)
+    axes.axvline(1, color="#222", linestyle="--", linewidth=1)
+    axes.set(xlabel="tokens per second, over Unsloth's (dashed)")
     axes.invert_yaxis()
-    axes.margins(x=0.1)
+    axes.margins(x=0.1, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(arguments.image, metadata={"Date": None})
 
