@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One rank for each GPU. Arguments go to `lorafleet train`.
+# One rank for each GPU, or one on the CPU. Arguments go to `lorafleet train`.
 #   one node:   launch/torchrun.sh CONFIG [--key value ...]
 #   several:    on each node, NNODES=2 NODE_RANK=0 MASTER_ADDR=first-node launch/torchrun.sh CONFIG ...
 # NPROC_PER_NODE overrides the rank count, and MASTER_PORT the port.
@@ -15,4 +15,7 @@ if [ "${NNODES:-1}" -gt 1 ]; then
     --master-port "${MASTER_PORT:-29500}"
   )
 fi
-exec torchrun "${where[@]}" --nproc-per-node "${NPROC_PER_NODE:-gpu}" -m engine train "$@"
+# Without a driver, torchrun cannot count GPUs and ends in a traceback.
+ranks=1
+if [ -e /dev/nvidiactl ] || nvidia-smi -L >/dev/null 2>&1; then ranks=gpu; fi
+exec torchrun "${where[@]}" --nproc-per-node "${NPROC_PER_NODE:-$ranks}" -m engine train "$@"

@@ -9,12 +9,12 @@ CARDS = "0, 8192, GPU-aa, GeForce GTX 1070\n1, 16384, GPU-bb, Tesla V100-PCIE-16
 SHOW = 'echo "$CUDA_DEVICE_ORDER $CUDA_VISIBLE_DEVICES $NCCL_P2P_DISABLE $*"'
 
 
-def launch(folder, cards, **env):
-    for name, script in {"nvidia-smi": f"echo '{cards}'", "torchrun": SHOW}.items():
+def launch(folder, cards, launcher="mixed.sh", **env):
+    for name, script in {"nvidia-smi": f"echo '{cards}'" if cards else "exit 9", "torchrun": SHOW}.items():
         (folder / name).write_text(f"#!/bin/sh\n{script}\n")
         (folder / name).chmod(0o755)
     env["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
-    return subprocess.run([ROOT / "launch/mixed.sh", "run.yaml"], capture_output=True, text=True, env=env)
+    return subprocess.run([ROOT / "launch" / launcher, "run.yaml"], capture_output=True, text=True, env=env)
 
 
 def test_the_largest_card_comes_first_and_direct_copies_are_off(tmp_path):
@@ -38,3 +38,9 @@ def test_missing_cards(tmp_path, cards, visible, message):
     done = launch(tmp_path, cards, CUDA_VISIBLE_DEVICES=visible)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a driver")
+@pytest.mark.parametrize(("cards", "ranks"), [(CARDS, "gpu"), ("", "1")])
+def test_torchrun_counts_gpus_only_where_there_is_a_driver(tmp_path, cards, ranks):
+    assert f"--nproc-per-node {ranks} " in launch(tmp_path, cards, "torchrun.sh").stdout
