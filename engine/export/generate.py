@@ -14,6 +14,7 @@ from engine.data.chat import ChatEncoder
 from engine.errors import InputError, first_line
 from engine.export.result import Result
 from engine.hardware.profile import CardProfile, choose_dtype
+from engine.model.bnb import import_bitsandbytes
 from engine.model.skeleton import exact_attention
 from engine.text import printable
 
@@ -66,6 +67,7 @@ def _load(folder: Path, result: Result) -> Any:
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
     result.open_weights()
+    import_bitsandbytes()  # before PEFT does
     transformers.utils.logging.set_verbosity_error()
     model = transformers.AutoModelForCausalLM.from_pretrained(
         blueprint.source.folder,

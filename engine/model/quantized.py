@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.errors import InputError
 from engine.kernels import Kernels, fp8
 from engine.kernels.quant import NF4_BLOCK, ROW_MULTIPLE, SCALE_BLOCK, Int8, Nf4
+from engine.model.bnb import import_bitsandbytes
 from engine.model.checkpoint import Checkpoint
 from engine.model.frozen import DenseLayer, Field, Layout
 from engine.model.spec import Joined, ModelSpec
@@ -131,8 +132,7 @@ def encoding_for(quantize: str, joined: Joined) -> str:
 
 def to_nf4(matrix: Tensor) -> Nf4:
     """With double quantization, as QLoRA does it."""
-    from bitsandbytes.functional import quantize_4bit  # slow to import, and most runs never need it
-
+    quantize_4bit = import_bitsandbytes().functional.quantize_4bit
     packed, state = quantize_4bit(matrix.contiguous(), blocksize=NF4_BLOCK, compress_statistics=True, quant_type="nf4")
     return Nf4(packed.flatten(), state.code, state.absmax, state.state2.code, state.state2.absmax, state.offset.view(1))
 

@@ -12,6 +12,7 @@ from transformers.optimization import get_scheduler
 from engine.config.schema import OptimizerSettings, check
 from engine.errors import InputError
 from engine.model.adapters import FLAT_BLOCK, Named
+from engine.model.bnb import import_bitsandbytes
 from engine.parallel.pieces import Piece, fill, gather_named
 from engine.parallel.share import Share
 from engine.training.model import Model
@@ -147,9 +148,7 @@ class Optimizer:
             return torch.optim.SGD([parameter], weight_decay=decay)
         if name == "adamw":
             return torch.optim.AdamW([parameter], weight_decay=decay, fused=True)
-        from bitsandbytes.optim import AdamW8bit  # slow to import, and most runs never need it
-
-        return AdamW8bit([parameter], weight_decay=decay)
+        return import_bitsandbytes().optim.AdamW8bit([parameter], weight_decay=decay)
 
     def _clip(self, *_: Any) -> None:
         squares = torch.zeros((), dtype=torch.float64, device=self._model.device)
