@@ -14,7 +14,7 @@ BROKEN = """
 import os, sys
 from engine.kernels import TritonGlu, TritonRope, selftest
 TritonGlu.forward = lambda self, gate, up, out: out.zero_()
-TritonRope.rotate = lambda *_: print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True) or os.abort()
+TritonRope.rotate = lambda *_, **__: print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True) or os.abort()
 selftest.main(sys.argv[1:])
 """
 
