@@ -1,13 +1,15 @@
 """Each Triton kernel against its twin, Liger's, and the card's copy bandwidth, at Llama-3-8B's shapes.
 
-Bytes are the least that the operation must move. A kernel's own time, and Liger's, come from the profiler. The whole
-operation, which may add up partial sums in a second launch, is replayed from a CUDA graph, as is the twin.
+Bytes are the least that the operation must move. A kernel's own time, and Liger's, come from the profiler, in rounds
+that take turns. The whole operation, with any small launches around the kernel, is replayed from a CUDA graph, as is
+the twin.
 """
 
 import argparse
 from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
+from statistics import median
 
 import torch
 from triton.testing import do_bench, do_bench_cudagraph
@@ -21,6 +23,7 @@ from engine.kernels.glu_lora import Down, GateUp
 from engine.model.quantized import to_fp8, to_int8, to_nf4
 
 HIDDEN, MLP, VOCAB, RANK = 4096, 14336, 128256, 16
+ROUNDS = 5
 
 
 def cases(tokens, dtype, has_fp8):
@@ -75,7 +78,8 @@ def cases(tokens, dtype, has_fp8):
             size(gate_up, gate_up, hidden),
             partial(call, "glu_lora", "backward", operands),
         )
-    for name, inputs, stack in (("qkv", x, 3 * RANK), ("down", wide, RANK)):
+    products = (("qkv", x, 3 * RANK), ("gate and up", x, 2 * RANK), ("o", x, RANK), ("down", wide, RANK))
+    for name, inputs, stack in products:
         a, s = random(stack, inputs.shape[1]), random(tokens, stack)
         for suffix, masks in (("", None), (", dropout", dropout)):
             operands = (inputs, a, s, RANK, 1.0, masks)
@@ -96,7 +100,7 @@ def call(operation, method, operands, kernels):
     getattr(getattr(kernels, operation), method)(*operands)
 
 
-def liger_times(tokens, dtype):
+def liger_runs(tokens, dtype):
     from liger_kernel.ops import cross_entropy, fused_add_rms_norm, rope, swiglu
 
     def random(*shape):
@@ -104,22 +108,18 @@ def liger_times(tokens, dtype):
 
     x, y, weight, wide = random(tokens, HIDDEN), random(tokens, HIDDEN), random(HIDDEN), random(3, tokens, MLP)
     normed = fused_add_rms_norm.LigerFusedAddRMSNormFunction.apply(x.requires_grad_(), y, weight, 1e-5)
-    q, k, angles = (
-        random(1, tokens, 32, 128).transpose(1, 2),
-        random(1, tokens, 8, 128).transpose(1, 2),
-        random(1, tokens, 128),
-    )
+    q, k = (random(1, tokens, heads, 128).transpose(1, 2) for heads in (32, 8))
+    cos, sin = (table(random(1, tokens, 64)).repeat(1, 1, 2) for table in (torch.cos, torch.sin))
     logits, targets = random(tokens // 4, VOCAB).requires_grad_(), torch.randint(VOCAB, (tokens // 4,), device="cuda")
     grads = random(tokens, HIDDEN), random(tokens, HIDDEN)
-    runs = {
+    return {
         "norm + residual": lambda: fused_add_rms_norm.LigerFusedAddRMSNormFunction.apply(x, y, weight, 1e-5),
         "norm backward": lambda: torch.autograd.grad(normed, x, grads, retain_graph=True),
-        "rope": lambda: rope.rope_forward(q, k, angles, angles),
+        "rope": lambda: rope.rope_forward(q, k, cos, sin),
         "swiglu": lambda: swiglu.swiglu_forward(wide[0], wide[1]),
         "swiglu backward": lambda: swiglu.swiglu_backward(*wide),
         "cross-entropy": lambda: cross_entropy.LigerCrossEntropyFunction.apply(logits, targets, None),
     }
-    return {name: longest_kernel(run) for name, run in runs.items()}
 
 
 def longest_kernel(run):
@@ -141,13 +141,18 @@ def main():
     source, target = torch.rand(2, 1 << 28, device="cuda")
     bandwidth = 2 * source.nbytes / do_bench(lambda: target.copy_(source), return_mode="median")
     print(f"{card.name}, {tokens} tokens, copy bandwidth {bandwidth / 1e6:,.0f} GB/s")
-    liger = liger_times(tokens, dtype) if find_spec("liger_kernel") else {}
-    print(f"{'':28}{'kernel ms':>10}{'of copy':>8}{'whole ms':>10}{'of copy':>8}{'twin ms':>10}{'Liger ms':>10}")
+    liger = liger_runs(tokens, dtype) if find_spec("liger_kernel") else {}
+    print(f"{'us':32}{'kernel':>10}{'of copy':>8}{'whole':>10}{'of copy':>8}{'twin':>10}{'Liger':>10}  kernel / Liger")
     for name, moved, run in cases(tokens, dtype, card.fp8):
         whole, twin = (milliseconds(partial(run, kernels)) for kernels in versions)
-        times = longest_kernel(partial(run, versions[0])), whole
-        ours = "".join(f"{time:10.4f}{moved / time / bandwidth:8.0%}" for time in times)
-        print(f"{name:28}{ours}{twin:10.3f}" + (f"{liger[name]:10.4f}" if name in liger else ""), flush=True)
+        runs = [partial(run, versions[0]), *([liger[name]] if name in liger else [])]
+        ours, *theirs = zip(*([longest_kernel(each) for each in runs] for _ in range(ROUNDS)), strict=True)
+        line = "".join(f"{1000 * time:10.1f}{moved / time / bandwidth:8.1%}" for time in (median(ours), whole))
+        line += f"{1000 * twin:10.0f}"
+        for times in theirs:
+            ratios = [our / their for our, their in zip(ours, times, strict=True)]
+            line += f"{1000 * median(times):10.1f}  {min(ratios):.3f} to {max(ratios):.3f}"
+        print(f"{name:32}{line}", flush=True)
 
 
 if __name__ == "__main__":

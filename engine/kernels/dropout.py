@@ -49,11 +49,45 @@ def _scramble(x):
     return x ^ ((x >> 15) & 0x1FFFF)
 
 
+# Assembly works on pairs of values of this size. The interpreter runs none.
+PAIRED_BITS = tl.constexpr(16 if isinstance(_scramble, triton.JITFunction) else 0)
+_DROP_PAIR = tl.constexpr("""{
+    .reg .pred drop_low, drop_high;
+    .reg .b32 high, pair;
+    setp.lt.s32 drop_low, $2, $4;
+    setp.lt.s32 drop_high, $3, $4;
+    and.b32 high, $1, 0xFFFF0000;
+    selp.b32 pair, high, $1, drop_low;
+    @drop_high sub.s32 pair, pair, high;
+    mov.b32 $0, pair;
+}""")
+
+
+@triton.jit
+def token_key(unsalted, stream):
+    return _scramble(unsalted ^ _scramble(stream + 1)) | 1
+
+
+@triton.jit
+def column_key(column, stream):
+    return _scramble(column + _scramble(stream + 1)) | 1
+
+
 @triton.jit
 def keep_mask(token_keys, columns, stream, threshold):
     """`Dropout.mask` for one tile."""
-    salt = _scramble(stream + 1)
-    return (_scramble(token_keys ^ salt) | 1)[:, None] * (_scramble(columns + salt) | 1)[None, :] >= threshold
+    return token_key(token_keys, stream)[:, None] * column_key(columns, stream)[None, :] >= threshold
+
+
+@triton.jit
+def drop(x, products, THRESHOLD: tl.constexpr):
+    """Zero x where its keys' product is below the threshold. The compiler would unpack each pair and pack it again."""
+    threshold = tl.full(x.shape, THRESHOLD, tl.int32)
+    if PAIRED_BITS == x.dtype.primitive_bitwidth:  # noqa: SIM300 (Triton 3.3 needs this order)
+        x = tl.inline_asm_elementwise(_DROP_PAIR, "=r,r,r,r,r,r", [x, products, threshold], x.dtype, True, pack=2)
+    else:
+        x = tl.where(products >= threshold, x, tl.zeros_like(x))
+    return x
 
 
 def mask_arguments(dropout: Dropout | None) -> tuple[Tensor | None, int, int]:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.dropout import Dropout, keep_mask, mask_arguments
+from engine.kernels.dropout import PAIRED_BITS, Dropout, keep_mask, mask_arguments
 from engine.kernels.glu import TorchGlu, activate
 from engine.kernels.lora import TorchLora, store_thin
 from engine.kernels.splits import Sum, Tile, cdiv, finish, rank_block
@@ -36,12 +36,9 @@ class Down(NamedTuple):
 @triton.jit
 def _once(x):
     """The compiler cannot see through this, or it would compute x anew in the layout of each product that takes it."""
-    if _OPAQUE_BITS == x.dtype.primitive_bitwidth:  # noqa: SIM300 (Triton 3.3 needs this order)
+    if PAIRED_BITS == x.dtype.primitive_bitwidth:  # noqa: SIM300 (Triton 3.3 needs this order)
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
     return x
-
-
-_OPAQUE_BITS = tl.constexpr(16 if isinstance(_once, triton.JITFunction) else 0)  # the interpreter runs no assembly
 
 
 @triton.jit(do_not_specialize=["tokens", "span", "stream", "threshold"])

@@ -17,15 +17,16 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.dropout import Dropout, keep_mask, mask_arguments
+from engine.kernels.masked import masked_products
 from engine.kernels.splits import Sum, Tile, cdiv, finish, rank_block
 
 
 @triton.jit
 def _rank_columns(part, RANK: tl.constexpr, BLOCK_R: tl.constexpr):
-    """The adapter that a program serves, its columns of the stack, and which of those exist."""
+    """The columns of the stack that a program serves, all of one adapter, and which of those exist."""
     parts = (RANK + BLOCK_R - 1) // BLOCK_R
     within = part % parts * BLOCK_R + tl.arange(0, BLOCK_R)
-    return part // parts, part // parts * RANK + within, within < RANK
+    return part // parts * RANK + within, within < RANK
 
 
 @triton.jit
@@ -37,27 +38,23 @@ def store_thin(total, s_ptr, parts_ptr, s_stride, tokens, rows, ranks, inside, s
         tl.store(parts_ptr + (tl.program_id(1) * tokens + rows[:, None]) * STACK + ranks[None, :], total, inside)
 
 
-@triton.jit(do_not_specialize=["tokens", "span", "stream", "threshold"])
+@triton.jit(do_not_specialize=["tokens", "span"])
 def _project(
-    x_ptr, a_ptr, s_ptr, parts_ptr, x_stride, a_stride, s_stride, tokens, span, scale, keys_ptr, stream, threshold,
-    K: tl.constexpr, STACK: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr, DROP: tl.constexpr,
+    x_ptr, a_ptr, s_ptr, parts_ptr, x_stride, a_stride, s_stride, tokens, span, scale,
+    K: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
-    adapter, ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
+    ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
     rows = (tl.program_id(0) // PARTS).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
     is_row = rows < tokens
-    if DROP:
-        keys = tl.load(keys_ptr + rows, is_row, 0)
     total = tl.zeros((BLOCK_T, BLOCK_R), tl.float32)
     for tile in range(span):
         columns = (tl.program_id(1) * span + tile) * BLOCK_C + tl.arange(0, BLOCK_C)
         is_column = columns < K
         x = tl.load(x_ptr + rows[:, None] * x_stride + columns[None, :], is_row[:, None] & is_column[None, :], 0.0)
         a = tl.load(a_ptr + ranks[None, :] * a_stride + columns[:, None], is_rank[None, :] & is_column[:, None], 0.0)
-        if DROP:
-            x = tl.where(keep_mask(keys, columns, stream + adapter, threshold), x, tl.zeros_like(x))
         total = tl.dot(x, a, total, input_precision="ieee")
-    store_thin(total, s_ptr, parts_ptr, s_stride, tokens, rows, ranks, is_row[:, None] & is_rank[None, :], scale, STACK)
+    store_thin(total, s_ptr, parts_ptr, s_stride, tokens, rows, ranks, is_row[:, None] & is_rank[None, :], scale, RANK)
 
 
 @triton.jit(do_not_specialize=["tokens", "span"])
@@ -66,7 +63,7 @@ def _output_grads(
     START: tl.constexpr, N: tl.constexpr, LATER_START: tl.constexpr, LATER_N: tl.constexpr, ADAPTERS: tl.constexpr,
     RANK: tl.constexpr, PARTS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
-    _, ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
+    ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
     # The first adapter's blocks of columns, and then those of the later ones.
     later, later_blocks = tl.program_id(0) // PARTS - tl.cdiv(N, BLOCK_C), tl.cdiv(LATER_N, BLOCK_C)
     adapter = tl.where(later < 0, 0, 1 + later // later_blocks)
@@ -95,13 +92,13 @@ def _output_grads(
     tl.store(db_parts_ptr + tl.program_id(1) * ((N + (ADAPTERS - 1) * LATER_N) * RANK) + b_at, db, in_b)
 
 
-@triton.jit(do_not_specialize=["tokens", "span", "stream", "threshold"])
+@triton.jit(do_not_specialize=["tokens", "span"])
 def _a_grad(
-    x_ptr, ds_ptr, da_parts_ptr, x_stride, ds_stride, split_stride, tokens, span, keys_ptr, stream, threshold,
-    K: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr, DROP: tl.constexpr,
+    x_ptr, ds_ptr, da_parts_ptr, x_stride, ds_stride, split_stride, tokens, span,
+    K: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
-    adapter, ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
+    ranks, is_rank = _rank_columns(tl.program_id(0) % PARTS, RANK, BLOCK_R)
     columns = tl.program_id(0) // PARTS * BLOCK_C + tl.arange(0, BLOCK_C)
     total = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
     for tile in range(span):
@@ -109,9 +106,6 @@ def _a_grad(
         is_row = rows < tokens
         x = tl.load(x_ptr + rows[:, None] * x_stride + columns[None, :], is_row[:, None] & (columns < K)[None, :], 0.0)
         ds = tl.load(ds_ptr + rows[:, None] * ds_stride + ranks[None, :], is_row[:, None] & is_rank[None, :], 0.0)
-        if DROP:
-            keys = tl.load(keys_ptr + rows, is_row, 0)
-            x = tl.where(keep_mask(keys, columns, stream + adapter, threshold), x, tl.zeros_like(x))
         total = tl.dot(tl.trans(x), ds, total, input_precision="ieee")
     write_at = da_parts_ptr + tl.program_id(1) * split_stride + ranks[None, :] * K + columns[:, None]
     tl.store(write_at, total, (columns < K)[:, None] & is_rank[None, :])
@@ -134,7 +128,7 @@ def _add_dropped(
         for adapter in tl.static_range(ADAPTERS):
             product = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
             for part in range(PARTS // ADAPTERS):
-                _, ranks, is_rank = _rank_columns(adapter * (PARTS // ADAPTERS) + part, RANK, BLOCK_R)
+                ranks, is_rank = _rank_columns(adapter * (PARTS // ADAPTERS) + part, RANK, BLOCK_R)
                 ds_at = ds_ptr + rows[:, None] * ds_stride + ranks[None, :]
                 a_at = a_ptr + ranks[:, None] * a_stride + columns[None, :]
                 ds = tl.load(ds_at, is_row[:, None] & is_rank[None, :], 0.0)
@@ -192,7 +186,7 @@ class Tiles(NamedTuple):
 # Fixed, not autotuned, so that no run waits for tuning. The large ones were picked on an H100.
 _LARGE = Tiles(
     Tile(64, 128, 4, 5), Tile(64, 256, 8, 3), Tile(64, 128, 4, 4),
-    Tile(64, 128, 4, 3, 528), Tile(32, 128, 4, 4, 792), Tile(32, 128, 4, 3, 396),
+    Tile(64, 128, 4, 3, 264), Tile(128, 64, 4, 3, 264), Tile(32, 128, 4, 3, 396),
 )  # fmt: skip
 _MEDIUM = Tiles(
     Tile(64, 64, 4, 4), Tile(32, 128, 4, 3), Tile(64, 64, 4, 4),
@@ -207,15 +201,17 @@ class TritonLora:
 
     def project(self, x: Tensor, a: Tensor, s: Tensor, rank: int, scale: float, dropout: Dropout | None) -> None:
         (tokens, k), tiles = x.shape, self._tiles(x)
-        tile, scale = (tiles.project_dropped, scale * dropout.gain) if dropout else (tiles.project, scale)
-        shape = _launch_shape(tile, len(a), rank if dropout else len(a))
+        if dropout:
+            parts = masked_products(x, a, rank, dropout, tiles.project_dropped, over_tokens=False)
+            finish(write=Sum(parts, s, scale * dropout.gain))
+            return
+        tile, shape = tiles.project, _launch_shape(tiles.project, len(a), len(a))
         programs = shape["PARTS"] * cdiv(tokens, tile.tokens)
         span, splits = tile.split(cdiv(k, tile.columns), programs)
         parts = x.new_empty(splits, *s.shape, dtype=torch.float32)
         _project[(programs, splits)](
-            x, a, s, parts, x.stride(0), a.stride(0), s.stride(0), tokens, span, scale,
-            *mask_arguments(dropout), K=k, STACK=len(a), DROP=dropout is not None, **shape,
-        )  # fmt: skip
+            x, a, s, parts, x.stride(0), a.stride(0), s.stride(0), tokens, span, scale, K=k, **shape
+        )
         finish(write=Sum(parts, s, scale), is_needed=splits > 1)
 
     def output_grads(
@@ -233,16 +229,16 @@ class TritonLora:
 
     def a_grad(self, x: Tensor, ds: Tensor, da: Tensor, rank: int, dropout: Dropout | None) -> None:
         (tokens, k), tiles = x.shape, self._tiles(x)
-        tile = tiles.a_grad_dropped if dropout else tiles.a_grad
-        shape = _launch_shape(tile, len(da), rank if dropout else len(da))
+        if dropout:
+            parts = masked_products(x, ds, rank, dropout, tiles.a_grad_dropped, over_tokens=True)
+            finish(add=Sum(parts, da, dropout.gain))
+            return
+        tile, shape = tiles.a_grad, _launch_shape(tiles.a_grad, len(da), len(da))
         programs = shape["PARTS"] * cdiv(k, tile.columns)
         span, splits = tile.split(cdiv(tokens, tile.tokens), programs)
         parts = da.new_empty(splits, *da.shape)
-        _a_grad[(programs, splits)](
-            x, ds, parts, x.stride(0), ds.stride(0), da.numel(), tokens, span,
-            *mask_arguments(dropout), K=k, DROP=dropout is not None, **shape,
-        )  # fmt: skip
-        finish(add=Sum(parts, da, dropout.gain if dropout else 1.0))
+        _a_grad[(programs, splits)](x, ds, parts, x.stride(0), ds.stride(0), da.numel(), tokens, span, K=k, **shape)
+        finish(add=Sum(parts, da))
 
     def add_dropped(self, dx: Tensor, ds: Tensor, a: Tensor, rank: int, dropout: Dropout) -> None:
         (tokens, k), tile = dx.shape, self._tiles(dx).add_dropped

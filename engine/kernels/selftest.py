@@ -78,10 +78,11 @@ def _quant(kernels: Kernels, random: Random) -> list[Tensor]:
 
 
 def _lora(kernels: Kernels, random: Random) -> list[Tensor]:
-    x, a, b, results = random(_TOKENS, 512), random(3 * _RANK, 512), random(512, _RANK).float(), []
-    dropping = Dropout(0.25, torch.arange(_TOKENS, dtype=torch.int32, device=x.device), 1)
+    tokens = 128 + _TOKENS  # whole tiles have a loop of their own
+    x, a, b, results = random(tokens, 512), random(3 * _RANK, 512), random(512, _RANK).float(), []
+    dropping = Dropout(0.25, torch.arange(tokens, dtype=torch.int32, device=x.device), 1)
     for dropout in (None, dropping):
-        s, da = random(_TOKENS, len(a)), torch.zeros_like(a, dtype=torch.float32)
+        s, da = random(tokens, len(a)), torch.zeros_like(a, dtype=torch.float32)
         kernels.lora.project(x, a, s, _RANK, 0.1, dropout)
         kernels.lora.a_grad(x, s, da, _RANK, dropout)
         results += [s, da]

@@ -16,8 +16,8 @@ def test_every_kernel_in_use_compiles_for_each_generation_within_its_shared_memo
     assert done.returncode == 0, done.stderr
     for name, shared_memory in json.loads(done.stdout).items():
         card = CardProfile.named(name)
-        sources = [(ROOT / f"engine/kernels/{file}.py").read_text() for file in card.triton_kernels]
-        sources += [(ROOT / "engine/kernels/splits.py").read_text()] * ("lora" in card.triton_kernels)
+        files = [*card.triton_kernels, *(["masked", "splits"] if "lora" in card.triton_kernels else [])]
+        sources = [(ROOT / f"engine/kernels/{file}.py").read_text() for file in files]
         assert card.capability == CARDS[name]
         assert set(shared_memory) == {kernel for text in sources for kernel in re.findall(r"(?m)^ +(_\w+)\[", text)}
         assert max(shared_memory.values()) <= card.shared_memory

@@ -1,14 +1,21 @@
+from bisect import bisect_left
+from functools import partial
+
 import pytest
 import torch
 
 from engine.kernels.dropout import Dropout, scramble
-from tests.support.kernels import assert_accurate, every_version, inset, kernels, poisoned, random
+from engine.kernels.masked import masked_products
+from engine.kernels.splits import Tile
+from tests.support.kernels import DTYPES, assert_accurate, every_version, inset, kernels, poisoned, random
 from tests.support.reference import DEVICE
 
 SHAPES = [
     pytest.param(37, 72, 3, 3, id="odd"),
     pytest.param(150, 320, 1, 80, id="large-rank"),
+    pytest.param(128, 256, 2, 16, id="whole-tiles"),
     pytest.param(2111, 4096, 3, 16, id="real", marks=pytest.mark.gpu),
+    pytest.param(300, 576, 3, 64, id="three-of-a-large-rank", marks=pytest.mark.gpu),
 ]
 
 
@@ -64,6 +71,25 @@ def test_products_on_the_output_side(kind, dtype, tokens, spans, rank):
     ds, db = poisoned(tokens, stack, dtype), earlier.clone()
     kernels(kind).lora.output_grads(inset(dy), spans, inset(s), torch.cat(bs), ds, db, 0.7)
     assert_accurate([ds, db], formula, dy, s)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("over_tokens", [False, True])
+def test_the_kernel_drops_exactly_what_the_twin_does(dtype, over_tokens):
+    """Sums of small integers are exact. Each program takes several tiles, and one product equals the threshold."""
+    tokens, width, rank = 300, 200, 16
+    at_rate = partial(make_dropout, tokens=tokens)
+    steps = bisect_left(range(2**32), True, key=lambda step: not at_rate(step / 2**32).mask(1, 1)[0, 0])
+    x = torch.randint(1, 9, (tokens, width), device=DEVICE).to(dtype)
+    thin = torch.randint(1, 9, (tokens, 3 * rank) if over_tokens else (3 * rank, width), device=DEVICE).to(dtype)
+    for dropout in (at_rate((steps - 1) / 2**32), at_rate(steps / 2**32)):
+        parts = masked_products(inset(x), inset(thin), rank, dropout, Tile(32, 64, 4, 2, programs=12), over_tokens)
+        masked = torch.stack([x * dropout.mask(adapter, width) for adapter in range(3)]).double()
+        if over_tokens:
+            expected = (thin.T.double().unflatten(0, (3, rank)) @ masked).flatten(0, 1)
+        else:
+            expected = (thin.double().unflatten(0, (3, rank)) @ masked.mT).flatten(0, 1).T
+        assert torch.equal(parts.sum(0).double(), expected)
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.5])
