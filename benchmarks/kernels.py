@@ -20,6 +20,7 @@ from engine.kernels import select_kernels
 from engine.kernels.dropout import Dropout
 from engine.kernels.fp8 import Terms
 from engine.kernels.glu_lora import Down, GateUp
+from engine.kernels.rope import angle_dtype
 from engine.model.quantized import to_fp8, to_int8, to_nf4
 
 HIDDEN, MLP, VOCAB, RANK = 4096, 14336, 128256, 16
@@ -40,7 +41,7 @@ def cases(tokens, dtype, has_fp8):
     yield "norm + residual", 4 * size(x), lambda k: k.norm.forward(x, weight, 1e-5, out, delta=y)
     yield "norm backward", 4 * size(x), lambda k: k.norm.backward(y, x, weight, rstd, out, skip=z)
 
-    qk, angles = random(tokens, 6144)[:, :5120], random(tokens, 64, dtype=torch.float32)
+    qk, angles = random(tokens, 6144)[:, :5120], random(tokens, 64, dtype=angle_dtype(dtype))
     heads, cos, sin = qk.unflatten(1, (-1, 128)).split([32, 8], dim=1), angles.cos(), angles.sin()
     yield "rope", 2 * size(qk, cos), lambda k: k.rope.rotate(*heads, cos, sin, qk)
 

@@ -190,7 +190,7 @@ _LARGE = Tiles(
 )  # fmt: skip
 _MEDIUM = Tiles(
     Tile(64, 64, 4, 4), Tile(32, 128, 4, 3), Tile(64, 64, 4, 4),
-    Tile(64, 64, 4, 3, 396), Tile(64, 64, 4, 3, 396), Tile(32, 128, 4, 3, 396),
+    Tile(64, 64, 4, 4, 264), Tile(64, 64, 4, 4, 264), Tile(32, 128, 4, 3, 396),
 )  # fmt: skip
 _SMALL = Tiles._make([Tile(32, 64, 4, 2)] * 5 + [Tile(32, 64, 4, 1, 528)])
 

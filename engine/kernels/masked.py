@@ -13,24 +13,54 @@ from torch import Tensor
 from engine.kernels.dropout import Dropout, column_key, drop, token_key
 from engine.kernels.splits import Tile, cdiv, rank_block
 
-_KEY_BLOCK = 256  # a multiple of every tile's sides, so that no read of the table needs bounds
+_PADDING = 128  # a multiple of every tile's sides, so that no read of the keys needs bounds
+_REGISTERS = 232  # or the assembler saves some for a third program on a multiprocessor, and orders the masks worse
 
 
 @triton.jit(do_not_specialize=["tokens", "stream"])
-def _write_keys(table_ptr, keys_ptr, table_stride, tokens, stream, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
-    """A row for each adapter: the columns' keys, and then the tokens'."""
-    index, its_stream = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), stream + tl.program_id(1)
-    unsalted = tl.load(keys_ptr + index - COLUMNS, (index >= COLUMNS) & (index < COLUMNS + tokens), 0)
-    keys = tl.where(index < COLUMNS, column_key(index, its_stream), token_key(unsalted, its_stream))
-    tl.store(table_ptr + tl.program_id(1) * table_stride + index, keys)
+def _prepare(
+    table_ptr, keys_ptr, ds_ptr, turned_ptr, table_stride, ds_stride, tokens, stream,
+    COLUMNS: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr, BLOCK_R: tl.constexpr,
+):  # fmt: skip
+    """The table has a row for each adapter: the columns' keys, then the tokens'. ds becomes `[tiles, stack, BLOCK]`."""
+    adapter, within = tl.program_id(1), tl.arange(0, BLOCK)
+    index, tile = tl.program_id(0) * BLOCK + within, tl.program_id(0).to(tl.int64) - COLUMNS // BLOCK
+    rows = tile * BLOCK + within
+    if tile < 0:
+        keys = column_key(index, stream + adapter)
+    else:
+        keys = token_key(tl.load(keys_ptr + rows, rows < tokens, 0), stream + adapter)
+        if ds_ptr is not None:
+            for start in tl.static_range(0, RANK, BLOCK_R):
+                ranks = start + tl.arange(0, BLOCK_R)[:, None]
+                ds_at = ds_ptr + rows[None, :] * ds_stride + adapter * RANK + ranks
+                turned_at = (
+                    turned_ptr + ((tile * tl.num_programs(1) + adapter) * RANK + ranks) * BLOCK + within[None, :]
+                )
+                tl.store(turned_at, tl.load(ds_at, (ranks < RANK) & (rows < tokens)[None, :], 0.0), ranks < RANK)
+    tl.store(table_ptr + adapter * table_stride + index, keys)
 
 
 @triton.jit
-def _add_product(total, x, thin_at, in_thin, summed_keys_at, kept_keys, THRESHOLD: tl.constexpr):
-    """Only loads and constants may feed the mask, or Triton moves each masked tile through shared memory."""
-    thin = tl.load(thin_at) if in_thin is None else tl.load(thin_at, in_thin, 0.0)
-    masked = drop(x, tl.load(summed_keys_at)[:, None] * kept_keys[None, :], THRESHOLD)
-    return tl.dot(thin, masked, total, input_precision="ieee")
+def _load(at, inside):
+    return tl.load(at) if inside is None else tl.load(at, inside, 0.0)
+
+
+@triton.jit
+def _add_products(
+    total_0, total_1, total_2, keys_0, keys_1, keys_2, x, thin_at, in_thin, next_thin, keys_at, next_keys,
+    ADAPTERS: tl.constexpr, THRESHOLD: tl.constexpr,
+):  # fmt: skip
+    """Only loads and constants may feed a mask, or Triton moves each masked tile through shared memory."""
+    masked = drop(x, tl.load(keys_at)[:, None] * keys_0[None, :], THRESHOLD)
+    total_0 = tl.dot(_load(thin_at, in_thin), masked, total_0, input_precision="ieee")
+    if ADAPTERS > 1:
+        masked = drop(x, tl.load(keys_at + next_keys)[:, None] * keys_1[None, :], THRESHOLD)
+        total_1 = tl.dot(_load(thin_at + next_thin, in_thin), masked, total_1, input_precision="ieee")
+    if ADAPTERS > 2:
+        masked = drop(x, tl.load(keys_at + 2 * next_keys)[:, None] * keys_2[None, :], THRESHOLD)
+        total_2 = tl.dot(_load(thin_at + 2 * next_thin, in_thin), masked, total_2, input_precision="ieee")
+    return total_0, total_1, total_2
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -40,73 +70,73 @@ def _masked_products(
     THRESHOLD: tl.constexpr, OVER_TOKENS: tl.constexpr,
     KEPT: tl.constexpr, SUMMED: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A tile of x is `[summed, kept]`. Each `_by` is a stride."""
-    if OVER_TOKENS:
-        summed_count, kept_count, x_by_summed, x_by_kept = tokens, K, X_STRIDE, 1
-        thin_by_summed, thin_by_rank, out_by_kept, out_by_rank = THIN_STRIDE, 1, 1, K
-    else:
-        summed_count, kept_count, x_by_summed, x_by_kept = K, tokens, 1, X_STRIDE
-        thin_by_summed, thin_by_rank, out_by_kept, out_by_rank = 1, THIN_STRIDE, ADAPTERS * RANK, 1
-    split, splits, first = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64) * KEPT
-    kept, summed = tl.arange(0, KEPT), tl.arange(0, SUMMED)
+    """A tile of x is `[summed, kept]`, and one of the thin matrix is `[ranks, summed]`."""
+    split, splits = tl.program_id(0), tl.num_programs(0)
+    kept, summed = tl.program_id(1) * KEPT + tl.arange(0, KEPT), tl.arange(0, SUMMED)
     ranks = tl.program_id(2) * BLOCK_R + tl.arange(0, BLOCK_R)
-    is_kept, is_rank = (first + kept < kept_count)[None, :], (ranks < RANK)[:, None]
-    x_offsets = summed[:, None] * x_by_summed + kept[None, :] * x_by_kept
-    thin_offsets, next_thin = ranks[:, None] * thin_by_rank + summed[None, :] * thin_by_summed, RANK * thin_by_rank
-    keys_0 = tl.load(kept_keys_ptr + first + kept)
-    keys_1 = tl.load(kept_keys_ptr + (1 % ADAPTERS) * table_stride + first + kept)
-    keys_2 = tl.load(kept_keys_ptr + (2 % ADAPTERS) * table_stride + first + kept)
+    if OVER_TOKENS:
+        summed_count, kept_count, x_step, thin_step = tokens, K, X_STRIDE, ADAPTERS * RANK
+        x_at = x_ptr + summed[:, None] * X_STRIDE + kept[None, :]
+        out_at, next_out = parts_ptr + ranks[:, None] * K + kept[None, :], RANK * K
+    else:
+        summed_count, kept_count, x_step, thin_step = K, tokens, 1, 1
+        # Rows beyond the last repeat it, and are not stored.
+        x_at = x_ptr + summed[:, None] + tl.minimum(kept, tokens - 1).to(tl.int64)[None, :] * X_STRIDE
+        out_at, next_out = parts_ptr + ranks[:, None] + kept[None, :] * (ADAPTERS * RANK), RANK
+    is_kept, is_rank = (kept < kept_count)[None, :], (ranks < RANK)[:, None]
+    thin_at = thin_ptr + ranks[:, None] * THIN_STRIDE + summed[None, :]
+    keys_0 = tl.load(kept_keys_ptr + kept)
+    keys_1 = tl.load(kept_keys_ptr + (1 % ADAPTERS) * table_stride + kept)
+    keys_2 = tl.load(kept_keys_ptr + (2 % ADAPTERS) * table_stride + kept)
     total_0 = tl.zeros((BLOCK_R, KEPT), tl.float32)
     total_1, total_2 = total_0, total_0
-    whole = tl.where(first + KEPT <= kept_count, summed_count // SUMMED, 0)
-    for bounded in tl.static_range(2):
-        begin, end = (whole, (summed_count + SUMMED - 1) // SUMMED) if bounded else (0, whole)
-        if not bounded or begin + split < end:  # even an empty loop takes a microsecond
-            for tile in tl.range(begin + split, end, splits, num_stages=STAGES):
-                start = tl.cast(tile, tl.int64) * SUMMED
-                x_at = x_ptr + (first * x_by_kept + start * x_by_summed) + x_offsets
-                if bounded:
-                    x = tl.load(x_at, (start + summed < summed_count)[:, None] & is_kept, 0.0)
-                    in_thin = is_rank & (start + summed < summed_count)[None, :]
-                else:
-                    x = tl.load(x_at)
-                    in_thin = is_rank if RANK % BLOCK_R else None
-                thin_at, keys_at = thin_ptr + start * thin_by_summed + thin_offsets, summed_keys_ptr + start + summed
-                total_0 = _add_product(total_0, x, thin_at, in_thin, keys_at, keys_0, THRESHOLD)
-                if ADAPTERS > 1:
-                    thin_at, keys_at = thin_at + next_thin, keys_at + table_stride
-                    total_1 = _add_product(total_1, x, thin_at, in_thin, keys_at, keys_1, THRESHOLD)
-                if ADAPTERS > 2:
-                    thin_at, keys_at = thin_at + next_thin, keys_at + table_stride
-                    total_2 = _add_product(total_2, x, thin_at, in_thin, keys_at, keys_2, THRESHOLD)
-    out_at = parts_ptr + (split.to(tl.int64) * kept_count * (ADAPTERS * RANK) + first * out_by_kept)
-    out_at += ranks[:, None] * out_by_rank + kept[None, :] * out_by_kept
+    whole = summed_count // SUMMED
+    for tile in tl.range(split, whole, splits, num_stages=STAGES):
+        start = tl.cast(tile, tl.int64) * SUMMED
+        x = _load(x_at + start * x_step, is_kept if OVER_TOKENS and K % KEPT else None)
+        total_0, total_1, total_2 = _add_products(
+            total_0, total_1, total_2, keys_0, keys_1, keys_2, x, thin_at + start * thin_step,
+            is_rank if RANK % BLOCK_R else None, RANK * THIN_STRIDE, summed_keys_ptr + start + summed, table_stride,
+            ADAPTERS, THRESHOLD,
+        )  # fmt: skip
+    if (split == splits - 1) & (summed_count % SUMMED > 0):
+        last = tl.cast(whole, tl.int64) * SUMMED
+        inside = last + summed < summed_count
+        rest = tl.load(x_at + last * x_step, inside[:, None] & is_kept, 0.0)
+        total_0, total_1, total_2 = _add_products(
+            total_0, total_1, total_2, keys_0, keys_1, keys_2, rest, thin_at + last * thin_step,
+            is_rank & inside[None, :], RANK * THIN_STRIDE, summed_keys_ptr + last + summed, table_stride,
+            ADAPTERS, THRESHOLD,
+        )  # fmt: skip
+    out_at += split.to(tl.int64) * kept_count * (ADAPTERS * RANK)
     tl.store(out_at, total_0, is_rank & is_kept)
     if ADAPTERS > 1:
-        tl.store(out_at + RANK * out_by_rank, total_1, is_rank & is_kept)
+        tl.store(out_at + next_out, total_1, is_rank & is_kept)
     if ADAPTERS > 2:
-        tl.store(out_at + 2 * RANK * out_by_rank, total_2, is_rank & is_kept)
+        tl.store(out_at + 2 * next_out, total_2, is_rank & is_kept)
 
 
 def masked_products(x: Tensor, thin: Tensor, rank: int, dropout: Dropout, tile: Tile, over_tokens: bool) -> Tensor:
     """Partial sums, without the dropout's gain: of dA over the tokens, where `thin` is ds, or of s, where it is A."""
     (tokens, k), stack, block = x.shape, thin.shape[1 if over_tokens else 0], rank_block(rank)
-    adapters, columns = stack // rank, cdiv(k, _KEY_BLOCK) * _KEY_BLOCK
+    adapters, columns, rows = stack // rank, cdiv(k, _PADDING) * _PADDING, cdiv(tokens, _PADDING) * _PADDING
     assert adapters <= 3
-    table = x.new_empty(adapters, columns + cdiv(tokens, _KEY_BLOCK) * _KEY_BLOCK, dtype=torch.int32)
-    _write_keys[(table.shape[1] // _KEY_BLOCK, adapters)](
-        table, dropout.token_keys, table.shape[1], tokens, dropout.first_stream, columns, _KEY_BLOCK
-    )
+    table = x.new_empty(adapters, columns + rows, dtype=torch.int32)
     axes = (k, tile.columns, table), (tokens, tile.tokens, table[:, columns:])
     (kept, kept_side, kept_keys), (summed, summed_side, summed_keys) = axes if over_tokens else axes[::-1]
     if block == 64:
         summed_side //= 2  # for shared memory
+    turned = thin.new_empty(rows // summed_side * stack, summed_side) if over_tokens else thin
+    _prepare[((columns + rows) // summed_side, adapters)](
+        table, dropout.token_keys, thin if over_tokens else None, turned, columns + rows, thin.stride(0), tokens,
+        dropout.first_stream, columns, rank, summed_side, block,
+    )  # fmt: skip
     blocks, rank_blocks = cdiv(kept, kept_side), cdiv(rank, block)
     _, splits = tile.split(cdiv(summed, summed_side), blocks * rank_blocks)
     parts = x.new_empty((splits, stack, k) if over_tokens else (splits, tokens, stack), dtype=torch.float32)
     _masked_products[(splits, blocks, rank_blocks)](
-        x, thin, parts, kept_keys, summed_keys, table.shape[1], tokens, x.stride(0), thin.stride(0),
+        x, turned, parts, kept_keys, summed_keys, columns + rows, tokens, x.stride(0), turned.stride(0),
         k, rank, adapters, dropout.threshold, over_tokens, kept_side, summed_side, block, tile.stages,
-        num_warps=tile.warps,
+        num_warps=tile.warps, maxnreg=_REGISTERS,
     )  # fmt: skip
     return parts

@@ -21,14 +21,15 @@ def _normalize(
         delta_at = delta_ptr + token * delta_stride + columns
         # Rounded first, so that backward sees the very values that were normalized.
         total = (x + tl.load(delta_at, inside, 0.0).to(tl.float32)).to(delta_ptr.dtype.element_ty)
-        tl.store(delta_at, total, inside)
-        if copy_ptr is not None:
-            tl.store(copy_ptr + token * WIDTH + columns, total, inside)
         x = total.to(tl.float32)
     rstd = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
-    tl.store(rstd_ptr + token, rstd)
+    if ADD:
+        tl.store(delta_at, total, inside)
+        if copy_ptr is not None:
+            tl.store(copy_ptr + token * WIDTH + columns, total, inside)
     tl.store(out_ptr + token * out_stride + columns, x * rstd * weight, inside)
+    tl.store(rstd_ptr + token, rstd)
 
 
 @triton.jit
@@ -49,9 +50,9 @@ def _normalize_backward(
     tl.store(out_ptr + token * out_stride + columns, result, inside)
 
 
-def _row_shape(width: int) -> dict[str, int]:
+def _row_shape(width: int, per_warp: int) -> dict[str, int]:
     block = next_power_of_2(width)
-    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // per_warp, 1), 16)}
 
 
 class TorchNorm:
@@ -99,7 +100,7 @@ class TritonNorm:
         added = x if delta is None else delta
         _normalize[(tokens,)](
             x, added, copy, weight, out, rstd, x.stride(0), added.stride(0), out.stride(0), eps,
-            ADD=delta is not None, **_row_shape(width),
+            ADD=delta is not None, **_row_shape(width, 1024),
         )  # fmt: skip
         return rstd
 
@@ -110,5 +111,5 @@ class TritonNorm:
         added = grad if skip is None else skip
         _normalize_backward[(tokens,)](
             grad, x, weight, rstd, added, out, grad.stride(0), x.stride(0), added.stride(0), out.stride(0),
-            ADD=skip is not None, **_row_shape(width),
+            ADD=skip is not None, **_row_shape(width, 512),
         )  # fmt: skip

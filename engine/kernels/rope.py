@@ -1,6 +1,6 @@
 """Rotary position embedding of the query and key heads, with the RMSNorm that some families give each head before it.
 
-`cos` and `sin` are fp32 `[tokens, rotated / 2]`. The rest of a head, if any, is passed on as it is.
+`cos` and `sin` are `[tokens, rotated / 2]`, in `angle_dtype`. The rest of a head, if any, is passed on as it is.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.kernels.splits import cdiv, next_power_of_2
 
-_PAIRS = 512  # that a program turns
+_PAIRS, _WARPS = 1024, 8  # of a program
 
 
 class HeadNorms(NamedTuple):
@@ -22,6 +22,11 @@ class HeadNorms(NamedTuple):
     k_weight: Tensor
     eps: float
     inputs: Tensor  # for backward: the q and k heads before the norm, side by side
+
+
+def angle_dtype(activations: torch.dtype) -> torch.dtype:
+    """The smallest type that is finer than 16-bit activations. fp16 has three bits more than bf16."""
+    return torch.float16 if activations == torch.bfloat16 else torch.float32
 
 
 @triton.jit
@@ -35,7 +40,8 @@ def _turn_heads(
     read_at, write_at = source + heads * head_stride + pairs, target + heads * DIM + pairs
     first = tl.load(read_at, inside, 0.0).to(tl.float32)
     second = tl.load(read_at + HALF, inside, 0.0).to(tl.float32)
-    cos, sin = tl.load(cos_at + pairs, pairs < HALF, 0.0), tl.load(sin_at + pairs, pairs < HALF, 0.0)
+    cos = tl.load(cos_at + pairs, pairs < HALF, 0.0).to(tl.float32)
+    sin = tl.load(sin_at + pairs, pairs < HALF, 0.0).to(tl.float32)
     if BACKWARD:
         sin = -sin
     if NORM:
@@ -130,5 +136,5 @@ class TritonRope:
         _rotate[(tokens * (q_groups + k_groups * (1 if dv is None else 2)),)](
             q, k, third, out, cos, sin, *given, *q.stride()[:2], *k.stride()[:2], *third.stride()[:2], out.stride(0),
             given.inputs.stride(0), q.shape[1], k.shape[1], q.shape[2], half, block, group, q_groups, k_groups,
-            norms is not None, dv is not None,
+            norms is not None, dv is not None, num_warps=_WARPS,
         )  # fmt: skip

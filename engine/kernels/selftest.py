@@ -17,7 +17,7 @@ from engine.kernels.dropout import Dropout
 from engine.kernels.fp8 import Terms, TorchFp8
 from engine.kernels.glu_lora import Down, GateUp
 from engine.kernels.quant import Int8, Nf4
-from engine.kernels.rope import HeadNorms
+from engine.kernels.rope import HeadNorms, angle_dtype
 
 MARK, READY, PASSED = "@selftest", "ready", "passed"
 # A 7B model's widths, since a kernel's use of registers and shared memory depends on them.
@@ -41,7 +41,8 @@ def _norm(kernels: Kernels, random: Random) -> list[Tensor]:
 def _rope(kernels: Kernels, random: Random) -> list[Tensor]:
     norms, results = HeadNorms(random(128), random(128), 1e-5, random(_TOKENS, 40 * 128)), []
     for half, backward, its_norms in ((48, False, None), (64, True, norms)):
-        heads, angles = random(_TOKENS, 40, 128), random(_TOKENS, half).float()
+        heads = random(_TOKENS, 40, 128)
+        angles = random(_TOKENS, half).to(angle_dtype(heads.dtype))
         (q, k), out = heads.split([32, 8], dim=1), random(_TOKENS, 48 * 128)
         kernels.rope.rotate(q, k, angles.cos(), angles.sin(), out, its_norms, dv=k if backward else None)
         results.append(out)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 512
+_BLOCK = 256
 
 
 class Tile(NamedTuple):

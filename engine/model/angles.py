@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Angles = tuple[Tensor, Tensor]  # cos and sin, fp32 `[tokens, rotated / 2]`
+from engine.kernels.rope import angle_dtype
+
+Angles = tuple[Tensor, Tensor]  # cos and sin, `[tokens, rotated / 2]`
 
 
 def longest_with_fixed_angles(config: Any) -> int | None:
@@ -21,11 +23,11 @@ def longest_with_fixed_angles(config: Any) -> int | None:
 
 
 class Rotary:
-    def __init__(self, module: Any, kinds: Iterable[str | None], device: torch.device) -> None:
+    def __init__(self, module: Any, kinds: Iterable[str | None], device: torch.device, dtype: torch.dtype) -> None:
         self.module, self.kinds = module.to(device), list(dict.fromkeys(kinds))
         self.fixed = longest_with_fixed_angles(module.config)
         self.tables: dict[str | None, Angles] = {}
-        self.length = 0
+        self.length, self.dtype = 0, angle_dtype(dtype)
 
     def angles(self, positions: Tensor, lengths: Sequence[int]) -> dict[str | None, Angles]:
         if self.fixed and max(lengths) > self.fixed:
@@ -47,5 +49,5 @@ class Rotary:
             cos, sin = (
                 torch.cat([table[0].chunk(2, dim=1)[0] for table in part]) for part in zip(*tables, strict=True)
             )
-            found[kind] = cos, sin
+            found[kind] = cos.to(self.dtype), sin.to(self.dtype)
         return found

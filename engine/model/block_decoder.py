@@ -31,7 +31,7 @@ class BlockDecoder(Decoder):
         skeleton = build_skeleton(blueprint.config)
         super().__init__(blueprint, skeleton, layers, parts, dtype, device, kernels)
         self.rotary = Rotary(
-            skeleton.get_decoder().rotary_emb, self.spec.rope_kinds[layers.start : layers.stop], device
+            skeleton.get_decoder().rotary_emb, self.spec.rope_kinds[layers.start : layers.stop], device, dtype
         )
         self.blocks = nn.ModuleList(self._make_block(layer, attention) for layer in layers)
         self.head = self._make_head(device) if self.is_last else None

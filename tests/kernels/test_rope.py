@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
-from engine.kernels.rope import HeadNorms
+from engine.kernels.rope import HeadNorms, angle_dtype
 from tests.support.kernels import assert_accurate, every_version, inset, kernels, poisoned, random
 
 
@@ -37,9 +37,10 @@ def test_forward_in_place_and_backward_from_any_layout(kind, dtype, heads, kv_he
     out, dx = inset(x), poisoned(13, width + kv_heads * head_dim, dtype)
     weights = [random(head_dim, dtype=dtype) for _ in "qk"]
     norms = HeadNorms(*weights, 1e-2, inset(x)) if normed else None
-    kernels(kind).rope.rotate(*split(out), cos, sin, out, norms=norms)
+    stored = cos.to(angle_dtype(dtype)), sin.to(angle_dtype(dtype))
+    kernels(kind).rope.rotate(*split(out), *stored, out, norms=norms)
     dv = random(13, kv_heads, head_dim, dtype=dtype)
     dq, dk, dv = (part.transpose(0, 1).contiguous().transpose(0, 1) for part in (*split(grad), dv))
-    kernels(kind).rope.rotate(dq, dk, cos, sin, dx, norms, dv)
+    kernels(kind).rope.rotate(dq, dk, *stored, dx, norms, dv)
     assert_accurate([out, dx[:, :width]], formula, x, grad)
     assert torch.equal(dx[:, width:], dv.flatten(1))

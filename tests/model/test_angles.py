@@ -8,7 +8,7 @@ from engine.model.angles import Rotary
 @pytest.mark.parametrize("rope", [{"rope_type": "default"}, {"rope_type": "dynamic", "factor": 2.0}], ids=str)
 def test_a_row_gets_its_own_angles_whatever_came_before(rope):
     config = LlamaConfig(max_position_embeddings=32, rope_parameters=rope | {"rope_theta": 1e4})
-    rotary = Rotary(LlamaRotaryEmbedding(config), [None], torch.device("cpu"))
+    rotary = Rotary(LlamaRotaryEmbedding(config), [None], torch.device("cpu"), torch.float32)
     for lengths in ([5, 3], [2, 20], [50, 7], [30], [4]):
         rows = [torch.arange(length) for length in lengths]
         expected = [LlamaRotaryEmbedding(config)(row.float(), row[None]) for row in rows]
