@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils.data import default_collate
 
 import engine
 from engine.parallel.ranks import join
@@ -67,7 +68,9 @@ def test_on_the_kernels(short_base, short_adapter):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("stored", ["fp32", "half", "nf4"])
 def test_under_autocast(base, adapter, dtype, stored):
-    rows = [engine.Example(torch.randint(tiny.VOCAB, (300,)))]
+    """Over several rows, since a small tensor's error on one row is too much a matter of chance."""
+    ids = torch.randint(tiny.VOCAB, (4, 300), generator=torch.Generator().manual_seed(0))
+    batches = [[engine.Example(row)] for row in ids]
     nf4 = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
@@ -78,17 +81,18 @@ def test_under_autocast(base, adapter, dtype, stored):
     model = transformers.AutoModelForCausalLM.from_pretrained(base, device_map={"": 0}, **options)
     model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
 
-    def scaled_gradients():
+    def scaled_gradients(rows):
         model.zero_grad()
         with DEVICE, torch.autocast("cuda", dtype):
             loss = reference.loss(model, rows) * 1024
         loss.backward()
         return {name: parameter.grad / 1024 for name, parameter in reference.parameters(model).items()}
 
-    exact = gradients(reference.load(base, adapter, "nf4" if stored == "nf4" else "none", rounded=dtype), rows)[1]
-    theirs = scaled_gradients()
+    in_fp32 = reference.load(base, adapter, "nf4" if stored == "nf4" else "none", rounded=dtype)
+    exact = default_collate([gradients(in_fp32, rows)[1] for rows in batches])
+    theirs = default_collate([scaled_gradients(rows) for rows in batches])
     engine.fuse(model)
-    ours = scaled_gradients()
+    ours = default_collate([scaled_gradients(rows) for rows in batches])
     for name in exact:
         assert error(ours[name], exact[name]) <= 2 * error(theirs[name], exact[name]), name
 
