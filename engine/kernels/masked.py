@@ -34,9 +34,8 @@ def _prepare(
             for start in tl.static_range(0, RANK, BLOCK_R):
                 ranks = start + tl.arange(0, BLOCK_R)[:, None]
                 ds_at = ds_ptr + rows[None, :] * ds_stride + adapter * RANK + ranks
-                turned_at = (
-                    turned_ptr + ((tile * tl.num_programs(1) + adapter) * RANK + ranks) * BLOCK + within[None, :]
-                )
+                turned_rows = (tile * tl.num_programs(1) + adapter) * RANK + ranks
+                turned_at = turned_ptr + turned_rows * BLOCK + within[None, :]
                 tl.store(turned_at, tl.load(ds_at, (ranks < RANK) & (rows < tokens)[None, :], 0.0), ranks < RANK)
     tl.store(table_ptr + adapter * table_stride + index, keys)
 
@@ -70,7 +69,7 @@ def _masked_products(
     THRESHOLD: tl.constexpr, OVER_TOKENS: tl.constexpr,
     KEPT: tl.constexpr, SUMMED: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A tile of x is `[summed, kept]`, and one of the thin matrix is `[ranks, summed]`."""
+    """A tile of x is `[summed, kept]`, where the result keeps the second axis. A thin one is `[ranks, summed]`."""
     split, splits = tl.program_id(0), tl.num_programs(0)
     kept, summed = tl.program_id(1) * KEPT + tl.arange(0, KEPT), tl.arange(0, SUMMED)
     ranks = tl.program_id(2) * BLOCK_R + tl.arange(0, BLOCK_R)
