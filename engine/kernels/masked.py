@@ -98,7 +98,7 @@ def _masked_products(
             is_rank if RANK % BLOCK_R else None, RANK * THIN_STRIDE, summed_keys_ptr + start + summed, table_stride,
             ADAPTERS, THRESHOLD,
         )  # fmt: skip
-    if (split == splits - 1) & (summed_count % SUMMED > 0):
+    if (split == splits - 1) & (tl.cast(summed_count, tl.int32) % SUMMED > 0):  # Triton 3.3 needs the cast
         last = tl.cast(whole, tl.int64) * SUMMED
         inside = last + summed < summed_count
         rest = tl.load(x_at + last * x_step, inside[:, None] & is_kept, 0.0)
