@@ -79,7 +79,7 @@ def _quant(kernels: Kernels, random: Random) -> list[Tensor]:
 
 
 def _lora(kernels: Kernels, random: Random) -> list[Tensor]:
-    tokens = 128 + _TOKENS  # whole tiles have a loop of their own
+    tokens = 128 + _TOKENS  # a whole tile, and part of another
     x, a, b, results = random(tokens, 512), random(3 * _RANK, 512), random(512, _RANK).float(), []
     dropping = Dropout(0.25, torch.arange(tokens, dtype=torch.int32, device=x.device), 1)
     for dropout in (None, dropping):

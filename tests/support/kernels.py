@@ -27,9 +27,9 @@ def random(*shape, dtype=torch.float32, scale=1.0):
 
 
 def inset(values):
-    """A copy inside a wider buffer of NaN, as the block passes its tensors."""
-    buffer = torch.full((len(values), values.shape[1] + 16), torch.nan, dtype=values.dtype, device=values.device)
-    return buffer[:, : values.shape[1]].copy_(values)
+    """A copy inside a larger buffer of NaN, as the block passes its tensors."""
+    buffer = values.new_full((len(values) + 1, values.shape[1] + 16), torch.nan)
+    return buffer[:-1, : values.shape[1]].copy_(values)
 
 
 def poisoned(rows, columns, dtype):
