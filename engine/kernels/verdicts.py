@@ -1,4 +1,4 @@
-"""Which Triton kernels work on a card: runs the self-test in a child process, and remembers the outcome."""
+"""Which Triton kernels work on a card: runs the self-test in child processes, and remembers the outcome."""
 
 import fcntl
 import hashlib
@@ -6,22 +6,24 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from subprocess import PIPE, Popen, TimeoutExpired
 from typing import IO
 
 import torch
 import triton
 
-from engine.hardware.host import cache_folder
-from engine.hardware.profile import CardProfile, dtype_name
+from engine.hardware.host import available_memory, cache_folder
+from engine.hardware.profile import GIB, CardProfile, dtype_name
 from engine.kernels.selftest import MARK, PASSED, READY
 
 _CHILD = [sys.executable, "-m", "engine.kernels.selftest"]
 _SECONDS = 300
+_MOST_CHILDREN = 3
+_ROOM_FOR_A_CHILD = 2 * GIB  # on the card, and on the host
 
 
 class CannotTest(Exception):
@@ -39,7 +41,7 @@ def failed_kernels(
                 verdicts = dict(json.load(memo))
         if untested := [name for name in names if name not in verdicts]:
             while untested:
-                verdicts |= _run_child(untested, card, device, dtype)
+                verdicts |= _run_children(untested, card, device, dtype)
                 untested = [name for name in names if name not in verdicts]
             if memo:
                 with suppress(OSError):
@@ -49,16 +51,30 @@ def failed_kernels(
     return {name: verdicts[name] for name in names if verdicts[name] != PASSED}
 
 
-def _run_child(names: list[str], card: CardProfile, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+def _run_children(names: list[str], card: CardProfile, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+    """Most of the time goes to compiling, so a few children share the names."""
+    room = min(card.memory, available_memory()) // _ROOM_FOR_A_CHILD
+    count = max(min(_MOST_CHILDREN, len(names), len(os.sched_getaffinity(0)), room), 1)
+    command = [*_CHILD, str(device), dtype_name(dtype), *map(str, card.capability or (0, 0))]
+    with ExitStack() as stack:
+        children = []
+        for share in (names[first::count] for first in range(count)):
+            # From our own folder, so that the child imports this package and nothing of the user's.
+            child = stack.enter_context(Popen(command + share, stdout=PIPE, stderr=PIPE, cwd=Path(__file__).parents[2]))
+            stack.callback(child.kill)
+            children.append((share, child))
+        return {name: verdict for share, child in children for name, verdict in _hear(child, share).items()}
+
+
+def _hear(child: Popen[bytes], names: list[str]) -> dict[str, str]:
     """The verdicts of `names`, up to and including the first that fails."""
-    command = [*_CHILD, str(device), dtype_name(dtype), *map(str, card.capability or (0, 0)), *names]
     try:
-        # From our own folder, so that the child imports this package and nothing of the user's.
-        child = subprocess.run(command, capture_output=True, timeout=_SECONDS, cwd=Path(__file__).parents[2])
-        output, errors = child.stdout, child.stderr.decode(errors="replace").strip().splitlines()
+        output, complaints = child.communicate(timeout=_SECONDS)
+        errors = complaints.decode(errors="replace").strip().splitlines()
         end = signal.strsignal(-child.returncode) if child.returncode < 0 else f"status {child.returncode}"
         death = f"it ended the process ({end}{': ' + errors[-1][:200] if errors else ''})"
-    except subprocess.TimeoutExpired as error:
+    except TimeoutExpired as error:
+        child.kill()
         output, death = error.stdout or b"", f"it took over {_SECONDS} s"
     lines = output.decode(errors="replace").splitlines()
     said = [line.partition(f"{MARK} ")[2] for line in lines if MARK in line]
@@ -70,7 +86,7 @@ def _run_child(names: list[str], card: CardProfile, device: torch.device, dtype:
 
 @contextmanager
 def _memo(card: CardProfile, device: torch.device, dtype: torch.dtype) -> Iterator[IO[bytes] | None]:
-    """Locked, so that ranks with the same kind of card wait for one child. None if it cannot be written."""
+    """Locked, so that ranks with the same kind of card wait for one test. None if it cannot be written."""
     facts = [
         torch.cuda.get_device_name(device) if device.type == "cuda" else os.environ.get("TRITON_INTERPRET"),
         card.capability, dtype, torch.__version__, triton.__version__, sys.prefix,

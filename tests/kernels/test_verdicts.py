@@ -1,10 +1,11 @@
+import os
 import sys
 
 import pytest
 import torch
 
 import engine
-from engine.hardware.profile import CardProfile
+from engine.hardware.profile import GIB, CardProfile
 from engine.kernels import verdicts
 from tests.support import reference, tiny
 
@@ -16,6 +17,16 @@ from engine.kernels import TritonGlu, TritonRope, selftest
 TritonGlu.forward = lambda self, gate, up, out: out.zero_()
 TritonRope.rotate = lambda *_, **__: print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True) or os.abort()
 selftest.main(sys.argv[1:])
+"""
+PRETENDING = """
+import sys
+with open({log!r}, "a") as log:
+    print(*sys.argv[5:], file=log)
+print("@selftest ready")
+for name in sys.argv[5:]:
+    if name in "bd":
+        sys.exit(3 if name == "b" else 4)
+    print("@selftest passed")
 """
 
 
@@ -44,6 +55,18 @@ def test_kernels_that_are_wrong_or_abort_run_as_twins_and_the_verdict_is_kept(ba
     with pytest.raises(engine.InputError, match=r"kernels: triton, but on rank 0 \(rtx3090\): the self-test of glu"):
         engine.load(base, dtype="fp32", card=CARD, kernels="triton")
     assert verdicts.failed_kernels(["glu"], CARD, reference.DEVICE, torch.float32, again=True) == {}
+
+
+@pytest.mark.parametrize(("gib", "shares"), [(24, ["a d", "b e", "c", "e"]), (3, ["a b c d e", "c d e", "e"])])
+def test_children_share_the_kernels_where_there_is_room_and_each_verdict_finds_its_own(
+    gib, shares, tmp_path, monkeypatch
+):
+    use_child(monkeypatch, PRETENDING.format(log=str(tmp_path / "shares")))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(verdicts, "available_memory", lambda: 64 * GIB)
+    failed = verdicts.failed_kernels("abcde", CARD.limited_to(gib), reference.DEVICE, torch.float16)
+    assert failed == {"b": "it ended the process (status 3)", "d": "it ended the process (status 4)"}
+    assert sorted((tmp_path / "shares").read_text().splitlines()) == sorted(shares)
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
