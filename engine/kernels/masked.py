@@ -2,7 +2,7 @@
 
 Both sum the masked input against a thin matrix: s over the columns, and dA over the tokens. A mask treats the two axes
 alike, so one kernel serves both. Three masks take as long to compute as the input takes to read, so the loop holds
-little else: the keys come scrambled from tables, the strides are constants, and usual widths need no bounds.
+little else: the keys come scrambled from a table, the strides are constants, and usual widths need no bounds.
 """
 
 import torch
@@ -19,10 +19,10 @@ _REGISTERS = 255  # or the assembler saves some for a third program on a multipr
 
 @triton.jit(do_not_specialize=["tokens", "stream"])
 def _prepare(
-    pairs_ptr, thirds_ptr, keys_ptr, ds_ptr, turned_ptr, ds_stride, tokens, stream,
+    table_ptr, keys_ptr, ds_ptr, turned_ptr, table_stride, ds_stride, tokens, stream,
     COLUMNS: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
-    """The tables hold the columns' keys, then the tokens'. ds becomes `[tiles, stack, BLOCK]`."""
+    """The table has a row for each adapter: the columns' keys, then the tokens'. ds becomes `[tiles, stack, BLOCK]`."""
     adapter, within = tl.program_id(1), tl.arange(0, BLOCK)
     index, tile = tl.program_id(0) * BLOCK + within, tl.program_id(0).to(tl.int64) - COLUMNS // BLOCK
     rows = tile * BLOCK + within
@@ -37,10 +37,7 @@ def _prepare(
                 turned_rows = (tile * tl.num_programs(1) + adapter) * RANK + ranks
                 turned_at = turned_ptr + turned_rows * BLOCK + within[None, :]
                 tl.store(turned_at, tl.load(ds_at, (ranks < RANK) & (rows < tokens)[None, :], 0.0), ranks < RANK)
-    if adapter < 2:
-        tl.store(pairs_ptr + 2 * index + adapter, keys)
-    else:
-        tl.store(thirds_ptr + index, keys)
+    tl.store(table_ptr + adapter * table_stride + index, keys)
 
 
 @triton.jit
@@ -49,15 +46,15 @@ def _load(at, inside, RAGGED: tl.constexpr):
 
 
 @triton.jit
-def _add_product(total, thin, x, summed_keys, kept_keys, THRESHOLD: tl.constexpr):
+def _add_product(total, x, thin, summed_keys_at, kept_keys, THRESHOLD: tl.constexpr):
     """Only loads and constants may feed a mask, or Triton moves each masked tile through shared memory."""
-    masked = drop(x, summed_keys.to(tl.int32)[:, None] * kept_keys.to(tl.int32)[None, :], THRESHOLD)
+    masked = drop(x, tl.load(summed_keys_at)[:, None] * kept_keys[None, :], THRESHOLD)
     return tl.dot(thin, masked, total, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _masked_products(
-    x_ptr, thin_ptr, parts_ptr, pairs_ptr, thirds_ptr, tokens, KEPT_KEY_0: tl.constexpr, SUMMED_KEY_0: tl.constexpr,
+    x_ptr, thin_ptr, parts_ptr, kept_keys_ptr, summed_keys_ptr, table_stride, tokens,
     X_STRIDE: tl.constexpr, THIN_STRIDE: tl.constexpr, K: tl.constexpr, RANK: tl.constexpr, ADAPTERS: tl.constexpr,
     THRESHOLD: tl.constexpr, OVER_TOKENS: tl.constexpr,
     KEPT: tl.constexpr, SUMMED: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
@@ -75,13 +72,15 @@ def _masked_products(
     is_kept, is_rank = (kept < kept_count)[None, :], (ranks < RANK)[:, None]
     RAGGED_X: tl.constexpr = K % (KEPT if OVER_TOKENS else SUMMED) > 0
     RAGGED_THIN: tl.constexpr = RAGGED_X or RANK % BLOCK_R > 0
-    kept_pair, kept_third = tl.load(pairs_ptr + KEPT_KEY_0 + kept), tl.load(thirds_ptr + KEPT_KEY_0 + kept)
+    keys_0 = tl.load(kept_keys_ptr + kept)
+    keys_1 = tl.load(kept_keys_ptr + (1 % ADAPTERS) * table_stride + kept)
+    keys_2 = tl.load(kept_keys_ptr + (2 % ADAPTERS) * table_stride + kept)
     total_0 = tl.zeros((BLOCK_R, KEPT), tl.float32)
     total_1, total_2 = total_0, total_0
     for turn in tl.range(split, tiles, splits, num_stages=STAGES):
         # Each block of tokens starts at another column, which is 1% faster on an H100.
-        start = (turn if OVER_TOKENS else (turn + splits * block) % tiles) * SUMMED
-        summed = start + within
+        tile = turn if OVER_TOKENS else (turn + splits * block) % tiles
+        start, summed = tl.cast(tile * SUMMED, tl.int64), tile * SUMMED + within
         # Rows beyond the last repeat it. Their ds is zero, and their s is not stored.
         if OVER_TOKENS:
             x_at = x_ptr + kept[None, :] + tl.minimum(summed, tokens - 1).to(tl.int64)[:, None] * X_STRIDE
@@ -90,15 +89,15 @@ def _masked_products(
             x_at = x_ptr + within[:, None] + tl.minimum(kept, tokens - 1).to(tl.int64)[None, :] * X_STRIDE + start
             in_x, in_thin = (summed < K)[:, None], is_rank & (summed < K)[None, :]
         x = _load(x_at, in_x, RAGGED_X)
-        thin_at = thin_ptr + ranks[:, None] * THIN_STRIDE + within[None, :] + start.to(tl.int64) * thin_step
-        pair, third = tl.load(pairs_ptr + SUMMED_KEY_0 + summed), tl.load(thirds_ptr + SUMMED_KEY_0 + summed)
-        total_0 = _add_product(total_0, _load(thin_at, in_thin, RAGGED_THIN), x, pair, kept_pair, THRESHOLD)
+        thin_at = thin_ptr + ranks[:, None] * THIN_STRIDE + within[None, :] + start * thin_step
+        keys_at = summed_keys_ptr + start + within
+        total_0 = _add_product(total_0, x, _load(thin_at, in_thin, RAGGED_THIN), keys_at, keys_0, THRESHOLD)
         if ADAPTERS > 1:
             thin = _load(thin_at + RANK * THIN_STRIDE, in_thin, RAGGED_THIN)
-            total_1 = _add_product(total_1, thin, x, pair >> 32, kept_pair >> 32, THRESHOLD)
+            total_1 = _add_product(total_1, x, thin, keys_at + table_stride, keys_1, THRESHOLD)
         if ADAPTERS > 2:
             thin = _load(thin_at + 2 * RANK * THIN_STRIDE, in_thin, RAGGED_THIN)
-            total_2 = _add_product(total_2, thin, x, third, kept_third, THRESHOLD)
+            total_2 = _add_product(total_2, x, thin, keys_at + 2 * table_stride, keys_2, THRESHOLD)
     out_at += split.to(tl.int64) * kept_count * (ADAPTERS * RANK)
     tl.store(out_at, total_0, is_rank & is_kept)
     if ADAPTERS > 1:
@@ -112,22 +111,21 @@ def masked_products(x: Tensor, thin: Tensor, rank: int, dropout: Dropout, tile: 
     (tokens, k), stack, block = x.shape, thin.shape[1 if over_tokens else 0], rank_block(rank)
     adapters, columns, rows = stack // rank, cdiv(k, _PADDING) * _PADDING, cdiv(tokens, _PADDING) * _PADDING
     assert adapters <= 3
-    # The first two adapters' keys lie side by side, so that one instruction loads both.
-    pairs, thirds = x.new_empty(columns + rows, dtype=torch.int64), x.new_empty(columns + rows, dtype=torch.int32)
-    axes = (k, tile.columns, 0), (tokens, tile.tokens, columns)
-    (kept, kept_side, kept_key_0), (summed, summed_side, summed_key_0) = axes if over_tokens else axes[::-1]
+    table = x.new_empty(adapters, columns + rows, dtype=torch.int32)
+    axes = (k, tile.columns, table), (tokens, tile.tokens, table[:, columns:])
+    (kept, kept_side, kept_keys), (summed, summed_side, summed_keys) = axes if over_tokens else axes[::-1]
     if block == 64:
         summed_side //= 2  # for shared memory
     turned = thin.new_empty(rows // summed_side * stack, summed_side) if over_tokens else thin
     _prepare[((columns + rows) // summed_side, adapters)](
-        pairs.view(torch.int32), thirds, dropout.token_keys, thin if over_tokens else None, turned, thin.stride(0),
-        tokens, dropout.first_stream, columns, rank, summed_side, block,
+        table, dropout.token_keys, thin if over_tokens else None, turned, columns + rows, thin.stride(0), tokens,
+        dropout.first_stream, columns, rank, summed_side, block,
     )  # fmt: skip
     blocks, rank_blocks = cdiv(kept, kept_side), cdiv(rank, block)
     _, splits = tile.split(cdiv(summed, summed_side), blocks * rank_blocks)
     parts = x.new_empty((splits, stack, k) if over_tokens else (splits, tokens, stack), dtype=torch.float32)
     _masked_products[(splits, blocks, rank_blocks)](
-        x, turned, parts, pairs, thirds, tokens, kept_key_0, summed_key_0, x.stride(0), turned.stride(0),
+        x, turned, parts, kept_keys, summed_keys, columns + rows, tokens, x.stride(0), turned.stride(0),
         k, rank, adapters, dropout.threshold, over_tokens, kept_side, summed_side, block, tile.stages,
         num_warps=tile.warps, maxnreg=_REGISTERS,
     )  # fmt: skip
