@@ -9,6 +9,7 @@ its own dropout mask.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -198,12 +199,13 @@ _SMALL = Tiles._make([Tile(32, 64, 4, 2)] * 5 + [Tile(32, 64, 4, 1, 528)])
 class TritonLora:
     def __init__(self, shared_memory: int) -> None:
         self.half_tiles = _LARGE if shared_memory >= 200 << 10 else _MEDIUM if shared_memory >= 96 << 10 else _SMALL
+        self._finish = partial(finish, discard=self.half_tiles is _LARGE)
 
     def project(self, x: Tensor, a: Tensor, s: Tensor, rank: int, scale: float, dropout: Dropout | None) -> None:
         (tokens, k), tiles = x.shape, self._tiles(x)
         if dropout:
             parts = masked_products(x, a, rank, dropout, tiles.project_dropped, over_tokens=False)
-            finish(write=Sum(parts, s, scale * dropout.gain))
+            self._finish(write=Sum(parts, s, scale * dropout.gain))
             return
         tile, shape = tiles.project, _launch_shape(tiles.project, len(a), len(a))
         programs = shape["PARTS"] * cdiv(tokens, tile.tokens)
@@ -212,7 +214,7 @@ class TritonLora:
         _project[(programs, splits)](
             x, a, s, parts, x.stride(0), a.stride(0), s.stride(0), tokens, span, scale, K=k, **shape
         )
-        finish(write=Sum(parts, s, scale), is_needed=splits > 1)
+        self._finish(write=Sum(parts, s, scale), is_needed=splits > 1)
 
     def output_grads(
         self, dy: Tensor, spans: Sequence[slice], s: Tensor, b: Tensor, ds: Tensor, db: Tensor, scale: float
@@ -225,20 +227,20 @@ class TritonLora:
             dy, s, b, ds_parts, db_parts, dy.stride(0), s.stride(0), tokens, span,
             spans[0].start, spans[0].stop - spans[0].start, later.start, later.stop - later.start, len(spans), **shape,
         )  # fmt: skip
-        finish(write=Sum(ds_parts[: blocks[0]], ds, scale), add=Sum(db_parts, db), later=(rank, blocks[-1]))
+        self._finish(write=Sum(ds_parts[: blocks[0]], ds, scale), add=Sum(db_parts, db), later=(rank, blocks[-1]))
 
     def a_grad(self, x: Tensor, ds: Tensor, da: Tensor, rank: int, dropout: Dropout | None) -> None:
         (tokens, k), tiles = x.shape, self._tiles(x)
         if dropout:
             parts = masked_products(x, ds, rank, dropout, tiles.a_grad_dropped, over_tokens=True)
-            finish(add=Sum(parts, da, dropout.gain))
+            self._finish(add=Sum(parts, da, dropout.gain))
             return
         tile, shape = tiles.a_grad, _launch_shape(tiles.a_grad, len(da), len(da))
         programs = shape["PARTS"] * cdiv(k, tile.columns)
         span, splits = tile.split(cdiv(tokens, tile.tokens), programs)
         parts = da.new_empty(splits, *da.shape)
         _a_grad[(programs, splits)](x, ds, parts, x.stride(0), ds.stride(0), da.numel(), tokens, span, K=k, **shape)
-        finish(add=Sum(parts, da))
+        self._finish(add=Sum(parts, da))
 
     def add_dropped(self, dx: Tensor, ds: Tensor, a: Tensor, rank: int, dropout: Dropout) -> None:
         (tokens, k), tile = dx.shape, self._tiles(dx).add_dropped

@@ -9,6 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 _BLOCK = 256
+_CACHED = 16 << 20  # bytes of partial sums; of more, an H100 has written too many to memory by the time they are added
+_LINE = tl.constexpr(128)
+_DISCARD = tl.constexpr("""{
+    .reg .pred is_spent;
+    setp.ne.s32 is_spent, $2, 0;
+    @is_spent discard.global.L2 [$1], 128;
+    mov.b32 $0, 0;
+}""")
 
 
 class Tile(NamedTuple):
@@ -55,8 +63,21 @@ def rank_block(rank: int) -> int:
 
 
 @triton.jit
+def _discard(first_ptr, count, stride, splits, BLOCK: tl.constexpr):
+    """Keep the cache from writing spent sums to memory. Lines that reach beyond `count` values are others' too."""
+    tl.debug_barrier()
+    within = tl.arange(0, BLOCK * first_ptr.dtype.element_ty.primitive_bitwidth // 8 // _LINE)[None, :]
+    for start in range(0, splits, 32):
+        split = start + tl.arange(0, 32)[:, None]
+        firsts = first_ptr + split * stride
+        lines = (tl.cdiv(firsts.to(tl.int64), _LINE) + within) * _LINE
+        is_spent = (split < splits) & (lines + _LINE <= (firsts + count).to(tl.int64))
+        tl.inline_asm_elementwise(_DISCARD, "=r,l,r", [lines, is_spent.to(tl.int32)], tl.int32, False, pack=1)
+
+
+@triton.jit
 def _sum_block(
-    block, parts_ptr, out_ptr, out_stride, rows, splits, scale,
+    block, parts_ptr, out_ptr, out_stride, rows, splits, scale, spent,
     WIDTH: tl.constexpr, LATER: tl.constexpr, LATER_SPLITS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     size = rows * WIDTH
@@ -72,41 +93,53 @@ def _sum_block(
     if ADD:
         total += tl.load(out_at, index < size, 0.0)
     tl.store(out_at, total, index < size)
+    if spent is not None:
+        _discard(parts_ptr + block * BLOCK, tl.minimum(size - block * BLOCK, BLOCK), size, spent, BLOCK)
 
 
-@triton.jit(do_not_specialize=["blocks", "rows", "splits", "add_rows", "add_splits"])
+@triton.jit(do_not_specialize=["blocks", "rows", "splits", "spent", "add_rows", "add_splits", "add_spent"])
 def _sum_splits(
-    blocks, parts_ptr, out_ptr, out_stride, rows, splits, scale,
-    add_parts_ptr, add_ptr, add_stride, add_rows, add_splits, add_scale,
+    blocks, parts_ptr, out_ptr, out_stride, rows, splits, scale, spent,
+    add_parts_ptr, add_ptr, add_stride, add_rows, add_splits, add_scale, add_spent,
     WIDTH: tl.constexpr, ADD_WIDTH: tl.constexpr, LATER: tl.constexpr, LATER_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     block = tl.program_id(0)
     if block < blocks:
-        _sum_block(block, parts_ptr, out_ptr, out_stride, rows, splits, scale, WIDTH, LATER, LATER_SPLITS, False, BLOCK)
+        _sum_block(
+            block, parts_ptr, out_ptr, out_stride, rows, splits, scale, spent, WIDTH, LATER, LATER_SPLITS, False, BLOCK
+        )
     else:
         _sum_block(
-            block - blocks, add_parts_ptr, add_ptr, add_stride, add_rows, add_splits, add_scale,
+            block - blocks, add_parts_ptr, add_ptr, add_stride, add_rows, add_splits, add_scale, add_spent,
             ADD_WIDTH, ADD_WIDTH, 0, True, BLOCK,
         )  # fmt: skip
 
 
 def finish(
-    write: Sum | None = None, add: Sum | None = None, is_needed: bool = True, later: tuple[int, int] | None = None
+    write: Sum | None = None,
+    add: Sum | None = None,
+    is_needed: bool = True,
+    later: tuple[int, int] | None = None,
+    discard: bool = False,
 ) -> None:
     """In one launch, one sum replaces what its `out` holds, and the other is added to it.
 
     `later` is a column from which `write` has another number of splits, and that number.
     A sum that is not needed is still compiled, so that no later count of tokens has to wait for that.
+    `discard` leaves the parts undefined, and needs sm_80.
     """
     first, second = write or add, add or write
     assert first is not None
     assert second is not None
     blocks = [cdiv(each.out.numel(), _BLOCK) if each else 0 for each in (write, add)]
     widths = first.out.shape[1], second.out.shape[1]
+    discard = discard and isinstance(_discard, triton.JITFunction)  # the interpreter runs no assembly
     _sum_splits[(sum(blocks) * is_needed,)](
-        blocks[0], *_arguments(first), *_arguments(second), *widths, *later or (widths[0], 0), _BLOCK
+        blocks[0], *_arguments(first, discard), *_arguments(second, discard), *widths, *later or (widths[0], 0), _BLOCK
     )
 
 
-def _arguments(each: Sum) -> tuple[Tensor, Tensor, int, int, int, float]:
-    return each.parts, each.out, each.out.stride(0), each.out.shape[0], each.parts.shape[0], each.scale
+def _arguments(each: Sum, discard: bool) -> tuple[Tensor, Tensor, int, int, int, float, int | None]:
+    splits = each.parts.shape[0]
+    spent = splits * (each.parts.nbytes <= _CACHED) if discard else None
+    return each.parts, each.out, each.out.stride(0), each.out.shape[0], splits, each.scale, spent
