@@ -128,8 +128,11 @@ def main():
     parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16" if DEVICE == "cuda" else "fp32")
     parser.add_argument("--pretrain-on", help="text rows; pretrain random weights on them in place of the model's")
     parser.add_argument("--pretrain-steps", type=int, default=100)
+    arguments = parser.parse_args()
+    if min(arguments.steps, arguments.pretrain_steps) < 2:
+        parser.error("the first step is not timed, so --steps and --pretrain-steps need at least 2")
     with tempfile.TemporaryDirectory() as folder:
-        compare(parser.parse_args(), Path(folder))
+        compare(arguments, Path(folder))
 
 
 if __name__ == "__main__":
