@@ -1,5 +1,7 @@
 """FP8 changes the numbers, so the bar is PEFT with the same rounding: ours may err twice as much as that."""
 
+from collections import ChainMap
+
 import pytest
 import torch
 
@@ -10,7 +12,8 @@ from tests.support.ranks import run_ranks
 from tests.support.reference import DEVICE, engine_gradients, error
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not CardProfile.detect(DEVICE).fp8, reason="needs FP8")
-ROWS = tiny.make_rows([30, 50, 70])
+# Whether a value rounds up or down is chance, and in one batch a few of them can double a small tensor's error.
+BATCHES = [tiny.make_rows([30, 50, 70], seed) for seed in range(4)]
 # On the CPU, the twins stand in for the card.
 CARD = {} if DEVICE.type == "cuda" else {"card": CardProfile.named("h100"), "kernels": "torch"}
 
@@ -27,8 +30,12 @@ def round_gradient(module, inputs, output):
 
 def gradients(base, adapter, settings):
     model = engine.load(base, init_adapter=adapter, quantize="fp8", dtype="bf16", **settings, **CARD)
-    model.forward_backward(ROWS)
-    return engine_gradients(model)
+    found = []
+    for rows in BATCHES:
+        model.clear_gradient()
+        model.forward_backward(rows)
+        found.append(engine_gradients(model))
+    return found
 
 
 @pytest.mark.parametrize(
@@ -45,16 +52,20 @@ def gradients(base, adapter, settings):
 def test_gradients(zoo, name, ranks, settings):
     base, adapter = zoo(name)
     found = run_ranks(ranks, gradients, base, adapter, settings) if ranks > 1 else [gradients(base, adapter, settings)]
-    ours = {key: gradient for of_rank in found for key, gradient in of_rank.items()}
+    ours = [ChainMap(*of_ranks) for of_ranks in zip(*found, strict=True)]
     plain = reference.load(base, adapter, "fp8", rounded=torch.bfloat16)
-    exact = reference.gradients(plain, ROWS)[1]
+    exact = [reference.gradients(plain, rows)[1] for rows in BATCHES]
     for path, module in plain.named_modules():
         if path.endswith("base_layer"):
             module.register_forward_pre_hook(round_activations)
             module.register_forward_hook(round_gradient)
-    theirs = reference.gradients(plain, ROWS)[1]
-    for key in exact:
-        assert error(ours[key], exact[key]) <= 2 * error(theirs[key], exact[key]), key
+    theirs = [reference.gradients(plain, rows)[1] for rows in BATCHES]
+
+    def summed_error(results, key):
+        return sum(error(got[key], wanted[key]) for got, wanted in zip(results, exact, strict=True))
+
+    for key in exact[0]:
+        assert summed_error(ours, key) <= 2 * summed_error(theirs, key), key
 
 
 def test_the_plan_has_the_weights_in_8_bits(base):
