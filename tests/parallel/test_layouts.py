@@ -40,6 +40,9 @@ def load_and_watch(small, large, mode):
     engine.load(small, parallel=mode, dtype="fp32")
     read, original = set(), Checkpoint.read
     Checkpoint.read = lambda self, name: read.add(name) or original(self, name)
+    # The backend's thread lets go of what was sent in its own time. Here it is always late.
+    sent, scatter = [], torch.distributed.scatter
+    torch.distributed.scatter = lambda shard, parts, **ranks: sent.append(parts) or scatter(shard, parts, **ranks)
     Path("/proc/self/clear_refs").write_text("5")
     before = memory("VmRSS")
     model = engine.load(large, parallel=mode, dtype="fp32", lora=engine.Lora(r=1, target_modules="q_proj"))
