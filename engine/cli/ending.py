@@ -46,7 +46,7 @@ class Ending:
 
     def mourn(self, rank: int) -> NoReturn:
         unexplained = False
-        with self._speaking, self._patience("", 1), suppress(RuntimeError), _muted():
+        with self._speaking, self._patience("", 1), suppress(RuntimeError), muted(2):
             unexplained = not self.store.check(["failure"])
         time.sleep(_GRACE_SECONDS * unexplained)
         self._end(f"lorafleet: Rank {rank} is gone. If nobody killed it, check its node's memory and logs.", 1)
@@ -66,12 +66,12 @@ class Ending:
     def _tell_once(self, message: str, status: int) -> int:
         """A launcher kills all ranks when one exits, so none leaves before the message is out."""
         with self._patience(message + "\n", status), suppress(RuntimeError):
-            with _muted():
+            with muted(2):
                 is_first = self.store.add("failure/claims", 1) == 1
             if is_first:
                 print(message, file=sys.stderr, flush=True)
                 self.store.set("failure", str(status))
-            with _muted():
+            with muted(2):
                 status = int(self.store.get("failure"))
                 self.store.add("failure/heard", 1)
                 # Rank 0 may be the store's host. The others stop with it, and should not take its exit for a death.
@@ -100,11 +100,11 @@ class Ending:
 
 
 @contextmanager
-def _muted() -> Iterator[None]:
-    """A store whose host is gone prints a C++ stack before it raises."""
-    with open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as stderr:
-        os.dup2(nowhere.fileno(), 2)
+def muted(descriptor: int) -> Iterator[None]:
+    """For what C++ code prints, such as the stack of a store whose host is gone, before it raises."""
+    with open(os.devnull, "w") as nowhere, open(os.dup(descriptor), "w") as original:
+        os.dup2(nowhere.fileno(), descriptor)
         try:
             yield
         finally:
-            os.dup2(stderr.fileno(), 2)
+            os.dup2(original.fileno(), descriptor)

@@ -8,11 +8,11 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from typing import NoReturn
 
-from engine.cli.ending import Ending
+from engine.cli.ending import Ending, muted
 from engine.errors import Stopped
 from engine.parallel.launchers import find_launch
 from engine.signals import listening
@@ -62,7 +62,7 @@ def run_as_rank(command: Callable[[], object], resumable: bool = False, launcher
             from engine.parallel.ranks import join
 
             with ExitStack() as stack:
-                with _muted_stdout():  # torch 2.10's gloo announces each group there, which would spoil --json
+                with muted(1):  # torch 2.10's gloo announces each group on stdout, which would spoil --json
                     ending.store, ending.rank, ending.size = join().store, launch.rank, launch.size
                     stack.enter_context(lifeline(join(), ending.mourn))
                 command()
@@ -79,16 +79,6 @@ def on_first_rank(work: Callable[[], object]) -> None:
         from engine.parallel.ranks import join
 
         join().wait()
-
-
-@contextmanager
-def _muted_stdout() -> Iterator[None]:
-    with open(os.devnull, "wb") as nowhere, open(os.dup(1), "wb") as original:
-        os.dup2(nowhere.fileno(), 1)
-        try:
-            yield
-        finally:
-            os.dup2(original.fileno(), 1)
 
 
 def _stop_at_once(received: signal.Signals) -> NoReturn:
