@@ -82,8 +82,9 @@ def _glu_grads(
     gate_db = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
     up_db = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
     da = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
-    for tile in tl.range(span, num_stages=STAGES):
-        rows = (tl.program_id(1).to(tl.int64) * span + tile) * BLOCK_T + tl.arange(0, BLOCK_T)
+    start, tiles = tl.program_id(1) * span, tl.cdiv(tokens, BLOCK_T)
+    for tile in tl.range(tl.minimum(span, tiles - start), num_stages=STAGES):
+        rows = (start + tile).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
         inside = (rows < tokens)[:, None] & (columns < WIDTH)[None, :]
         in_thin = (rows < tokens)[:, None] & (ranks < RANK)[None, :]
         gate_at = gate_ptr + rows[:, None] * gate_stride + columns[None, :]
@@ -158,7 +159,7 @@ class TritonGluLora:
     def backward(self, gate_up: Tensor, grad: Tensor, before: GateUp, down: Down, scale: float, gelu: bool) -> None:
         (tokens, width), rank, tile = grad.shape, len(down.da), self._tiles(grad)[1]
         programs, gain = cdiv(width, tile.columns), down.dropout.gain if down.dropout else 1.0
-        span, splits = tile.split(cdiv(tokens, tile.tokens), programs)
+        span, splits = tile.split_unevenly(cdiv(tokens, tile.tokens), programs)
         ds_parts = grad.new_empty(programs, tokens, 2 * rank)
         db_parts, da_parts = before.db.new_empty(splits, 2 * width, rank), down.da.new_empty(splits, rank, width)
         _glu_grads[(programs, splits)](

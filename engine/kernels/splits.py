@@ -10,6 +10,7 @@ from torch import Tensor
 
 _BLOCK = 256
 _CACHED = 16 << 20  # bytes of partial sums; of more, an H100 has written too many to memory by the time they are added
+_START_TILES = 2  # what it costs a program to start and to write its sums
 _LINE = tl.constexpr(128)
 _DISCARD = tl.constexpr("""{
     .reg .pred is_spent;
@@ -32,6 +33,15 @@ class Tile(NamedTuple):
     def split(self, tiles: int, programs: int) -> tuple[int, int]:
         """Tiles for each split of a sum, and the number of splits, if each split has this many programs."""
         span = cdiv(tiles, _even_splits(programs, self.programs))
+        return span, cdiv(tiles, span)
+
+    def split_unevenly(self, tiles: int, programs: int) -> tuple[int, int]:
+        """If `split` leaves part of the card idle, that part gets a short last split, whose programs take turns."""
+        span, splits = self.split(tiles, programs)
+        if (idle := self.programs - splits * programs) > 0:
+            turns = splits * cdiv(programs, idle)
+            short = max((tiles - turns * _START_TILES) // (turns + 1), 0)
+            span = cdiv(tiles - short, splits)
         return span, cdiv(tiles, span)
 
 

@@ -1,7 +1,11 @@
+import heapq
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from engine.kernels.splits import Sum, finish
+from engine.kernels.splits import Sum, Tile, finish
 from tests.support.reference import DEVICE
 
 
@@ -28,3 +32,26 @@ def test_discarding_the_parts_spares_the_sum_and_their_neighbours(dtype, shape):
         assert torch.equal(out, values[edge:-edge].view(shape).float().sum(0))
         assert torch.equal(buffer[:edge], values[:edge])
         assert torch.equal(buffer[-edge:], values[-edge:])
+
+
+def time_in_tiles(tiles, programs, span, splits):
+    """Programs start in the grid's order, each on the first free one of 132 places. Starting costs two tiles."""
+    free_at = [0] * 132
+    for split in range(splits):
+        for _ in range(programs):
+            heapq.heapreplace(free_at, free_at[0] + 2 + min(span, tiles - split * span))
+    return max(free_at)
+
+
+@given(st.integers(1, 600), st.integers(1, 300))
+def test_an_uneven_split_covers_every_tile_and_ends_no_later(tiles, programs):
+    tile = Tile(64, 128, 8, 3)
+    span, splits = uneven = tile.split_unevenly(tiles, programs)
+    assert span * (splits - 1) < tiles <= span * splits
+    assert time_in_tiles(tiles, programs, *uneven) <= time_in_tiles(tiles, programs, *tile.split(tiles, programs))
+
+
+def test_llamas_mlp_leaves_no_part_of_an_h100_idle():
+    tiles, programs = 8192 // 64, 14336 // 128
+    span, splits = Tile(64, 128, 8, 3).split_unevenly(tiles, programs)
+    assert time_in_tiles(tiles, programs, span, splits) < 1.05 * tiles * programs / 132 + 2
