@@ -73,7 +73,7 @@ def main():
     parser.add_argument("--link", type=float, default=120, help="GB/s that a card can send inside a node")
     parser.add_argument("--network", type=float, default=3, help="GB/s that a node can send")
     parser.add_argument("--node-size", type=int, default=8)
-    parser.add_argument("--fsdp-share", type=float, default=0.96, help="from benchmarks.modes")
+    parser.add_argument("--fsdp-share", type=float, default=0.97, help="from benchmarks.modes")
     arguments = parser.parse_args()
     most = 64 if arguments.estimate else torch.cuda.device_count()
     counts = arguments.ranks or [2**power for power in range(1, most.bit_length())]

@@ -1,6 +1,6 @@
 """The headline table: lorafleet beside Unsloth at its best settings, in one run. Every job is a new process.
 
-On an H100 it takes about 11 minutes.
+On an H100 it takes 11 to 14 minutes.
 """
 
 import argparse
