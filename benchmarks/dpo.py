@@ -26,11 +26,10 @@ def lorafleet(job):
     from engine.config.read import read_config
     from engine.training.dataset import Dataset
     from engine.training.loop import run
-    from engine.training.model import Model
 
     flags = {"model": job["model"], "data": job["data"], "output_dir": job["folder"], "shuffle": False}
     config = read_config(CONFIG, [f"--{key}={value}" for key, value in flags.items()])
-    metrics = run(config, model := Model(config))
+    metrics, model = run(config)
     timed, pairs = metrics[1 : job["steps"]], Dataset.read(config, model.blueprint).train
     start = time.perf_counter()
     for step in range(1, job["steps"]):

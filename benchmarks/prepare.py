@@ -27,7 +27,7 @@ def start(model, data):
     rows = Dataset.read(config, blueprint)
     rows.workload(config, blueprint), rows.train.digest()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(json.dumps([time.perf_counter() - began, peak, int(rows.train.column("length").sum())]))
+    print(json.dumps([time.perf_counter() - began, peak, int(rows.train.of_rows("length").sum())]))
 
 
 def measure(model, rows, count, as_array):

@@ -21,7 +21,6 @@ from engine.parallel.ranks import join
 from engine.planner.memory import MemoryModel
 from engine.planner.report import as_json
 from engine.training.loop import run
-from engine.training.model import Model
 
 MARK = "@result "
 
@@ -36,8 +35,7 @@ def main(cards, *arguments):
     card = cards_from(cards)[ranks.rank]
     if ranks.device.type == "cuda":
         limit_allocator(ranks.device, card.memory)
-    model = Model(config, card)
-    metrics = run(config, model)
+    metrics, model = run(config, card)
     planned = model.plan.ranks[ranks.rank]
     # Graphs get spare memory in case small micro-batches recur. Where none did, that allowance is left out.
     has_graphs = bool(model.decoder.graphs and model.decoder.graphs.replays)

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from engine.model.adapters import Lora
     from engine.model.fuse import fuse
     from engine.parallel.shard import shard
+    from engine.training.load import load
     from engine.training.loop import train
-    from engine.training.model import load
     from engine.training.optimizer import Optimizer
     from engine.training.state import load_checkpoint, save_checkpoint
 
@@ -38,7 +38,7 @@ _HOMES = {
     "Optimizer": "training.optimizer",
     "batches": "data.example",
     "fuse": "model.fuse",
-    "load": "training.model",
+    "load": "training.load",
     "load_checkpoint": "training.state",
     "read_examples": "data.rows",
     "save_checkpoint": "training.state",

@@ -10,12 +10,28 @@ from contextlib import contextmanager
 
 from engine.errors import VitalThread
 
-STOPPING = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-
 _SECONDS_BETWEEN_CLAIMS = 0.05
 # Unlike the signal module, these see what C libraries have installed, and work from any thread.
 _get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
+
+
+def _stopping() -> list[signal.Signals]:
+    """nohup keeps a run going by ignoring SIGHUP."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hang_up]
+
+
+@contextmanager
+def interrupting() -> Iterator[None]:
+    """Each of the signals acts as Ctrl-C does, so that work which cannot be saved is at least cleaned up."""
+    is_main = threading.current_thread() is threading.main_thread()
+    earlier = {each: signal.signal(each, signal.default_int_handler) for each in _stopping() if is_main}
+    try:
+        yield
+    finally:
+        for each, handler in earlier.items():
+            signal.signal(each, signal.SIG_DFL if handler is None else handler)
 
 
 @contextmanager
@@ -28,8 +44,9 @@ def listening(on_signal: Callable[[signal.Signals], object]) -> Iterator[None]:
     os.set_blocking(writer, False)
 
     earlier_pipe = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    earlier = {each: signal.signal(each, lambda *_: None) for each in STOPPING}
-    claims, claiming = {each: _get_handler(each) for each in STOPPING}, threading.Lock()
+    earlier = {each: signal.signal(each, lambda *_: None) for each in _stopping()}
+    claims = {each: _get_handler(each) for each in earlier}
+    claiming = threading.Lock()
 
     def listen() -> None:
         with open(reader, "rb", buffering=0) as pipe, selectors.DefaultSelector() as selector:
@@ -42,7 +59,7 @@ def listening(on_signal: Callable[[signal.Signals], object]) -> Iterator[None]:
                             _set_handler(each, handler)
                 if not (number := pipe.read(1)):
                     return
-                if number[0] in STOPPING:
+                if number[0] in earlier:
                     on_signal(signal.Signals(number[0]))
 
     VitalThread(listen).start()

@@ -4,18 +4,22 @@ from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from engine.config.read import read_settings
+from engine.config.read import last_value, read_settings
 from engine.config.schema import S
 from engine.errors import InputError
 
 
-def take_option(arguments: Sequence[str], flag: str) -> tuple[str | None, list[str]]:
+def take_option(arguments: Sequence[str], flag: str, is_list: bool = False) -> tuple[str | None, list[str]]:
     """The value of a flag that is no config key, and the other arguments."""
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith(f"{flag}=") else [word])]
-    if flag not in words:
+    values = []
+    while flag in words:
+        at = words.index(flag)
+        values.append("".join(words[at + 1 : at + 2]))
+        del words[at : at + 2]
+    if not values:
         return None, words
-    at = words.index(flag)
-    return "".join(words[at + 1 : at + 2]), words[:at] + words[at + 2 :]
+    return ",".join(values) if is_list else last_value(flag, values), words
 
 
 def take_nproc(arguments: Sequence[str]) -> tuple[int | None, list[str]]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from engine.data.store import Rows
     from engine.training.dataset import Dataset
 
-SUMMARY = "Show what will be trained on, with the labelled tokens highlighted"
+SUMMARY = "Show what will be trained on, with the tokens that are trained on highlighted"
 
 _BAR_WIDTH = 40
 
@@ -27,7 +27,8 @@ def usage() -> str:
         "usage: lorafleet data [CONFIG.yaml] [--show N] [--json] [--key value ...]\n\n"
         "It takes the keys of `lorafleet train`, reads no weights, and leaves the tokens in the cache for the run.\n\n"
         "  --show  How many rows to show (default 3)\n"
-        "  --json  Print each row to train on as a line of JSON, with input_ids and labels. A pair takes two lines"
+        "  --json  Print each row to train on as a line of JSON, with input_ids and labels. A pair or a split\n"
+        "          conversation takes several, each with its side or piece"
     )
 
 
@@ -42,10 +43,11 @@ def run(arguments: Sequence[str]) -> None:
 def _read_and_print(config: Config, count: int, as_json: bool) -> None:
     import_quickly("engine.training.dataset")
     from engine.model.blueprint import Blueprint
+    from engine.runs.adapter import with_newest
     from engine.training.dataset import Dataset
 
-    blueprint = Blueprint.draw(config)
-    logging.getLogger("engine.data.rows").setLevel(logging.NOTSET if as_json else logging.WARNING)  # in the summary
+    blueprint = Blueprint.draw(with_newest(config))
+    logging.getLogger("engine.data.rows.counts").disabled = not as_json  # they are in the summary
     data = Dataset.read(config, blueprint)
     try:
         if as_json:
@@ -58,11 +60,17 @@ def _read_and_print(config: Config, count: int, as_json: bool) -> None:
 
 
 def _print_json(rows: "Rows") -> None:
+    from engine.data.example import Pair
+    from engine.data.packing import rows_of
+
     for group in rows:
-        sides = zip(group, ("chosen", "rejected"), strict=True) if isinstance(group, tuple) else [(group, "")]
-        for row, side in sides:
+        for number, row in enumerate(rows_of(group)):
             line = {"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
-            print(json.dumps(line | {"side": side} if side else line))
+            if isinstance(group, Pair):
+                line["side"] = ("chosen", "rejected")[number]
+            elif isinstance(group, tuple):
+                line["piece"] = number + 1
+            print(json.dumps(line))
 
 
 def _print_rows(data: "Dataset", tokenizer: Any, count: int) -> None:
@@ -81,10 +89,10 @@ def _print_rows(data: "Dataset", tokenizer: Any, count: int) -> None:
     def marked(text: str) -> tuple[str, str]:
         return (text, "black on green") if has_colour else (f"[[{text}]]", "")
 
-    show(("Labelled tokens, which the model learns, look ", ""), marked("like this"), (".\n", ""))
+    show(("The tokens that are trained on look ", ""), marked("like this"), (".\n", ""))
     for sample in preview.samples(data.train, tokenizer, count):
         show((sample.title, "bold"))
-        show(*(marked(text) if is_labelled else (text, "") for text, is_labelled in sample.runs), ("\n", ""))
+        show(*(marked(text) if is_trained else (text, "") for text, is_trained in sample.runs), ("\n", ""))
     bins = preview.histogram(data.train)
     show((f"{'tokens':>17} {'rows':>9}", "bold"))
     for first, last, rows in bins:

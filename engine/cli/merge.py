@@ -7,6 +7,7 @@ from engine.cli.rank import import_quickly, on_first_rank
 from engine.config.manual import flag_lines
 from engine.config.read import read_settings
 from engine.config.schema import MergeSettings
+from engine.signals import interrupting
 
 SUMMARY = "Merge an adapter into its base, as a plain Hugging Face model"
 
@@ -21,4 +22,5 @@ def run(arguments: Sequence[str]) -> None:
     import_quickly("engine.export.merge")
     from engine.export.merge import merge
 
-    on_first_rank(lambda: merge(folder, out, settings))
+    with interrupting():
+        on_first_rank(lambda: merge(folder, out, settings))

@@ -31,7 +31,7 @@ def usage() -> str:
 
 
 def run(arguments: Sequence[str]) -> None:
-    gpus, rest = take_option([word for word in arguments if word != "--json"], "--gpus")
+    gpus, rest = take_option([word for word in arguments if word != "--json"], "--gpus", is_list=True)
     nproc, rest = take_nproc(rest)
     if gpus is not None and nproc:
         raise InputError("--gpus and --nproc are both given. --gpus sets the rank count, as in gtx1070x5.")
@@ -48,6 +48,7 @@ def run(arguments: Sequence[str]) -> None:
     from engine.planner.remedies import check_hardware_keys, make_plan
     from engine.planner.report import as_json, describe
     from engine.planner.workload import Workload
+    from engine.runs.adapter import with_newest
     from engine.training.dataset import Dataset, batch_size_on
     from engine.training.preflight import spare_host_memory
 
@@ -59,7 +60,7 @@ def run(arguments: Sequence[str]) -> None:
         count, kind = rank_count(nproc), "cuda" if torch.cuda.is_available() else "cpu"
         cards = [CardProfile.detect(torch.device(kind, index), count) for index in range(count)]
     node_size = join().node_size if launch and gpus is None else len(cards)
-    blueprint = Blueprint.draw(settings, needs_tokenizer=settings.data is not None)
+    blueprint = Blueprint.draw(with_newest(settings), needs_tokenizer=settings.data is not None)
     hardware = follow_accelerate(settings)
     check_hardware_keys(hardware, blueprint.spec, cards)
     for note in blueprint.notes(settings):

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import logging
 import os
 import signal
@@ -10,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from engine.cli.ending import Ending, muted
 from engine.errors import Stopped
@@ -28,6 +29,23 @@ class _CurrentStderr(logging.Handler):
         print(printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
+class _LosableStderr(io.FileIO):
+    """When its terminal or pipe has closed, a write would raise in the middle of a step or of a save."""
+
+    def __init__(self, hangs_up: bool) -> None:
+        super().__init__(2, "w", closefd=False)
+        self.hangs_up = hangs_up
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+            if self.hangs_up:
+                os.kill(os.getpid(), signal.SIGHUP)
+            return len(data)
+
+
 def import_quickly(module: str) -> None:
     """Importing torch and transformers takes a third less time if the garbage collector keeps out of it."""
     if module not in sys.modules:
@@ -43,6 +61,9 @@ def run_as_rank(command: Callable[[], object], resumable: bool = False, launcher
     """A signal ends a `resumable` command as a stopped run, also before it trains. `launcher` is a process id."""
     ending = Ending()
     threading.excepthook = ending.after_thread
+    if sys.__stderr__ and sys.stderr is sys.__stderr__:
+        stream = io.BufferedWriter(_LosableStderr(hangs_up=resumable))
+        sys.stderr = io.TextIOWrapper(stream, sys.__stderr__.encoding, "backslashreplace", line_buffering=True)
     try:
         launch = find_launch()
         if not sys.stderr.isatty():  # the libraries' bars would fill a log with carriage returns

@@ -31,6 +31,7 @@ class Given:
         self.left = {str(k): value for k, value in values.items() if k not in self.ours and value not in (None, "")}
         self.origins = {key: key for key in self.ours}
         self.translated: dict[str, str] = {}
+        self.defaults: set[str] = set()  # keys that hold the other tool's default
         self.idle: dict[str, list[str]] = {}  # keys without effect, by the reason
 
     def place(self, key: str) -> str:
@@ -64,6 +65,7 @@ class Given:
     def default(self, key: str, value: Any, tool: str) -> None:
         if key not in self.ours:
             self.replace(key, value, f"{tool}'s default")
+            self.defaults.add(key)
 
     def unset(self, key: str) -> Any:
         self.origins.pop(key, None)

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.config.given import Given, word_of
-from engine.config.values import COLUMN_NAMES, listed
+from engine.config.values import COLUMN_NAMES, HUB_NAME, listed, source_names
 from engine.errors import suggest
 from engine.text import read_json_object
 
-_KEYS = {
+DATA_KEYS = {
     "data": ("data_path", "dataset", "dataset_name", "datasets", "pretraining_dataset"),
     "eval_data": ("eval_dataset", "test_datasets"),
 }
@@ -46,9 +46,11 @@ class _Entry(NamedTuple):
 def translate_data(given: Given) -> None:
     folder, used = given.left.pop("dataset_dir", None), list[_Entry]()
     subset, split = (given.left.pop(key, None) for key in ("dataset_config", "dataset_train_split"))
+    streaming = "streaming" if given.take_switch("streaming") else None
     if "pretraining_dataset" in given.left:
+        streaming = "pretraining_dataset"  # which Axolotl always streams
         given.set("objective", "pretrain", "pretraining_dataset")
-    for key, names in _KEYS.items():
+    for key, names in DATA_KEYS.items():
         for name in (name for name in names if name in given.left):
             value = given.left.pop(name)
             if key in given.ours and given.is_flag(given.origins[key]) > given.is_flag(name):
@@ -65,6 +67,23 @@ def translate_data(given: Given) -> None:
     if "dataset_text_field" in given.left:
         given.set("columns", [f"text={given.left.pop('dataset_text_field')}"], "dataset_text_field")
     _set_columns(given, used)
+    if streaming:
+        _refuse_download(given, streaming)
+
+
+def _refuse_download(given: Given, key: str) -> None:
+    """Such a corpus may have terabytes, and we would fetch them all before the first step."""
+    for name in source_names([str(name) for name in listed(given.ours.get("data"))]):
+        base = os.path.expanduser(name.partition(":")[0])
+        if HUB_NAME.fullmatch(base) and not os.path.exists(base) and not re.search(r"\.(jsonl?|csv|parquet|gz)$", base):
+            raise given.refusal(
+                key,
+                f"data is not streamed here, so all of {base} would be downloaded. Fetch the files that you need, as "
+                f"with `hf download {base} --repo-type dataset --include PATTERN --local-dir rows`, and give that "
+                "folder. To download it all, give it as data, without this key",
+            )
+    if key == "streaming":
+        given.ignore(key, "files are read a row at a time anyway")
 
 
 def _set_columns(given: Given, entries: list[_Entry]) -> None:
@@ -72,6 +91,8 @@ def _set_columns(given: Given, entries: list[_Entry]) -> None:
     pairs = sorted({pair for entry in entries for pair in entry.columns})
     for ours, theirs in pairs:
         is_contested = theirs in COLUMN_NAMES or any(other != ours and name == theirs for other, name in pairs)
+        if given.ours.get("objective") == "dpo" and (ours, theirs) == ("instruction", "prompt"):
+            continue  # every DPO type of the other tools gets the template
         if ours != theirs and is_contested and not all((ours, theirs) in entry.columns for entry in entries):
             origin = given.origins.get("data", "data")
             raise given.refusal(origin, f"the column {theirs} means {ours} in only some sources. Rename it in those")
@@ -99,6 +120,9 @@ def _from_axolotl(given: Given, key: str, entry: Any) -> list[_Entry]:
     if not all(names):
         raise given.refusal(key, "an entry has no path. Add one")
     columns = {("text", "text")} if kind == "completion" and "field" not in fields else set()
+    # These put the prompt into a chat template, which a column called prompt does not get by itself.
+    if str(kind).endswith((".prompt_pairs", ".ultra")) and "field_prompt" not in fields:
+        columns.add(("instruction", "prompt"))
     for name, value in fields.items():
         if name in _AXOLOTL_FIELDS:
             columns.add((_AXOLOTL_FIELDS[name], str(value)))
@@ -144,7 +168,7 @@ def _factory_entry(given: Given, key: str, name: str, info: dict[str, Any], path
     unknown = [*(info.keys() & {"num_samples", "folder", "script_url"}), *(fields.keys() - _FACTORY_FIELDS.keys())]
     if unknown or not info.keys() & {"hf_hub_url", "file_name"}:
         problem = f"has {unknown[0]}, which is not supported" if unknown else "has no file_name or hf_hub_url"
-        raise given.refusal(key, f"{name} in {path} {problem}. Mend that entry")
+        raise given.refusal(key, f"{name} in {path} {problem}. Fix that entry")
     ours = _FACTORY_FIELDS | ({"prompt": "text"} if given.ours.get("objective") == "pretrain" else {})
     columns = frozenset((ours[field], theirs) for field, theirs in fields.items())
     if "hf_hub_url" in info:

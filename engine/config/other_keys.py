@@ -21,6 +21,7 @@ RENAMED = {
     "train_on_inputs": "train_on_prompt",
     "add_tokens": "tokens add_special_tokens new_special_tokens",
     "max_rows": "max_samples",
+    "long_rows": "excess_length_strategy",
     "chat_template": "template prompt_template_name chat_template_path",
     "dtype": "torch_dtype",
     "report_project": "mlflow_experiment_name",
@@ -29,7 +30,7 @@ RENAMED = {
 # Those that translate.py and other_data.py work out.
 COMPUTED = {
     "data": "data_path dataset dataset_name datasets pretraining_dataset dataset_dir dataset_config "
-    "dataset_train_split",
+    "dataset_train_split streaming",
     "eval_data": "eval_dataset test_datasets",
     "columns": "dataset_text_field",
     "global_batch_size": "per_device_train_batch_size micro_batch_size gradient_accumulation_steps sample_packing "
@@ -52,6 +53,7 @@ SPELLINGS = {
     "optimizer": dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "adamw")
     | dict.fromkeys(("paged_adamw_32bit", "paged_adamw"), "adamw")
     | dict.fromkeys(("adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit"), "adamw_8bit"),
+    "long_rows": {"truncate": "cut"},
     "dtype": {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"},
 }
 
@@ -73,7 +75,7 @@ WITHOUT_EFFECT = {
         packing_strategy group_by_length multipack_real_batches pretrain_multipack_* padding_side pad_token""",
     "data is tokenized once on all cores, and cached until it changes; see cache_dir": """
         dataset_prepared_path dataset_processes dataset_num_proc preprocessing_* overwrite_cache tokenized_path
-        dataloader_* remove_unused_columns dataset_keep_in_memory streaming buffer_size dataset_test_split""",
+        dataloader_* remove_unused_columns dataset_keep_in_memory buffer_size dataset_test_split""",
     "every step goes to metrics.jsonl and report.html": """
         logging_* plot_loss log_level debug disable_tqdm include_tokens_per_second include_num_input_tokens_seen
         include_effective_tokens_per_second include_tkps run_name wandb_* mlflow_* comet_* use_comet swanlab_*
@@ -139,12 +141,11 @@ FIXED = [
         "The model runs as its folder says; edit a copy of that",
     ),
     Fixed("model_revision revision_of_model", ("main",), "Download that revision, and give its folder"),
-    Fixed("assistant_only_loss completion_only_loss", ("true",), "Set train_on_inputs to label the prompts too"),
-    Fixed("mask_history", (), "Every answer is labelled, but for those with weight: 0"),
+    Fixed("assistant_only_loss completion_only_loss", ("true",), "Set train_on_inputs to train on the prompts too"),
+    Fixed("mask_history", (), "Every answer is trained on, but for those with weight: 0"),
     Fixed("default_system default_system_message tool_format", (), "Put that into the rows or the chat template"),
     Fixed("mix_strategy", ("concat",), "Sources are joined and shuffled"),
     Fixed("interleave_probs dataset_exact_deduplication curriculum_sampling", (), "Sources are joined and shuffled"),
-    Fixed("excess_length_strategy", ("truncate",), "Long rows are cut"),
 ]
 # Axolotl's plugins that only bring kernels.
 HARMLESS_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin")

@@ -8,9 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from engine.config.values import (
     ALL_LINEAR,
+    MOST_COUNT,
     Amount,
     ColumnMap,
     Count,
+    Encoding,
     HostSize,
     Location,
     Rate,
@@ -22,17 +24,20 @@ from engine.config.values import (
     Sources,
     Targets,
     Trackers,
+    Variables,
 )
 from engine.errors import InputError, suggest
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, validate_default=True
+    )
 
 
 class ModelSettings(Settings):
     model: Location = Field(description="A model folder, or a name on the Hugging Face Hub")
-    max_length: Annotated[Count, Field(ge=2)] = Field(2048, description="Longer rows are cut; longer texts are split")
+    max_length: Annotated[Count, Field(ge=2)] = Field(2048, description="Longer rows are cut, and longer texts split")
     seed: Seed = Field(0, description="Seeds the adapters, the row order and dropout")
     lora_r: Count = Field(16, description="The adapters' rank")
     lora_alpha: Annotated[Amount, Field(gt=0)] = Field(16, description="Updates are scaled by alpha / r")
@@ -44,13 +49,17 @@ class ModelSettings(Settings):
     )
     use_rslora: bool = Field(False, description="Scale by alpha / sqrt(r)")
     init_adapter: Location | None = Field(
-        None, description="A PEFT folder to start from. Its r, alpha, rsLoRA and targets win"
+        None,
+        description="A PEFT folder to start from. Its r, alpha, rsLoRA and targets win. Its chat template, end token "
+        "and `quantize` apply unless those keys are set",
     )
     add_tokens: tuple[str, ...] | Location = Field(
         (), description="New tokens: a list, or a file with one a line. Their rows start at the mean of the old"
     )
     train_embeddings: Literal["auto", "none", "new", "all"] = Field(
-        "auto", description="Which rows of the embedding and the head train. `auto` is the added tokens', if any"
+        "auto",
+        description="Which rows of the embedding and the head train. `auto` is those of added tokens, and of tokens in "
+        "the data that the base has never learned",
     )
     parallel: Literal["auto", "ddp", "fsdp", "zero1", "zero2", "zero3", "pipeline"] = Field(
         "auto", description="How ranks share the work. `auto` follows accelerate's config, or is the fastest that fits"
@@ -96,7 +105,9 @@ class OptimizerSettings(Settings):
     learning_rate: Amount = Field(2e-4, description="The peak learning rate")
     embedding_learning_rate: Amount | None = Field(None, description="For trained embedding rows; else `learning_rate`")
     lr_scheduler: Schedule = Field("linear", description="As in transformers, except that `constant` honours a warm-up")
-    warmup_steps: Amount = Field(0, description="A count, or below 1 a fraction of all steps")
+    warmup_steps: Annotated[Amount, Field(le=MOST_COUNT)] = Field(
+        0, description="A count, or below 1 a fraction of all steps"
+    )
     weight_decay: Amount = Field(0.0, description="Decoupled weight decay")
     max_grad_norm: Amount = Field(1.0, description="Clip the gradient to this norm; 0 is off")
 
@@ -110,6 +121,8 @@ class Unsettled:
     share_of_epoch: dict[str, float] = field(default_factory=dict)  # for eval_steps and save_steps
     share_of_run: dict[str, float] = field(default_factory=dict)
     bos_token: str | None = None
+    has_default_warmup: bool = False  # Axolotl's, which depends on the steps
+    defaults: frozenset[str] = frozenset()  # keys that hold the other tool's default, and so count as unset
 
 
 class RunSettings(OptimizerSettings, ModelSettings):
@@ -123,6 +136,10 @@ class RunSettings(OptimizerSettings, ModelSettings):
     columns: ColumnMap = Field(
         (), description="Your data's names for columns, keys and roles, such as `instruction=title,output=body`"
     )
+    encoding: Encoding | None = Field(
+        None, description="Of text data files that are not UTF-8 and have no byte-order mark, such as `cp1252`"
+    )
+    long_rows: Literal["cut", "drop"] = Field("cut", description="What becomes of a row that is over `max_length`")
     max_rows: Count | None = Field(None, description="Take only the first rows of each source")
     cache_dir: Location | None = Field(None, description="Where tokenized rows are kept; else ~/.cache/lorafleet")
     output_dir: Location = Field(
@@ -133,15 +150,23 @@ class RunSettings(OptimizerSettings, ModelSettings):
         description="`sft` labels by the row's shape, and takes the chosen side of a pair; `pretrain` labels every "
         "token; `dpo` needs pairs. `auto` is `dpo` for pairs, else `sft`",
     )
-    dpo_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="How closely DPO stays to the starting model")
+    dpo_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="How closely DPO stays to its reference")
+    dpo_reference: Literal["start", "base"] = Field(
+        "start", description="DPO's reference: the model as the run starts, or the base without `init_adapter`"
+    )
     train_on_inputs: bool = Field(False, description="Label the prompts too")
     chat_template: Location | None = Field(
-        None, description="In place of the model's: a Jinja template, its file, `alpaca` or `chatml`"
+        None, description="In place of the model's: a Jinja template, its file, `alpaca`, `chatml` or `human_assistant`"
+    )
+    chat_template_kwargs: Variables | None = Field(
+        None, description="Passed to the template, such as `enable_thinking=false`. Saved with the adapter"
     )
     eos_token: Location | None = Field(None, description="In place of the tokenizer's end token")
     shuffle: bool = Field(True, description="With false, each step takes the next rows in file order")
     global_batch_size: Count = Field(16, description="Rows a step, over all ranks. An epoch's last step may have fewer")
-    epochs: Annotated[Amount, Field(gt=0)] = Field(1, description="Passes over the data; may be a fraction")
+    epochs: Annotated[Amount, Field(gt=0, le=MOST_COUNT)] = Field(
+        1, description="Passes over the data; may be a fraction"
+    )
     max_steps: Count | None = Field(None, description="Train exactly this many steps, whatever `epochs` says")
     eval_steps: Count | None = Field(None, description="Evaluate this often, besides at the end")
     save_steps: Count | None = Field(None, description="Save a checkpoint this often; else every ten minutes")
@@ -153,6 +178,7 @@ class RunSettings(OptimizerSettings, ModelSettings):
         description="`auto` goes on from the newest whole checkpoint in `output_dir`; `false` refuses to; or a "
         "checkpoint, or a folder of them",
     )
+    report_rows: Annotated[int, Field(ge=0, le=1000)] = Field(0, description="Training rows to show in report.html")
     report_to: Trackers = Field((), description="Also send the metrics to any of `tensorboard`, `wandb` and `mlflow`")
     report_project: Location = Field("lorafleet", description="The project in W&B, or the experiment in MLflow")
 

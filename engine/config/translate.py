@@ -6,6 +6,7 @@ from typing import Any
 from engine.config import other_keys
 from engine.config.given import Given, as_number, word_of
 from engine.config.other_data import translate_data
+from engine.config.other_defaults import AXOLOTL, FACTORY, fill_defaults, find_tool
 from engine.config.schema import Config, Unsettled, unknown_key
 from engine.config.values import ALL_LINEAR, as_list, listed
 
@@ -14,20 +15,23 @@ _OBJECTIVES = {"sft": "sft", "pt": "pretrain", "dpo": "dpo"}
 
 
 def translate(given: Given) -> Unsettled:
-    is_factory, is_axolotl = bool(given.left.keys() & {"finetuning_type", "stage"}), "adapter" in given.left
+    tool = find_tool(given)
     _rename(given)
     for step in (_objective, _quantize, _dtype, _targets, _warmup, _template, _order, _trackers, translate_data):
         step(given)
-    # These differ from ours, and their users leave them out.
-    if is_factory:
-        for key, value in {"lora_r": 8, "learning_rate": 5e-5, "epochs": 3}.items():
-            given.default(key, value, "LLaMA-Factory")
-        given.default("lora_alpha", word_of(2 * (as_number(given.ours["lora_r"]) or 1)), "LLaMA-Factory")
-    elif is_axolotl:
-        given.default("lr_scheduler", "cosine", "Axolotl")
-    is_packed = _is_packed(given, by_default=is_factory and given.ours.get("objective") == "pretrain")
+    fill_defaults(given, tool)
+    has_default_warmup = tool == AXOLOTL and "warmup_steps" not in given.ours
+    if has_default_warmup:
+        given.translated["warmup_steps"] = "Axolotl's default -> warmup_steps: 3% of the steps, at most 100"
+    is_packed = _is_packed(given, by_default=tool == FACTORY and given.ours.get("objective") == "pretrain")
     is_per_rank = _batch(given)
-    unsettled = Unsettled(is_per_rank, is_packed and is_per_rank, bos_token=_special_tokens(given))
+    unsettled = Unsettled(
+        batch_is_per_rank=is_per_rank,
+        batch_is_packed=is_packed and is_per_rank,
+        bos_token=_special_tokens(given),
+        has_default_warmup=has_default_warmup,
+        defaults=frozenset(given.defaults),
+    )
     _interval(given, unsettled, "eval_steps", "evals_per_epoch", "eval_strategy", "evaluation_strategy")
     _interval(given, unsettled, "save_steps", "saves_per_epoch", "save_strategy")
     for key in list(given.left):
@@ -70,7 +74,7 @@ def _quantize(given: Given) -> None:
             if kinds[word]:
                 given.set("quantize", kinds[word], key)
             else:
-                given.ignore(key, "it is so here too")
+                given.ignore(key, "lora is the default here")
 
 
 def _dtype(given: Given) -> None:
@@ -117,6 +121,8 @@ def _warmup(given: Given) -> None:
 
 def _template(given: Given) -> None:
     name = word_of(given.ours.get("chat_template"))
+    if name == "default" and given.origins["chat_template"] == "template":
+        given.replace("chat_template", "human_assistant", "template")
     if name.startswith("tokenizer_default") or (name == "jinja" and "chat_template_jinja" in given.left):
         given.unset("chat_template")
     if "chat_template_jinja" in given.left:
@@ -214,7 +220,7 @@ def _dismiss(given: Given, key: str) -> None:
                     key, f"{word[:40]} is not supported, and ignoring it would change the result. {fixed.instead}. "
                     "Remove the key to train without it",
                 )  # fmt: skip
-            return given.ignore(key, "it is so here too" if fixed.allowed else "it is off")
+            return given.ignore(key, "that is the default here" if fixed.allowed else "it is off")
     for reason, patterns in other_keys.WITHOUT_EFFECT.items():
         if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
             return given.ignore(key, reason)

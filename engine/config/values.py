@@ -1,20 +1,27 @@
 """The types of the settings' values, and the ways in which people write them."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from engine.errors import suggest
+from engine.text import read_text
 
 PathLike = str | os.PathLike[str]
 
 ALL_LINEAR = "all-linear"
+MOST_COUNT = 2**31 - 1
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 COLUMN_NAMES = (
     "instruction", "input", "output", "system", "history", "messages", "tools", "prompt", "completion", "chosen",
-    "rejected", "text", "input_ids", "labels", "attention_mask",
+    "rejected", "text", "input_ids", "labels", "attention_mask", "assistant_masks", "completion_mask", "loss_mask",
+    "seq_lengths", "position_ids", "chat_template_kwargs",
 )  # fmt: skip
 MESSAGE_NAMES = ("role", "content", "user", "assistant", "tool", "function_call")
 _COLUMN_SYNONYMS = {"question": "instruction", "answer": "output", "response": "output", "conversations": "messages"}
@@ -77,6 +84,76 @@ def _as_columns(value: Any) -> Any:
     return tuple(dict.fromkeys(pairs))
 
 
+def as_variables(value: Any) -> Any:
+    """A mapping, its JSON or YAML, or items such as name=value. A config's scalars arrive as text."""
+    if isinstance(value, list | tuple):
+        return {name: each for item in value for name, each in as_variables(item).items()}
+    if isinstance(value, str):
+        is_braced = value.lstrip().startswith("{")
+        value = _loaded(value if is_braced else "{" + re.sub(r"(^|,)\s*(\w+)[=:]\s*", r"\1\2: ", value) + "}")
+    if not isinstance(value, Mapping):
+        raise ValueError(f"got {str(value)[:80]!r}. Write NAME=VALUE, such as enable_thinking=false")
+    for name, each in value.items():
+        is_name = isinstance(name, str) and name.isascii() and name.isidentifier()
+        if not is_name or each in (None, "") or name in ("messages", "tools", "add_generation_prompt"):
+            raise ValueError(f"{str(name)[:40]!r} cannot be set so. Write NAME=VALUE, such as enable_thinking=false")
+    return {name: _typed(each) for name, each in value.items()}
+
+
+def _loaded(text: str) -> Any:
+    try:
+        return yaml.load(text, yaml.BaseLoader) if "*" not in text else json.loads(text)  # an alias could be a bomb
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return text
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _typed(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_typed, value))
+    if isinstance(value, str) and re.fullmatch(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?", value.lower()):
+        return json.loads(value.lower())
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def without_folders(name: str) -> str:
+    """Of a path or a name on the Hub, for files that users pass on: a path would tell of their machine."""
+    is_on_hub = HUB_NAME.fullmatch(name.partition(":")[0]) and not os.path.exists(name)
+    return name if is_on_hub else Path(name).name
+
+
+def tokens_to_add(setting: Sequence[str] | str) -> list[str]:
+    """The key add_tokens: a list, tokens with commas between them, or a file."""
+    if not isinstance(setting, str):
+        return [token for token in setting if token]
+    path = Path(setting).expanduser()
+    is_file = os.path.isfile(path)
+    if not is_file and setting.startswith("[") and setting.endswith("]") and "," in setting:
+        setting = setting[1:-1]
+    if is_file or ("," not in setting and not setting.startswith(("<", "["))):
+        return [line.strip() for line in read_text(path).split("\n") if line.strip()]
+    return [token.strip().strip("'\"") for token in setting.split(",") if token.strip()]
+
+
+def source_names(names: str | Sequence[str]) -> list[str]:
+    """The keys data and eval_data. Commas part names too, unless they are in a path that exists."""
+    found = []
+    for name in [names] if isinstance(names, str) else names:
+        is_list = "," in name and not os.path.exists(os.path.expanduser(name))
+        inner = name[1:-1] if name.startswith("[") and name.endswith("]") else name
+        found += [word.strip(" '\"") for word in inner.split(",") if word.strip(" '\"")] if is_list else [name]
+    return found
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name[:40]!r} is no text encoding. Give one such as cp1252, cp1251 or shift_jis") from None
+    return name
+
+
 def _as_trackers(value: Any) -> Any:
     return tuple(dict.fromkeys(name for name in map(str, listed(as_list(value))) if name.lower() != "none"))
 
@@ -107,7 +184,9 @@ Sources = Annotated[Location | tuple[Location, ...], BeforeValidator(_as_sources
 ColumnMap = Annotated[tuple[str, ...], BeforeValidator(_as_columns)]
 Trackers = Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], BeforeValidator(_as_trackers)]
 Resume = Annotated[Location, BeforeValidator(_as_resume)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_refuse_bool)]
+Encoding = Annotated[Location, AfterValidator(_known_encoding)]
+Variables = Annotated[dict[str, Any], BeforeValidator(as_variables)]
+Count = Annotated[int, Field(ge=1, le=MOST_COUNT), BeforeValidator(_refuse_bool)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Rate = Annotated[Amount, Field(lt=1)]

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from engine.errors import InputError, first_line
-from engine.text import text_chunks
+from engine.text import text_lines
 
 _MOST_CHARACTERS, _MOST_NESTING, _MOST_VALUES = 1 << 20, 20, 100_000
 
@@ -16,8 +16,9 @@ _MOST_CHARACTERS, _MOST_NESTING, _MOST_VALUES = 1 << 20, 20, 100_000
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The values, and each key's place."""
     text = ""
-    for chunk in text_chunks(path):
-        if len(text := text + chunk) > _MOST_CHARACTERS:
+    for part in text_lines(path, longest=_MOST_CHARACTERS):
+        text += part
+        if len(text) > _MOST_CHARACTERS:
             raise InputError(f"{path} is over 1 MiB, too large for a config. Pass a data file as --data.")
     try:
         _check_size(path, text)

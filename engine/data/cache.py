@@ -12,10 +12,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from engine import chat, text
 from engine.data.prepare import Preparation, Recipe
 from engine.data.sources import Source
 from engine.data.store import Store, write_store
-from engine.data.template import DEFAULT_TEMPLATE
 from engine.errors import InputError, first_line
 from engine.hardware.host import cache_folder
 
@@ -85,11 +85,13 @@ def _remove_unused(folder: Path) -> None:
 def _key(named: Sequence[Sequence[Source]], tokenizer: Any, recipe: Recipe) -> str:
     tokenizer("")  # which clears the truncation and padding that an earlier call has left in its state
     core = getattr(tokenizer, "backend_tokenizer", None)
+    code = [*Path(__file__).parent.glob("*.py"), *Path(chat.__file__).parent.glob("*.py"), Path(text.__file__)]
     facts = [
-        [[source.digest() for source in sources] for sources in named], recipe,
+        [[source.digest for source in sources] for sources in named],
+        recipe,
         core.to_str() if core else (sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs),
-        type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.chat_template or DEFAULT_TEMPLATE,
+        [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.chat_template],
         [version(library) for library in ("transformers", "tokenizers", "jinja2")],
-        [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
-    ]  # fmt: skip
+        [path.read_bytes() for path in sorted(code)],
+    ]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]

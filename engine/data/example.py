@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.chat.tokens import IGNORED
 from engine.errors import InputError
-
-IGNORED = -100
 
 T = TypeVar("T")
 
@@ -35,7 +34,7 @@ class Example:
         return len(self.input_ids)
 
     def __repr__(self) -> str:
-        return f"Example({len(self)} tokens, {self.target_count} labelled, from {self.place})"
+        return f"Example({len(self)} tokens, {self.target_count} trained on, from {self.place})"
 
     @property
     def target_count(self) -> int:
@@ -56,11 +55,19 @@ class Example:
         except ValueError:
             array = np.empty(0)
         if array.ndim != 1 or array.size == 0 or array.dtype.kind not in "iu":
-            raise InputError(f"{self.place}: {key} should be a flat list of whole numbers, not empty. Mend the row.")
+            raise InputError(f"{self.place}: {key} should be a flat list of whole numbers, not empty. Fix the row.")
         ids = array.astype(np.int32)
         if (ids != array).any():
-            raise InputError(f"{self.place}: {key} holds {array[ids != array][0]}, which is no token id. Mend the row.")
+            raise InputError(f"{self.place}: {key} holds {array[ids != array][0]}, which is no token id. Fix the row.")
         return ids
+
+
+class Pair(tuple[Example, ...]):
+    """A chosen and a rejected row."""
+
+
+class SplitRow(tuple[Example, ...]):
+    """The pieces of one conversation. They are in a batch together, but need not share a micro-batch."""
 
 
 def digest_of(rows: Iterable[tuple[NDArray[np.int32], NDArray[np.int32]]]) -> str:

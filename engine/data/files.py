@@ -1,4 +1,4 @@
-"""A file of any known format -> rows. The first bytes decide, and the name only where they cannot."""
+"""A file -> rows. Its suffix gives its kind."""
 
 import math
 import re
@@ -7,59 +7,45 @@ from pathlib import Path
 from typing import Any
 
 from engine.data.columns import Columns
-from engine.data.csv_rows import find_header, lines_of, read_csv
+from engine.data.csv_rows import read_csv
 from engine.data.json_rows import read_json
-from engine.data.record import MOST_CHARACTERS, Record, place_of, too_large
+from engine.data.record import MOST_CHARACTERS, Record, data_lines, place_of, too_large
 from engine.errors import InputError, first_line
-from engine.text import open_bytes, text_chunks
+from engine.text import is_utf8_beyond_ascii, open_bytes
 
-JSON_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES = {".json", ".jsonl", ".ndjson"}, {".csv", ".tsv"}, {".txt", ".md"}
-BINARY_SUFFIXES = {".parquet", ".arrow", ".feather"}
+_ARROW_SUFFIXES = {".parquet", ".arrow", ".feather"}
+_READERS = {".json": read_json, ".jsonl": read_json, ".ndjson": read_json, ".csv": read_csv, ".tsv": read_csv}
+ROW_SUFFIXES = {*_READERS, *_ARROW_SUFFIXES}
+TEXT_SUFFIXES = {".txt", ".md"}
+
+# Few, since a small Parquet file can unpack to huge rows, which are only measured once they are in memory.
+_PARQUET_ROWS = 8
 ARROW_ROWS = 256  # that are turned into Python objects at a time
-
 _TEXT_CHARACTERS = 1 << 18  # of a text file, that are tokenized as one row
-_UNREAD = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV",
-    b"%PDF-": "a PDF. Save its text as a .txt file",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
-    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
-    b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip",
-    b"\x80\x04\x95": "a pickle, which could run code. Save it as JSON or Parquet",
-    b"\x80\x05\x95": "a pickle, which could run code. Save it as JSON or Parquet",
-    b"version https://git-lfs": "only a Git LFS pointer. Run `git lfs pull`",
-}
-_JSON_ROW = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_JSON_ROW = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, columns: Columns) -> Iterator[Record]:
+def read_file(path: Path, encoding: str | None, columns: Columns) -> Iterator[Record]:
+    # Anything else fails as JSON, so this default cannot misread a file.
+    suffix = suffix_of(path) or ".json"
+    if suffix not in ROW_SUFFIXES | TEXT_SUFFIXES:
+        raise InputError(
+            f"{path}: its name does not end in .jsonl, .json, .csv, .tsv, .parquet, .arrow or .txt, with or without "
+            ".gz. Rename it, unpack it, or save it as CSV or JSON lines; a pickle is never read, as it could run code."
+        )
     with open_bytes(path) as file:
-        magic, suffix = file.read(32), suffix_of(path)
-    if what := next((what for mark, what in _UNREAD.items() if magic.startswith(mark)), None):
-        raise InputError(f"{path} is {what}.")
-    if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")) or suffix in BINARY_SUFFIXES:
-        return read_arrow(str(path), _batches(path, magic))
-    start = next((text for chunk in text_chunks(path) if (text := chunk.lstrip())), "")
-    if not start or _JSON_ROW.match(start) or (start[0] in "[{" and suffix not in TEXT_SUFFIXES | TABLE_SUFFIXES):
-        return read_json(path, columns)
-    if suffix in TEXT_SUFFIXES:
-        # Excel's "Unicode Text" is a table.
-        names = start.split("\n")[0].split("\t")
-        if sum(columns.knows_any([name.strip('"')]) for name in names) < 2:
-            return _read_plain(path)
-    if header := find_header(path, columns):
-        return read_csv(path, header)
-    if suffix in JSON_SUFFIXES:
-        return read_json(path, columns)
-    first = start.split("\n")[0][:80]
-    raise InputError(
-        f"{path}, line 1: no header with a known column is at the top, which starts with {first!r}. Name the columns "
-        "instruction and output, or text, or map them with columns. Plain text needs a name that ends in .txt."
-    )
+        if file.read(23) == b"version https://git-lfs":
+            raise InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull`.")
+    if suffix in _ARROW_SUFFIXES:
+        return read_arrow(str(path), _batches(path, suffix))
+    # One setting serves all files, and some of them may be UTF-8.
+    if encoding and is_utf8_beyond_ascii(path):
+        encoding = None
+    return _READERS.get(suffix, _read_plain)(path, encoding, columns)
 
 
 def read_arrow(source: str, batches: Iterable[Any]) -> Iterator[Record]:
@@ -82,13 +68,20 @@ def read_arrow(source: str, batches: Iterable[Any]) -> Iterator[Record]:
         ) from None
 
 
-def _batches(path: Path, magic: bytes) -> Iterator[Any]:
+def _batches(path: Path, suffix: str) -> Iterator[Any]:
     from pyarrow import ipc, parquet
 
     with open_bytes(path) as file:
-        if magic.startswith(b"PAR1"):
-            whole = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(ARROW_ROWS)
-        elif magic.startswith(b"ARROW1"):
+        if suffix == ".parquet":
+            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            first = 1
+            # A page is unpacked whole, and may hold many such rows.
+            for group in map(table.metadata.row_group, range(table.num_row_groups)):
+                if group.total_byte_size > max(group.num_rows, 1) * MOST_CHARACTERS:
+                    raise too_large(place_of(str(path), first, 0) + " or one soon after")
+                first += group.num_rows
+            whole = table.iter_batches(_PARQUET_ROWS, use_threads=False)
+        elif file.peek(6).startswith(b"ARROW1"):
             reader = ipc.open_file(file)
             whole = map(reader.get_batch, range(reader.num_record_batches))
         else:
@@ -107,15 +100,30 @@ def _without_gaps(value: Any) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def _read_plain(path: Path) -> Iterator[Record]:
-    """One document. A long one is parted at an empty line if there is one in time, or else at any line's end."""
-    lines: list[str] = []
-    first, size = 1, 0
-    for line in lines_of(path, most=_TEXT_CHARACTERS):
-        lines.append(line)
-        size += len(line)
-        if size > _TEXT_CHARACTERS * (2 if line.strip() else 1):
-            yield Record(0, first, {"text": (text := "".join(lines))})
-            lines, first, size = [], first + text.count("\n"), 0
-    if lines:
-        yield Record(0, first, {"text": "".join(lines)})
+def _read_plain(path: Path, encoding: str | None, columns: Columns) -> Iterator[Record]:
+    """One document. A long one is parted at an empty line if there is one in time, or else between two words."""
+    text = ""
+    first = 1
+    for line in data_lines(path, encoding, _TEXT_CHARACTERS):
+        if first == 1 and len(text) < 100:
+            _refuse_rows(path, text + line, columns)
+        text += line
+        if len(text) > _TEXT_CHARACTERS * (2 if line.strip() else 1):
+            end = len(text) if line.endswith("\n") else text.rfind(" ") + 1 or len(text)
+            yield Record(0, first, {"text": text[:end]})
+            first += text.count("\n", 0, end)
+            text = text[end:]
+    if text:
+        yield Record(0, first, {"text": text})
+
+
+def _refuse_rows(path: Path, start: str, columns: Columns) -> None:
+    """Excel's "Unicode Text" is a table, and its name ends in .txt."""
+    names = start.lstrip().partition("\n")[0].split("\t")
+    is_table = sum(columns.knows_any([name.strip('"')]) for name in names) > 1
+    if is_table or _JSON_ROW.match(start):
+        kind = "tsv" if is_table else "jsonl"
+        raise InputError(
+            f"{path}, line 1: its name says plain text, but it starts like rows. Rename it to end in .{kind}; "
+            "or, to train on it as text, put that into the text column of a row."
+        )

@@ -1,4 +1,4 @@
-"""JSON arrays and JSON lines, a row at a time. The content decides which of the two a file is, not its name."""
+"""JSON lines, an array of rows, or an object around one list of rows."""
 
 import json
 import re
@@ -8,22 +8,95 @@ from pathlib import Path
 from typing import Any
 
 from engine.data.columns import Columns
-from engine.data.record import MOST_CHARACTERS, MOST_NESTING, Record, Written, place_of, too_deep, too_large
+from engine.data.record import MOST_CHARACTERS, MOST_NESTING, Record, Written, data_lines, place_of, too_deep, too_large
 from engine.errors import InputError
-from engine.text import text_chunks
 
 # Byte-order marks are left inside files that were joined. A comma too many between rows changes nothing.
-_BETWEEN_ROWS = re.compile(r"[\s\ufeff,]*")
-_LONGEST_WORD = 16  # an error this near the end of what was read may only be a word cut in two
+_BETWEEN_ROWS = " \t\n\ufeff,"
+_NEXT_VALUE = re.compile(f"[^{_BETWEEN_ROWS}]")
 
 
-def read_json(path: Path, columns: Columns) -> Iterator[Record]:
-    rows = ((line, row) for line, value in _Scanner(path).values() for row in _unwrapped(value, columns))
+def read_json(path: Path, encoding: str | None, columns: Columns) -> Iterator[Record]:
+    first = next((text for line in data_lines(path, encoding) if (text := line.strip(_BETWEEN_ROWS))), "")
+    read = _one_value_a_line if first.startswith("{") and first.endswith("}") else _streamed
+    rows = ((line, row) for line, value in read(path, encoding) for row in _unwrapped(value, columns))
     for number, (line, row) in enumerate(rows, start=1):
         if not isinstance(row, dict):
-            place, shown = place_of(str(path), number, line), json.dumps(row)[:40]
-            raise InputError(f'{place}: got {shown}. A row is an object, such as {{"text": "..."}}.')
+            place = place_of(str(path), number, line)
+            raise InputError(f'{place}: got {json.dumps(row)[:40]}. A row is an object, such as {{"text": "..."}}.')
         yield Record(number, line, row)
+
+
+def decode(text: str, place: str) -> Any:
+    """Raises JSONDecodeError unless the text is one value."""
+    value, end = _decode_from(text, 0, place)
+    if end < len(text):
+        raise json.JSONDecodeError("more follows its end", text, end)
+    return value
+
+
+def _one_value_a_line(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(data_lines(path, encoding), start=1):
+        if len(line) > MOST_CHARACTERS:
+            raise too_large(f"{path}, line {number}")
+        try:
+            if text := line.strip(_BETWEEN_ROWS):
+                yield number, decode(text, f"{path}, line {number}")
+        except json.JSONDecodeError as error:
+            raise _invalid(path, number, error) from None
+
+
+def _streamed(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """The values of an array one at a time, since json.load would hold gigabytes; or objects over several lines."""
+    lines = data_lines(path, encoding)
+    text = ""
+    at = 0
+    line = 1
+    array_line = 0  # while inside an array
+    while True:
+        # Any row within the limit is whole in the text.
+        if len(text) - at <= MOST_CHARACTERS and (more := _take(lines, 2 * MOST_CHARACTERS)):
+            text = text[at:] + more
+            at = 0
+        found = _NEXT_VALUE.search(text, at)
+        start = found.start() if found else len(text)
+        line += text.count("\n", at, start)
+        if start == len(text) == at:
+            break
+        if start > at:
+            at = start
+        elif text[at] == ("]" if array_line else "["):
+            array_line = 0 if array_line else line
+            at += 1
+        else:
+            value, end = _value_at(text, at, path, line)
+            yield line, value
+            line += text.count("\n", at, end)
+            at = end
+    if array_line:
+        raise InputError(f"{path}, line {line}: the array of line {array_line} never ends. Is the file whole?")
+
+
+def _take(lines: Iterator[str], size: int) -> str:
+    taken = []
+    while size > 0 and (line := next(lines, "")):
+        taken.append(line)
+        size -= len(line)
+    return "".join(taken)
+
+
+def _value_at(text: str, start: int, path: Path, line: int) -> tuple[Any, int]:
+    try:
+        value, end = _decode_from(text, start, f"{path}, line {line}")
+    except json.JSONDecodeError as error:
+        end = len(text) if error.msg.startswith("Unterminated") else error.pos
+        if end - start <= MOST_CHARACTERS:
+            # A row that is written on one line is at fault, although it is noticed on a later one.
+            is_spread = text[start : text.find("\n", start)].rstrip().endswith(("{", "["))
+            raise _invalid(path, line + text.count("\n", start, error.pos) if is_spread else line, error) from None
+    if end - start > MOST_CHARACTERS:
+        raise too_large(f"{path}, line {line}")
+    return value, end
 
 
 def _unwrapped(value: Any, columns: Columns) -> list[Any]:
@@ -35,69 +108,14 @@ def _unwrapped(value: Any, columns: Columns) -> list[Any]:
     return [value]
 
 
-class _Scanner:
-    def __init__(self, path: Path) -> None:
-        self.path, self.chunks = path, text_chunks(path)
-        self.text, self.at, self.line = "", 0, 1
-
-    def values(self) -> Iterator[tuple[int, Any]]:
-        """Each value at the top, or inside an array at the top, after its line."""
-        opened = 0  # the array's line
-        while first := self._next_character():
-            if first == ("]" if opened else "["):
-                opened, self.at = 0 if opened else self.line, self.at + 1
-            else:
-                yield self.line, self._value()
-        if opened:
-            raise InputError(
-                f"{self.path}, line {self.line}: the array of line {opened} never ends. Is the file whole?"
-            )
-
-    def _next_character(self) -> str:
-        while True:
-            found = _BETWEEN_ROWS.match(self.text, self.at)
-            self._move_to(found.end() if found else self.at)
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
-
-    def _value(self) -> Any:
-        place = f"{self.path}, line {self.line}"
-        while True:
-            try:
-                value, end = decode(self.text, self.at, place)
-            except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self.text) - _LONGEST_WORD
-                if may_go_on and len(self.text) - self.at > MOST_CHARACTERS:
-                    raise too_large(place) from None
-                if may_go_on and self._read_more():
-                    continue
-                raise self._refusal(error) from None
-            if end - self.at > MOST_CHARACTERS:
-                raise too_large(place)
-            self._move_to(end)
-            return value
-
-    def _refusal(self, error: json.JSONDecodeError) -> InputError:
-        # An unclosed JSON line is only noticed on the next one.
-        later = error.doc.count("\n", self.at, error.pos)
-        is_unclosed = later == 1 and error.doc[error.pos - 1 : error.pos + 1] == "\n{"
-        line, reason = self.line + later - is_unclosed, error.msg.removesuffix(" at").removesuffix(" starting")
-        shown = error.doc[error.pos : error.pos + 20].split("\n")[0]
-        return InputError(
-            f"{self.path}, line {line}: not valid JSON ({reason}, at {shown!r}). Mend or remove that row."
-        )
-
-    def _move_to(self, position: int) -> None:
-        self.line, self.at = self.line + self.text.count("\n", self.at, position), position
-
-    def _read_more(self) -> bool:
-        if (chunk := next(self.chunks, None)) is not None:
-            self.text, self.at = self.text[self.at :] + chunk, 0
-        return chunk is not None
+def _invalid(path: Path, line: int, error: json.JSONDecodeError) -> InputError:
+    reason = error.msg.removesuffix(" at").removesuffix(" starting")
+    shown = error.doc[error.pos : error.pos + 20].split("\n")[0]
+    where = repr(shown) if shown else "its end"
+    return InputError(f"{path}, line {line}: not valid JSON ({reason}, at {where}). Fix or remove that row.")
 
 
-def decode(text: str, start: int, place: str) -> tuple[Any, int]:
-    """One value, and where it ends."""
+def _decode_from(text: str, start: int, place: str) -> tuple[Any, int]:
     try:
         value, end = _DECODER.raw_decode(text, start)
     except RecursionError:
@@ -108,19 +126,16 @@ def decode(text: str, start: int, place: str) -> tuple[Any, int]:
         raise InputError(f"{place}: the key {error} is there twice. Keep one.") from None
     except ValueError:
         raise InputError(f"{place}: a number has thousands of digits. Put it in quotes.") from None
-    if text.count("[", start, end) + text.count("{", start, end) > MOST_NESTING and _depth(value) > MOST_NESTING:
+    if text.count("[", start, end) + text.count("{", start, end) > MOST_NESTING and _is_deeper(value, MOST_NESTING):
         raise too_deep(place)
     return value, end
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, list | dict)]:
-        depth, level = (
-            depth + 1,
-            [item for each in level for item in (each.values() if isinstance(each, dict) else each)],
-        )
-    return depth
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -6,11 +6,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from engine.chat.fallbacks import REASONING_KEYS, Message
+from engine.chat.turns import TRAINED
+from engine.data.columns import SELECTS_TOKENS
 from engine.data.json_rows import decode
 from engine.data.record import Written
 from engine.errors import InputError, suggest
-
-Message = dict[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function_call")
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
@@ -18,6 +19,8 @@ _OTHER_ROLES = {
     "human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "chatgpt": "assistant",
     "observation": "tool", "function": "tool", "function_response": "tool", "ipython": "tool",
 }  # fmt: skip
+# OpenAI's files leave an answer out with its weight, and other tools' with these.
+_SWITCHES = ("weight", "loss_weight", "loss", "train", "training")
 
 
 class Messages:
@@ -28,24 +31,23 @@ class Messages:
 
     def prompt_of(self, row: dict[str, Any], place: str) -> list[Message]:
         """The conversation of a row with `messages` or `instruction`; for the latter, without its answer."""
-        system = [{"role": "system", "content": text_of(row, "system", place)}] if row.get("system") else []
         if "messages" in row:
-            messages = self.of(row["messages"], place, "messages")
-            return messages if messages[0]["role"] == "system" else system + messages
+            return with_system(row, self.of(row["messages"], place, "messages"), place)
         history = structure_of(row.get("history") or [], place, "history")
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise InputError(f"{place}: history should be a list of [question, answer] pairs. Mend the row.")
+            raise InputError(f"{place}: history should be a list of [question, answer] pairs. Fix the row.")
         turns = [dict(zip(("user", "assistant"), pair, strict=True)) for pair in history]
         earlier = [
             {"role": role, "content": text_of(turn, role, f"{place}, history")} for turn in turns for role in turn
         ]
         parts = [text_of(row, key, place) for key in ("instruction", "input") if row.get(key) is not None]
-        return [*system, *earlier, {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
+        question = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
+        return with_system(row, [*earlier, question], place)
 
     def of(self, value: Any, place: str, key: str) -> list[Message]:
         given = _objects(value, place, key)
         if not given:
-            raise InputError(f'{place}: {key} should be a list of {{"role": ..., "content": ...}}. Mend the row.')
+            raise InputError(f'{place}: {key} should be a list of {{"role": ..., "content": ...}}. Fix the row.')
         messages = [self._message(each, f"{place}, message {number}") for number, each in enumerate(given, start=1)]
         _link_calls(messages)
         return messages
@@ -66,13 +68,26 @@ class Messages:
         if role == "assistant" and any(calls):
             listed = _objects(next(filter(None, calls)), place, "a tool call") or [{}]
             message = {"content": ""} | message | {"tool_calls": [_call(call, place) for call in listed]}
-        return message | {"role": role, "content": _content(message, role, place)}
+        message |= {key: text_of(message, key, place) for key in REASONING_KEYS if key in message}
+        return _with_switch(message | {"role": role, "content": _content(message, role, place)}, place)
+
+
+def with_system(row: dict[str, Any], messages: list[Message], place: str) -> list[Message]:
+    """The row's `system` column opens the conversation, unless that has the same text already."""
+    system = text_of(row, "system", place) if row.get("system") else ""
+    if not system.strip():
+        return messages
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    if system.strip() in messages[0]["content"]:
+        return messages
+    return [messages[0] | {"content": f"{system}\n\n{messages[0]['content']}".rstrip()}, *messages[1:]]
 
 
 def tools_of(row: dict[str, Any], place: str) -> list[dict[str, Any]] | None:
     tools = _objects(row.get("tools") or [], place, "tools")
     if tools is None:
-        raise InputError(f"{place}: tools should be a list of functions' JSON schemas. Mend the row.")
+        raise InputError(f"{place}: tools should be a list of functions' JSON schemas. Fix the row.")
     return [_as_data(tool if "function" in tool else {"type": "function", "function": tool}) for tool in tools] or None
 
 
@@ -84,7 +99,7 @@ def text_of(row: dict[str, Any], key: str, place: str) -> str:
         return str(value)
     if not isinstance(value, str):
         problem = "is missing" if value is None else f"is a {type(value).__name__}, not text"
-        raise InputError(f"{place}: {key} {problem}. Mend or remove the row.")
+        raise InputError(f"{place}: {key} {problem}. Fix or remove the row.")
     return str(value)
 
 
@@ -93,12 +108,27 @@ def structure_of(value: Any, place: str, key: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        found, end = decode(text := value.strip() or "[]", 0, place)
-        if end < len(text):
-            raise json.JSONDecodeError("more follows its end", text, end)
+        return decode(value.strip() or "[]", place)
     except json.JSONDecodeError as error:
-        raise InputError(f"{place}: {key} should be JSON, but is not ({error.msg}). Mend the row.") from None
-    return found
+        raise InputError(f"{place}: {key} should be JSON, but is not ({error.msg}). Fix the row.") from None
+
+
+def _with_switch(message: Message, place: str) -> Message:
+    """Any key that says whether to train on a turn is followed or refused."""
+    for key in [key for key in message if SELECTS_TOKENS.match(key)]:
+        word = str(message[key]).strip().lower()
+        is_on = word in ("true", "1", "1.0")
+        if key not in _SWITCHES or not (is_on or word in ("false", "0", "0.0")):
+            raise InputError(
+                f"{place}: {key} is {str(message[key])[:40]}, which is not supported and could change what is trained "
+                "on. A turn is trained on whole, or with weight: 0 not at all."
+            )
+        # On a turn of the user it stays, and is named as unused.
+        if message["role"] == "assistant" or not is_on:
+            del message[key]
+        if message["role"] == "assistant" and not is_on:
+            message[TRAINED] = False
+    return message
 
 
 def _objects(value: Any, place: str, key: str) -> list[dict[str, Any]] | None:

@@ -2,15 +2,16 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from engine.data.chat import ChatEncoder, Labelled
+from engine.chat.encoder import ChatEncoder, Tokens
 from engine.data.columns import SHAPES, Columns
-from engine.data.counts import TRUNCATED, Counts, Origin
+from engine.data.counts import SAME_SIDES, TOO_LONG, TRUNCATED, Counts, Origin
 from engine.data.example import IGNORED
+from engine.data.folders import listing
 from engine.data.messages import Messages
 from engine.data.record import place_of
 from engine.data.shapes import Labeller
@@ -21,20 +22,31 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 19
+_BATCH_ROWS = 512
+_BATCH_CHARACTERS = 1 << 19
 _SECONDS_BETWEEN_LINES = 10
 
-Kept = list[tuple[Origin, Sequence[Labelled]]]  # each a row, a pair, or a piece of a text
+
+class Kept(NamedTuple):
+    """What counts as one row in a batch."""
+
+    origin: Origin
+    parts: Sequence[Tokens]  # a pair's sides, or a conversation's pieces
+    is_pair: bool = False
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides the tokens, beside the data and the tokenizer."""
+    """All that decides the tokens, beside the data and the tokenizer. Most are the keys of those names."""
 
     max_length: int
-    label_all: bool = False
-    columns: tuple[str, ...] = ()
-    max_rows: int | None = None
+    objective: str
+    train_on_inputs: bool
+    long_rows: str
+    columns: tuple[str, ...]
+    max_rows: int | None
+    encoding: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class _Row(NamedTuple):
@@ -47,18 +59,20 @@ class _Row(NamedTuple):
 class Preparation:
     def __init__(self, named: Sequence[Sequence[Source]], tokenizer: Any, recipe: Recipe) -> None:
         """`named` has the sources behind each name that the user gave."""
-        self.named, self.recipe, self.counts = named, recipe, Counts(recipe.max_length)
-        self.chat, self.columns = ChatEncoder(tokenizer), Columns(recipe.columns)
-        self.labeller = Labeller(self.chat, Messages(self.columns.ours))
+        self.named = named
+        self.recipe = recipe
+        self.counts = Counts(recipe.max_length)
+        self.columns = Columns(recipe.columns, is_pretraining=recipe.objective == "pretrain")
+        self.chosen_only = recipe.objective in ("sft", "pretrain")
+        chat = ChatEncoder(tokenizer, recipe.chat_template_kwargs)
+        self.labeller = Labeller(chat, Messages(self.columns.ours), recipe.max_length, self.chosen_only)
 
-    def run(self, pack: Callable[[Kept], T]) -> Iterator[T]:
+    def run(self, pack: Callable[[list[Kept]], T]) -> Iterator[T]:
         """The workers also `pack` each batch. `counts` is whole once all are through."""
 
         def work(batch: list[_Row]) -> tuple[T, Counts]:
             counts = Counts(self.recipe.max_length, rows=len(batch))
-            kept = [(row.origin, sides) for row in batch for sides in self._examples(row, counts)]
-            counts.notes += self.chat.template.notes
-            return pack(kept), counts
+            return pack([kept for row in batch for kept in self._examples(row, counts)]), counts
 
         last_line = time.monotonic()
         for packed, counts in parallel_map(work, self._batches()):
@@ -69,11 +83,16 @@ class Preparation:
                 last_line = time.monotonic()
         if self.counts.rows:
             self.columns.check_all_found(self.named[0][0].name)
-        self.counts.unused_columns = [name for name, is_used in self.columns.seen.items() if not is_used]
+        self.counts.file_notes = sorted(self.columns.notes)
+        if unused := [name for name, is_used in self.columns.seen.items() if not is_used]:
+            self.counts.file_notes.append(f"Columns that are not used: {listing(unused)}.")
+        for sources in self.named:
+            for source in sources:
+                source.check_unchanged()
 
     def _rows(self, sources: Sequence[Source], first: int) -> Iterator[_Row]:
         for at, source in enumerate(sources, start=first):
-            for row, line, values in source.records(self.columns):
+            for row, line, values in source.records(self.recipe.encoding, self.columns):
                 if not all(map(_is_blank, values.values())):
                     place = place_of(source.name, row, line)
                     yield _Row((at, row, line), place, *self.columns.shape_of(values, place))
@@ -87,37 +106,65 @@ class Preparation:
                 characters += len(str(row.values))
                 if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
                     yield batch
-                    batch, characters = [], 0
+                    batch = []
+                    characters = 0
             first += len(sources)
         yield batch
 
-    def _examples(self, row: _Row, counts: Counts) -> list[Sequence[Labelled]]:
+    def _examples(self, row: _Row, counts: Counts) -> list[Kept]:
         if blank := _blank_column(row.shape, row.values):
             counts.drop(f"had an empty {blank}", row.origin)
             return []
-        (sides, is_chat), most = self.labeller.label(row.shape, row.values, row.place), self.recipe.max_length
+        encoded = self.labeller.label(row.shape, row.values, row.place)
         counts.shapes[row.shape] = counts.shapes.get(row.shape, 0) + 1
-        if is_chat:
-            counts.uses_template = True
-            used = (self.chat.control_tokens.intersection(ids) for ids, _ in sides)
-            counts.template_tokens = sorted(set(counts.template_tokens).union(*used))
-        if self.recipe.label_all and row.shape != "tokens":
-            sides = [(ids, ids) for ids, _ in sides]
-        if not all(_has_target(labels) for _, labels in sides):
-            counts.drop("had no labelled token", row.origin)
-            return []
-        if all(len(ids) <= most for ids, _ in sides):
-            return [sides]
+        for note in sorted(encoded.notes):
+            counts.note(note, row.origin)
+        if encoded.prompt_form and encoded.prompt_form not in counts.prompt_forms:
+            counts.prompt_forms.append(encoded.prompt_form)
+        counts.template_needs += encoded.needs.difference(counts.template_needs)
+        parts = encoded.parts
         if row.shape == "text":
-            ids, counts.split = sides[0][0], counts.split + 1
-            # Pieces overlap by one token, so that each token after the first is a target once.
-            return [[(piece := ids[start : start + most], piece)] for start in range(0, len(ids) - 1, most - 1)]
-        sides = [(ids[:most], labels[:most]) for ids, labels in sides]
-        if not all(_has_target(labels) for _, labels in sides):
+            return self._split_text(row.origin, parts[0][0], counts)
+        if row.shape == "tokens":
+            if len(parts) > 1:
+                counts.note("Packed documents become rows of their own.", row.origin)
+            return [kept for part in parts for kept in self._within_length(Kept(row.origin, [part]), False, counts)]
+        is_pair = row.shape == "pair" and not self.chosen_only
+        if len(parts) > 1 and not is_pair:
+            counts.note("The chat template strips earlier reasoning, so the conversation is split.", row.origin)
+        if self.recipe.train_on_inputs or self.recipe.objective == "pretrain":
+            # The last piece of a conversation has all its turns, so the others need only their answers.
+            whole = 0 if is_pair else len(parts) - 1
+            parts = [*parts[:whole], *((ids, ids) for ids, _ in parts[whole:])]
+        return self._within_length(Kept(row.origin, parts, is_pair), encoded.is_cut, counts)
+
+    def _split_text(self, origin: Origin, ids: list[int], counts: Counts) -> list[Kept]:
+        """The pieces overlap by one token, so that each token after the first is a target once."""
+        most = self.recipe.max_length
+        pieces = [ids[start : start + most] for start in range(0, len(ids) - 1, most - 1)]
+        if not pieces:
+            counts.drop("had no token to train on", origin)
+        if len(pieces) > 1:
+            counts.note("Long texts are split into several rows.", origin)
+        return [Kept(origin, [(piece, piece)]) for piece in pieces]
+
+    def _within_length(self, row: Kept, is_cut: bool, counts: Counts) -> list[Kept]:
+        most = self.recipe.max_length
+        is_cut = is_cut or any(len(ids) > most for ids, _ in row.parts)
+        cut = [(ids[:most], labels[:most]) for ids, labels in row.parts] if is_cut else row.parts
+        useful = [part for part in cut if _has_target(part[1])]
+        if not all(_has_target(labels) for _, labels in row.parts):
+            counts.drop("had no token to train on", row.origin)
+        elif is_cut and self.recipe.long_rows == "drop":
+            counts.drop(TOO_LONG, row.origin)
+        elif len(useful) < (2 if row.is_pair else 1):
             counts.drop(TRUNCATED, row.origin)
-            return []
-        counts.cut += 1
-        return [sides]
+        elif row.is_pair and useful[0] == useful[1]:
+            counts.drop(SAME_SIDES, row.origin)
+        else:
+            counts.cut += 1 if is_cut else 0
+            return [row._replace(parts=useful)]
+        return []
 
 
 def _is_blank(value: Any) -> bool:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.data.example import IGNORED, Example
-from engine.data.packing import rows_of
+from engine.data.example import IGNORED, Example, Pair
+from engine.data.folders import listing
+from engine.data.packing import Group, rows_of
 from engine.data.store import Rows
 from engine.text import printable
 
@@ -16,23 +17,29 @@ _BINS = 10
 
 class Sample(NamedTuple):
     title: str
-    runs: list[tuple[str, bool]]  # text, and whether it is labelled
+    runs: list[tuple[str, bool]]  # text, and whether it is trained on
 
 
 def samples(rows: Rows, tokenizer: Any, count: int) -> list[Sample]:
     """Spread evenly, so that each source may show."""
     found = []
     for group in rows[np.unique(np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int))]:
-        sides = (", chosen", ", rejected") if isinstance(group, tuple) else ("",)
-        for row, side in zip(rows_of(group), sides, strict=True):
-            title = f"{printable(row.place)}{side}: {len(row):,} tokens, {row.target_count:,} labelled"
+        for row, part in zip(rows_of(group), part_names(group), strict=True):
+            place = f"{row.place}, {part}" if part else row.place
+            title = f"{printable(place)}: {len(row):,} tokens, {row.target_count:,} trained on"
             found.append(Sample(title, _runs(row, tokenizer)))
     return found
 
 
+def part_names(group: Group) -> list[str]:
+    if isinstance(group, Pair):
+        return ["chosen", "rejected"]
+    return [f"piece {number + 1}" for number in range(len(group))] if isinstance(group, tuple) else [""]
+
+
 def histogram(rows: Rows) -> list[tuple[int, int, int]]:
-    """The shortest and the longest length of each bin, and its count. A pair counts by its longer side."""
-    lengths = rows.column("length").max(1)
+    """The shortest and the longest length of each bin, and its count. A row counts by its longest example."""
+    lengths = rows.of_rows("length", np.maximum)
     first = int(lengths.min())
     width = -(-(int(lengths.max()) - first + 1) // _BINS)
     counts = np.bincount((lengths - first) // width).tolist()
@@ -40,17 +47,19 @@ def histogram(rows: Rows) -> list[tuple[int, int, int]]:
 
 
 def summary(train: Rows, held_out: Rows) -> list[str]:
-    counts, sources, lengths = train.store.counts, train.store.sources, train.column("length")
-    tokens, targets = int(lengths.sum()), int(train.column("targets").sum())
-    named = ", ".join(sources[:5]) + f" and {len(sources) - 5:,} more" * (len(sources) > 5)
+    sources = train.store.sources
+    counts = train.store.counts
+    tokens = int(train.of_examples("length").sum())
+    targets = int(train.of_examples("targets").sum())
+    lengths = train.of_rows("length", np.maximum)
     shapes = ", ".join(f"{count:,} {shape}" for shape, count in counts.shapes.items())
     lines = [
-        f"Read {counts.rows:,} rows from {named}. By shape: {shapes}.",
+        f"Read {counts.rows:,} rows from {listing(sources)}. By shape: {shapes}.",
         f"Cut short: {counts.cut:,}. Dropped: {counts.why_dropped(sources) or 'none'}.",
-        *counts.remarks(),
-        f"{len(train):,} to train on, with {tokens:,} tokens, {targets:,} of them labelled ({targets / tokens:.0%}). "
+        *counts.remarks(sources),
+        f"{len(train):,} to train on, with {tokens:,} tokens, {targets:,} of them targets ({targets / tokens:.0%}). "
         f"{len(held_out):,} held out.",
-        f"Lengths: median {np.median(lengths.max(1)):,.0f}, longest {lengths.max():,}.",
+        f"Lengths: median {np.median(lengths):,.0f}, longest {lengths.max():,}.",
     ]
     return list(map(printable, lines))
 
@@ -62,7 +71,7 @@ def _runs(row: Example, tokenizer: Any) -> list[tuple[str, bool]]:
     def decoded(begin: int, end: int) -> str:
         return tokenizer.decode(ids[begin:end], skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    for labelled, run in groupby(is_target):
+    for is_trained, run in groupby(is_target):
         # With the token before it, since a decoder drops the space that a text starts with.
         end, before = start + len(list(run)), decoded(max(start - 1, 0), start)
         text = decoded(max(start - 1, 0), end)
@@ -70,6 +79,6 @@ def _runs(row: Example, tokenizer: Any) -> list[tuple[str, bool]]:
         if (hidden := len(text) - _SHOWN_CHARACTERS) > 100:
             half = _SHOWN_CHARACTERS // 2
             text = f"{text[:half]} [... {hidden:,} more characters ...] {text[-half:]}"
-        runs.append((printable(text), labelled))
+        runs.append((printable(text), is_trained))
         start = end
     return runs

@@ -1,8 +1,11 @@
 """A row as a file holds it, and the limits on it."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.errors import InputError
+from engine.text import text_lines
 
 MOST_CHARACTERS = 16 << 20
 MOST_NESTING = 100
@@ -18,6 +21,10 @@ class Record(NamedTuple):
     values: dict[str, Any]
 
 
+def data_lines(path: Path, encoding: str | None, longest: int = MOST_CHARACTERS + 1) -> Iterator[str]:
+    return text_lines(path, encoding, longest, ", or set encoding to its own, such as cp1252 or cp1251")
+
+
 def place_of(source: str, row: int, line: int) -> str:
     if not row:
         return f"{source}, line {line}"
@@ -31,4 +38,4 @@ def too_large(place: str) -> InputError:
 
 
 def too_deep(place: str) -> InputError:
-    return InputError(f"{place}: the row is nested over the limit of {MOST_NESTING} levels. Mend or remove it.")
+    return InputError(f"{place}: the row is nested over the limit of {MOST_NESTING} levels. Fix or remove it.")

@@ -1,9 +1,10 @@
 """Tokenized rows in one file, which every rank maps into memory and reads only as far as it needs.
 
-The file holds the tokens, the index, the counts as JSON, and the sizes of those three. A token that is not labelled is
-stored as its complement. Only a row whose labels are not its own tokens has them stored too, after the tokens.
+The file holds the tokens, the index, the counts as JSON, and the sizes of those three. A token that is not trained on
+is stored as its complement. Only a row whose labels are not its own tokens has them stored too, after the tokens.
 """
 
+import copy
 import hashlib
 import json
 import mmap
@@ -18,18 +19,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.data.counts import Counts
-from engine.data.example import IGNORED, Example, digest_of
+from engine.data.example import IGNORED, Example, Pair, SplitRow, digest_of
 from engine.data.packing import Group
 from engine.data.prepare import Kept, Preparation
 from engine.data.record import place_of
 from engine.errors import InputError
 
-# `sides` is 1 for a row, 2 for a pair's chosen row and 0 for its rejected one.
 _FIELDS = {
-    "start": "q", "row": "q", "line": "q", "digest": "q", "length": "i", "stored": "i", "targets": "i", "largest": "i",
-    "source": "i", "sides": "i",
-}  # fmt: skip
-_ENTRY, _INDEX = struct.Struct("<" + "".join(_FIELDS.values())), np.dtype([(n, f"<{c}") for n, c in _FIELDS.items()])
+    "start": "q",
+    "row": "q",
+    "line": "q",
+    "digest": "q",
+    "length": "i",
+    "stored": "i",
+    "targets": "i",
+    "largest": "i",
+    "source": "i",
+    "parts": "i",  # in a row's first example, how many it has; _PAIR for a pair; 0 in the others
+}
+_PAIR = -2
+_ENTRY = struct.Struct("<" + "".join(_FIELDS.values()))
+_INDEX = np.dtype([(name, f"<{code}") for name, code in _FIELDS.items()])
 _TRAILER = struct.Struct("<4q")  # the three sizes, and the checksum of the index and the counts
 
 
@@ -45,28 +55,29 @@ def write_store(file: IO[bytes], preparation: Preparation) -> None:
     file.flush()
 
 
-def _pack(kept: Kept) -> tuple[bytes, bytes]:
+def _pack(rows: list[Kept]) -> tuple[bytes, bytes]:
     """The tokens, and the index without their starts."""
-    tokens, entries = [], []
-    for (source, row, line), sides in kept:
-        for side, labelled in enumerate(sides):
-            ids, labels = (np.array(part, dtype="<i4") for part in labelled)
+    tokens = []
+    entries = []
+    for (source, row, line), parts, is_pair in rows:
+        for number, part in enumerate(parts):
+            ids, labels = (np.array(values, dtype="<i4") for values in part)
             is_target = labels != IGNORED
             stored = (
                 np.concatenate([ids, labels]) if (labels != ids)[is_target].any() else np.where(is_target, ids, ~ids)
             )
             sizes = len(ids), len(stored), np.count_nonzero(is_target[1:]), max(ids.max(), labels.max())
             tokens.append(stored.tobytes())
-            entries.append(
-                _ENTRY.pack(0, row, line, _short_digest(ids, labels), *sizes, source, 0 if side else len(sides))
-            )
+            count = 0 if number else _PAIR if is_pair else len(parts)
+            entries.append(_ENTRY.pack(0, row, line, _short_digest(ids, labels), *sizes, source, count))
     return b"".join(tokens), b"".join(entries)
 
 
 class Store:
     def __init__(self, file: IO[bytes], path: Path, sources: Sequence[str]) -> None:
         """Raises ValueError if the file is not whole."""
-        self.path, self.sources = path, sources
+        self.path = path
+        self.sources = sources
         mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         tokens, index, counts, checksum = _TRAILER.unpack(bytes(mapped[-_TRAILER.size :]).rjust(_TRAILER.size, b"\1"))
         end = tokens + index + counts
@@ -75,6 +86,15 @@ class Store:
         self.tokens = np.frombuffer(mapped[:tokens], "<i4")
         self.index = np.frombuffer(mapped[tokens : tokens + index], _INDEX)
         self.counts = Counts(**json.loads(bytes(mapped[tokens + index : end])))
+
+    def token_ids(self) -> list[int]:
+        """Each id that occurs."""
+        occurs = np.zeros(int(self.index["largest"].max(initial=0)) + 1, dtype=bool)
+        for start in range(0, len(self.tokens), 1 << 22):
+            stored = self.tokens[start : start + (1 << 22)]
+            ids = np.where(stored < 0, ~stored, stored)
+            occurs[ids[ids < len(occurs)]] = True
+        return np.flatnonzero(occurs).tolist()
 
     def read(self, at: int) -> tuple[NDArray[np.int32], NDArray[np.int32], str]:
         start, row, line, digest, length, size, _, _, source, _ = self.index[at].item()
@@ -111,12 +131,14 @@ class StoredExample(Example):
 
 
 class Rows(Sequence[Group]):
-    """Some of a store's rows and pairs. Each look makes new examples, so that none outlives its step."""
+    """Some of a store's rows. Each look makes new examples, so that none outlives its step."""
 
-    def __init__(self, store: Store, firsts: NDArray[np.intp] | None = None, chosen_only: bool = False) -> None:
-        self.store, self.chosen_only = store, chosen_only
-        self.firsts = np.flatnonzero(store.index["sides"]) if firsts is None else firsts
-        self.is_pair = (store.index["sides"][self.firsts] == 2) & (not chosen_only)
+    def __init__(self, store: Store, firsts: NDArray[np.intp] | None = None) -> None:
+        self.store = store
+        self.firsts = np.flatnonzero(store.index["parts"]) if firsts is None else firsts
+        parts = store.index["parts"][self.firsts]
+        self.is_pair = parts == _PAIR
+        self.sizes = np.abs(parts).astype(np.int64)  # in examples
 
     def __len__(self) -> int:
         return len(self.firsts)
@@ -127,24 +149,38 @@ class Rows(Sequence[Group]):
     def __getitem__(self, at: slice | NDArray[Any]) -> "Rows": ...
     def __getitem__(self, at: Any) -> Any:
         if isinstance(at, slice | np.ndarray):
-            return Rows(self.store, self.firsts[at], self.chosen_only)
-        return self._group(int(self.firsts[at]), bool(self.is_pair[at]))
+            return Rows(self.store, self.firsts[at])
+        examples = [StoredExample(self.store, int(self.firsts[at]) + number) for number in range(self.sizes[at])]
+        if len(examples) == 1:
+            return examples[0]
+        return Pair(examples) if self.is_pair[at] else SplitRow(examples)
 
     def __iter__(self) -> Iterator[Group]:
-        return map(self._group, self.firsts.tolist(), self.is_pair.tolist())
+        return map(self.__getitem__, range(len(self)))
 
-    def column(self, name: str) -> NDArray[np.int64]:
-        """A field of the index, `[groups, 2]`. A lone row's second value is 0."""
-        values = self.store.index[name]
-        second = values[self.firsts + self.is_pair] * self.is_pair
-        return np.stack([values[self.firsts], second], axis=1).astype(np.int64)
+    def named(self, sources: Sequence[str]) -> "Rows":
+        """The same rows, with other names for the files that they come from."""
+        store = copy.copy(self.store)
+        store.sources = sources
+        return Rows(store, self.firsts)
+
+    def of_examples(self, name: str) -> NDArray[np.int64]:
+        """A field of the index, for each example of each row."""
+        entries = np.repeat(self.firsts - self._starts(), self.sizes) + np.arange(self.sizes.sum())
+        return self.store.index[name][entries].astype(np.int64)
+
+    def of_rows(self, name: str, combine: np.ufunc = np.add) -> NDArray[np.int64]:
+        """The same, combined over each row's examples."""
+        return combine.reduceat(self.of_examples(name), self._starts())
 
     def digest(self) -> str:
-        return hashlib.sha256(self.column("digest").astype("<i8").tobytes()).hexdigest()
+        """Checkpoints hold it, so it must never change for the same tokens."""
+        first = self.store.index["digest"][self.firsts]
+        others = self.of_rows("digest") - first
+        return hashlib.sha256(np.stack([first, others], axis=1).astype("<i8").tobytes()).hexdigest()
 
-    def _group(self, first: int, is_pair: bool) -> Group:
-        chosen = StoredExample(self.store, first)
-        return (chosen, StoredExample(self.store, first + 1)) if is_pair else chosen
+    def _starts(self) -> NDArray[np.int64]:
+        return np.cumsum(self.sizes) - self.sizes
 
 
 def _short_digest(ids: NDArray[np.int32], labels: NDArray[np.int32]) -> int:

@@ -48,7 +48,7 @@ def _become_worker(function: Callable[[Any], Any], parent: int) -> None:
     gc.freeze()  # the parent's garbage may hold CUDA tensors
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    for ignored in (signal.SIGINT, signal.SIGUSR1):
+    for ignored in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(ignored, signal.SIG_IGN)
 
     def follow() -> None:

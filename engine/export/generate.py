@@ -1,17 +1,17 @@
 """An answer from a trained adapter. transformers and PEFT make it, so it is also what their users will get."""
 
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 import transformers
-from jinja2 import TemplateError
 
+from engine.chat.encoder import ChatEncoder
 from engine.config.schema import GenerateSettings
-from engine.data.chat import ChatEncoder
-from engine.errors import InputError, first_line
+from engine.errors import InputError
 from engine.export.result import Result
 from engine.hardware.profile import CardProfile, choose_dtype
 from engine.model.bnb import import_bitsandbytes
@@ -26,7 +26,7 @@ def generate(folder: Path, settings: GenerateSettings) -> None:
     room = (result.blueprint.spec.positions or 1 << 62) - len(ids)
     if not ids or room < 1:
         raise InputError(f"--prompt has {len(ids)} tokens, which this model cannot continue. Change its length.")
-    model, ends = _load(folder, result), result.generation_config()["eos_token_id"]
+    model, ends = _load(result), result.generation_config()["eos_token_id"]
     options = {"do_sample": True, "temperature": settings.temperature} if settings.temperature else {"do_sample": False}
     torch.manual_seed(settings.seed)
     prompt = torch.tensor([ids], device=model.device)
@@ -42,18 +42,13 @@ def _prompt_ids(result: Result, settings: GenerateSettings) -> list[int]:
         if settings.system:
             raise InputError("--system needs a chat template, and none is in use. Put its text into --prompt.")
         return ChatEncoder(tokenizer).encode_text(settings.prompt, "--prompt", end=False)
-    turns = [("system", settings.system)] * bool(settings.system) + [("user", settings.prompt)]
-    try:
-        messages = [{"role": role, "content": content} for role, content in turns]
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except TemplateError as error:
-        raise InputError(
-            f"The chat template refuses this prompt ({first_line(error)}). Try without --system."
-        ) from None
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    messages = [{"role": "user", "content": settings.prompt}]
+    if settings.system:
+        messages.insert(0, {"role": "system", "content": settings.system})
+    return ChatEncoder(tokenizer).encode_prompt(messages, "--prompt")
 
 
-def _load(folder: Path, result: Result) -> Any:
+def _load(result: Result) -> Any:
     blueprint, gpus = result.blueprint, range(torch.cuda.device_count())
     cards = [CardProfile.detect(device) for device in [torch.device("cuda", n) for n in gpus] or [torch.device("cpu")]]
     dtype = choose_dtype("auto", cards)
@@ -69,16 +64,21 @@ def _load(folder: Path, result: Result) -> Any:
     result.open_weights()
     import_bitsandbytes()  # before PEFT does
     transformers.utils.logging.set_verbosity_error()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        blueprint.source.folder,
-        dtype=dtype,
-        attn_implementation=exact_attention(blueprint.config),
-        trust_remote_code=False,
-        **options,
-    )
+    with tempfile.TemporaryDirectory() as base:
+        # transformers would also apply any adapter whose files lie beside the weights.
+        for path in blueprint.source.folder.iterdir():
+            if not path.name.startswith("adapter_"):
+                Path(base, path.name).symlink_to(path)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            base,
+            dtype=dtype,
+            attn_implementation=exact_attention(blueprint.config),
+            trust_remote_code=False,
+            **options,
+        )
     if blueprint.vocabulary.size != blueprint.vocabulary.stored:
         model.resize_token_embeddings(blueprint.vocabulary.size, mean_resizing=False)
-    return peft.PeftModel.from_pretrained(model, folder).eval()
+    return peft.PeftModel.from_pretrained(model, result.folder).eval()
 
 
 class _Printer(transformers.TextStreamer):

@@ -6,12 +6,12 @@ import logging
 import math
 import os
 import shutil
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from engine.config.schema import MergeSettings
 from engine.errors import InputError, first_line
@@ -19,41 +19,64 @@ from engine.export.merged_weights import Entry, MergedWeights
 from engine.export.result import Result
 from engine.hardware.profile import DTYPES, dtype_name
 from engine.model.checkpoint import save_tensors
+from engine.runs.checkpoints import is_write_error
+from engine.runs.folder import locked
 
 log = logging.getLogger(__name__)
 
 _LARGEST_SHARD = 2 << 30
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_NOTABLE_LOSS = 0.05
+_STAGING = ".partial-merge"
+# transformers does not write these. llama.cpp converts some families only with tokenizer.model.
+_COPIED_FILES = (
+    "tokenizer.model",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
 
 
 def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
     """`out` appears whole or not at all."""
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or set(os.listdir(out)) - {_STAGING}):
         raise InputError(f"{out} exists already. Choose a new or empty folder.")
     result = Result.open(folder, settings)
     stored = result.blueprint.config.dtype
     dtype = DTYPES.get(settings.dtype) or (stored if stored in DTYPES.values() else torch.float32)
     weights = MergedWeights(result, dtype, convert_all=settings.dtype != "auto")
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
-            partial = Path(scratch, "model")
-            partial.mkdir()
+        with _staged(out.resolve()) as partial:
             _write_weights(partial, weights)
             _write_settings(partial, result, weights)
-            os.replace(partial, out.resolve())
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        if not is_write_error(error):
+            raise
         raise InputError(
             f"{out} cannot be written ({first_line(error)}). Free some space, or choose another."
         ) from None
     base = "" if (stored := result.blueprint.quantize) == "none" else f" decoded from {stored.replace('nf4', 'NF4')},"
     log.info("Merged into the base,%s in %s: %s", base, dtype_name(dtype), out)
-    if dtype != torch.float32:
-        advice = " --dtype fp32 loses nothing." if weights.rounding_loss > _NOTABLE_LOSS else ""
-        log.warning(
-            "Rounding to %s loses %.2f%% of the update.%s", dtype_name(dtype), 100 * weights.rounding_loss, advice
-        )
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A folder to write in. Its name is fixed, so that the next merge removes what a killed one has left."""
+    # A folder that exists may be a mount point or a shell's own, so it is filled and not replaced.
+    exists = out.exists()
+    staging = out / _STAGING if exists else out.with_name(f"{_STAGING}-{out.name}")
+    partial = staging / "model"
+    with locked(staging, "merge"):
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            yield partial
+            if not exists:
+                partial.rename(out)
+                return
+            # Without config.json, nothing loads it.
+            for name in sorted(os.listdir(partial), key=lambda name: name == "config.json"):
+                (partial / name).rename(out / name)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def _write_weights(folder: Path, weights: MergedWeights) -> None:
@@ -84,7 +107,7 @@ def _write_settings(folder: Path, result: Result, weights: MergedWeights) -> Non
         each.dtype, each.tie_word_embeddings = weights.dtype, weights.tied
     config.save_pretrained(folder)
     _write_json(folder / "generation_config.json", result.generation_config())
-    for name in _PROCESSOR_FILES:
+    for name in _COPIED_FILES:
         if (source / name).exists():
             shutil.copyfile(source / name, folder / name)
     result.tokenizer.save_pretrained(folder)

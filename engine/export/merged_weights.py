@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from engine.errors import InputError
 from engine.export.result import Result
+from engine.export.rounding import round_stochastically
 from engine.kernels.fp8 import Fp8, decode_fp8
 from engine.kernels.quant import Int8, Nf4, TorchQuant
 from engine.model.adapters import a_name, b_name
@@ -35,12 +37,6 @@ class MergedWeights:
         self.dtype, self.convert_all, self.trained_dtype = dtype, convert_all, result.dtype or dtype
         # An adapter on either of two tied tables makes them differ.
         self.tied = self.spec.tied and not set(self.spec.tables) & set(blueprint.modules)
-        self._squared_update = self._squared_error = 0.0
-
-    @property
-    def rounding_loss(self) -> float:
-        """Of the tensors made so far: the norm of what rounding changed, over that of the update."""
-        return math.sqrt(self._squared_error / self._squared_update) if self._squared_update else 0.0
 
     def entries(self) -> Iterator[Entry]:
         """Under the base's own keys, which other programs expect."""
@@ -101,49 +97,51 @@ class MergedWeights:
         return joined.as_stored(self._updated(module, decoded))
 
     def _table(self, module: str) -> Tensor:
-        vocabulary, owner = self.blueprint.vocabulary, self.spec.embedding if self.spec.tied else module
-        name = self.checkpoint.table_key(self.spec, owner, vocabulary.stored)
-        base, out = self.checkpoint.read(name), torch.empty(vocabulary.size, self.spec.hidden, dtype=self.dtype)
+        trained = self.blueprint.vocabulary.trained
+        owner = self.spec.embedding if self.spec.tied else module
+        base = self.blueprint.table_reader(self.checkpoint, owner)()
+        out = torch.zeros(self.spec.vocab, self.spec.hidden, dtype=self.dtype)
         self._updated(module, base, out[: len(base)])
-        if rows := vocabulary.trained:
-            assert self.blueprint.stored
-            saved, step = self.blueprint.stored.read_rows(owner), max(_VALUES_AT_A_TIME // self.spec.hidden, 1)
-            whole = saved is not None and len(saved) == len(rows)
-            values = saved if saved is not None and whole else self.blueprint.first_rows(owner, base)
-            for start, exact in zip(rows[::step], values.split(step), strict=True):
-                before = base[start : start + len(exact)]
-                update = exact.float() - torch.nn.functional.pad(before, (0, 0, 0, len(exact) - len(before)))
-                out[start : start + len(exact)] = self._counted(exact.float(), update, module)
+        if not trained:
+            return out
+        stored = self.blueprint.stored
+        assert stored
+        # Read in place if possible, since they may be the whole matrix.
+        values = stored.read_rows(owner) if stored.trained_rows() == trained else None
+        if values is None:
+            values = self.blueprint.first_rows(owner, base)
+        step = max(_VALUES_AT_A_TIME // self.spec.hidden, 1)
+        generator = _generator(owner)
+        for ids, exact in zip(torch.tensor(trained).split(step), values.split(step), strict=True):
+            out[ids] = self._rounded(exact.float(), module, generator)
         return out
 
     def _updated(self, module: str, base: Tensor, out: Tensor | None = None) -> Tensor:
-        out, step = (
-            torch.empty(base.shape, dtype=self.dtype) if out is None else out,
-            max(_VALUES_AT_A_TIME // base.shape[1], 1),
-        )
-        is_embedding, runs = module == self.spec.embedding, zip(base.split(step), out.split(step), strict=True)
+        out = torch.empty(base.shape, dtype=self.dtype) if out is None else out
+        step = max(_VALUES_AT_A_TIME // base.shape[1], 1)
+        runs = zip(base.split(step), out.split(step), strict=True)
+        is_embedding = module == self.spec.embedding
         if a_name(module, is_embedding) not in self.adapter.shapes:
             for rows, its_out in runs:
                 its_out.copy_(self._rounded(rows, module))
             return out
         a, b = (self.adapter.read(name(module, is_embedding)).float() for name in (a_name, b_name))
         left, right = (a.T, b.T) if is_embedding else (b, a)
+        generator = _generator(module)
         for (rows, its_out), its_left in zip(runs, left.split(step), strict=True):
-            update = its_left @ right * self.blueprint.lora.scale
-            its_out.copy_(self._counted(rows + update, update, module))
+            its_out.copy_(self._rounded(rows + its_left @ right * self.blueprint.lora.scale, module, generator))
         return out
 
-    def _counted(self, exact: Tensor, update: Tensor, name: str) -> Tensor:
-        rounded = self._rounded(exact, name)
-        self._squared_update += update.norm().item() ** 2
-        self._squared_error += (rounded - exact).norm().item() ** 2
-        return rounded
-
-    def _rounded(self, exact: Tensor, name: str) -> Tensor:
-        rounded = exact.to(self.dtype)
+    def _rounded(self, exact: Tensor, name: str, generator: torch.Generator | None = None) -> Tensor:
+        rounded = round_stochastically(exact, self.dtype, generator) if generator else exact.to(self.dtype)
         if self.dtype == torch.float16 and (rounded.isinf() & exact.isfinite()).any():
             raise InputError(f"--dtype: {name} has values that are too large for fp16. Use bf16 or fp32.")
         return rounded
+
+
+def _generator(module: str) -> torch.Generator:
+    """So that the same merge gives the same bytes."""
+    return torch.Generator().manual_seed(zlib.crc32(module.encode()))
 
 
 def _weight_of(name: str) -> str:

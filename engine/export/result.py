@@ -1,5 +1,6 @@
 """A trained adapter, with the base that it belongs to."""
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,9 +8,8 @@ from typing import Any
 
 import torch
 
+from engine.chat.encoder import ChatEncoder
 from engine.config.schema import ModelSettings, ResultSettings, check
-from engine.data.chat import ChatEncoder
-from engine.data.example import IGNORED
 from engine.errors import InputError
 from engine.hardware.profile import DTYPES
 from engine.model.blueprint import Blueprint
@@ -18,17 +18,23 @@ from engine.model.frozen import check_layer
 from engine.model.peft_folder import CONFIG_FILE, WEIGHTS_FILE
 from engine.model.skeleton import build_skeleton
 from engine.model.source import has_tokenizer, read_tokenizer
+from engine.runs import adapter, checkpoints, identity
 from engine.text import read_json_object
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Result:
+    folder: Path
     blueprint: Blueprint
     tokenizer: Any
     dtype: torch.dtype | None  # that it was trained in, if we trained it
+    is_base_given: bool
 
     @classmethod
     def open(cls, folder: Path, settings: ResultSettings) -> "Result":
+        folder = adapter.newest(folder)
         if not (folder / CONFIG_FILE).is_file():
             raise InputError(
                 f"{folder} has no {CONFIG_FILE}. Give the output_dir of a run, or a PEFT adapter's folder."
@@ -47,7 +53,7 @@ class Result:
             hint = " If the base has moved, pass it as --model." * moved
             raise InputError(str(error).removeprefix("init_adapter: ") + hint) from None
         tokenizer = read_tokenizer(folder) if has_tokenizer(folder) else blueprint.tokenizer
-        return cls(blueprint, tokenizer, DTYPES.get(recorded.get("dtype", "")))
+        return cls(folder, blueprint, tokenizer, DTYPES.get(recorded.get("dtype", "")), bool(settings.model))
 
     def generation_config(self) -> dict[str, Any]:
         """The base's, stopping also at the token that ended the answers in training, which a base model's does not."""
@@ -58,13 +64,8 @@ class Result:
         known = config.get("eos_token_id")
         ends = [*(known if isinstance(known, list) else [known]), self.tokenizer.eos_token_id]
         if self.tokenizer.chat_template:
-            chat, turns = (
-                ChatEncoder(self.tokenizer),
-                [{"role": role, "content": "Hi"} for role in ("user", "assistant")],
-            )
             with suppress(InputError):
-                last = [label for label in chat.encode(turns)[1] if label != IGNORED][-1:]
-                ends += [label for label in last if label in chat.control_tokens]
+                ends += ChatEncoder(self.tokenizer).stop_ids()
         return config | {"eos_token_id": list(dict.fromkeys(end for end in ends if end is not None)) or None}
 
     def open_weights(self) -> Checkpoint:
@@ -74,4 +75,20 @@ class Result:
         checkpoint = Checkpoint(source.folder, build_skeleton(self.blueprint.config))
         for layer in range(spec.layers):
             check_layer(checkpoint, spec, layer)
+        if not self._has_own_base():
+            problem = f"The weights of {source.name} differ from those that {self.folder} was trained on"
+            if not self.is_base_given:
+                raise InputError(f"{problem}. Pass the right base as --model, or this one if you mean it.")
+            log.warning("%s, so the result is not the model that was trained.", problem)
         return checkpoint
+
+    def _has_own_base(self) -> bool:
+        """As far as the adapter, or else its run's checkpoint, tells."""
+        assert self.blueprint.stored
+        if fingerprint := self.blueprint.stored.file.metadata.get("weights"):
+            return fingerprint == identity.of_weights(identity.weight_files(self.blueprint))
+        for folder in [self.folder, *checkpoints.listed(self.folder)]:
+            with suppress(checkpoints.Damaged):
+                recorded = checkpoints.read_manifest(folder).record["identity"]
+                return recorded["model"] == identity.of_base(self.blueprint)["model"]
+        return True

@@ -1,24 +1,26 @@
 """Everything about a model but its weights. Making one checks the settings, so bad input is refused early."""
 
+import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from engine.config.schema import ModelSettings
-from engine.config.values import ALL_LINEAR
+from engine.config.schema import ModelSettings, check
+from engine.config.values import ALL_LINEAR, tokens_to_add
 from engine.errors import InputError, suggest
-from engine.model.adapters import Lora, adapter_shapes
+from engine.model.adapters import PEFT_PREFIX, Lora, adapter_shapes
+from engine.model.checkpoint import Checkpoint
 from engine.model.families import block_spec, why_not_fused
 from engine.model.generic_spec import GenericSpec, generic_spec
 from engine.model.peft_folder import StoredAdapter, selects
 from engine.model.source import Source, has_tokenizer, read_tokenizer
 from engine.model.spec import ModelSpec
 from engine.model.table import Vocabulary
-from engine.text import read_text
 
 _TRAINING_NOISE = re.compile(r"(?!summary_|classifier_)\w*(dropout|dropout_prob|pdrop|layerdrop|jitter_noise)")
 
@@ -41,18 +43,24 @@ class Blueprint:
     def draw(cls, settings: ModelSettings, needs_tokenizer: bool = True) -> "Blueprint":
         source = Source.find(settings.model)
         config = source.read_config()
-        quantized = _stored_quantization(config, source.name, settings.quantize)
         spec = generic_spec(config, source.name, reason) if (reason := why_not_fused(config)) else block_spec(config)
         stored = StoredAdapter(Path(settings.init_adapter).expanduser(), spec) if settings.init_adapter else None
+        quantized = _stored_quantization(config, source.name, settings.quantize)
+        quantize = settings.quantize
+        if stored and "quantize" not in settings.model_fields_set:
+            recorded = stored.file.metadata.get("quantize")
+            quantize = check(ModelSettings, {"model": "-", "quantize": recorded}).quantize
+        if stored and stored.unties_tables:
+            spec = replace(spec, tied=False, untied_by_adapter=True)
         if needs_tokenizer or (settings.add_tokens and has_tokenizer(source.folder)):
             tokenizer, new = _extend_tokenizer(settings, source, stored)
         else:
-            tokenizer, new = None, range(spec.vocab, spec.vocab + len(_tokens_to_add(settings.add_tokens)))
+            tokenizer, new = None, range(spec.vocab, spec.vocab + len(tokens_to_add(settings.add_tokens)))
         vocabulary = _vocabulary(settings, spec, new, stored)
         spec = replace(spec, vocab=vocabulary.size)
         if stored:
             lora, modules = stored.lora(settings.lora_dropout), stored.modules()
-            stored.check(adapter_shapes(spec, modules, lora.r), spec)
+            stored.check(adapter_shapes(spec, modules, lora.r), spec, _table_rows(spec, stored) or vocabulary.stored)
         else:
             lora = Lora(settings.lora_r, settings.lora_alpha, settings.lora_dropout, use_rslora=settings.use_rslora)
             modules = _targeted(spec, settings.lora_target_modules)
@@ -60,7 +68,7 @@ class Blueprint:
         _check_trained_rows(spec, vocabulary, modules)
         return cls(
             source, config, spec, tokenizer, vocabulary, replace(lora, target_modules=tuple(targets)), modules, stored,
-            quantized or settings.quantize, bool(quantized), min(settings.max_length, spec.positions or 1 << 62),
+            quantized or quantize, bool(quantized), min(settings.max_length, spec.positions or 1 << 62),
         )  # fmt: skip
 
     def notes(self, settings: ModelSettings) -> Iterator[str]:
@@ -75,16 +83,48 @@ class Blueprint:
             )
         if fields.get("output_router_logits"):
             yield "output_router_logits has no effect: the loss has no term that balances the experts."
+        if self.stored and self.quantize != settings.quantize and not self.already_quantized:
+            yield f"quantize is {self.quantize}, as it was when init_adapter was trained."
         if self.max_length < settings.max_length:
             yield f"max_length is {self.max_length}, as the model has no more positions."
 
+    def table_reader(self, checkpoint: Checkpoint, module: str) -> Callable[[], Tensor]:
+        """Reads the frozen embedding or LM head: the base's, unless the adapter brings its own."""
+        key = checkpoint.table_key(self.spec, module, self.vocabulary.stored)
+        if self.stored and (name := self.stored.frozen_table(module)):
+            return functools.partial(self.stored.file.read, name)
+        return functools.partial(checkpoint.read, key)
+
     def first_rows(self, module: str, base: Tensor) -> Tensor:
         """A table's trained rows before any step, in fp32."""
-        values = self.vocabulary.first_values(base, self.vocabulary.trained)
+        is_own = self.stored and self.stored.frozen_table(module)
+        values = self.vocabulary.first_values(base, grows_from=len(base) if is_own else 0)
         if self.stored and (saved := self.stored.read_rows(module)) is not None:
-            start = self.stored.trained_rows().start - self.vocabulary.trained.start
-            values[start : start + len(saved)] = saved
+            ids = [torch.tensor(rows, device="cpu") for rows in (self.vocabulary.trained, self.stored.trained_rows())]
+            for rows, its_values in zip(torch.searchsorted(*ids).split(4096), saved.split(4096), strict=True):
+                values[rows] = its_values.float()
         return values
+
+    def frozen_tables_to_save(self) -> dict[str, Tensor]:
+        """Those that init_adapter has brought, without which the result would not work."""
+        if not self.stored or self.vocabulary.all_trained:
+            return {}
+        tables = {}
+        for module in self.spec.tables:
+            if name := self.stored.frozen_table(module):
+                table = self.stored.file.read(name)
+                inner = ".base_layer" if module in self.modules else ""
+                inner = ".token_adapter.base_layer" if self.vocabulary.trained else inner
+                grown = torch.nn.functional.pad(table, (0, 0, 0, self.vocabulary.size - len(table)))
+                tables[f"{PEFT_PREFIX}{module}{inner}.weight"] = grown
+        return tables
+
+    def training_too(self, unlearned: Sequence[int]) -> "Blueprint":
+        """With the rows of these tokens trained as well."""
+        if not unlearned:
+            return self
+        trained = sorted({*self.vocabulary.trained, *unlearned})
+        return replace(self, vocabulary=replace(self.vocabulary, trained=trained, unlearned=tuple(unlearned)))
 
 
 def _stored_quantization(config: Any, name: str, wanted: str) -> str | None:
@@ -132,39 +172,40 @@ def _check_trained_rows(spec: ModelSpec, vocabulary: Vocabulary, modules: Sequen
 
 
 def _extend_tokenizer(settings: ModelSettings, source: Source, stored: StoredAdapter | None) -> tuple[Any, range]:
-    """Also returns the added tokens' ids."""
+    """Also returns the added tokens' ids. An adapter's own tokenizer has the template and end token of its training."""
     tokenizer = read_tokenizer(source.folder)
     first_new = len(tokenizer)
-    if stored and stored.trained_rows() and (stored.folder / "tokenizer_config.json").exists():
-        tokenizer = read_tokenizer(stored.folder)
-    tokenizer.add_tokens(_tokens_to_add(settings.add_tokens))
+    if stored and has_tokenizer(stored.folder):
+        own = read_tokenizer(stored.folder)
+        own.chat_template = own.chat_template or tokenizer.chat_template
+        # Tokens for which the adapter has no rows were never trained, so they are not taken over.
+        if len(own) == first_new or stored.trained_rows() or _table_rows(stored.spec, stored):
+            tokenizer = own
+        else:
+            tokenizer.chat_template = own.chat_template
+            if own.eos_token in tokenizer.get_vocab():
+                tokenizer.eos_token = own.eos_token
+    tokenizer.add_tokens(tokens_to_add(settings.add_tokens))
     return tokenizer, range(first_new, len(tokenizer))
 
 
+def _table_rows(spec: ModelSpec, stored: StoredAdapter | None) -> int:
+    """Of the whole frozen tables that an adapter has, or 0."""
+    names = [stored.frozen_table(module) for module in spec.tables] if stored else []
+    return max((stored.file.shapes[name][0] for name in names if stored and name), default=0)
+
+
 def _vocabulary(settings: ModelSettings, spec: ModelSpec, new: range, stored: StoredAdapter | None) -> Vocabulary:
-    stored_rows = stored.trained_rows() if stored else range(0)
-    size = max(spec.vocab, new.stop if new else 0, stored_rows.stop)
-    spans = [rows for rows in (new, stored_rows) if rows]
-    if settings.train_embeddings == "all":
-        trained = range(size)
-    elif settings.train_embeddings == "none" and spans:
+    stored_rows = stored.trained_rows() if stored else []
+    brought = _table_rows(spec, stored)
+    size = max(spec.vocab, brought, new.stop if new else 0, max(stored_rows, default=0) + 1)
+    # Rows between the checkpoint's last and the first added one exist nowhere else, so they train too.
+    trained = {*stored_rows, *(id_ for id_ in new if id_ >= brought), *range(max(spec.vocab, brought), size)}
+    if settings.train_embeddings == "none" and trained:
         cause = "added tokens would all keep one embedding" if not stored_rows else "init_adapter has trained rows"
         raise InputError(f"train_embeddings: none, but {cause}. Use new or all.")
-    elif settings.train_embeddings == "new" and not spans:
+    if settings.train_embeddings == "new" and not trained:
         raise InputError("train_embeddings: new, but add_tokens adds no token that is new. List some, or use all.")
-    else:
-        # Rows between the checkpoint's last and the first added one exist nowhere else, so they train too.
-        starts = [spec.vocab, *(rows.start for rows in spans)]
-        trained = range(min(starts), max(rows.stop for rows in spans)) if spans else range(0)
-    return Vocabulary(size, spec.vocab, new, trained)
-
-
-def _tokens_to_add(setting: tuple[str, ...] | str) -> list[str]:
-    if not isinstance(setting, str):
-        return [token for token in setting if token]
-    path = Path(setting).expanduser()
-    if not path.is_file() and setting.startswith("[") and setting.endswith("]") and "," in setting:
-        setting = setting[1:-1]
-    if path.is_file() or ("," not in setting and not setting.startswith(("<", "["))):
-        return [line.strip() for line in read_text(path).split("\n") if line.strip()]
-    return [token.strip().strip("'\"") for token in setting.split(",") if token.strip()]
+    if settings.train_embeddings == "all" or len(trained) == size:
+        return Vocabulary(size, spec.vocab, new, range(size))
+    return Vocabulary(size, spec.vocab, new, sorted(trained))

@@ -35,11 +35,24 @@ def weight_files(folder: Path, single: str) -> list[str]:
 
 
 def weight_paths(folder: Path) -> list[Path]:
-    formats = [[folder / file for file in weight_files(folder, single)] for single in WEIGHT_FILES]
-    paths = next((paths for paths in formats if any(path.exists() for path in paths)), None)
-    if paths is None:
+    """Saving into a folder leaves the files of an earlier layout there, so only a whole set counts."""
+    begun = []
+    for single in WEIGHT_FILES:
+        listed = [folder / file for file in weight_files(folder, single)]
+        has_single = (folder / single).exists()
+        if all(path.exists() for path in listed):
+            if has_single and folder / single not in listed:
+                raise InputError(
+                    f"{folder} holds two sets of weights: {single}, and the shards that {single}.index.json lists. "
+                    "Remove the one that is out of date."
+                )
+            return listed
+        if has_single:
+            return [folder / single]
+        begun += [listed] if any(path.exists() for path in listed) else []
+    if not begun:
         raise InputError(f"{folder} has no {' or '.join(WEIGHT_FILES)}. Copy or download the model's weights.")
-    return paths
+    return begun[0]  # reading them names the one that is missing
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
@@ -76,6 +89,15 @@ class TensorFile:
         with self._named_errors():
             read = self.read if self.path.suffix == ".safetensors" else self._load_pickled().__getitem__
         return {name: read(name).flatten()[:count].double().tolist() for name in names}
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Mapped, so that only the pages that are looked at are read."""
+        with self._named_errors():
+            if self.path.suffix != ".safetensors":
+                yield from self._load_pickled().items()
+                return
+            with safe_open(self.path, "pt") as file:
+                yield from ((name, file.get_tensor(name)) for name in self.shapes)
 
     def _load_pickled(self) -> dict[str, Tensor]:
         loaded = torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path))
@@ -115,10 +137,12 @@ class Checkpoint:
 
     def table_key(self, spec: ModelSpec, module: str, rows: int) -> str:
         """A tied table is saved under either name, or under both."""
-        key, other = f"{module}.weight", f"{spec.head}.weight"
-        if spec.tied and other in self and key not in self:
+        is_tied = spec.tied or spec.untied_by_adapter
+        key = f"{spec.embedding if is_tied else module}.weight"
+        other = f"{spec.head}.weight"
+        if is_tied and other in self and key not in self:
             key = other
-        elif spec.tied and other in self and not torch.equal(self.read(key), self.read(other)):
+        elif is_tied and other in self and not torch.equal(self.read(key), self.read(other)):
             raise InputError(
                 f"{self.folder}: config.json ties {key} to {other}, but they differ. "
                 "Set tie_word_embeddings to false there."

@@ -78,7 +78,7 @@ class Decoder(nn.Module):
         flat = torch.zeros(self.row_names.size, dtype=torch.float32, device="cpu")
         views, vocabulary = self.row_names.views(flat), self.blueprint.vocabulary
         for module in self._owners if vocabulary.trained else ():
-            base = self.checkpoint.read(self._table(module).key)
+            base = self._table(module).read_stored()
             views[vocabulary.rows_name(module)].copy_(self.blueprint.first_rows(module, base))
         return flat
 
@@ -92,12 +92,12 @@ class Decoder(nn.Module):
 
     def _make_table(self, module: str) -> Table:
         vocabulary = self.blueprint.vocabulary
-        key = self.checkpoint.table_key(self.spec, module, vocabulary.stored)
+        read_stored = self.blueprint.table_reader(self.checkpoint, module)
         trained = None
         if vocabulary.trained:
             views = (self.row_names.views(flat) for flat in (self.row_values, self.row_gradient))
             trained = TrainedRows(*(named[vocabulary.rows_name(module)] for named in views))
-        return Table(key, self.spec, vocabulary, self.dtype, self.checkpoint, trained)
+        return Table(read_stored, self.spec, vocabulary, self.dtype, trained)
 
     def _head_projection(self) -> Projection:
         """Each projection of the model has its own dropout stream, whichever rank runs it. Stream 0 is the head's."""

@@ -1,7 +1,6 @@
 """PEFT's adapter folders: adapter_config.json and adapter_model.safetensors."""
 
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -68,38 +67,57 @@ class StoredAdapter:
             config = LoraConfig(**{key: self.config.get(key) for key in keys})
             return [module for module in self.spec.modules() if check_target_module_exists(config, module)]
         except (ValueError, TypeError, re.error) as error:
-            raise InputError(f"{self.folder / CONFIG_FILE}: {first_line(error)}. Mend target_modules.") from None
+            raise InputError(f"{self.folder / CONFIG_FILE}: {first_line(error)}. Fix target_modules.") from None
 
-    def trained_rows(self) -> range:
-        """The embedding rows that this adapter holds."""
+    def trained_rows(self) -> Sequence[int]:
+        """The embedding rows that this adapter holds, in the order of its tensors."""
         if self.config.get("modules_to_save"):
             sizes = [self.file.shapes.get(f"{PEFT_PREFIX}{module}.weight", (0,))[0] for module in self.spec.tables]
             return range(max(sizes))
         indices = self.config.get("trainable_token_indices") or []
         lists = list(indices.values()) if isinstance(indices, dict) else [indices]
-        if not lists[0]:
-            return range(0)
-        rows = range(lists[0][0], lists[0][-1] + 1)
-        if any(ids != list(rows) for ids in lists):
+        is_valid = isinstance(lists[0], list) and all(isinstance(id_, int) and id_ >= 0 for id_ in lists[0])
+        if not is_valid or any(ids != lists[0] for ids in lists) or len(set(lists[0])) < len(lists[0]):
             raise self._unsupported("trainable_token_indices")
-        return rows
+        return lists[0]
+
+    @property
+    def unties_tables(self) -> bool:
+        """PEFT trains a copy of each table in modules_to_save."""
+        return (
+            self.spec.tied and bool(self.config.get("modules_to_save")) and not self.config.get("ensure_weight_tying")
+        )
 
     def read_rows(self, module: str) -> Tensor | None:
-        return next((self.file.read(name) for name in _row_names(module) if name in self.file.shapes), None)
+        name = self._rows_name(module)
+        return self.file.read(name) if name in self.file.shapes else None
 
-    def check(self, shapes: Mapping[str, tuple[int, ...]], spec: ModelSpec) -> None:
+    def frozen_table(self, module: str) -> str | None:
+        """PEFT may save a whole table beside its adapter, which then takes the place of the base's."""
+        is_shared = self.spec.tied and not self.unties_tables
+        for table in reversed(self.spec.tables) if is_shared else [module]:
+            for name in _frozen_names(table):
+                if name in self.file.shapes and name != self._rows_name(table):
+                    return name
+        return None
+
+    def _rows_name(self, module: str) -> str:
+        saved = self.config.get("modules_to_save") or ()
+        is_whole = any(selects(name, module) for name in saved) or (saved and self.config.get("ensure_weight_tying"))
+        return PEFT_PREFIX + module + (".weight" if is_whole else ".token_adapter.trainable_tokens_delta")
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]], spec: ModelSpec, table_rows: int) -> None:
         """The file must hold exactly these adapters: one that is skipped would silently train from scratch."""
         optional: dict[str, tuple[int, ...]] = {}
         for module in spec.tables:
-            # PEFT saves a copy of the frozen table beside its adapter.
-            optional[f"{PEFT_PREFIX}{module}.base_layer.weight"] = (spec.vocab, spec.hidden)
+            optional |= dict.fromkeys(_frozen_names(module), (table_rows, spec.hidden))
             if rows := self.trained_rows():
-                optional |= dict.fromkeys(_row_names(module), (len(rows), spec.hidden))
+                optional[self._rows_name(module)] = (len(rows), spec.hidden)
         found, expected = self.file.shapes, {**optional, **shapes}
         problems = [f"it has the unknown key {name}" for name in found if name not in expected][:1]
         problems += [f"it lacks {name}" for name in shapes if name not in found][:1]
         problems += [
-            f"it lacks the rows of {name}" for name in self._tables(spec) if found.keys().isdisjoint(_row_names(name))
+            f"it lacks the rows of {name}" for name in self._tables(spec) if self._rows_name(name) not in found
         ]
         problems += [
             f"{name} is {list(shape)}, not {list(expected[name])}"
@@ -109,14 +127,12 @@ class StoredAdapter:
         if problems:
             raise InputError(
                 f"init_adapter: {self.file.path} does not fit this model and its {CONFIG_FILE}: "
-                f"{'; '.join(problems)}. Use the base model that it was trained on, or mend the key."
+                f"{'; '.join(problems)}. Use the base model that it was trained on, or fix the key."
             )
 
     def _tables(self, spec: ModelSpec) -> list[str]:
         """Those whose rows the config says are stored."""
         saved, indices = self.config.get("modules_to_save"), self.config.get("trainable_token_indices")
-        if spec.tied and saved and not self.config.get("ensure_weight_tying"):
-            raise self._unsupported("modules_to_save")  # PEFT has untied them
         names = saved or (indices if isinstance(indices, dict) else [spec.embedding] * bool(indices))
         tables = [table for table in spec.tables if any(selects(name, table) for name in names)]
         return [spec.embedding] if spec.tied and tables else tables
@@ -124,7 +140,7 @@ class StoredAdapter:
     def _unsupported(self, key: str) -> InputError:
         return InputError(
             f"init_adapter: {self.folder / CONFIG_FILE} has {key} = {str(self.config[key])[:80]}, which is not "
-            "supported. Merge that adapter into its base model, and train on the result."
+            "supported. Merge that adapter into its base with PEFT's merge_and_unload(), and use the result."
         )
 
 
@@ -133,8 +149,8 @@ def selects(target: str, *modules: str) -> bool:
     return any(f".{module}".endswith(f".{target}") for module in modules)
 
 
-def _row_names(module: str) -> list[str]:
-    return [f"{PEFT_PREFIX}{module}.weight", f"{PEFT_PREFIX}{module}.token_adapter.trainable_tokens_delta"]
+def _frozen_names(module: str) -> list[str]:
+    return [f"{PEFT_PREFIX}{module}{inner}.weight" for inner in (".base_layer", ".token_adapter.base_layer", "")]
 
 
 def write_adapter(
@@ -169,7 +185,5 @@ def write_adapter(
     elif vocabulary.trained:
         ids = list(vocabulary.trained)
         config["trainable_token_indices"] = ids if spec.tied else dict.fromkeys(tables, ids)
-    partial = folder / f"{WEIGHTS_FILE}.partial"
-    save_tensors(tensors, partial, **metadata)
+    save_tensors(tensors, folder / WEIGHTS_FILE, **metadata)
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    os.replace(partial, folder / WEIGHTS_FILE)

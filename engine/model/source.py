@@ -31,16 +31,23 @@ class Source:
             return cls(str(folder.resolve()), folder, on_hub=False)
         return cls(name, _download(name, _SMALL_FILES), on_hub=True)
 
+    @property
+    def public_name(self) -> str:
+        """For files that users pass on, where a path would tell of their machine."""
+        return self.name if self.on_hub else Path(self.name).name
+
     def fetch_weights(self) -> None:
         """Only one format: many repositories hold the same weights two or three times."""
         if not self.on_hub:
             return
         for single in WEIGHT_FILES:
             files = weight_files(self.folder, single)
-            if not all((self.folder / file).exists() for file in files):
-                _download(self.name, files, revision=self.folder.name)
-            if all((self.folder / file).exists() for file in files):
-                return
+            # An index may have been left behind without its shards.
+            for wanted in (files, [single]):
+                if not all((self.folder / file).exists() for file in wanted):
+                    _download(self.name, wanted, revision=self.folder.name)
+                if all((self.folder / file).exists() for file in wanted):
+                    return
 
     def read_config(self) -> Any:
         if not (self.folder / "config.json").exists():
@@ -57,7 +64,7 @@ class Source:
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # transformers' validators raise classes of their own
             reason = " ".join(str(error).split())[:300]
-            raise InputError(f"model {self.name}: config.json is not valid ({reason}). Mend that file.") from None
+            raise InputError(f"model {self.name}: config.json is not valid ({reason}). Fix that file.") from None
         if _sees_ahead(config):
             raise InputError(
                 f"model {self.name} is not causal: its tokens see those after them. Use a decoder-only model."
@@ -75,9 +82,13 @@ def read_tokenizer(folder: Path) -> Any:
     if not has_tokenizer(folder):
         raise InputError(f"{folder} has no tokenizer. {remedy}")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the Rust side raises plain Exception
         raise InputError(f"{folder}: the tokenizer does not load ({first_line(error)}). {remedy}") from None
+    # Models that also see images keep it there, for their processor.
+    if not tokenizer.chat_template and (folder / "chat_template.json").exists():
+        tokenizer.chat_template = read_json_object(folder / "chat_template.json").get("chat_template")
+    return tokenizer
 
 
 def _sees_ahead(config: Any) -> bool:

@@ -53,6 +53,7 @@ class ModelSpec:
     head_dim: int
     vocab: int
     tied: bool
+    untied_by_adapter: bool = False  # the base stores one matrix for both, and init_adapter has a copy for each
     embedding: str = "model.embed_tokens"
     stack: str = "model.layers"
     head: str = "lm_head"

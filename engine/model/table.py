@@ -1,20 +1,19 @@
 """The two `[vocabulary, hidden]` tables: the embedding and the head's matrix. Some or all of their rows may train."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from engine.model.adapters import PEFT_PREFIX, Adapters, a_name, b_name
-from engine.model.checkpoint import Checkpoint
 from engine.model.frozen import Layout, Unit
 from engine.model.spec import ModelSpec
 
 T = TypeVar("T")
 
-_MEAN_CHUNK = 4096  # rows converted to fp32 at a time
+_CHUNK = 4096  # rows converted to fp32 at a time
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,8 @@ class Vocabulary:
     size: int  # rows of each table
     stored: int  # rows in the base checkpoint, which may have spare ones beyond its tokenizer
     new: range  # the added tokens' ids
-    trained: range
+    trained: Sequence[int]  # rising ids; a range if they are all
+    unlearned: tuple[int, ...] = ()  # those of them that train because the base left them near zero
 
     @property
     def all_trained(self) -> bool:
@@ -32,15 +32,16 @@ class Vocabulary:
         """PEFT's name for the trained rows: a saved module, or trainable tokens."""
         return PEFT_PREFIX + module + (".weight" if self.all_trained else ".token_adapter.trainable_tokens_delta")
 
-    def first_values(self, stored: Tensor, rows: range) -> Tensor:
-        """These rows in fp32 before any training. A new token starts at the mean of the old ones."""
-        values = torch.zeros(len(rows), stored.shape[1], dtype=torch.float32, device="cpu")
-        known = stored[rows.start : rows.stop]
-        values[: len(known)] = known
+    def first_values(self, stored: Tensor, grows_from: int) -> Tensor:
+        """The trained rows in fp32 before any training. A new token starts at the mean of the old ones."""
+        ids = torch.tensor(self.trained, dtype=torch.int64, device="cpu")
+        values = torch.zeros(len(ids), stored.shape[1], dtype=torch.float32, device="cpu")
+        for rows, its_ids in zip(values.split(_CHUNK), ids[ids < len(stored)].split(_CHUNK), strict=False):
+            rows[: len(its_ids)] = stored[its_ids]
         if self.new:
             old = stored[: self.new.start]
-            total = torch.stack([chunk.sum(0, dtype=torch.float32) for chunk in old.split(_MEAN_CHUNK)]).sum(0)
-            values[self.new.start - rows.start : self.new.stop - rows.start] = total / len(old)
+            total = torch.stack([chunk.sum(0, dtype=torch.float32) for chunk in old.split(_CHUNK)]).sum(0)
+            values[(ids >= max(self.new.start, grows_from)) & (ids < self.new.stop)] = total / len(old)
         return values
 
 
@@ -53,16 +54,27 @@ class Table(Unit):
     """Users pass a function to call, so that the weight is only touched inside this unit's forward."""
 
     def __init__(
-        self, key: str, spec: ModelSpec, vocabulary: Vocabulary, dtype: torch.dtype, checkpoint: Checkpoint,
+        self,
+        read_stored: Callable[[], Tensor],
+        spec: ModelSpec,
+        vocabulary: Vocabulary,
+        dtype: torch.dtype,
         trained: TrainedRows | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
-        self.key, self.checkpoint, self.trained, self.rows = key, checkpoint, trained, vocabulary.trained
+        self.read_stored = read_stored
+        self.trained = trained
         self.padding_id = spec.padding_id
         self.layout = Layout({} if vocabulary.all_trained else {"weight": ((vocabulary.size, spec.hidden), dtype)})
+        # A slice takes columns of the logits without a copy.
+        self.rows: Any = slice(None)
+        if trained:
+            self.ids = torch.tensor(vocabulary.trained, dtype=torch.int64, device=trained.values.device)
+            first, last = vocabulary.trained[0], vocabulary.trained[-1]
+            self.rows = slice(first, last + 1) if last + 1 - first == len(self.ids) else self.ids
 
     def read(self, buffer: Tensor) -> None:
-        stored = self.checkpoint.read(self.key)
+        stored = self.read_stored()
         self.layout.views(buffer)["weight"][: len(stored)].copy_(stored)
 
     def forward(self, use: Callable[[Tensor], T]) -> T:
@@ -70,20 +82,20 @@ class Table(Unit):
             return use(self.trained.values)
         weight = self.layout.views(self.frozen)["weight"]
         if self.trained:
-            weight[self.rows.start : self.rows.stop] = self.trained.values
+            weight[self.rows] = self.trained.values
         return use(weight)
 
     def add_lookup_gradient(self, ids: Tensor, grad: Tensor) -> None:
         assert self.trained
-        trains = (ids >= self.rows.start) & (ids < self.rows.stop)
+        rows = torch.searchsorted(self.ids, ids.long()).clamp(max=len(self.ids) - 1)
+        trains = self.ids[rows] == ids
         if self.padding_id is not None:
             trains &= ids != self.padding_id
-        rows = (ids - self.rows.start).clamp(0, len(self.rows) - 1)
         self.trained.gradient.index_add_(0, rows, torch.where(trains[:, None], grad, 0).float())
 
     def add_product_gradient(self, d_logits: Tensor, inputs: Tensor) -> None:
         if self.trained:
-            self.trained.gradient.add_(d_logits[:, self.rows.start : self.rows.stop].T @ inputs)
+            self.trained.gradient.add_(d_logits[:, self.rows].T @ inputs)
 
 
 def embed(spec: ModelSpec, table: Table, adapters: Adapters, ids: Tensor) -> Tensor:

@@ -1,27 +1,93 @@
 """Base models ship with tokens that only their instruct versions have learned. No adapter can tell those apart."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable
 
+import torch
+from torch import Tensor
+
+from engine.config.schema import ModelSettings
+from engine.config.values import tokens_to_add
+from engine.errors import InputError
 from engine.model.blueprint import Blueprint
 from engine.model.checkpoint import Checkpoint
+from engine.model.generic_spec import GenericSpec
 from engine.model.skeleton import build_skeleton
 
 log = logging.getLogger(__name__)
 
-_ZERO = 1e-12  # Llama 3's are about 1e-21
+_NEAR_ZERO = 0.01  # of a typical row's norm
+_ROWS_AT_A_TIME = 1024
+_NAMED_TOKENS = 8
 
 
-def name_untrained_tokens(blueprint: Blueprint, tokens: Sequence[int]) -> None:
-    spec, vocabulary = blueprint.spec, blueprint.vocabulary
-    frozen = [token for token in tokens if token < vocabulary.stored and token not in vocabulary.trained]
-    if not frozen or spec.embedding in blueprint.modules:
-        return
-    checkpoint = Checkpoint(blueprint.source.folder, build_skeleton(blueprint.config))
-    rows = checkpoint.read(checkpoint.table_key(spec, spec.embedding, vocabulary.stored))[frozen]
-    if empty := [token for token, row in zip(frozen, rows, strict=True) if row.float().abs().max() < _ZERO]:
-        log.warning(
-            "The chat template uses %s, whose embedding is all zero in this model, so it will not be learned properly. "
-            "Set train_embeddings: all, or chat_template: alpaca, or use the model's instruct version.",
-            ", ".join(blueprint.tokenizer.convert_ids_to_tokens(empty)),
+def rows_to_train(blueprint: Blueprint, settings: ModelSettings, occurring: Iterable[int]) -> list[int]:
+    """Those that `train_embeddings: auto` adds for these tokens, and for any in add_tokens that the base has."""
+    tokenizer = blueprint.tokenizer
+    listed = tokenizer.convert_tokens_to_ids(tokens_to_add(settings.add_tokens))
+    if not (tokens := unlearned(blueprint, {*occurring, *listed})):
+        return []
+    problem = f"The base has never learned {names_of(blueprint, tokens)}: their embedding rows are near zero."
+    if settings.train_embeddings != "auto":
+        log.warning("%s With train_embeddings: %s they stay so.", problem, settings.train_embeddings)
+        return []
+    spec = blueprint.spec
+    if any(table in blueprint.modules for table in spec.tables):
+        raise InputError(
+            f"{problem} PEFT cannot store trained rows together with an adapter on the embedding or the LM head. "
+            "Take that out of lora_target_modules, or set train_embeddings: none to leave the rows as they are."
         )
+    if isinstance(spec, GenericSpec) and spec.head_bias:
+        raise InputError(
+            f"{problem} They cannot train, as the LM head has a bias. Use other tokens, such as those of "
+            "chat_template: alpaca, or set train_embeddings: none to leave the rows as they are."
+        )
+    log.warning(
+        "%s These rows train too, so run `lorafleet merge` before serving: vLLM takes no such adapter.", problem
+    )
+    return tokens
+
+
+def unlearned(blueprint: Blueprint, tokens: Collection[int]) -> list[int]:
+    """Those of these tokens that have a near-zero row in the embedding or the LM head, which nothing trains."""
+    spec = blueprint.spec
+    vocabulary = blueprint.vocabulary
+    if vocabulary.all_trained:
+        return []
+    frozen = set(tokens) - {*vocabulary.trained, *_only_padding(blueprint)}
+    checkpoint = Checkpoint(blueprint.source.folder, build_skeleton(blueprint.config))
+    found: set[int] = set()
+    for module in spec.tables[:1] if spec.tied else spec.tables:
+        if module not in blueprint.modules:
+            found.update(_near_zero(blueprint.table_reader(checkpoint, module)(), frozen))
+    return sorted(found)
+
+
+def template_tokens(blueprint: Blueprint) -> list[int]:
+    """The control tokens that the chat template names."""
+    tokenizer = blueprint.tokenizer
+    template = str(tokenizer.chat_template or "")
+    named = [id_ for token, id_ in tokenizer.get_added_vocab().items() if token in template]
+    return [*named, tokenizer.eos_token_id] if "eos_token" in template and tokenizer.eos_token else named
+
+
+def names_of(blueprint: Blueprint, tokens: list[int]) -> str:
+    names = blueprint.tokenizer.convert_ids_to_tokens(tokens[:_NAMED_TOKENS])
+    more = f" and {len(tokens) - len(names):,} more" if len(tokens) > len(names) else ""
+    return ", ".join(name or f"token {id_}" for name, id_ in zip(names, tokens, strict=False)) + more
+
+
+def _only_padding(blueprint: Blueprint) -> list[int]:
+    """Its row is zero by design, and matters only if the token has another use."""
+    padding = blueprint.spec.padding_id
+    has_other_use = padding in (blueprint.tokenizer.eos_token_id, *template_tokens(blueprint))
+    return [] if padding is None or has_other_use else [padding]
+
+
+def _near_zero(table: Tensor, tokens: Collection[int]) -> list[int]:
+    typical = table[:: max(len(table) // _ROWS_AT_A_TIME, 1)].float().norm(dim=1).median()
+    ids = torch.tensor(sorted(token for token in tokens if token < len(table)), dtype=torch.int64, device="cpu")
+    found = []
+    for some in ids.split(_ROWS_AT_A_TIME):
+        found += some[table[some].float().norm(dim=1) < _NEAR_ZERO * typical].tolist()
+    return found

@@ -2,9 +2,10 @@
 
 import atexit
 import functools
+import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -12,7 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from engine.errors import InputError, TrainingError
+from engine.errors import InputError, TrainingError, first_line
 from engine.parallel.launchers import find_launch
 
 T = TypeVar("T")
@@ -39,17 +40,36 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def on_first(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work. Every rank gets its result, or raises its refusal."""
-        result, refusal = None, None
+    def on_each(self, work: Callable[[], T]) -> T:
+        """Every rank does the work, which must have no collective. If one raises, all do, so that none waits."""
+        if self.size == 1:
+            return work()
         try:
-            result = work() if self.rank == 0 else None
-        except (InputError, TrainingError) as error:
-            refusal = error
-        result, refusal = self.gather((result, refusal))[0]
-        if refusal:
-            raise refusal
-        return cast(T, result)
+            result = work()
+        except Exception as error:
+            self.gather((_sendable(error), traceback.format_exc()))
+            raise
+        for rank, failure in enumerate(self.gather(cast(Any, None))):
+            if failure:
+                raise failure[0] from RuntimeError(f"It was raised on rank {rank}:\n{failure[1]}")
+        return result
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work. Every rank gets its result, or raises its error."""
+        result = self.on_each(lambda: work() if self.rank == 0 else None)
+        return cast(T, self.gather(result)[0])
+
+    def per_node_first(self, work: Callable[[], T]) -> T:
+        """As `on_each`, but one rank of each node goes ahead, so that the others find its downloads."""
+        ahead = self.on_each(lambda: work() if self.local_rank == 0 else None)
+        return self.on_each(lambda: cast(T, ahead) if self.local_rank == 0 else work())
+
+    def require_same(self, facts: Mapping[str, Any], remedy: str) -> None:
+        """Ranks that differ in these would train on a mix, or wait for each other for ever."""
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, start=1):
+            if different := [name for name in {**first, **theirs} if first.get(name) != theirs.get(name)]:
+                raise InputError(f"Ranks 0 and {rank} differ in {', and in '.join(different)}. {remedy}")
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -60,14 +80,6 @@ class Ranks:
         if self.size > 1:
             # Not torch's barrier, which makes a tensor on the card even for gloo, and so may wait for that.
             dist.all_reduce(torch.zeros(1, device="cpu"), group=self.host_group)
-
-    @contextmanager
-    def one_per_node_first(self) -> Iterator[None]:
-        if self.local_rank != 0:
-            self.wait()
-        yield
-        if self.local_rank == 0:
-            self.wait()
 
     def own_group(self, groups: Sequence[Sequence[int]]) -> Any:
         """Every rank must make every group. Returns the one that this rank is in, if any."""
@@ -106,6 +118,14 @@ def join() -> Ranks:
     node = list(range(max(local_ranks) + 1))
     alike = launch is not None and local_ranks == node * (ranks.size // len(node))
     return replace(ranks, node_size=len(node) if alike else ranks.size)
+
+
+def _sendable(error: Exception) -> Exception:
+    """Not every exception survives pickling."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return TrainingError(f"Another rank raised {type(error).__name__}: {first_line(error)}.")
 
 
 def _start_group(store: Any, rank: int, size: int, device: torch.device) -> None:

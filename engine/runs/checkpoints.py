@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -40,6 +40,22 @@ class Saved:
         return self.record["step"]
 
 
+@dataclass(frozen=True)
+class Retention:
+    """Which checkpoints of a folder stay."""
+
+    keep: int | None  # how many of the newest; None is all
+    spared: int = -1  # those up to this step stay too
+
+    @classmethod
+    def by_default(cls, keep: int | None, newest: Saved | None) -> "Retention":
+        """Only a limit that the user gives may delete what other settings have kept."""
+        if newest is None:
+            return cls(keep)
+        earlier = newest.record.get("retention")
+        return cls(keep, earlier["spared"] if earlier and earlier["keep"] == keep else newest.step)
+
+
 def write(parent: Path, record: dict[str, Any], fill: Callable[[Path], None]) -> Saved:
     """`fill` writes the files into the folder that it is given."""
     folder = parent / f"checkpoint-{record['step']}"
@@ -50,22 +66,39 @@ def write(parent: Path, record: dict[str, Any], fill: Callable[[Path], None]) ->
         fill(partial)
         files = {path.relative_to(partial).as_posix(): _sha256(path) for path in _files(partial)}
         record = json.loads(json.dumps({"format": FORMAT, **record, "files": files}))
-        text = json.dumps(record | {"sha256": digest(record)}, indent=2)
-        (partial / MANIFEST).write_text(text + "\n", encoding="utf-8")
+        _write_manifest(partial / MANIFEST, record)
         for path in (*_files(partial), partial):
             flush(path)
         partial.rename(folder)
         flush(parent)
     except Exception as error:
         shutil.rmtree(partial, ignore_errors=True)
-        # The tokenizer's writer raises plain Exception.
-        if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
+        if not is_write_error(error):
             raise
         raise TrainingError(
             f"{folder} cannot be written ({first_line(error)}). Earlier checkpoints are whole. "
-            "Free some space or mend the folder, and run the same command again."
+            "Free some space or fix the folder, and run the same command again."
         ) from None
     return Saved(folder, record)
+
+
+def amend(saved: Saved, fields: Mapping[str, Any]) -> Saved:
+    """Change what a checkpoint says of its run, in one rename."""
+    record = json.loads(json.dumps({**saved.record, **fields}))
+    partial = saved.folder / f"{_PARTIAL}{MANIFEST}"
+    try:
+        _write_manifest(partial, record)
+        flush(partial)
+        partial.replace(saved.folder / MANIFEST)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise TrainingError(f"{partial} cannot be written ({error.strerror}). Free some space.") from None
+    return Saved(saved.folder, record)
+
+
+def is_write_error(error: Exception) -> bool:
+    """The tokenizer's writer raises plain Exception."""
+    return isinstance(error, OSError | SafetensorError) or "os error" in str(error)
 
 
 def read_manifest(folder: Path) -> Saved:
@@ -99,7 +132,7 @@ def verify(folder: Path) -> Saved:
 def listed(parent: Path) -> list[Path]:
     """Newest first."""
     folders = [path for path in parent.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
-    return sorted(folders, key=lambda path: -int(path.name.rpartition("-")[2]))
+    return sorted(folders, key=_step_of, reverse=True)
 
 
 def newest_whole(parent: Path) -> tuple[Saved | None, list[Damaged]]:
@@ -130,11 +163,12 @@ def tidy(parent: Path, damaged: list[Damaged]) -> Iterator[str]:
             yield f"The save of {path.name.removeprefix(_PARTIAL)} did not finish."
 
 
-def prune(parent: Path, keep: int | None) -> None:
-    for folder in listed(parent)[keep:] if keep else ():
-        # Renamed first, so that a crash leaves no half of it under its name.
-        with suppress(OSError):
-            shutil.rmtree(folder.rename(parent / f"{_LEAVING}{folder.name}"))
+def prune(parent: Path, retention: Retention) -> None:
+    for folder in listed(parent)[retention.keep :] if retention.keep else ():
+        if _step_of(folder) > retention.spared:
+            # Renamed first, so that a crash leaves no half of it under its name.
+            with suppress(OSError):
+                shutil.rmtree(folder.rename(parent / f"{_LEAVING}{folder.name}"))
 
 
 def unused_name(path: Path) -> Path:
@@ -155,6 +189,14 @@ def flush(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _write_manifest(path: Path, record: dict[str, Any]) -> None:
+    path.write_text(json.dumps(record | {"sha256": digest(record)}, indent=2) + "\n", encoding="utf-8")
+
+
+def _step_of(folder: Path) -> int:
+    return int(folder.name.rpartition("-")[2])
 
 
 def _files(folder: Path) -> list[Path]:

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import filecmp
 import logging
 import os
 import shutil
@@ -13,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from engine.errors import InputError, TrainingError
+from engine.errors import InputError
 from engine.hardware.profile import GIB
 from engine.model.peft_folder import WEIGHTS_FILE
 from engine.runs import checkpoints
@@ -47,33 +46,35 @@ def refuse_foreign(folder: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The kernel lets go of the lock however its holder ends, so none is ever stale."""
-    is_new = not os.path.exists(folder)
+def locked(folder: Path, name: str = "output_dir") -> Iterator[None]:
+    """The kernel lets go of the lock however its holder ends, so none is ever stale. `name` is for messages."""
+    made = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / _LOCK_FILE).open("a+b", buffering=0)
     except OSError as error:
-        raise _unwritable(folder, error) from None
+        raise _unwritable(folder, error, name) from None
     with lock:
         deadline = time.monotonic() + _LOCK_SECONDS
         while not _try_lock(lock.fileno(), folder):
             if time.monotonic() > deadline:
                 holder = (folder / _LOCK_FILE).read_text(errors="replace")[:100]
-                raise InputError(f"output_dir: another run ({holder}) is writing {folder}. Stop it, or choose another.")
+                raise InputError(f"{name}: another run ({holder}) is writing {folder}. Stop it, or choose another.")
             time.sleep(0.1)
         try:
             lock.truncate(0)
             lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
             os.fsync(lock.fileno())
         except OSError as error:
-            raise _unwritable(folder, error) from None
+            raise _unwritable(folder, error, name) from None
         try:
             yield
         finally:
             with suppress(OSError):
-                if is_new and os.listdir(folder) == [_LOCK_FILE]:
-                    shutil.rmtree(folder)
+                if made and os.listdir(folder) == [_LOCK_FILE]:
+                    (folder / _LOCK_FILE).unlink()
+                    for path in made:
+                        path.rmdir()
 
 
 def find_start(folder: Path, resume: str) -> Start:
@@ -129,25 +130,6 @@ def begin(folder: Path, start: Start, config: str, metrics: str) -> None:
         raise _unwritable(folder, error) from None
 
 
-def publish(folder: Path, saved: Saved) -> None:
-    """Copy a checkpoint's adapter to the top, its weights last."""
-    names = saved.record["files"].keys() - {OPTIMIZER_FILE, REFERENCE_FILE, METRICS_FILE}
-    for name in sorted(names, key=lambda name: name == WEIGHTS_FILE):
-        source, target, partial = saved.folder / name, folder / name, folder / ".partial-file"
-        if folder.resolve() not in target.resolve().parents:
-            raise InputError(f"{saved.folder / MANIFEST} lists {name}, which is outside it. Use another checkpoint.")
-        try:
-            if not (target.exists() and filecmp.cmp(source, target, shallow=False)):
-                target.parent.mkdir(exist_ok=True)
-                checkpoints.flush(Path(shutil.copyfile(source, partial)))
-                partial.replace(target)
-        except OSError as error:
-            partial.unlink(missing_ok=True)
-            raise TrainingError(
-                f"{target} cannot be written ({error.strerror}). The adapter is whole in {saved.folder}."
-            ) from None
-
-
 def replace_text(path: Path, text: str) -> None:
     partial = path.with_name(".partial-file")
     try:
@@ -175,5 +157,5 @@ def _try_lock(descriptor: int, folder: Path) -> bool:
     return True
 
 
-def _unwritable(folder: Path, error: OSError) -> InputError:
-    return InputError(f"output_dir: {folder} cannot be written ({error.strerror}). Mend that, or choose another.")
+def _unwritable(folder: Path, error: OSError, name: str = "output_dir") -> InputError:
+    return InputError(f"{name}: {folder} cannot be written ({error.strerror}). Fix that, or choose another.")

@@ -1,8 +1,11 @@
 """What makes a run the same run. Paths do not: a model or a data set may move, and may change where it is."""
 
+import hashlib
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+import torch
 
 from engine.data.example import digest_of
 from engine.data.packing import Group, rows_of
@@ -13,9 +16,13 @@ from engine.runs.checkpoints import Saved, digest
 from engine.text import read_json_object
 
 _TENSORS, _VALUES = 256, 64  # that are sampled from the weights
+_FINGERPRINT_VALUES = 1 << 25  # over all tensors
+_RUN_VALUES = 4096  # that are read in one piece
 _NOT_MATHS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
+_OPTIONAL = ("weights", "dpo_reference")  # in format 1
 _DIGESTS = {
     "model": "model: its weights differ",
+    "weights": "model: its weights differ",
     "model_config": "model: its config.json differs",
     "lora_target_modules": "lora_target_modules: other modules have adapters",
     "add_tokens": "add_tokens: the tokens differ",
@@ -28,6 +35,7 @@ def of_adapter(blueprint: Blueprint) -> dict[str, Any]:
     """All that needs no weight file."""
     lora, vocabulary = blueprint.lora, blueprint.vocabulary
     config = read_json_object(blueprint.source.folder / "config.json")
+    has_asked_for_rows = len(vocabulary.trained) > len(vocabulary.unlearned)
     return {
         "model_config": digest({key: value for key, value in config.items() if key not in _NOT_MATHS}),
         "quantize": blueprint.quantize,
@@ -36,16 +44,35 @@ def of_adapter(blueprint: Blueprint) -> dict[str, Any]:
         "use_rslora": lora.use_rslora,
         "lora_target_modules": digest(sorted(blueprint.modules)),
         "add_tokens": digest(blueprint.tokenizer.convert_ids_to_tokens(list(vocabulary.new))),
-        "train_embeddings": "all" if vocabulary.all_trained else "new" if vocabulary.trained else "none",
+        "train_embeddings": "all" if vocabulary.all_trained else "new" if has_asked_for_rows else "none",
     }
 
 
+def of_weights(files: Iterable[TensorFile]) -> str:
+    """Values from all over every tensor, however they are split into files. Hashing them all would take minutes."""
+    files = list(files)
+    runs_a_tensor = max(_FINGERPRINT_VALUES // _RUN_VALUES // sum(len(file.shapes) for file in files), 2)
+    hashes = {}
+    for name, tensor in (item for file in files for item in file.tensors()):
+        values = tensor.flatten()
+        if len(values) > runs_a_tensor * _RUN_VALUES:
+            last = len(values) - _RUN_VALUES
+            starts = (last * run // (runs_a_tensor - 1) for run in range(runs_a_tensor))
+            values = torch.cat([values[start : start + _RUN_VALUES] for start in starts])
+        hashes[name] = hashlib.sha256(values.detach().float().numpy().tobytes()).hexdigest()
+    return digest(hashes)
+
+
+def weight_files(blueprint: Blueprint) -> list[TensorFile]:
+    return [TensorFile(path) for path in weight_paths(blueprint.source.folder)]
+
+
 def of_base(blueprint: Blueprint) -> dict[str, Any]:
-    return {"model": of_tensors(map(TensorFile, weight_paths(blueprint.source.folder)))}
+    return {"model": of_tensors(weight_files(blueprint))}
 
 
 def of_tensors(files: Iterable[TensorFile]) -> str:
-    """The first values of some tensors, however they are split into files. Hashing them all would take minutes."""
+    """The first values of some tensors. Every checkpoint of format 1 has it, and not every one has `of_weights`."""
     holders = {name: file for file in files for name in file.shapes}
     chosen = sorted(holders, key=lambda name: (zlib.crc32(name.encode()), name))[:_TENSORS]
     samples: dict[str, list[float]] = {}
@@ -60,12 +87,13 @@ def of_rows(groups: Iterable[Group]) -> str:
 
 def check_same(saved: Saved, section: str, ours: Mapping[str, Any], remedy: str) -> None:
     theirs = saved.record[section]
+    ours = {key: value for key, value in ours.items() if key in theirs or key not in _OPTIONAL}
     if missing := [key for key in ours if key not in theirs]:
         raise InputError(f"{saved.folder} is a custom loop's, so its {missing[0]} is unknown. {remedy}")
-    changes = [
+    changes = dict.fromkeys(
         _DIGESTS.get(key) or f"{key}: it was {theirs[key]}, and is now {value}"
         for key, value in ours.items()
         if theirs[key] != value
-    ]
+    )
     if changes:
         raise InputError(f"{saved.folder} is of a different run. {'; '.join(changes)}. {remedy}")

@@ -19,10 +19,14 @@ def write_card(folder: Path, blueprint: Blueprint, facts: Mapping[str, Any]) -> 
     head = {"base_model": source.name} if source.on_hub else {}
     about = head | {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "lorafleet"]}
     rows = {
-        "Base model": source.name, "Base stored as": blueprint.quantize.replace("none", "unquantized"), "Rank": lora.r,
-        "Alpha": lora.alpha, "Modules": ", ".join(dict.fromkeys(name.split(".")[-1] for name in blueprint.modules)),
-        "Added tokens": len(blueprint.vocabulary.new), **facts,
-    }  # fmt: skip
+        "Base model": source.public_name,
+        "Base stored as": blueprint.quantize.replace("none", "unquantized"),
+        "Rank": lora.r,
+        "Alpha": lora.alpha,
+        "Modules": ", ".join(dict.fromkeys(name.split(".")[-1] for name in blueprint.modules)),
+        "Added tokens": len(blueprint.vocabulary.new),
+        **facts,
+    }
     table = "".join(f"| {name} | {_as_text(str(value))} |\n" for name, value in rows.items())
     text = (
         f"---\n{yaml.safe_dump(about, sort_keys=False)}---\n{OWN_MARK}\n\n# {_as_text(folder.resolve().name)}\n\n"

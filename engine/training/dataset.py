@@ -4,14 +4,16 @@ import logging
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from engine.config.other_defaults import axolotl_warmup
 from engine.config.schema import RunSettings, Unsettled
+from engine.config.values import MOST_COUNT
+from engine.data.folders import EVALUATION
 from engine.data.packing import rows_of
-from engine.data.rows import fit_tokenizer, read_rows
-from engine.data.sources import EVALUATION
+from engine.data.rows import Named, fit_tokenizer, read_rows, save_template, sources_of
 from engine.data.store import Rows
 from engine.errors import InputError
 from engine.model.blueprint import Blueprint
@@ -27,36 +29,48 @@ R = TypeVar("R", bound=RunSettings)
 class Dataset:
     train: Rows
     held_out: Rows
+    template: Any  # that made the tokens. The tokenizer is left with the one that a server needs
 
     @classmethod
     def read(cls, config: RunSettings, blueprint: Blueprint) -> "Dataset":
         if config.eval_data and config.val_size:
             raise InputError("eval_data and val_size are both set. Keep one of them.")
         fit_tokenizer(blueprint.tokenizer, config)
-        common = (config, blueprint.tokenizer, blueprint.max_length)
-        rows = read_rows(config.data or (), *common)
-        held_out = read_rows(config.eval_data, *common, EVALUATION) if config.eval_data else rows[:0]
+        tokenizer = blueprint.tokenizer
+        template = tokenizer.chat_template
+        sources = sources_of(config.data or ())
+        rows = read_rows(sources, config, tokenizer, blueprint.max_length)
+        held_out = rows[:0]
+        if config.eval_data:
+            held_out_sources = sources_of(config.eval_data, EVALUATION)
+            held_out = read_rows(held_out_sources, config, tokenizer, blueprint.max_length)
+            _check_held_out(sources, held_out_sources, rows, held_out)
+        save_template(tokenizer, config, [rows, held_out])
         _check(config, [rows, held_out], blueprint.spec.vocab)
         if held_out:
-            return cls(rows, held_out)
+            return cls(rows, held_out, template)
         count = int(config.val_size) if config.val_size >= 1 else _share_of(len(rows), config.val_size)
         if count >= len(rows):
             raise InputError(f"val_size: holding out {count} of {len(rows)} rows leaves none to train on. Lower it.")
         order = np.random.default_rng(config.seed).permutation(len(rows)) if config.shuffle else np.arange(len(rows))
-        return cls(*(rows[np.sort(part)] for part in np.split(order, [len(rows) - count])))
+        trained, held = np.split(order, [len(rows) - count])
+        return cls(rows[np.sort(trained)], rows[np.sort(held)], template)
 
     @property
     def has_pairs(self) -> bool:
         return bool(self.train.is_pair[0])
 
     def steps(self, config: RunSettings) -> int:
-        return config.max_steps or _share_of(self._steps_an_epoch(config), config.epochs)
+        steps = config.max_steps or _share_of(self._steps_an_epoch(config), config.epochs)
+        if steps > MOST_COUNT:
+            raise InputError(f"epochs: that makes {steps:,} steps, over the limit of {MOST_COUNT:,}. Lower it.")
+        return steps
 
     def settle(self, config: R, blueprint: Blueprint, ranks: int) -> R:
         """Work out what another tool's config gives per device, in packed sequences or per epoch."""
         unsettled, size = config._unsettled, batch_size_on(ranks, config)
         if unsettled.batch_is_packed:
-            size = max(round(size * blueprint.max_length / self.train.column("length").sum(1).mean()), 1)
+            size = max(round(size * blueprint.max_length / self.train.of_rows("length").mean()), 1)
         if unsettled.batch_is_per_rank:
             log.info("global_batch_size comes to %d. Set that key to get the same run on any number of ranks.", size)
         config = config.model_copy(update={"global_batch_size": size})
@@ -64,16 +78,23 @@ class Dataset:
         config = config.model_copy(
             update={key: _share_of(steps, min(share, 1e9)) for shares, steps in spans for key, share in shares.items()}
         )
+        if unsettled.has_default_warmup:
+            config = config.model_copy(update={"warmup_steps": axolotl_warmup(self.steps(config))})
         config._unsettled = Unsettled()
         return config
 
     def workload(self, config: RunSettings, blueprint: Blueprint) -> Workload:
-        size, sides = (
-            1 + self.has_pairs,
-            np.concatenate([rows.column("length") for rows in (self.train, self.held_out)]),
-        )
-        lengths = size * sides.max(1) if isinstance(blueprint.spec, GenericSpec) else sides.sum(1)
-        return Workload.of(lengths.tolist(), min(config.global_batch_size, len(self.train)), size)
+        parts = (self.train, self.held_out)
+        if not self.has_pairs:
+            # Each piece of a conversation is packed as a row of its own.
+            lengths = np.concatenate([rows.of_examples("length") for rows in parts])
+            most = np.sort(self.train.sizes)[::-1][: config.global_batch_size].sum()
+            return Workload.of(lengths.tolist(), int(most))
+        if isinstance(blueprint.spec, GenericSpec):
+            lengths = 2 * np.concatenate([rows.of_rows("length", np.maximum) for rows in parts])
+        else:
+            lengths = np.concatenate([rows.of_rows("length") for rows in parts])
+        return Workload.of(lengths.tolist(), min(config.global_batch_size, len(self.train)), group=2)
 
     def _steps_an_epoch(self, config: RunSettings) -> int:
         return math.ceil(len(self.train) / config.global_batch_size)
@@ -94,9 +115,24 @@ def _share_of(count: int, fraction: float) -> int:
     return math.ceil(Fraction(str(fraction)) * count)
 
 
+def _check_held_out(trained: Named, held: Named, rows: Rows, held_out: Rows) -> None:
+    """A loss on rows that are trained on would pass for the model's loss on new ones."""
+    digests = {source.digest for _, sources in trained for source in sources}
+    is_trained = np.isin(held_out.of_rows("digest"), rows.of_rows("digest"))
+    for source in (source for _, sources in held for source in sources):
+        # Two slices of one data set have different digests.
+        if source.digest in digests or (source.dataset is not None and is_trained.all()):
+            raise InputError(
+                f"eval_data: {source.name} is also trained on, so the held-out loss would be the training loss. "
+                "Give other rows, or hold some out with val_size in place of eval_data."
+            )
+    if is_trained.any():
+        log.warning("eval_data: %d of its %d rows are in data too.", is_trained.sum(), len(held_out))
+
+
 def _check(config: RunSettings, parts: list[Rows], vocab: int) -> None:
     for rows in parts:
-        for group in rows[rows.column("largest").max(1) >= vocab]:
+        for group in rows[rows.of_rows("largest", np.maximum) >= vocab]:
             for row in rows_of(group):
                 row.check_vocabulary(vocab)
     pair = next((rows_of(group)[0] for rows in parts for group in rows[rows.is_pair][:1]), None)

@@ -1,7 +1,7 @@
 """The training run that a config describes: finding where it stands, checking all that can be, and loading it."""
 
 import logging
-import os
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,23 +13,23 @@ import yaml
 
 from engine.config.read import from_values, read_config
 from engine.config.schema import Config, OptimizerSettings
-from engine.config.values import PathLike
-from engine.data.sources import several
+from engine.config.values import PathLike, source_names, without_folders
 from engine.errors import InputError
 from engine.hardware.profile import CardProfile, dtype_name
-from engine.model.untrained import name_untrained_tokens
 from engine.parallel.launchers import is_restart
+from engine.parallel.ranks import join
 from engine.planner.job import Job
-from engine.runs import checkpoints, folder, identity
-from engine.runs.checkpoints import Saved
-from engine.runs.folder import METRICS_FILE, Start
+from engine.runs import adapter, checkpoints, folder, identity, settings
+from engine.runs.folder import Start
 from engine.training.card import write_card
 from engine.training.dataset import Dataset
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
-from engine.training.records import Metrics, Recorder, as_lines, read_lines
+from engine.training.preflight import SAME_FILES
+from engine.training.records import Metrics, Recorder, as_lines, last_step, read_history
 from engine.training.report import Report
-from engine.training.saver import Saver, checkpoints_kept
+from engine.training.run_record import check_resumable, has_other_labels, record_of, resolved
+from engine.training.saver import Saver, retention_of
 from engine.training.state import restore
 from engine.training.steps import Steps, awaits_evaluation, planned_batches
 from engine.training.tasks import Dpo, NextToken, eval_batches
@@ -37,98 +37,145 @@ from engine.training.trackers import Trackers, check_trackers
 
 log = logging.getLogger(__name__)
 
-# These change the numbers but leave a checkpoint usable, so they may differ in a new output_dir.
-_TUNABLE = {*OptimizerSettings.model_fields, "lora_dropout", "dpo_beta"} - {"optimizer"}
 _TOKENIZER_BYTES = 128  # for each token
 _REPORT_BYTES = 12 << 20  # the old and the new one
 
 
 def train(config: Mapping[str, Any] | PathLike | Config, *, card: CardProfile | None = None) -> list[Metrics]:
     """Train as a mapping of config keys, or a YAML file, says. Returns the lines of metrics.jsonl."""
-    if not isinstance(config, Config):
-        config = from_values(Config, config) if isinstance(config, Mapping) else read_config(Path(config))
-    return run(config, Model(config, card))
+    history, _ = run(join().on_each(lambda: _as_config(config)), card)
+    return history
 
 
-def run(config: Config, model: Model) -> list[Metrics]:
-    model.ranks.on_first(lambda: check_trackers(config.report_to))
-    output, data = Path(config.output_dir).expanduser(), _read_data(config, model)
-    config = data.settle(config, model.blueprint, model.ranks.size)
-    if data.has_pairs and model.blueprint.lora.dropout:
-        log.warning("lora_dropout is off under DPO, as in TRL: the reference could not drop the same inputs.")
-        model.blueprint = replace(model.blueprint, lora=replace(model.blueprint.lora, dropout=0.0))
+def run(config: Config, card: CardProfile | None = None) -> tuple[list[Metrics], Model]:
+    ranks = join()
+    output = Path(config.output_dir).expanduser()
+    resume = "auto" if config.resume == "false" and is_restart() else config.resume
     with ExitStack() as held:
 
         def claim() -> Start:
             folder.refuse_foreign(output)
             held.enter_context(folder.locked(output))
-            return folder.find_start(output, "auto" if config.resume == "false" and is_restart() else config.resume)
+            return folder.find_start(output, resume)
 
-        return _run_from(model.ranks.on_first(claim), config, model, data, output)
+        start = ranks.on_first(claim)
+        if saved := start.saved:
+            config = settings.inherit(config, ranks.on_first(lambda: settings.recorded(saved)))
+        ranks.on_first(lambda: check_trackers(config.report_to))
+        model = Model(config, card)
+        data = _read_data(config, model)
+        config = data.settle(config, model.blueprint, ranks.size)
+        if data.has_pairs:
+            _prepare_for_dpo(config, model)
+        return _run_from(start, config, model, data, output), model
+
+
+def _as_config(config: Mapping[str, Any] | PathLike | Config) -> Config:
+    if isinstance(config, Config):
+        return config
+    return from_values(Config, config) if isinstance(config, Mapping) else read_config(Path(config))
 
 
 def _read_data(config: Config, model: Model) -> Dataset:
-    """Rank 0 tokenizes, and says how it goes. The others find the tokens in the cache, if they share its disk."""
-    read: list[Dataset] = []
-    model.ranks.on_first(lambda: read.append(Dataset.read(config, model.blueprint)))
-    return read[0] if read else Dataset.read(config, model.blueprint)
+    """One rank of each node tokenizes, and the others find the tokens in the cache."""
+    data = model.ranks.per_node_first(lambda: Dataset.read(config, model.blueprint))
+    digests = {"the training rows' tokens": data.train.digest(), "the held-out rows' tokens": data.held_out.digest()}
+    model.ranks.require_same(digests, SAME_FILES)
+    return data
+
+
+def _prepare_for_dpo(config: Config, model: Model) -> None:
+    blueprint = model.blueprint
+    if blueprint.lora.dropout:
+        log.warning("lora_dropout is off under DPO, as in TRL: the reference could not drop the same inputs.")
+        model.blueprint = replace(blueprint, lora=replace(blueprint.lora, dropout=0.0))
+    if config.dpo_reference == "base" and blueprint.stored and blueprint.stored.trained_rows():
+        raise InputError("dpo_reference: base, but init_adapter has trained embedding rows. Set dpo_reference: start.")
 
 
 def _run_from(start: Start, config: Config, model: Model, data: Dataset, output: Path) -> list[Metrics]:
-    ranks, saved, steps = model.ranks, start.saved, data.steps(config)
-    record = ranks.on_first(lambda: _record(config, model, data, saved))
+    ranks = model.ranks
+    saved = start.saved
+    steps = data.steps(config)
+    record = ranks.on_first(lambda: record_of(config, model, data))
     history: list[Metrics] = []
     if saved:
-        _check_resumable(start, record, steps)
+        check_resumable(start, record, steps)
         model.keep_dtype(saved.record["dtype"])
-        history = ranks.on_first(lambda: read_lines(saved.folder / METRICS_FILE))
+        history = ranks.on_first(lambda: read_history(saved))
+        model.blueprint = model.blueprint.training_too(saved.record.get("unlearned", ()))
     plan = model.make_plan(data.workload(config, model.blueprint), config.optimizer)
-    with ranks.one_per_node_first():
-        model.blueprint.source.fetch_weights()
-    record["identity"] |= ranks.on_first(lambda: identity.of_base(model.blueprint))
+    model.fetch_weights()
+    record["identity"] |= ranks.on_first(lambda: identity.of_base(model.blueprint)) | {"weights": model.fingerprint}
     if saved:
-        _check_resumable(start, record, steps)
+        check_resumable(start, record, steps)
     # A step that awaits its evaluation gets its line after that.
-    pending = awaits_evaluation(config, data, history)
-    lines = as_lines(history[: len(history) - pending])
-    if saved and start.is_own and saved.step == steps and not pending:
-        ranks.on_first(lambda: folder.begin(output, start, _resolved(config, model), lines))
-        ranks.on_first(lambda: folder.publish(output, saved))
-        log.info("The run in %s is finished, at step %d. Raise max_steps or epochs to extend it.", output, steps)
-        return history
-    ranks.on_first(lambda: folder.check_space(output, _space_needed(config, plan.job, output, steps - len(history))))
+    is_pending = awaits_evaluation(config, data, history)
+    recorded = history[:-1] if is_pending else history
 
-    ranks.on_first(lambda: name_untrained_tokens(model.blueprint, data.train.store.counts.template_tokens))
-    model.load_weights(plan, sample=data.train[:2])
+    def begin() -> None:
+        text = yaml.safe_dump(resolved(config, model, data), sort_keys=False, allow_unicode=True)
+        folder.begin(output, start, text, as_lines(recorded))
+
+    if saved and start.is_own and saved.step == steps and not is_pending:
+        ranks.on_first(begin)
+        ranks.on_first(lambda: adapter.publish(output, saved))
+        log.info("The run in %s is finished, at step %d. Raise max_steps or epochs to extend it.", output, steps)
+        _warn_if_useless(history, output)
+        return history
+    ranks.on_first(lambda: _check_space(config, plan.job, output, steps - last_step(history)))
+
+    model.load_weights(plan, sample=data.train[:2], tokens=None if saved else data.train.store.token_ids())
     optimizer = Optimizer(model, total_steps=steps, **config.model_dump(include=set(OptimizerSettings.model_fields)))
     model.rehearse()
     log.info("The worst micro-batch fits. %d rows, %d held out; %d steps.", len(data.train), len(data.held_out), steps)
-    ranks.on_first(lambda: folder.begin(output, start, _resolved(config, model), lines))
-    task = Dpo(model, config.dpo_beta) if data.has_pairs else NextToken(model)
+    ranks.on_first(begin)
+    task = Dpo(model, config.dpo_beta, config.dpo_reference) if data.has_pairs else NextToken(model)
     planned = chain(planned_batches(config, data, steps, epochs=1), eval_batches(data.held_out))
     task.prepare(planned, saved.folder if saved else None)
     if saved:
         restore(saved, model, optimizer)
         log.info("Going on from %s.", saved.folder)
+    if has_other_labels(start, record):
+        log.warning("The tokens differ from the checkpoint's. The run goes on with this version's corrected labels.")
     recorder = None
     if ranks.rank == 0:
-        report = Report(output, steps, model.plan, data, _resolved(config, model))
-        recorder = Recorder(report, Trackers(config, optimizer.run, len(history) - pending), history)
-    Steps(
-        config, data, Saver(config, task, optimizer, record, saved if start.is_own else None), history, recorder
-    ).run()
+        report = Report(output, steps, model.plan, data, resolved(config, model, data))
+        recorder = Recorder(report, Trackers(config, optimizer.run, last_step(recorded)), history)
+    saver = Saver(config, task, optimizer, record, saved if start.is_own else None)
+    Steps(config, data, saver, history, recorder).run()
     ranks.on_first(lambda: _write_card(config, model, data, history, output))
-    log.info("Saved the adapter to %s, with %s.", output, folder.REPORT_FILE)
+    if not _warn_if_useless(history, output):
+        log.info("Saved the adapter to %s, with %s.", output, folder.REPORT_FILE)
     return history
+
+
+def _warn_if_useless(history: list[Metrics], output: Path) -> bool:
+    last = history[-1]
+    if not all(math.isfinite(last.get(key, 0)) for key in ("loss", "eval_loss")):
+        log.warning(
+            "The last step's loss is NaN or infinite, so the adapter in %s is probably broken. "
+            "Lower learning_rate, or use an earlier checkpoint.",
+            output,
+        )
+        return True
+    if len(history) == last_step(history) and not any(line["learning_rate"] and line["grad_norm"] for line in history):
+        log.warning(
+            "The adapter in %s has learned nothing: at every step, the learning rate or the gradient was 0. "
+            "Train for more steps than warmup_steps, with a learning_rate above 0.",
+            output,
+        )
+        return True
+    return False
 
 
 def _write_card(config: Config, model: Model, data: Dataset, history: list[Metrics], output: Path) -> None:
     last = history[-1]
     facts = {
-        "Data": ", ".join(Path(name).name if os.path.exists(name) else name for name in several(config.data)),
+        "Data": ", ".join(map(without_folders, source_names(config.data))),
         "Objective": "DPO" if data.has_pairs else "next token",
         "Rows": len(data.train),
-        "Steps": len(history),
+        "Steps": last_step(history),
         "Rows a step": config.global_batch_size,
         "Longest row": model.blueprint.max_length,
         "Learning rate": f"{config.learning_rate:g}, {config.lr_scheduler}",
@@ -142,60 +189,10 @@ def _write_card(config: Config, model: Model, data: Dataset, history: list[Metri
         log.warning("%s is not written: %s.", output / folder.CARD_FILE, error.strerror)
 
 
-def _record(config: Config, model: Model, data: Dataset, saved: Saved | None) -> dict[str, Any]:
-    """What a checkpoint says of its run, but for the base's weights, which may not be downloaded yet."""
-    stored, tokens = model.blueprint.stored, data.train.digest()
-    # A checkpoint may instead hold the digest of all the tokens in one piece, which is slower to make.
-    if saved and (theirs := saved.record["identity"].get("data", tokens)) != tokens:
-        tokens = theirs if theirs == identity.of_rows(data.train) else tokens
-    of_run = {
-        "init_adapter": identity.of_tensors([stored.file]) if stored else None,
-        "data": tokens,
-        "objective": "dpo" if data.has_pairs else "sft",
-        "optimizer": config.optimizer.removesuffix("_8bit"),
-        **config.model_dump(include={"global_batch_size", "shuffle", "seed"}),
-    }
-    return {
-        "identity": identity.of_adapter(model.blueprint) | of_run,
-        "settings": config.model_dump(include=_TUNABLE),
-        "resumed_from": config.resume,
-    }
-
-
-def _check_resumable(start: Start, record: dict[str, Any], steps: int) -> None:
-    assert start.saved
-    identity.check_same(
-        start.saved, "identity", record["identity"], "Set that back, or start anew in another output_dir."
-    )
-    if start.is_own:
-        remedy = f"Set that back; or choose another output_dir, with resume: {start.saved.folder} to go on from there."
-        identity.check_same(start.saved, "settings", record["settings"], remedy)
-    if start.saved.step > steps:
-        raise InputError(
-            f"{start.saved.folder} is already past the {steps} steps of this run. Raise max_steps or epochs, "
-            "or choose another output_dir."
-        )
-
-
-def _space_needed(config: Config, job: Job, output: Path, steps_left: int) -> int:
+def _check_space(config: Config, job: Job, output: Path, steps_left: int) -> None:
     """One more checkpoint than is kept, since the old one goes only after the new one is whole."""
-    count, kept = -(-steps_left // (config.save_steps or 1)) + bool(config.save_steps), checkpoints_kept(config)
-    if kept:
+    count = math.ceil(steps_left / config.save_steps) + 1 if config.save_steps else steps_left
+    if kept := retention_of(config, None).keep:
         count = min(count, max(kept + 1 - len(checkpoints.listed(output)), 1))
     tokenizers = (count + 1) * _TOKENIZER_BYTES * job.spec.vocab
-    return count * job.checkpoint_bytes + job.adapter_bytes + tokenizers + _REPORT_BYTES
-
-
-def _resolved(config: Config, model: Model) -> str:
-    """The config with what decides the numbers filled in. It runs again on any layout, without its token file."""
-    blueprint, lora = model.blueprint, model.blueprint.lora
-    values = config.model_dump(mode="json") | {
-        "dtype": dtype_name(model.dtype),
-        "lora_r": lora.r,
-        "lora_alpha": lora.alpha,
-        "lora_target_modules": list(lora.target_modules),
-        "use_rslora": lora.use_rslora,
-        "add_tokens": blueprint.tokenizer.convert_ids_to_tokens(list(blueprint.vocabulary.new)),
-        "chat_template": config.chat_template and blueprint.tokenizer.chat_template,
-    }
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    folder.check_space(output, count * job.checkpoint_bytes + job.adapter_bytes + tokenizers + _REPORT_BYTES)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.data.packing import MicroBatch, rows_of
-from engine.errors import InputError
+from engine.errors import InputError, memory_shortage
 
 # Takes a row's log-probabilities and the row, or a tuple of each for a group, and returns a sum.
 LossFunction = Callable[[Any, Any], Tensor]
@@ -26,11 +26,27 @@ class CustomLoss:
     uniform_weight: float | None = None
 
     def __init__(self, device: torch.device, weight: float, loss_fn: LossFunction) -> None:
-        self.weight, self.loss_fn = weight, loss_fn
+        self.weight = weight
+        self.loss_fn = loss_fn
+        self.failure: Exception | None = None
         self.total = torch.zeros((), dtype=torch.float64, device=device)
 
-    @torch.enable_grad()
     def observe(self, logprobs: Tensor, micro_batch: MicroBatch) -> Tensor | None:
+        """What `loss_fn` raises is held back until the passes end, as other ranks wait for this one inside them."""
+        try:
+            return None if self.failure else self._derivative(logprobs, micro_batch)
+        except Exception as error:
+            if memory_shortage(error):
+                raise
+            self.failure = error
+            return None
+
+    def raise_failure(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    @torch.enable_grad()
+    def _derivative(self, logprobs: Tensor, micro_batch: MicroBatch) -> Tensor | None:
         logprobs = logprobs.detach().requires_grad_()
         by_row = iter(_by_row(logprobs, micro_batch))
         loss = logprobs.new_zeros(())

@@ -86,7 +86,7 @@ class Optimizer:
         return self._adapters.peak_rate * self._schedule(self._steps)
 
     def step(self) -> float:
-        """Update, clear the gradient, and return its norm before clipping. If that is not finite, nothing moves."""
+        """Update, clear the gradient, and return its norm before clipping. If 0 or not finite, nothing moves."""
         model, rows = self._model, self._buffers[1:]
         for buffer in self._buffers:
             buffer.optimizer.param_groups[0]["lr"] = buffer.peak_rate * self._schedule(self._steps)
@@ -95,13 +95,14 @@ class Optimizer:
         model.adapters.attach_gradients()
         self._norm = math.inf  # stays so if an engine skips the update because it saw an overflow itself
         self._step_adapters()
-        finite = math.isfinite(self._norm)
-        for buffer in rows if finite else ():
+        for buffer in rows if self._has_gradient else ():
             buffer.optimizer.step()
             model.refresh_rows()
         model.clear_gradient()
-        model.scaler.update(finite)
-        self._steps, self._updates = self._steps + 1, self._updates + finite
+        model.scaler.update(math.isfinite(self._norm))
+        self._steps += 1
+        if self._has_gradient:
+            self._updates += 1
         self._batches = model.batches_seen
         return self._norm
 
@@ -142,6 +143,11 @@ class Optimizer:
         if model.scaler.dynamic and "loss_scale" in counters:
             model.scaler.scale, model.scaler.good_steps = counters["loss_scale"], int(counters["good_steps"])
 
+    @property
+    def _has_gradient(self) -> bool:
+        """Without one, as after an empty batch, momentum and weight decay must not move the weights either."""
+        return 0 < self._norm < math.inf
+
     def _make(self, parameter: nn.Parameter) -> torch.optim.Optimizer:
         name, decay = self._settings.optimizer, self._settings.weight_decay
         if name == "sgd":
@@ -161,7 +167,7 @@ class Optimizer:
         self._norm = math.sqrt(self._model.ranks.sum(squares).item())
         limit = self._settings.max_grad_norm
         for buffer in self._buffers:
-            if not math.isfinite(self._norm):
+            if not self._has_gradient:
                 buffer.parameter.grad = None
             elif 0 < limit < self._norm and buffer.parameter.grad is not None:
                 buffer.parameter.grad.mul_(limit / (self._norm + 1e-6))

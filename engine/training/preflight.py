@@ -1,4 +1,4 @@
-"""The quick form of `lorafleet doctor`: what each rank finds out about its hardware before any weight is read."""
+"""The quick form of `lorafleet doctor`: what each rank finds out about its hardware and files before it loads."""
 
 import logging
 from collections.abc import Sequence
@@ -13,14 +13,51 @@ from engine.hardware.host import available_memory
 from engine.hardware.profile import GIB, CardProfile
 from engine.kernels import wanted_in_triton
 from engine.kernels.verdicts import CannotTest, failed_kernels
+from engine.model.blueprint import Blueprint
 from engine.parallel.arrangement import Arrangement
 from engine.parallel.links import link_problem
 from engine.parallel.ranks import Ranks
+from engine.runs import identity
+from engine.runs.checkpoints import digest
 
 log = logging.getLogger(__name__)
 
 # What a rank's libraries and its reading of the checkpoint still take once the plan is made.
 _HOST_MEMORY_TO_COME = GIB
+# Paths may differ between nodes, since what they lead to is compared. The others decide nothing that ranks share.
+_OWN_TO_A_RANK = {
+    "model",
+    "init_adapter",
+    "add_tokens",
+    "data",
+    "eval_data",
+    "chat_template",
+    "cache_dir",
+    "output_dir",
+    "resume",
+    "kernels",
+    "report_to",
+}
+SAME_FILES = "Give every node the same files and the same command."
+
+
+def check_same_model(ranks: Ranks, settings: ModelSettings, blueprint: Blueprint) -> None:
+    if ranks.size == 1:
+        return
+    facts = {f"the key {key}": value for key, value in settings.model_dump(exclude=_OWN_TO_A_RANK).items()}
+    facts["the model's config.json"] = identity.of_adapter(blueprint)["model_config"]
+    facts["the tokenizer"] = digest(blueprint.tokenizer.get_vocab())
+    facts["init_adapter"] = blueprint.stored and [blueprint.lora, identity.of_weights([blueprint.stored.file])]
+    ranks.require_same(facts, SAME_FILES)
+
+
+def check_same_weights(ranks: Ranks, blueprint: Blueprint) -> str:
+    """Returns their fingerprint."""
+    fingerprint = ranks.on_each(lambda: identity.of_weights(identity.weight_files(blueprint)))
+    ranks.require_same({"the model's weights": fingerprint}, SAME_FILES)
+    if blueprint.stored and blueprint.stored.file.metadata.get("weights", fingerprint) != fingerprint:
+        log.warning("init_adapter was trained on other weights than those of %s.", blueprint.source.name)
+    return fingerprint
 
 
 def find_cards(ranks: Ranks, given: CardProfile | None) -> list[CardProfile]:

@@ -5,14 +5,16 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from engine.errors import TrainingError
+from engine.runs import checkpoints
+from engine.runs.checkpoints import Saved
 from engine.runs.folder import METRICS_FILE
 from engine.training.report import Report
 from engine.training.trackers import Trackers
@@ -30,9 +32,23 @@ def as_lines(history: Iterable[Metrics]) -> str:
     return "".join(json.dumps(line) + "\n" for line in lines)
 
 
-def read_lines(path: Path) -> list[Metrics]:
-    lines = map(json.loads, path.read_text(encoding="utf-8").splitlines())
-    return [{key: math.nan if value is None else value for key, value in line.items()} for line in lines]
+def last_step(history: Sequence[Metrics]) -> int:
+    return int(history[-1]["step"]) if history else 0
+
+
+def read_history(saved: Saved) -> list[Metrics]:
+    """A checkpoint may hold only its newest lines. The earlier ones are in the run's file, and in older checkpoints."""
+    lines = (saved.folder / METRICS_FILE).read_bytes().splitlines()
+    for folder in [saved.folder.parent, *checkpoints.listed(saved.folder.parent)]:
+        if len(lines) < saved.step:
+            # A line in common shows that they are of this run.
+            with suppress(OSError, ValueError):
+                others = (folder / METRICS_FILE).read_bytes().splitlines()
+                lines = others[: others.index(lines[0])] + lines
+    if len(lines) < saved.step:
+        log.warning("%s is apart from its run, so its metrics lack the first steps.", saved.folder)
+    parsed = map(json.loads, lines)
+    return [{key: math.nan if value is None else value for key, value in line.items()} for line in parsed]
 
 
 class Recorder:
@@ -63,7 +79,7 @@ class Recorder:
         except OSError as error:
             raise TrainingError(
                 f"{self.folder / METRICS_FILE} cannot be written ({error.strerror}). The checkpoints are whole. "
-                "Free some space or mend the folder, and run the same command again."
+                "Free some space or fix the folder, and run the same command again."
             ) from None
         self.report.update(self.history)
         self.trackers.send(metrics)

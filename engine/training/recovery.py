@@ -2,10 +2,9 @@
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from engine.errors import TrainingError, memory_shortage
 from engine.hardware.profile import GIB
@@ -21,11 +20,8 @@ class Recovery:
         self.job, self.mode, self.decoder = plan.job, mode, decoder
         self._apply(plan.ranks[mode.ranks.rank])
 
-    def run(self, attempt: Callable[[int], None], longest_row: int, sums: Sequence[Tensor], are_zero: bool) -> None:
-        """Call `attempt` with the token budget until it fits. A failed attempt leaves nothing in `sums`."""
-        # Looking waits for the card. They are zero unless the user accumulates over calls, so a copy is seldom needed.
-        must_look = self.mode.can_retry and not are_zero
-        before = [each.to("cpu", copy=True) if must_look and each.any() else None for each in sums]
+    def run(self, attempt: Callable[[int], None], longest_row: int, begin_again: Callable[[], None]) -> None:
+        """Call `attempt` with the token budget until it fits. `begin_again` undoes one that has failed."""
         while True:
             try:
                 return attempt(self.current.budget)
@@ -41,8 +37,7 @@ class Recovery:
             if self.mode.ranks.device.type == "cuda":
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
-            for each, copy in zip(sums, before, strict=True):
-                each.zero_() if copy is None else each.copy_(copy)
+            begin_again()
             self._apply(plan)
             # As an error, because only rank 0 shows warnings.
             log.error(

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import yaml
 
+from engine.config.values import source_names, without_folders
 from engine.data import preview
 from engine.hardware.profile import GIB
 from engine.planner.report import describe
@@ -22,7 +24,6 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WRITES = 30
 _MOST_POINTS = 4000
-_SAMPLES = 5
 _CURVES = {
     "loss": ("Loss", ("loss", "eval_loss")),
     "reward": ("Reward margin", ("reward_margin", "eval_reward_margin")),
@@ -33,16 +34,22 @@ _CURVES = {
 
 
 class Report:
-    def __init__(self, folder: Path, steps: int, plan: Plan, data: Dataset, settings: str) -> None:
+    def __init__(self, folder: Path, steps: int, plan: Plan, data: Dataset, settings: dict[str, Any]) -> None:
+        """It may be passed on with the adapter, so it has no path, and no rows unless report_rows asks for some."""
         self.path, self.steps, self.plan = folder / REPORT_FILE, steps, plan
         self.peaks: Sequence[int] = ()  # each rank's, in bytes
         self._written, self._has_failed = -math.inf, False
         self._lengths = preview.histogram(data.train)
+        sources = [without_folders(name) for name in data.train.store.sources]
+        rows = data.train.named(sources)
         self._fixed = {
-            "mark": OWN_MARK, "name": folder.resolve().name, "layout": describe(plan), "settings": settings,
-            "summary": preview.summary(data.train, data.held_out),
-            "samples": preview.samples(data.train, plan.job.blueprint.tokenizer, _SAMPLES),
-        }  # fmt: skip
+            "mark": OWN_MARK,
+            "name": folder.resolve().name,
+            "layout": describe(plan),
+            "settings": yaml.safe_dump(_without_paths(settings), sort_keys=False, allow_unicode=True),
+            "summary": preview.summary(rows, data.held_out),
+            "samples": preview.samples(rows, plan.job.blueprint.tokenizer, settings["report_rows"]),
+        }
 
     def update(self, history: Sequence[dict[str, float]]) -> None:
         if time.monotonic() - self._written >= _SECONDS_BETWEEN_WRITES:
@@ -55,7 +62,8 @@ class Report:
             for name, (title, keys) in _CURVES.items()
             if any(keys[0] in line for line in history[:1])
         }
-        status = f"Step {len(history):,} of {self.steps:,}, as of {time.strftime('%Y-%m-%d %H:%M:%S %Z')}."
+        step = history[-1]["step"] if history else 0
+        status = f"Step {step:,} of {self.steps:,}, as of {time.strftime('%Y-%m-%d %H:%M:%S %Z')}."
         page = _template().render(self._fixed, status=status, plots=plots | self._bars())
         try:
             replace_own(self.path, page)
@@ -80,6 +88,17 @@ class Report:
             "memory": _plot(title, "rank", memory, "category"),
             "lengths": _plot("Rows by length", "tokens", [lengths], "category"),
         }
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    shown = dict(settings)
+    for key in ("model", "init_adapter", "output_dir", "cache_dir", "resume"):
+        if settings[key]:
+            shown[key] = without_folders(settings[key]) if key == "model" else Path(settings[key]).name
+    for key in ("data", "eval_data"):
+        if settings[key]:
+            shown[key] = [without_folders(name) for name in source_names(settings[key])]
+    return shown
 
 
 def _curve(history: Sequence[dict[str, float]], key: str) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """When a run saves, and what it keeps. Rank 0 writes in a thread, so that training only waits for the copies."""
 
+import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from engine.config.schema import Config
 from engine.parallel.pieces import own_pieces
 from engine.parallel.ranks import Ranks
 from engine.runs import checkpoints
-from engine.runs.checkpoints import Saved
+from engine.runs.checkpoints import Retention, Saved
 from engine.runs.folder import METRICS_FILE
 from engine.training.optimizer import Optimizer
 from engine.training.records import Metrics, as_lines
@@ -21,22 +23,28 @@ LONG_STEP_SECONDS = 10
 _KEPT_BY_THE_CLOCK = 2
 
 
-def checkpoints_kept(config: Config) -> int | None:
-    return config.save_total_limit or (None if config.save_steps else _KEPT_BY_THE_CLOCK)
+def retention_of(config: Config, last: Saved | None) -> Retention:
+    """`last` is the newest checkpoint in output_dir."""
+    if config.save_total_limit:
+        return Retention(config.save_total_limit)
+    return Retention.by_default(None if config.save_steps else _KEPT_BY_THE_CLOCK, last)
 
 
 class Saver:
     def __init__(
         self, config: Config, task: NextToken, optimizer: Optimizer, record: dict[str, Any], last: Saved | None
     ) -> None:
-        self.task, self.optimizer, self.record, self.last = task, optimizer, record, last
-        self.folder, self.every, self.keep = (
-            Path(config.output_dir).expanduser(),
-            config.save_steps,
-            checkpoints_kept(config),
-        )
-        self._step, self._time = last.step if last else 0, time.monotonic()
-        self._writer, self._unproven = ThreadPoolExecutor(1), False
+        self.task = task
+        self.optimizer = optimizer
+        self.last = last
+        self.folder = Path(config.output_dir).expanduser()
+        self.every = config.save_steps
+        self.retention = retention_of(config, last)
+        self.record = record | {"retention": asdict(self.retention)}
+        self._step = last.step if last else 0
+        self._time = time.monotonic()
+        self._writer = ThreadPoolExecutor(1)
+        self._unproven = False
         self._writing: Future[Saved] | None = None
         self._on_host: Pieces | None = None
 
@@ -52,7 +60,7 @@ class Saver:
                 for pieces in (model.pieces(), self.optimizer.pieces())
             ]
 
-    def after_step(self, is_sound: bool, history: list[Metrics]) -> None:
+    def after_step(self, is_sound: bool, history: list[Metrics], last_step: int) -> None:
         """A step that works shows that the checkpoint before it is good. Only then do older ones go."""
         ranks = self.task.model.ranks
 
@@ -60,14 +68,17 @@ class Saver:
             if self._writing and self._writing.done():
                 self._wait()
             if is_sound and self._unproven:
-                self._writer.submit(checkpoints.prune, self.folder, self.keep)
+                self._writer.submit(checkpoints.prune, self.folder, self.retention)
                 self._unproven = False
             if self.every:
                 return self.optimizer.steps % self.every == 0
             return time.monotonic() - self._time >= SECONDS_BETWEEN_SAVES
 
         if ranks.on_first(is_due) and is_sound:
-            self._start(ranks, history)
+            # Where all are kept, whole histories would take quadratic space. One line overlaps, as a link to the last.
+            is_one_of_many = self.retention.keep is None and self.optimizer.steps < last_step
+            new_lines = self.optimizer.steps - self._step
+            self._start(ranks, history[-new_lines - 1 :] if is_one_of_many else history)
 
     def save_now(self, ranks: Ranks, history: list[Metrics]) -> Saved | None:
         """Returns once the last completed step is on the disk."""
@@ -75,7 +86,9 @@ class Saver:
 
         def finish() -> Saved | None:
             self._wait()
-            self._writer.submit(checkpoints.prune, self.folder, self.keep).result()
+            # After a loss that is not finite, an older checkpoint may be the only good one.
+            if history and math.isfinite(history[-1]["loss"]):
+                self._writer.submit(checkpoints.prune, self.folder, self.retention).result()
             return self.last
 
         return ranks.on_first(finish)

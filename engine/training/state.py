@@ -2,27 +2,31 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from engine.config.values import PathLike
 from engine.errors import InputError, TrainingError
 from engine.hardware.profile import dtype_name
-from engine.model.checkpoint import save_tensors
+from engine.model.checkpoint import TensorFile, save_tensors
 from engine.model.peft_folder import WEIGHTS_FILE
+from engine.model.untrained import names_of
 from engine.parallel.pieces import Piece, fill, gather_named, read_on_first
 from engine.parallel.ranks import Ranks
 from engine.runs import checkpoints, identity
-from engine.runs.checkpoints import Saved
+from engine.runs.checkpoints import Damaged, Retention, Saved
 from engine.runs.folder import OPTIMIZER_FILE, find_checkpoint, locked
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
+
+_KEPT_BY_DEFAULT = 2
 
 Pieces = Sequence[list[Piece]]  # of the weights, and of the moments
 
@@ -39,9 +43,12 @@ class Snapshot:
     @classmethod
     def take(cls, model: Model, optimizer: Optimizer, ranks: Ranks, pieces: Pieces | None = None) -> "Snapshot":
         record = {
-            "run": optimizer.run, "step": optimizer.steps, "dtype": dtype_name(model.dtype),
+            "run": optimizer.run,
+            "step": optimizer.steps,
+            "dtype": dtype_name(model.dtype),
             "counters": optimizer.counters(),
-        }  # fmt: skip
+            "unlearned": model.blueprint.vocabulary.unlearned,
+        }
         weights, moments = pieces or (model.pieces(), optimizer.pieces())
         return cls(model, record, gather_named(ranks, weights), gather_named(ranks, moments))
 
@@ -52,18 +59,35 @@ class Snapshot:
             )
 
         def write_files(folder: Path) -> None:
-            self.model.write_adapter(folder, self.weights)
+            self.model.write_adapter(folder, self.weights, self.record["counters"]["batches"])
             save_tensors(self.moments, folder / OPTIMIZER_FILE)
             if add_files:
                 add_files(folder)
 
         return checkpoints.write(parent, self.record | dict(record), write_files)
 
+    def equals(self, saved: Saved) -> bool:
+        for file, tensors in ((WEIGHTS_FILE, self.weights), (OPTIMIZER_FILE, self.moments)):
+            stored = dict(TensorFile(saved.folder / file).tensors())
+            if not all(name in stored and torch.equal(stored[name], tensors[name]) for name in tensors):
+                return False
+        return True
+
 
 def restore(saved: Saved, model: Model, optimizer: Optimizer) -> None:
-    fill(model.pieces(), read_on_first(model.ranks, saved.folder / WEIGHTS_FILE), str(saved.folder))
+    weights: Iterable[tuple[str, Tensor]] = read_on_first(model.ranks, saved.folder / WEIGHTS_FILE)
+    moments: Iterable[tuple[str, Tensor]] = read_on_first(model.ranks, saved.folder / OPTIMIZER_FILE)
+    vocabulary = model.blueprint.vocabulary
+    if lacking := set(vocabulary.unlearned) - set(saved.record.get("unlearned", ())):
+        is_saved = torch.tensor([token not in lacking for token in vocabulary.trained], device="cpu")
+        rows = model.decoder.row_names.views(model.decoder.first_rows())
+        suffixes = {piece.suffix for piece in optimizer.pieces()}
+        zeros = {name + suffix: torch.zeros_like(rows[name]) for name in rows for suffix in suffixes}
+        weights = _among_other_rows(weights, rows, is_saved)
+        moments = _among_other_rows(moments, zeros, is_saved)
+    fill(model.pieces(), weights, str(saved.folder))
     model.refresh_rows()
-    optimizer.restore(read_on_first(model.ranks, saved.folder / OPTIMIZER_FILE), saved.record["counters"])
+    optimizer.restore(moments, saved.record["counters"])
     optimizer.run = saved.record["run"]
     model.clear_gradient()
 
@@ -73,11 +97,14 @@ def save_checkpoint(
     model: Model,
     optimizer: Optimizer,
     *,
-    keep: int | None = 2,
+    keep: int | Literal["auto"] | None = "auto",
     extra: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write `folder/checkpoint-N` after N steps, with the JSON values `extra`. Then leave the newest `keep`."""
-    if keep is not None and (not isinstance(keep, int) or keep < 1):
+    """Write `folder/checkpoint-N` after N steps, with the JSON values `extra`. Then leave the newest `keep`.
+
+    "auto" leaves two, and all that earlier calls with another `keep` have left.
+    """
+    if keep not in (None, "auto") and (not isinstance(keep, int) or keep < 1):
         raise InputError(f"keep: got {keep!r}. Give a count of 1 or more, or None to keep all.")
     try:
         extra = json.loads(json.dumps(dict(extra or {})))
@@ -87,16 +114,19 @@ def save_checkpoint(
 
     def write() -> None:
         with locked(parent):
-            newest = next(map(checkpoints.read_manifest, checkpoints.listed(parent)), None)
-            if newest and (newest.record["run"] != optimizer.run or newest.step > optimizer.steps):
-                raise InputError(
-                    f"{newest.folder} does not lead up to this step. Load it first, or save to another folder."
-                )
-            for note in checkpoints.tidy(parent, []):
-                log.warning("%s", note)
+            newest = _newest_up_to(parent, optimizer)
+            retention = Retention.by_default(_KEPT_BY_DEFAULT, newest) if keep == "auto" else Retention(keep)
+            record = {"identity": _identity(model, optimizer), "extra": extra, "retention": asdict(retention)}
             if not newest or newest.step < optimizer.steps:
-                snapshot.write(parent, {"identity": _identity(model, optimizer), "extra": extra})
-            checkpoints.prune(parent, keep)
+                snapshot.write(parent, record)
+            elif snapshot.equals(newest):
+                checkpoints.amend(newest, snapshot.record | record)
+            else:
+                raise InputError(
+                    f"{newest.folder} holds this step already, with other values. Checkpoints count the steps of "
+                    "engine.Optimizer. With another optimizer, use model.save_adapter and that optimizer's state_dict."
+                )
+            checkpoints.prune(parent, retention)
 
     model.ranks.on_first(write)
 
@@ -108,6 +138,11 @@ def load_checkpoint(folder: PathLike, model: Model, optimizer: Optimizer) -> dic
         saved, damaged = find_checkpoint(Path(folder).expanduser())
         if saved:
             identity.check_same(saved, "identity", _identity(model, optimizer), "Load the model as it was then.")
+            if lacking := sorted(set(saved.record.get("unlearned", ())) - set(model.blueprint.vocabulary.trained)):
+                raise InputError(
+                    f"{saved.folder} has trained rows for {names_of(model.blueprint, lacking)}. "
+                    "List those tokens in load's add_tokens."
+                )
             for note in checkpoints.tidy(saved.folder.parent, damaged) if damaged else ():
                 log.warning("%s", note)
         return saved
@@ -118,5 +153,34 @@ def load_checkpoint(folder: PathLike, model: Model, optimizer: Optimizer) -> dic
     return saved.record.get("extra", {})
 
 
+def _newest_up_to(parent: Path, optimizer: Optimizer) -> Saved | None:
+    """The folder's newest checkpoint, which must lead up to this step. A damaged one of this step is set aside."""
+    damaged = []
+    if (own := parent / f"checkpoint-{optimizer.steps}").exists():
+        try:
+            checkpoints.verify(own)
+        except Damaged as error:
+            damaged.append(error)
+    newest = next(map(checkpoints.read_manifest, checkpoints.listed(parent)), None)
+    if newest and (newest.record["run"] != optimizer.run or newest.step > optimizer.steps):
+        raise InputError(f"{newest.folder} does not lead up to this step. Load it first, or save to another folder.")
+    for note in checkpoints.tidy(parent, damaged):
+        log.warning("%s", note)
+    return _newest_up_to(parent, optimizer) if damaged else newest
+
+
+def _among_other_rows(
+    tensors: Iterable[tuple[str, Tensor]], rows: dict[str, Tensor], is_saved: Tensor
+) -> Iterator[tuple[str, Tensor]]:
+    """For a model that trains more embedding rows than the checkpoint has. The others keep their values in `rows`."""
+    for name, tensor in tensors:
+        if name in rows:
+            rows[name][is_saved] = tensor
+        else:
+            yield name, tensor
+    yield from rows.items()
+
+
 def _identity(model: Model, optimizer: Optimizer) -> dict[str, Any]:
-    return identity.of_base(model.blueprint) | identity.of_adapter(model.blueprint) | {"optimizer": optimizer.kind}
+    of_run = {"weights": model.fingerprint, "optimizer": optimizer.kind}
+    return identity.of_base(model.blueprint) | identity.of_adapter(model.blueprint) | of_run

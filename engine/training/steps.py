@@ -14,9 +14,10 @@ from engine.data.packing import Group, tokens_in
 from engine.errors import TrainingError
 from engine.hardware.profile import GIB
 from engine.parallel.ranks import Ranks
-from engine.runs.folder import METRICS_FILE, publish, replace_text
+from engine.runs.adapter import publish
+from engine.runs.folder import METRICS_FILE, replace_text
 from engine.training.dataset import Dataset
-from engine.training.records import Metrics, Recorder, as_lines
+from engine.training.records import Metrics, Recorder, as_lines, last_step
 from engine.training.saver import Saver
 from engine.training.watch import Watch
 
@@ -29,7 +30,7 @@ def planned_batches(config: Config, data: Dataset, steps: int, epochs: int) -> I
 
 def awaits_evaluation(config: Config, data: Dataset, history: list[Metrics]) -> bool:
     """Whether the last step is one to evaluate, and has not been. A run may have stopped in between."""
-    step = len(history)
+    step = last_step(history)
     is_due = step == data.steps(config) or (config.eval_steps and step % config.eval_steps == 0)
     return bool(data.held_out and history and is_due and "eval_loss" not in history[-1])
 
@@ -63,13 +64,14 @@ class Steps:
             failures = 0 if self._step(batch) else failures + 1
             self._evaluate_and_record()
             step = self.optimizer.steps
-            if failures == _FAILED_STEPS_ALLOWED or (step == self.total and not self.optimizer.counters()["updates"]):
+            ends_unchanged = step == self.total and not any(math.isfinite(line["grad_norm"]) for line in self.history)
+            if failures == _FAILED_STEPS_ALLOWED or ends_unchanged:
                 raise TrainingError(
                     f"Step {step}: the loss or its gradient keeps being NaN or infinite, so nothing is learned. "
                     "Lower learning_rate; in fp16, also try more steps, or dtype: bf16 or fp32."
                 )
             with self.watch.changing():
-                self.saver.after_step(not failures, self.history)
+                self.saver.after_step(not failures, self.history, self.total)
         with self.watch.changing():
             saved = self.saver.save_now(self.model.ranks, self.history)
             assert saved

@@ -47,23 +47,34 @@ class NextToken:
 
 
 class Dpo(NextToken):
-    """The loss is -log sigmoid(beta * (preference - the starting model's preference)), averaged over pairs."""
+    """The loss is -log sigmoid(beta * (preference - the reference's preference)), averaged over pairs."""
 
-    def __init__(self, model: Model, beta: float) -> None:
+    def __init__(self, model: Model, beta: float, reference: str) -> None:
         super().__init__(model)
         self.beta = beta
+        self.reference_is_base = reference == "base"
         self.reference: dict[int, float] = {}  # by a hash of the pair's tokens, which outlasts the process
         self._margins: dict[Group, Tensor] = {}
 
     def prepare(self, planned: Iterable[Sequence[Group]], checkpoint: Path | None) -> None:
+        self.reference = self.model.ranks.on_first(lambda: _read_reference(checkpoint)) if checkpoint else {}
+        if not self.reference_is_base:
+            self._score(planned)
+            return
+        adapters = self.model.adapters.flat.data
+        start = adapters.to("cpu", copy=True)
+        adapters.zero_()
+        self._score(planned)
+        adapters.copy_(start)
+
+    def _score(self, planned: Iterable[Sequence[Group]]) -> None:
         """Batch by batch, so that the first step rounds as its reference did, and its loss is exactly ln 2."""
         last_line = -float("inf")
-        self.reference = self.model.ranks.on_first(lambda: _read_reference(checkpoint)) if checkpoint else {}
         for batch in planned:
             if not (pairs := [pair for pair in batch if _key(pair) not in self.reference]):
                 continue
             if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                log.info("Scoring the pairs with the starting model: %d so far.", len(self.reference))
+                log.info("Scoring the pairs with the reference: %d so far.", len(self.reference))
                 last_line = time.monotonic()
             self.reference.update(zip(map(_key, pairs), self._preferences(pairs), strict=True))
 

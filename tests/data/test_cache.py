@@ -96,7 +96,8 @@ def test_workers_give_the_same_tokens_counts_and_errors(tmp_path, tokenizer, mon
     alone = tokens_of(data, tokenizer, max_length=24, cache_dir=tmp_path / "alone")
     monkeypatch.setattr(prepare, "_BATCH_ROWS", 4)
     assert tokens_of(data, tokenizer, max_length=24, cache_dir=tmp_path / "workers") == alone
-    assert len(said.messages) == 2 > len(set(said.messages))
+    assert len(said.messages) == 4
+    assert said.messages[:2] == said.messages[2:]
     with pytest.raises(engine.InputError, match="row 61: text is a list"):
         tokens_of(tiny.write_jsonl(data, [*rows, {"text": [1]}]), tokenizer)
 

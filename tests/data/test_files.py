@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import pickle
+import resource
 
 import pyarrow
 import pytest
@@ -11,9 +12,9 @@ from hypothesis import strategies as st
 from pyarrow import ipc, parquet
 
 import engine
-from engine import text
 from engine.config.values import COLUMN_NAMES, MESSAGE_NAMES
 from tests.support import tiny
+from tests.support.ranks import run_ranks
 from tests.support.rows import chat, targets, tokens_of
 
 ROWS = [
@@ -42,7 +43,6 @@ SAVED = {
     "array.jsonl": json.dumps(ROWS, indent=2),
     "array on one line.json": json.dumps(ROWS),
     "lines.json": LINES,
-    "lines.txt": LINES,
     "objects over several lines.json": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "last comma.json": json.dumps(ROWS)[:-1] + ",]",
@@ -69,14 +69,14 @@ SAVED = {
     "title.csv": "Training data, second try,\ntext\n,,\n" + CSV,
     "index column.csv": table([{"": number, **row, " ": ""} for number, row in enumerate(ROWS)]),
     "joined files.csv": table(ROWS[:2]) + "\ufeff" + table(ROWS[2:]),
-    "excel unicode.txt": table(delimiter="\t").encode("utf-16"),
+    "excel unicode.tsv": table(delimiter="\t").encode("utf-16"),
     "rows.parquet": binary(parquet.ParquetWriter),
     "stream.arrow": binary(ipc.new_stream),
     "file.arrow": binary(ipc.new_file),
     "rows.parquet.gz": gzip.compress(binary(parquet.ParquetWriter)),
 }
 for suffix, clean in {"jsonl": LINES, "csv": CSV}.items():
-    SAVED |= {f"{name}.{suffix}": clean.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32", "cp1252")}
+    SAVED |= {f"{name}.{suffix}": clean.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")}
     SAVED |= {f"crlf.{suffix}": clean.replace("\n", "\r\n"), f"cr.{suffix}": clean.replace("\n", "\r")}
     SAVED[f"packed.{suffix}.gz"] = gzip.compress(clean.encode())
 
@@ -86,9 +86,9 @@ def tokenizer():
     return tiny.make_tokenizer()
 
 
-def read(path, tokenizer, content):
+def read(path, tokenizer, content, **settings):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return tokens_of(path, tokenizer, cache_dir=path.parent)
+    return tokens_of(path, tokenizer, cache_dir=path.parent, **settings)
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -96,12 +96,35 @@ def test_any_way_of_saving_gives_the_clean_tokens(tmp_path, tokenizer, name):
     assert read(tmp_path / name, tokenizer, SAVED[name]) == read(tmp_path / "clean.jsonl", tokenizer, LINES)
 
 
-@pytest.mark.parametrize("name", ["array.jsonl", "numbers.jsonl", "cp1252.csv", "crlf.csv", "utf-16.jsonl"])
-@pytest.mark.parametrize("size", [4, 7, 50])
-def test_it_does_not_matter_where_the_chunks_end(tmp_path, tokenizer, monkeypatch, name, size):
-    clean = read(tmp_path / "clean.jsonl", tokenizer, LINES)
-    monkeypatch.setattr(text, "_CHUNK_BYTES", size)
-    assert read(tmp_path / name, tokenizer, SAVED[name]) == clean
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "txt"])
+@pytest.mark.parametrize(("encoding", "words"), [("cp1251", "Как дела"), ("cp1252", "déjà vu"), ("shift_jis", "元気")])
+def test_a_code_page_is_never_guessed(tmp_path, tokenizer, suffix, encoding, words):
+    line = json.dumps({"text": words}, ensure_ascii=False)
+    content = '{"text": "a"}\n' + line if suffix == "jsonl" else f"text\n{words}"
+    clean = read(tmp_path / f"clean.{suffix}", tokenizer, content)
+    path = tmp_path / f"rows.{suffix}"
+    with pytest.raises(engine.InputError, match=f"rows.{suffix}, line 2: .*set encoding"):
+        read(path, tokenizer, content.encode(encoding))
+    # One setting serves all of a run's files, also those that say or show that they are Unicode.
+    for actual in (encoding, "utf-8", "utf-16"):
+        assert read(path, tokenizer, content.encode(actual), encoding=encoding) == clean
+
+
+def growth_until_refused(path):
+    tokenizer = tiny.make_tokenizer()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with pytest.raises(engine.InputError, match="the row is over the limit"):
+        engine.read_examples(path, tokenizer)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
+
+
+def test_a_small_file_that_unpacks_to_gigabytes_is_refused_before_it_does(tmp_path):
+    column = pyarrow.DictionaryArray.from_arrays([0] * 200, ["a" * (17 << 20)])
+    parquet.write_table(
+        pyarrow.table({"text": column}), tmp_path / "rows.parquet", compression="zstd", store_schema=False
+    )
+    assert (tmp_path / "rows.parquet").stat().st_size < 10_000
+    assert run_ranks(1, growth_until_refused, tmp_path / "rows.parquet")[0] < 1 << 30
 
 
 def test_cells_stay_text(tmp_path, tokenizer):
@@ -165,17 +188,28 @@ HUGE = "a" * (17 << 20)
         ("jsonl", "[" * 100_000, "line 1: the row is nested over the limit of 100"),
         ("jsonl", '{"text": "a", "b": ' + "[" * 100 + "]" * 100 + "}", "nested over the limit of 100"),
         ("jsonl", LINES + f'{{"text": "{HUGE}"}}', "line 9: the row is over the limit of 16 MiB"),
-        ("jsonl", gzip.compress(f'{{"text": "{HUGE}'.encode(), 1) * 500, "line 1: the row is over the limit"),
+        ("jsonl.gz", gzip.compress(f'{{"text": "{HUGE}'.encode(), 1) * 500, "line 1: the row is over the limit"),
         ("csv", f"text\n{HUGE}", "line 2: the row is over the limit"),
         ("parquet", binary(parquet.ParquetWriter, [{"text": "a"}, {"text": HUGE}]), "row 2: the row is over the limit"),
-        ("jsonl", LINES.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
-        ("jsonl", LINES.encode() + LINES.encode("cp1252"), "line 9: the text is not valid Unicode"),
-        ("jsonl", gzip.compress(LINES.encode())[:-20], "cannot be unpacked"),
+        ("jsonl", json.dumps(ROWS).encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        ("jsonl", LINES.encode("utf-16-le"), "line 1: the text is not valid UTF-8.*encoding"),
+        ("txt", LINES, r"starts like rows. Rename it to end in \.jsonl"),
+        ("txt", table(delimiter="\t").encode("utf-16"), r"starts like rows. Rename it to end in \.tsv"),
+        ("jsonl.zst", b"(\xb5/\xfd", "unpack it"),
+        ("jsonl", '{"input_ids": [5, 6]}\n' * 16 + '{"input_ids": [5,\n' + '{"input_ids": [5, 6]}\n' * 3, "line 17: "),
+        ("jsonl", '{"input_ids": [5,\n' + '{"input_ids": [5, 6]}\n' * 3, "line 1: "),
+        ("json", '[\n{"text": "a"},\n{"input_ids": [5,\n{"text": "a"},\n{"text": "a"}]', "line 3: "),
+        ("csv", "type,state,body\nbug,open,slow\nQuestion,Answer,how do I log in\na,b,c\n", "are: type, state, body"),
+        ("csv", "id;kind\n1;note\n2;text\n3;other\n", "are: id, kind"),
+        ("tsv", 'question\tanswer\nq\t"one\nq\ttwo\nq\tfive 5"\n', "line 2: .* could be rows or part of that cell"),
+        ("tsv", 'text\n"one\ntwo\nfive 5"\n', "line 2: .* could be rows or part of that cell"),
+        ("jsonl", LINES.encode() + LINES.encode("cp1252"), "line 9: the text is not valid UTF-8"),
+        ("jsonl.gz", gzip.compress(LINES.encode())[:-20], "cannot be unpacked"),
         ("csv", CSV + "a, with a comma,,b\n", "line 11: 4 cells, but the header has 3"),
         ("csv", CSV + "a,b\n", "line 11: 2 cells, but the header has 3"),
         ("csv", CSV + 'a,,"never closed\nb,,c\n', "line 11: not valid CSV"),
         ("csv", "text,text\na,b\n", "line 1: two columns are called 'text'"),
-        ("csv", "title,body\na,b\n", "line 1: no header with a known column.*'title,body'"),
+        ("csv", "title,body\na,b\n", "line 1: no header with a known column.*are: title, body"),
         ("parquet", binary(parquet.ParquetWriter)[:-9], "cannot be read"),
         ("xlsx", b"PK\x03\x04", "save it as CSV"),
         ("pkl", pickle.dumps(ROWS), "a pickle"),

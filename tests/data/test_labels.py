@@ -15,7 +15,7 @@ THINKING = (
     "{% if m.role != 'assistant' %}{{ m.content }}"
     "{% elif not loop.last %}{{ m.content.split('</think>')[-1].lstrip() }}"
     "{% else %}{{ ('' if '</think>' in m.content else '<think></think>\\n') + m.content }}{% endif %}"
-    "{{ '<|im_end|>\\n' }}{% endfor %}"
+    "{{ '<|im_end|>\\n' }}{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt else '' }}"
 )
 
 
@@ -26,7 +26,7 @@ THINKING = (
         (WITH_BOS, ["assistant", "assistant", "a", ""], ["assistant<|im_end|>", "<|im_end|>"]),
         (tiny.CHATML, ["q", "two\n"], ["two\n<|im_end|>"]),
         (INST, ["one", "  one \n", "two", "two"], [" one</s>", " two</s>"]),
-        (THINKING, ["q", "<think>hm</think>\nsix", "q", "ten"], ["six<|im_end|>", "ten<|im_end|>"]),
+        (THINKING, ["q", "six", "q", "ten"], ["six<|im_end|>", "<think></think>\nten<|im_end|>"]),
         (THINKING, ["q", "<think>hm</think>\nsix"], ["<think>hm</think>\nsix<|im_end|>"]),
         (None, ["q", "one", "q", "two"], ["one</s>", "two</s>"]),
     ],
@@ -87,8 +87,10 @@ def test_truncation_is_counted_or_refused(tmp_path, tokenizer, caplog):
         {"input_ids": [5] * n, "labels": [-100] * m + [5] * (n - m)} for n, m in [(9, 6), (9, 4), (3, 1)]
     )
     assert [row.target_count for row in read(tmp_path, tokenizer, lost, cut, whole, max_length=6)] == [2, 2]
-    assert "of 3 rows, 1 were cut short. Dropped: 1 lost every labelled token to max_length 6" in caplog.text
-    with pytest.raises(engine.InputError, match=r"none of the 2 rows.*2 lost every labelled token.*Raise max_length"):
+    assert "of 3 rows, 1 were cut short. Dropped: 1 lost every token to train on to max_length 6" in caplog.text
+    with pytest.raises(
+        engine.InputError, match=r"none of the 2 rows.*2 lost every token to train on.*Raise max_length"
+    ):
         read(tmp_path, tokenizer, lost, lost, max_length=6)
 
 

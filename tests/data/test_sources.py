@@ -1,7 +1,12 @@
+import gzip
+import re
+import shutil
+
 import datasets
 import pytest
 
 import engine
+from engine.data import files
 from tests.support import tiny
 from tests.support.rows import tokens_of
 
@@ -59,3 +64,68 @@ def test_saved_data_sets(tmp_path, tokenizer, clean):
 def test_refusals(tokenizer, name, message):
     with pytest.raises(engine.InputError, match=message):
         engine.read_examples(name, tokenizer)
+
+
+def folder_of(tmp_path, names):
+    """Each file has the row of its number."""
+    for number, name in enumerate(names):
+        (tmp_path / "rows" / name).parent.mkdir(parents=True, exist_ok=True)
+        tiny.write_jsonl(tmp_path / "rows" / name, ROWS[number : number + 1])
+    return tmp_path / "rows"
+
+
+@pytest.mark.parametrize(
+    ("used", "left_out"),
+    [
+        (["train.jsonl", "training_extra.jsonl"], ["testset.jsonl"]),
+        (["training_data/train.jsonl"], ["training_data/test.jsonl"]),
+        (["a.jsonl"], ["b.jsonl.zst", "c.xlsx"]),
+        (["myTrainSet.json"], ["dev/part.jsonl"]),
+    ],
+)
+def test_each_file_of_a_folder_is_used_or_named(tmp_path, tokenizer, clean, said, used, left_out):
+    folder = folder_of(tmp_path, used + left_out)
+    assert tokens_of(folder, tokenizer) == clean[: len(used)]
+    assert f"Read {len(used)} rows from {', '.join(str(folder / name) for name in used)}." in said.text
+    assert all(re.search(f"left out, as .*{name}", said.text) for name in left_out)
+
+
+def test_no_file_is_read_twice(tmp_path, tokenizer, clean, said):
+    folder = folder_of(tmp_path, ["a.jsonl", "v2/b.jsonl"])
+    (folder / "latest").symlink_to("v2")
+    (folder / "a.jsonl.gz").write_bytes(gzip.compress((folder / "a.jsonl").read_bytes()))
+    assert tokens_of(folder, tokenizer) == clean[:2]
+    assert all(re.search(f"left out, as .*{name}", said.text) for name in ("latest", "a.jsonl.gz"))
+    (folder / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "other"}'))
+    with pytest.raises(engine.InputError, match=r"differs from a\.jsonl beside it"):
+        tokens_of(folder, tokenizer)
+
+
+@pytest.mark.parametrize("kind", ["folder", "saved", "copy"])
+def test_the_training_rows_are_refused_as_held_out_rows(base, tmp_path, kind):
+    data = held_out = folder_of(tmp_path, ["train.jsonl"])
+    if kind == "saved":
+        datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(data := tmp_path / "saved")
+        held_out = data
+    if kind == "copy":
+        held_out = shutil.copy(data / "train.jsonl", tmp_path / "test.jsonl")
+    with pytest.raises(engine.InputError, match=r"eval_data: .* is also trained on"):
+        engine.train({"model": base, "data": data, "eval_data": held_out, "output_dir": tmp_path / "outputs/run"})
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_data_sets_in_memory_are_cached_by_their_content(tmp_path, tokenizer, clean, monkeypatch):
+    monkeypatch.setattr(datasets.config, "IN_MEMORY_MAX_SIZE", 1 << 30)
+    for at in (0, 1):
+        datasets.Dataset.from_list(ROWS[at : at + 1]).save_to_disk(tmp_path / str(at))
+        assert tokens_of(tmp_path / str(at), tokenizer, cache_dir=tmp_path) == clean[at : at + 1]
+
+
+def test_a_file_that_is_rewritten_while_it_is_read_leaves_nothing_in_the_cache(tmp_path, tokenizer, clean, monkeypatch):
+    path = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS[:1])
+    read_file = files.read_file
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "read_file", lambda *args: tiny.write_jsonl(path, ROWS[1:]) and read_file(*args))
+        with pytest.raises(engine.InputError, match="changed while it was read"):
+            tokens_of(path, tokenizer, cache_dir=tmp_path)
+    assert tokens_of(tiny.write_jsonl(path, ROWS[:1]), tokenizer, cache_dir=tmp_path) == clean[:1]

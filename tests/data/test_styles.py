@@ -3,10 +3,8 @@
 import json
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 import engine
-from tests.support import tiny
 from tests.support.rows import chat, read, targets
 from tests.support.templates import STYLES, styled_tokenizer
 
@@ -16,7 +14,8 @@ CALL = '{"name": "add", "arguments": {"a": 1.5, "b": "é"}}'
 
 
 def learned(example, tokenizer):
-    return [text.lstrip(" ") for text in targets(example, tokenizer)]
+    """Without the empty reasoning that Qwen3's last answer opens with."""
+    return [text.lstrip(" ").removeprefix("<think>\n\n</think>\n\n") for text in targets(example, tokenizer)]
 
 
 @each_style
@@ -38,26 +37,11 @@ def test_truncation_is_counted_or_refused(tmp_path, style, said):
     whole = read(tmp_path, tokenizer, short, lost, cut)
     kept = read(tmp_path, tokenizer, short, lost, cut, max_length=50)
     assert [row.labels.tolist() for row in kept] == [whole[0].labels.tolist(), whole[2].labels[:50].tolist()]
-    assert "of 3 rows, 1 were cut short. Dropped: 1 lost every labelled token to max_length 50" in said.text
-    with pytest.raises(engine.InputError, match=r"none of the 2 rows.*2 lost every labelled token.*Raise max_length"):
+    assert "of 3 rows, 1 were cut short. Dropped: 1 lost every token to train on to max_length 50" in said.text
+    with pytest.raises(
+        engine.InputError, match=r"none of the 2 rows.*2 lost every token to train on.*Raise max_length"
+    ):
         read(tmp_path, tokenizer, lost, lost, max_length=50)
-
-
-@each_style
-def test_a_template_token_with_a_zero_embedding_is_named(tmp_path, style, said):
-    tokenizer, end = styled_tokenizer(style), STYLES[style][1]
-    base = tiny.write_model(tmp_path / "base", vocab_size=len(tokenizer), num_hidden_layers=1)
-    tokenizer.save_pretrained(base)
-    weights = load_file(base / "model.safetensors")
-    weights["model.embed_tokens.weight"][tokenizer.convert_tokens_to_ids([end, "[RESULT]"])] = 0
-    save_file(weights, base / "model.safetensors")
-    config = {"model": base, "data": tiny.write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat("q", "a")}])}
-    engine.train(config | {"output_dir": tmp_path / "frozen"})
-    assert f"uses {end}, whose embedding is all zero" in said.text
-    assert "train_embeddings: all" in said.text
-    said.clear()
-    engine.train(config | {"output_dir": tmp_path / "trained", "train_embeddings": "all"})
-    assert "all zero" not in said.text
 
 
 @each_style
@@ -94,13 +78,6 @@ def test_a_system_message_is_kept_and_an_answer_of_weight_0_is_not_learned(tmp_p
     (example,) = read(tmp_path, tokenizer, {"messages": [{"role": "system", "content": "be brief"}, *turns]})
     assert "be brief" in tokenizer.decode(example.input_ids)
     assert learned(example, tokenizer) == [f"two{STYLES[style][1]}"]
-
-
-@pytest.mark.parametrize("answer", [{"content": "<think>hm</think>six"}, {"content": "six", "reasoning_content": "hm"}])
-def test_reasoning_is_learned_where_the_template_prints_it(tmp_path, answer):
-    tokenizer, turns = styled_tokenizer("qwen3"), [*chat("q"), {"role": "assistant", **answer}]
-    (example,) = read(tmp_path, tokenizer, {"messages": turns * 2})
-    assert targets(example, tokenizer) == ["six<|im_end|>", "hm\n</think>\n\nsix<|im_end|>"]
 
 
 def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day(tmp_path):

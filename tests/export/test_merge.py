@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 import threading
 
@@ -124,20 +123,29 @@ def test_added_tokens_from_nothing_but_the_run_and_the_base(zoo, name, settings,
     assert_same_logits(merged, reference.load(base, tmp_path / "moved", vocab=323), torch.tensor([[5, 320, 322]]))
 
 
-def test_16_bits_report_what_rounding_loses(base, tmp_path, said):
-    transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(tmp_path / "base")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bits_keep_an_update_that_is_below_their_last_place(base, tmp_path, dtype):
+    transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype).save_pretrained(tmp_path / "base")
     tiny.make_tokenizer().save_pretrained(tmp_path / "base")
-    adapter = tiny.write_adapter(tmp_path / "base", tmp_path / "adapter", lora_alpha=0.2)
+    adapter = tiny.write_adapter(tmp_path / "base", tmp_path / "adapter", lora_alpha=4 * torch.finfo(dtype).eps)
     exact = merge(adapter, tmp_path / "exact", "--dtype", "fp32")
-    assert "Rounding" not in said.text
     rounded = merge(adapter, tmp_path / "rounded")
-    assert rounded.dtype == torch.bfloat16
+    assert rounded.dtype == dtype
     before = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     before, exact, rounded = (
         torch.cat([p.flatten().double() for p in m.parameters()]) for m in (before, exact, rounded)
     )
-    reported = float(re.search(r"Rounding to bf16 loses ([\d.]+)% of the update. --dtype fp32", said.text)[1])
-    assert reported == pytest.approx(100 * reference.error(rounded - before, exact - before), abs=0.01)
+    update = exact - before
+
+    def kept(weights):
+        return ((weights - before) @ update / (update @ update)).item()
+
+    assert kept(exact.to(dtype)) < 0.5
+    assert kept(rounded) == pytest.approx(1, abs=0.05)
+    merge(adapter, tmp_path / "again")
+    assert all(
+        path.read_bytes() == (tmp_path / "again" / path.name).read_bytes() for path in (tmp_path / "rounded").iterdir()
+    )
 
 
 def test_it_stops_at_the_token_that_ended_the_answers(base, adapter, tmp_path):

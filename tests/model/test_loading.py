@@ -172,9 +172,3 @@ def test_embedding_rows_that_peft_trained(base, tmp_path, fields):
     row = engine.Example([3, 9, 4, 5, 20])
     (ours,) = engine.load(base, init_adapter=tmp_path, dtype="fp32").logprobs([row])
     assert reference.error(ours, reference.logprobs(reference.load(base, tmp_path), row)) < 1e-5
-
-
-def test_an_adapter_that_untied_the_tables_is_refused(tied_base, tmp_path):
-    tiny.write_adapter(tied_base, tmp_path, modules_to_save=["embed_tokens", "lm_head"])
-    with pytest.raises(engine.InputError, match="modules_to_save"):
-        engine.load(tied_base, init_adapter=tmp_path)

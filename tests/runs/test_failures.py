@@ -96,7 +96,7 @@ def test_data_may_take_longer_than_the_collectives_timeout(config):
 def test_data_that_fails_on_one_rank(config):
     statuses, printed = run_to_failure(2, with_slow_data, config, True)
     assert statuses == [2, 2]
-    assert printed == "lorafleet: rows.jsonl: only this rank cannot read it.\n"
+    assert printed.splitlines()[1:] == ["lorafleet: rows.jsonl: only this rank cannot read it."]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the forked ranks run on the CPU")

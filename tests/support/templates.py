@@ -9,6 +9,7 @@ _LLAMA_3 = (
     "{{ tools | tojson + '\\n' if tools else '' }}{% endif %}"
     "{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson + '<|eom_id|>' }}"
     "{% else %}{{ m.content | trim + '<|eot_id|>' }}{% endif %}{% endfor %}"
+    "{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' if add_generation_prompt else '' }}"
 )
 # The tools move to the last question, and a call needs an id.
 _MISTRAL = (
@@ -24,6 +25,7 @@ _GEMMA = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('roles must alternate') }}{% endif %}"
     "{{ '<start_of_turn>' + loop.cycle('user', 'model') + '\\n' + m.content | trim + '<end_of_turn>\\n' }}{% endfor %}"
+    "{{ '<start_of_turn>model\\n' if add_generation_prompt else '' }}"
 )
 # Earlier answers lose their reasoning. The last one's is laid out anew, or is an empty block.
 _QWEN_3 = (
@@ -35,6 +37,7 @@ _QWEN_3 = (
     "{{ '<think>\\n' + why | trim + '\\n</think>\\n\\n' if loop.last else '' }}OPEN{{ parts[-1].lstrip('\\n') }}"
     "{% for call in m.tool_calls or [] %}{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}"
     "{{ '<|im_end|>' }}CLOSE{% endif %}{{ '\\n' }}{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' if add_generation_prompt else '' }}"
 )
 # The template, and its end-of-turn token.
 STYLES = {

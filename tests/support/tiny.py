@@ -1,5 +1,6 @@
 """Tiny random models, adapters with non-zero B, a tokenizer and rows."""
 
+import functools
 import json
 import re
 
@@ -22,8 +23,8 @@ _CORPUS = (
 )
 
 
-def make_tokenizer(template=CHATML):
-    """It adds BOS to plain text, and its pad token is its end token."""
+@functools.cache
+def _trained_core():
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     special = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
@@ -33,6 +34,12 @@ def make_tokenizer(template=CHATML):
     )
     core.train_from_iterator([_CORPUS], trainer)
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return core.to_str()
+
+
+def make_tokenizer(template=CHATML):
+    """It adds BOS to plain text, and its pad token is its end token."""
+    core = Tokenizer.from_str(_trained_core())
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
     )

@@ -72,6 +72,21 @@ def test_losses_rewards_and_gradients_equal_trl(config, tokenizer, tmp_path):
     reference.assert_same(update(config, tmp_path / "ours"), changes(trained, start))
 
 
+def test_the_base_as_the_reference(config, tokenizer, tmp_path):
+    first = engine.train(config | {"dpo_reference": "base", "max_steps": 1, "output_dir": tmp_path})[0]
+    model = reference.load(config["model"], config["init_adapter"])
+
+    def preferences():
+        pairs = engine.read_examples(config["data"], tokenizer)[:3]
+        sums = torch.tensor([[reference.logprobs(model, side).sum().item() for side in pair] for pair in pairs])
+        return sums[:, 0] - sums[:, 1]
+
+    with model.disable_adapter():
+        of_base = preferences()
+    expected = -torch.nn.functional.logsigmoid(BETA * (preferences() - of_base)).mean().item()
+    assert first["loss"] == pytest.approx(expected, rel=1e-4)
+
+
 def train_both(config, folder):
     return [engine.train(config | {"quantize": kind, "output_dir": folder / kind}) for kind in ("none", "nf4")]
 

@@ -71,6 +71,28 @@ def test_a_nan_loss_stops_the_run_and_is_not_logged_as_a_number(config, base, tm
     assert not (config["output_dir"] / "adapter_model.safetensors").exists()
 
 
+def test_a_last_loss_that_is_nan_is_told_and_costs_no_checkpoint(config, monkeypatch, said):
+    step = engine.Optimizer.step
+
+    def diverge(optimizer):
+        norm = step(optimizer)
+        optimizer._model.adapters.flat.data.mul_(1e30 if optimizer.steps == 2 else 1)
+        return norm
+
+    monkeypatch.setattr(engine.Optimizer, "step", diverge)
+    engine.train(config | {"max_steps": 3, "save_steps": 1, "save_total_limit": 1})
+    assert "The last step's loss is NaN or infinite" in said.text
+    assert "Saved the adapter" not in said.text
+    assert (config["output_dir"] / "checkpoint-1").exists()
+
+
+@pytest.mark.parametrize("keys", [{"max_steps": 1, "warmup_steps": 5}, {"max_steps": 2, "learning_rate": 0}])
+def test_a_run_that_has_learned_nothing_says_so(config, keys, said):
+    engine.train(config | keys)
+    assert "has learned nothing" in said.text
+    assert "Saved the adapter" not in said.text
+
+
 def test_bad_input_is_refused_before_weights_load(config, adapter, tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpoint, "__init__", lambda *_: pytest.fail("opened the weights"))
     beyond = tiny.write_jsonl(tmp_path / "beyond.jsonl", [*ROWS[:2], engine.Example([1, 2, 5000])])

@@ -19,7 +19,7 @@ BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "
 @pytest.fixture
 def config(short_base, tmp_path):
     data = tiny.write_jsonl(tmp_path / "<b>rows.jsonl", [{"question": "q", "answer": ATTACK, ATTACK: 1}] * 8)
-    keys = {"global_batch_size": 2, "val_size": 2, "eval_steps": 2, "report_project": ATTACK}
+    keys = {"global_batch_size": 2, "val_size": 2, "eval_steps": 2, "report_project": ATTACK, "report_rows": 5}
     return {"model": short_base, "data": data, "output_dir": tmp_path / "out", **keys}
 
 
@@ -55,6 +55,22 @@ def test_the_model_card(config, tmp_path):
     assert card.data.library_name == "peft"
     assert f"| Held-out loss | {history[-1]['eval_loss']:.4f} |" in card.text
     assert "| Data | &#60;b&#62;rows.jsonl |" in card.text
+
+
+def test_what_is_passed_on_with_the_adapter_has_no_rows_and_no_paths(short_base, short_adapter, tmp_path, monkeypatch):
+    (tmp_path / "secret").mkdir()
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(short_base, "secret/base")
+    rows = [{"question": "q", "answer": answer} for answer in ("confidential", "")]
+    config = {"model": "secret/base", "init_adapter": short_adapter, "cache_dir": tmp_path / "secret/cache"}
+    config |= {"data": tiny.write_jsonl(tmp_path / "secret/rows.jsonl", rows), "output_dir": "secret/out"}
+    engine.train(config)
+    for name in ("report.html", "README.md"):
+        text = (tmp_path / "secret/out" / name).read_text().partition("<script")[0]
+        assert "rows.jsonl" in text
+        assert not re.search(f"confidential|secret|{tmp_path.parent}", text)
+    engine.train(config | {"output_dir": "shown", "report_rows": 1})
+    assert "<mark>confidential" in (tmp_path / "shown/report.html").read_text()
 
 
 def test_the_user_s_own_files_stay(config, tmp_path, said):

@@ -1,0 +1,109 @@
+"""Which chat template a tokenizer has: the model's own, one that the user names, or one for plain completions."""
+
+import logging
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from engine.errors import InputError
+from engine.text import read_text
+
+log = logging.getLogger(__name__)
+
+# For base models, which have none.
+ALPACA = (
+    "{{ bos_token or '' }}{% for message in messages %}"
+    "{% if message.role == 'assistant' %}{{ '### Response:\n' + message.content + eos_token }}"
+    "{% elif message.role == 'system' %}{{ message.content + '\n\n' }}"
+    "{% else %}{{ '### Instruction:\n' + message.content + '\n\n' }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '### Response:\n' }}{% endif %}"
+)
+_CHATML = (
+    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+# What LLaMA-Factory calls `default`.
+_HUMAN_ASSISTANT = (
+    "{% for message in messages %}"
+    "{% if message.role == 'assistant' %}{{ message.content + eos_token + '\n' }}"
+    "{% elif message.role == 'system' %}{{ 'System: ' + message.content + eos_token + '\n' }}"
+    "{% else %}{{ 'Human: ' + message.content + eos_token + '\nAssistant:' }}{% endif %}"
+    "{% endfor %}"
+)
+_BUILT_IN = {"alpaca": ALPACA, "human_assistant": _HUMAN_ASSISTANT}
+# How a template of each family is known. Other tools choose theirs by such names.
+_FAMILY_TAGS = {
+    "chatml|qwen": "<|im_start|>",
+    "llama_?3": "<|start_header_id|>",
+    "gemma[23]?$": "<start_of_turn>",
+    "mistral|llama_?2": "[INST]",
+}
+
+_AS_COMPLETION = (
+    "{%- if not use_chat_template -%}{{ BOS }}{%- for message in messages -%}{{ message.content }}"
+    "{{ '\n\n' if message.role == 'system' else (eos_token or '') if message.role == 'assistant' else '' }}"
+    "{%- endfor -%}{%- else %}"
+)
+_AFTER_COMPLETION = "{% endif %}"
+
+
+def set_template(tokenizer: Any, template: str) -> None:
+    """`template` is Jinja text, the path of a file of it, or a name."""
+    if "{{" in template or "{%" in template:
+        tokenizer.chat_template = template
+    elif os.path.isfile(template) or not re.fullmatch(r"[\w-]+", template):
+        tokenizer.chat_template = read_text(Path(template).expanduser())
+    elif template in (*_BUILT_IN, "default"):
+        tokenizer.chat_template = _BUILT_IN.get(template, ALPACA)
+    else:
+        _follow_name(tokenizer, template)
+
+
+def for_conversations(tokenizer: Any, has_tools: bool = False) -> str | None:
+    """The Jinja text that conversations go through, also where an earlier run has put plain completions first."""
+    if not tokenizer.chat_template:
+        return None
+    source = tokenizer.get_chat_template(None, [] if has_tools else None)
+    if source.startswith(_AS_COMPLETION.partition("BOS")[0]):
+        return source.partition("{%- else %}")[2].removesuffix(_AFTER_COMPLETION)
+    return source
+
+
+def as_completion(tokenizer: Any, source: str) -> str:
+    """A template that joins the turns as prompt and completion rows are. `use_chat_template` selects `source`."""
+    adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    start = _AS_COMPLETION.replace("BOS", "bos_token" if adds_bos else "''")
+    # Jinja drops the line break that a template ends with.
+    return start + source.removesuffix("\n") + _AFTER_COMPLETION
+
+
+def rewrite_template(tokenizer: Any, rewrite: Callable[[bool], str]) -> None:
+    """`rewrite` is told whether it is for rows with tools, as some models have a second template for those."""
+    named = tokenizer.chat_template
+    if not isinstance(named, dict):
+        tokenizer.chat_template = rewrite(False)
+    elif "tool_use" in named:
+        tokenizer.chat_template = named | {"default": rewrite(False), "tool_use": rewrite(True)}
+    else:
+        tokenizer.chat_template = named | {"default": rewrite(False)}
+
+
+def _follow_name(tokenizer: Any, name: str) -> None:
+    own = str(tokenizer.chat_template or "")
+    tag = next((tag for family, tag in _FAMILY_TAGS.items() if re.match(family, name)), None)
+    if tag and tag in own:
+        return
+    remedy = "give a Jinja file, such as the chat_template.jinja of that family's instruct model"
+    if name == "chatml" or (name.startswith("qwen") and not own):
+        if not tokenizer.get_added_vocab().keys() >= {"<|im_start|>", "<|im_end|>"}:
+            raise InputError(
+                f"chat_template: {name} needs the tokens <|im_start|> and <|im_end|>, which this tokenizer lacks. "
+                "Add them with --add_tokens '<|im_start|>,<|im_end|>', or use chat_template: alpaca."
+            )
+        tokenizer.chat_template = _CHATML
+    elif own:
+        log.warning("chat_template: %s is no file, so the model's own template is used. For another, %s.", name, remedy)
+    else:
+        raise InputError(f"chat_template: {name} is no file, and the model has no template. Leave it out, or {remedy}.")

@@ -1,0 +1,178 @@
+"""Jinja that goes before a chat template, and rewrites what it would refuse or leave out into turns that it prints.
+
+They are Jinja and not Python so that they are saved with the template: a server then builds the prompts of training.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+
+# Letters and digits, so that no filter changes it.
+SIGN = "Zq7x9Kv"
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+def turn(role: str, content: str = "a", **more: Any) -> Message:
+    return {"role": role, "content": content, **more}
+
+
+def calling(*arguments: str, content: str = "") -> Message:
+    """An answer with one call for each argument. Mistral's template wants ids of nine characters."""
+    calls = [
+        {"id": f"call0000{number}", "type": "function", "function": {"name": "f", "arguments": {"a": argument}}}
+        for number, argument in enumerate(arguments)
+    ]
+    return turn("assistant", content, tool_calls=calls)
+
+
+def tool_result(content: str) -> Message:
+    return turn("tool", content, tool_call_id="call00000")
+
+
+def reasoning(text: str) -> dict[str, str]:
+    """Templates differ in the key that they read."""
+    return dict.fromkeys(REASONING_KEYS, text)
+
+
+class Fallback(NamedTuple):
+    need: str  # what a conversation has for which this is considered
+    probe: list[Message]  # a template that prints each SIGN in it does not need the fallback
+    jinja: str
+    note: str = ""
+    relies_on: tuple[str, ...] = ()
+    tools: Any = None  # of the probe
+
+
+def defaults(values: Mapping[str, Any]) -> str:
+    """Variables that whoever applies the template can still override."""
+    return "".join(f"{{%- set {name} = {name} | default({value!r}) -%}}" for name, value in values.items())
+
+
+def _rewriting(condition: str, replacement: str, joins_earlier: bool = False) -> str:
+    """A message for which `condition` holds is replaced. With `joins_earlier`, so is the one before it."""
+    kept = "fitted.messages[:-1]" if joins_earlier else "fitted.messages"
+    return (
+        "{%- set fitted = namespace(messages=[]) -%}\n"
+        "{%- for message in messages -%}\n"
+        "{%- set earlier = fitted.messages[-1] if fitted.messages else {'role': ''} -%}\n"
+        f"{{%- if {condition} -%}}\n"
+        f"{replacement}\n"
+        f"{{%- set fitted.messages = {kept} + [new] -%}}\n"
+        "{%- else -%}\n"
+        "{%- set fitted.messages = fitted.messages + [message] -%}\n"
+        "{%- endif -%}\n"
+        "{%- endfor -%}\n"
+        "{%- set messages = fitted.messages -%}\n"
+    )
+
+
+def _becomes(role: str, content: str) -> str:
+    return f"{{%- set new = {{'role': {role}, 'content': {content}}} -%}}"
+
+
+def _joining(condition: str) -> str:
+    joined = _becomes("message.role", r"earlier.content + '\n\n' + message.content")
+    return _rewriting(condition, joined, joins_earlier=True)
+
+
+def _system_as_user(is_moved: str) -> str:
+    return (
+        _joining("earlier.role == 'system' and message.role == 'system'")
+        + _joining(f"earlier.role == 'system' and message.role == 'user' and {is_moved.format(at=1)}")
+        + _rewriting(f"message.role == 'system' and {is_moved.format(at=0)}", _becomes("'user'", "message.content"))
+    )
+
+
+_TOOLS = r"""{%- if tools -%}
+{%- set listed %}{{ '<tools>\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\n' }}{% endfor %}</tools>{% endset -%}
+{%- set messages = [{'role': 'system', 'content': listed}] + messages -%}
+{%- endif -%}
+{%- set tools = none -%}
+""" + _joining("earlier.role == 'system' and message.role == 'system'")
+_ARGUMENTS_AS_TEXT = r"""{%- set made = namespace(calls=[]) -%}
+{%- for call in message.tool_calls -%}
+{%- set given = call.function.arguments -%}
+{%- set function = dict(call.function, arguments=(given if given is string else given | tojson)) -%}
+{%- set made.calls = made.calls + [dict(call, function=function)] -%}
+{%- endfor -%}
+{%- set new = dict(message, tool_calls=made.calls) -%}"""
+_CALLS_AS_TEXT = r"""{%- set written %}{{ message.content or '' }}{% for call in message.tool_calls -%}
+{%- set given = call.function.arguments -%}
+{{ '\n' if message.content or not loop.first else '' }}{{ '<tool_call>\n{"name": ' }}{{ call.function.name | tojson }}
+{{- ', "arguments": ' }}{{ given if given is string else given | tojson }}{{ '}\n</tool_call>' }}
+{%- endfor %}{% endset -%}
+{%- set new = dict(message | items | rejectattr('0', 'eq', 'tool_calls'), content=written) -%}"""
+_RESULTS = (
+    _rewriting(
+        "message.role == 'tool'", _becomes("'tool'", r"'<tool_response>\n' + message.content + '\n</tool_response>'")
+    )
+    + _joining("earlier.role == 'tool' and message.role in ['tool', 'user']")
+    + _rewriting("message.role == 'tool'", _becomes("'user'", "message.content"))
+)
+_ANY_REASONING = " or ".join(f"message.{key}" for key in REASONING_KEYS)
+_REASONING_AS_TEXT = (
+    rf"{{%- set block = '<think>\n' + ({_ANY_REASONING}) | trim + '\n</think>\n\n' -%}}"
+    "{%- set new = dict(message, content=block + (message.content or '')) -%}"
+)
+_AS_PARTS = "{%- set new = dict(message, content=[{'type': 'text', 'text': message.content}]) -%}"
+_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": []}
+
+_USER = turn("user")
+_ANSWER = turn("assistant")
+
+# Each goes in front of those before it, so the last one here runs first.
+FALLBACKS = [
+    Fallback("text", [turn("user", SIGN), _ANSWER], _rewriting("message.content is string", _AS_PARTS)),
+    Fallback(
+        "system",
+        [turn("system", SIGN), _USER, _ANSWER],
+        _system_as_user("true"),
+        "The chat template has no system turn, so that text opens the user's.",
+    ),
+    Fallback(
+        "later system",
+        [turn("system", SIGN), _USER, _ANSWER, turn("system", SIGN), _USER, _ANSWER],
+        _system_as_user("loop.index0 > {at}"),
+        "The chat template has one system turn, so a later one opens the user's.",
+        relies_on=("system",),
+    ),
+    Fallback(
+        "tools",
+        [_USER, _ANSWER],
+        _TOOLS,
+        "The chat template has no place for tools, so they are listed in the system message.",
+        relies_on=("system",),
+        tools=[{"type": "function", "function": {"name": SIGN, "description": "a", "parameters": _SCHEMA}}],
+    ),
+    Fallback(
+        "developer",
+        [turn("developer", SIGN), _USER, _ANSWER],
+        _rewriting("message.role == 'developer'", _becomes("'system'", "message.content")),
+        relies_on=("system",),
+    ),
+    Fallback("calls", [_USER, calling(SIGN)], _rewriting("message.tool_calls", _ARGUMENTS_AS_TEXT)),
+    Fallback(
+        "calls",
+        [_USER, calling(SIGN)],
+        _rewriting("message.tool_calls", _CALLS_AS_TEXT),
+        "The chat template has no tool calls, so they are written into the answer, in <tool_call>.",
+    ),
+    Fallback(
+        "tool",
+        [_USER, calling("a"), tool_result(SIGN), _ANSWER],
+        _RESULTS,
+        "The chat template has no tool turns, so results are the user's, in <tool_response>.",
+        relies_on=("calls",),
+    ),
+    Fallback(
+        "reasoning",
+        [_USER, turn("assistant", **reasoning(SIGN))],
+        _rewriting(_ANY_REASONING, _REASONING_AS_TEXT),
+        "The chat template has no place for reasoning, so it opens the answer, in <think>.",
+    ),
+]
+END_TOKEN = _rewriting(
+    "message.role == 'assistant'", "{%- set new = dict(message, content=(message.content or '') + eos_token) -%}"
+)
+THINKING_ON = defaults({"enable_thinking": True, "thinking": True})

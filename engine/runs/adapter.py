@@ -1,0 +1,135 @@
+"""The adapter at the top of a folder: replacing it whole, and telling whether a checkpoint there is newer."""
+
+import filecmp
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from engine.config.schema import ModelSettings
+from engine.errors import InputError, TrainingError, first_line
+from engine.model.checkpoint import WEIGHT_FILES, TensorFile
+from engine.model.peft_folder import CONFIG_FILE, WEIGHTS_FILE
+from engine.runs import checkpoints
+from engine.runs.checkpoints import MANIFEST, Damaged, Saved
+from engine.runs.folder import METRICS_FILE, OPTIMIZER_FILE, REFERENCE_FILE
+
+log = logging.getLogger(__name__)
+
+_STAGING = ".partial-adapter"
+# Left beside a new adapter, any of these would be read with it.
+_ADAPTER_FILES = (
+    WEIGHTS_FILE,
+    "adapter_model.bin",
+    CONFIG_FILE,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates",
+)
+
+
+def save(folder: Path, write: Callable[[Path], None]) -> None:
+    """`write` puts an adapter's files into the folder that it is given."""
+    if any(os.path.exists(folder / f"{name}{suffix}") for name in WEIGHT_FILES for suffix in ("", ".index.json")):
+        raise InputError(f"{folder} holds a model, whose tokenizer the adapter's would replace. Choose another folder.")
+    if os.path.exists(folder / MANIFEST):
+        raise InputError(f"{folder} is a checkpoint, which would be damaged. Choose another folder.")
+    try:
+        _replace(folder, write)
+    except Exception as error:
+        if not checkpoints.is_write_error(error):
+            raise
+        raise InputError(
+            f"{folder}: the adapter cannot be written ({first_line(error)}). Choose another folder."
+        ) from None
+
+
+def publish(folder: Path, saved: Saved) -> None:
+    """Copy a checkpoint's adapter to the top."""
+    names = saved.record["files"].keys() - {OPTIMIZER_FILE, REFERENCE_FILE, METRICS_FILE}
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise InputError(f"{saved.folder / MANIFEST} lists {name}, which is outside it. Use another checkpoint.")
+
+    def copy(staging: Path) -> None:
+        for name in names:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(saved.folder / name, staging / name)
+
+    try:
+        same, _, _ = filecmp.cmpfiles(saved.folder, folder, names, shallow=False)
+        if len(same) < len(names):
+            _replace(folder, copy)
+    except OSError as error:
+        raise TrainingError(
+            f"{folder} cannot be written ({error.strerror}). The adapter is whole in {saved.folder}."
+        ) from None
+
+
+def newest(folder: Path) -> Path:
+    """Only a run's end puts its adapter at the top. So after a stop, that one is missing or out of date."""
+    for candidate in checkpoints.listed(folder):
+        with suppress(Damaged):
+            if not _is_ahead(checkpoints.read_manifest(candidate), folder / WEIGHTS_FILE):
+                break
+            checkpoints.verify(candidate)
+            log.warning("The run in %s has not finished, so its newest adapter is used: %s.", folder, candidate.name)
+            return candidate
+    return folder
+
+
+def with_newest(settings: ModelSettings) -> ModelSettings:
+    if not settings.init_adapter:
+        return settings
+    return settings.model_copy(update={"init_adapter": str(newest(Path(settings.init_adapter).expanduser()))})
+
+
+def _is_ahead(saved: Saved, top: Path) -> bool:
+    if not top.exists():
+        return True
+    if batches := TensorFile(top).metadata.get("batches", ""):
+        return batches.isdecimal() and saved.record["counters"]["batches"] > int(batches)
+    own = saved.folder / WEIGHTS_FILE
+    return own.exists() and own.stat().st_mtime >= top.stat().st_mtime and not filecmp.cmp(own, top, shallow=False)
+
+
+def _replace(folder: Path, write: Callable[[Path], None]) -> None:
+    """The old weights leave first and the new ones come last, so at no moment is there a mix that loads."""
+    new = folder / _STAGING / "new"
+    old = folder / _STAGING / "old"
+    shutil.rmtree(folder / _STAGING, ignore_errors=True)
+    try:
+        new.mkdir(parents=True)
+        old.mkdir()
+        write(new)
+        for path in new.rglob("*"):
+            checkpoints.flush(path)
+        coming = sorted(os.listdir(new), key=lambda name: name == WEIGHTS_FILE)
+        stale = _ADAPTER_FILES if os.path.exists(folder / CONFIG_FILE) else ()
+        leaving = [name for name in dict.fromkeys([*stale, *reversed(coming)]) if os.path.lexists(folder / name)]
+        _move_all([(folder / name, old / name) for name in leaving] + [(new / name, folder / name) for name in coming])
+        checkpoints.flush(folder)
+    finally:
+        shutil.rmtree(folder / _STAGING, ignore_errors=True)
+
+
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    """Or none, if one fails."""
+    done = []
+    try:
+        for source, target in moves:
+            source.rename(target)
+            done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            target.rename(source)
+        raise

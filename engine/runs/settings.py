@@ -1,0 +1,73 @@
+"""A resumed run takes the keys that it leaves unset from its checkpoint, so a changed default does not change it."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from engine.config.schema import Config, check
+from engine.config.yaml_file import read_yaml
+from engine.model.source import read_tokenizer
+from engine.runs.checkpoints import Saved
+from engine.runs.folder import CONFIG_FILE
+
+log = logging.getLogger(__name__)
+
+# These belong to the machine or to the command, and not to the run. `dtype: auto` follows the checkpoint anyway.
+_NOT_INHERITED = {
+    "model",
+    "data",
+    "output_dir",
+    "resume",
+    "cache_dir",
+    "parallel",
+    "pipeline_stages",
+    "dtype",
+    "gpu_memory",
+    "host_memory",
+    "micro_batch_tokens",
+    "recompute",
+    "kernels",
+}
+# Each of two keys that say the same thing, and the other.
+_ALTERNATIVES = {"max_steps": "epochs", "epochs": "max_steps", "val_size": "eval_data", "eval_data": "val_size"}
+_IDENTITY_KEYS = ("quantize", "lora_r", "lora_alpha", "use_rslora", "global_batch_size", "shuffle", "seed")
+
+
+def to_record(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in _NOT_INHERITED}
+
+
+def recorded(saved: Saved) -> dict[str, Any]:
+    """The keys of a checkpoint's run. Format 1 need not hold them all, and then they are found around it."""
+    record = saved.record
+    if "config" in record:
+        return record["config"]
+    if "settings" not in record:
+        return {}  # a custom loop's, which is refused later
+    beside = saved.folder.parent / CONFIG_FILE
+    values = read_yaml(beside)[0] if beside.exists() else {}
+    values |= record["settings"] | {key: record["identity"][key] for key in _IDENTITY_KEYS}
+    if record["identity"]["init_adapter"]:
+        # The run may have had the base's, where the defaults are now those of init_adapter.
+        tokenizer = read_tokenizer(saved.folder)
+        values["eos_token"] = tokenizer.eos_token
+        if isinstance(tokenizer.chat_template, str):
+            values["chat_template"] = tokenizer.chat_template
+    return {key: value for key, value in to_record(values).items() if key in Config.model_fields}
+
+
+def inherit(config: Config, earlier: dict[str, Any]) -> Config:
+    if not earlier:
+        return config
+    unsettled = config._unsettled
+    given = (config.model_fields_set - unsettled.defaults) | {*unsettled.share_of_epoch, *unsettled.share_of_run}
+    taken = {key: value for key, value in earlier.items() if key not in given and _ALTERNATIVES.get(key) not in given}
+    resumed = check(Config, taken | {key: getattr(config, key) for key in given})
+    resumed._unsettled = replace(unsettled, has_default_warmup=False)
+    if "global_batch_size" in taken:
+        resumed._unsettled = replace(resumed._unsettled, batch_is_per_rank=False, batch_is_packed=False)
+    changed = {key: str(getattr(resumed, key)) for key in taken if getattr(resumed, key) != getattr(config, key)}
+    if changed:
+        shown = (f"{key}: {value}" if len(value) < 40 else key for key, value in changed.items())
+        log.info("Not set, so taken from the checkpoint: %s.", ", ".join(shown))
+    return resumed
