@@ -51,16 +51,17 @@ def defaults(values: Mapping[str, Any]) -> str:
 
 def _rewriting(condition: str, replacement: str, joins_earlier: bool = False) -> str:
     """A message for which `condition` holds is replaced. With `joins_earlier`, so is the one before it."""
-    kept = "fitted.messages[:-1]" if joins_earlier else "fitted.messages"
+    # In Jinja's sandbox, reading a namespace's attribute takes most of the time, so it is done once a message.
     return (
         "{%- set fitted = namespace(messages=[]) -%}\n"
         "{%- for message in messages -%}\n"
-        "{%- set earlier = fitted.messages[-1] if fitted.messages else {'role': ''} -%}\n"
-        f"{{%- if {condition} -%}}\n"
+        "{%- set done = fitted.messages -%}\n"
+        + ("{%- set earlier = done[-1] if done else {'role': ''} -%}\n" if joins_earlier else "")
+        + f"{{%- if {condition} -%}}\n"
         f"{replacement}\n"
-        f"{{%- set fitted.messages = {kept} + [new] -%}}\n"
+        f"{{%- set fitted.messages = {'done[:-1]' if joins_earlier else 'done'} + [new] -%}}\n"
         "{%- else -%}\n"
-        "{%- set fitted.messages = fitted.messages + [message] -%}\n"
+        "{%- set fitted.messages = done + [message] -%}\n"
         "{%- endif -%}\n"
         "{%- endfor -%}\n"
         "{%- set messages = fitted.messages -%}\n"
@@ -86,10 +87,14 @@ def _system_as_user(is_moved: str) -> str:
 
 _TOOLS = r"""{%- if tools -%}
 {%- set listed %}{{ '<tools>\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\n' }}{% endfor %}</tools>{% endset -%}
+{%- if messages[0].role == 'system' -%}
+{%- set messages = [{'role': 'system', 'content': listed + '\n\n' + messages[0].content}] + messages[1:] -%}
+{%- else -%}
 {%- set messages = [{'role': 'system', 'content': listed}] + messages -%}
 {%- endif -%}
+{%- endif -%}
 {%- set tools = none -%}
-""" + _joining("earlier.role == 'system' and message.role == 'system'")
+"""
 _ARGUMENTS_AS_TEXT = r"""{%- set made = namespace(calls=[]) -%}
 {%- for call in message.tool_calls -%}
 {%- set given = call.function.arguments -%}
@@ -103,12 +108,16 @@ _CALLS_AS_TEXT = r"""{%- set written %}{{ message.content or '' }}{% for call in
 {{- ', "arguments": ' }}{{ given if given is string else given | tojson }}{{ '}\n</tool_call>' }}
 {%- endfor %}{% endset -%}
 {%- set new = dict(message | items | rejectattr('0', 'eq', 'tool_calls'), content=written) -%}"""
-_RESULTS = (
-    _rewriting(
-        "message.role == 'tool'", _becomes("'tool'", r"'<tool_response>\n' + message.content + '\n</tool_response>'")
-    )
-    + _joining("earlier.role == 'tool' and message.role in ['tool', 'user']")
-    + _rewriting("message.role == 'tool'", _becomes("'user'", "message.content"))
+# Results that follow each other share a turn, also with what the user says next.
+_RESULTS = _rewriting(
+    "message.role == 'tool' or (message.role == 'user' and done and 'is_result' in done[-1])",
+    r"""{%- set is_result = message.role == 'tool' -%}
+{%- set text = '<tool_response>\n' + message.content + '\n</tool_response>' if is_result else message.content -%}
+{%- if done and 'is_result' in done[-1] -%}
+{%- set text = done[-1].content + '\n\n' + text -%}
+{%- set done = done[:-1] -%}
+{%- endif -%}
+{%- set new = dict({'is_result': true} if is_result else {}, role='user', content=text) -%}""",
 )
 _ANY_REASONING = " or ".join(f"message.{key}" for key in REASONING_KEYS)
 _REASONING_AS_TEXT = (

@@ -5,7 +5,7 @@ strips an earlier answer's reasoning from that prompt, the earlier answer gets a
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from engine.chat.fallbacks import Message
@@ -53,9 +53,10 @@ class Splitter:
         # Gemma 4 prints a call's results inside the answer.
         end = next((at for at in range(last + 1, len(self.messages)) if self.messages[at]["role"] != "tool"), None)
         whole = Rendering(self.template, self.messages[:end], self.tools)
-        prompt = Rendering(self.template, self.messages[:last], self.tools, is_prompt=True) if last else None
-        if prompt and (piece := self._single_turn(prompt, whole)):
-            return piece
+        prompt = Rendering(self.template, self.messages[:last], self.tools, prompt_of=whole.text) if last else None
+        if prompt and (span := self._plain_answer(prompt, whole)):
+            earlier = self._history(prompt, answers - {last}, may_split) if prompt.needs_marks else []
+            return Piece(whole.text, [*earlier, span])
 
         own = [span for span in whole.spans() if span.message == last]
         if not own:
@@ -66,23 +67,23 @@ class Splitter:
         spans = [Span(last, span.begin + shift, span.end + shift) for span in own]
         spans[0] = spans[0]._replace(begin=len(head))
         self._note_lost(last, [kind for kind in whole.lost(last) if kind not in ("reasoning", "inline")])
-        for at in range(len(whole.messages)):
-            if self.messages[at]["role"] != "assistant":
-                self._note_lost(at, (history if at < last else whole).lost(at))
-        earlier = list(self._earlier_spans(history, answers - {last}, may_split))
+        for at in range(len(history.messages), len(whole.messages)):
+            if at != last:
+                self._note_lost(at, whole.lost(at))
+        earlier = self._history(history, answers - {last}, may_split)
         return Piece(head + opening + whole.text[begin:], [*earlier, *spans])
 
-    def _single_turn(self, prompt: Rendering, whole: Rendering) -> Piece | None:
-        """The usual row, which needs no marks: the probes have shown that the template prints such turns."""
-        *inputs, answer = whole.messages
+    def _plain_answer(self, prompt: Rendering, whole: Rendering) -> Span | None:
+        """The usual last answer, which needs no marks: only text, right after the generation prompt."""
+        answer = whole.messages[-1]
         is_plain = answer.keys() == {"role", "content"} and self.template.tags.closing not in answer["content"]
-        if not is_plain or [message["role"] for message in inputs] not in (["user"], ["system", "user"]):
+        if not is_plain or answer["role"] != "assistant" or prompt.messages[-1]["role"] == "assistant":
             return None
         begin = len(prompt.text)
         if not whole.text.startswith(prompt.text) or whole.text.find(answer["content"].strip(), begin) < 0:
             return None
         stops = list(self.template.turn_end.finditer(whole.text, begin))
-        return Piece(whole.text, [Span(len(inputs), begin, stops[-1].end())]) if stops else None
+        return Span(len(prompt.messages), begin, stops[-1].end()) if stops else None
 
     def _head(self, prompt: Rendering | None, whole: Rendering, begin: int) -> tuple[str, int, Rendering]:
         """The text before the last answer, where that answer starts in `whole`, and which of the two shows the rest."""
@@ -119,8 +120,11 @@ class Splitter:
         skipped = empty_block.match(whole.text, begin)
         return block, skipped.end() if skipped else begin
 
-    def _earlier_spans(self, history: Rendering, answers: set[int], may_split: bool) -> Iterator[Span]:
-        """Of the answers that need no piece of their own."""
+    def _history(self, history: Rendering, answers: set[int], may_split: bool) -> list[Span]:
+        """The spans of the earlier answers that need no piece of their own."""
+        for at, message in enumerate(history.messages):
+            if message["role"] != "assistant":
+                self._note_lost(at, history.lost(at))
         kept = set()
         for at in answers:
             lost = history.lost(at)
@@ -128,8 +132,7 @@ class Splitter:
             if not lost or not may_split or (is_never_printed and not self.template.prints_text_beside_call):
                 self._note_lost(at, lost)
                 kept.add(at)
-        if kept:
-            yield from (span for span in history.spans() if span.message in kept)
+        return [span for span in history.spans() if span.message in kept] if kept else []
 
     def _with_later_turns(self, piece: Piece) -> Piece:
         """Turns after the last answer change no label. They stay if the template leaves the rest as it is."""

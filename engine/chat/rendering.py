@@ -33,24 +33,34 @@ class Span(NamedTuple):
 
 
 class Rendering:
-    def __init__(self, template: Template, messages: list[Message], tools: Any, is_prompt: bool = False) -> None:
+    def __init__(self, template: Template, messages: list[Message], tools: Any, prompt_of: str | None = None) -> None:
+        """With `prompt_of`, it is the generation prompt for the last answer of that text."""
         self.template = template
         self.messages = messages
         self.tools = tools
-        self.is_prompt = is_prompt
-        self.text = template.render(messages, tools, is_prompt)
+        self.prompt_of = prompt_of
         # GLM closes no turn, so its last answer gets the token that would open the next.
         self.closing = ""
-        if messages[-1]["role"] == "assistant" and not is_prompt and not template.text_ending.last:
+        if messages[-1]["role"] == "assistant" and prompt_of is None and not template.text_ending.last:
             ending = template.call_ending if messages[-1].get("tool_calls") else template.text_ending
             self.closing = ending.earlier or ""
-        self.text += self.closing
+
+    @cached_property
+    def text(self) -> str:
+        # If the marks have changed nothing, one rendering gives both the text and where its parts end.
+        if self.prompt_of and self.needs_marks and self.prompt_of.startswith(unmarked := "".join(self._pieces[::3])):
+            return unmarked
+        return self._render(self.messages) + self.closing
+
+    @property
+    def needs_marks(self) -> bool:
+        """Not for one question, since the probes have shown that the template prints it."""
+        return [message["role"] for message in self.messages] not in (["user"], ["system", "user"])
 
     @cached_property
     def ends(self) -> dict[Part, int]:
         """Where each part that the template prints ends, in the text's order."""
-        marked = [self._marked(at, message) for at, message in enumerate(self.messages)]
-        pieces = _MARK.split(self.template.render(marked, self.tools, self.is_prompt))
+        pieces = self._pieces
         texts = pieces[::3]
         positions = list(accumulate(map(len, texts)))
         if (unmarked := "".join(texts) + self.closing) != self.text:
@@ -82,6 +92,14 @@ class Rendering:
             stop = self.template.turn_end.search(self.text, self.ends[parts[-1]], limit)
             spans.append(Span(at, begin, stop.end() if stop else self.ends[parts[-1]]))
         return spans
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        """The text between the marks, each followed by its mark's message and kind."""
+        return _MARK.split(self._render([self._marked(at, message) for at, message in enumerate(self.messages)]))
+
+    def _render(self, messages: list[Message]) -> str:
+        return self.template.render(messages, self.tools, generation_prompt=self.prompt_of is not None)
 
     def _after_input(self, before: Part, first: Part) -> int:
         position = self.ends[before]

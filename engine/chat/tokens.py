@@ -76,6 +76,8 @@ class ControlTokens:
 
 def shared_text(first: str, second: str, start: int = 0) -> int:
     """How many characters `second` has in common with `first` from `start` on. It never ends inside a tag."""
+    if second.startswith(first, start):
+        return len(first)
     length = 0
     for unit in _UNIT.finditer(first):
         if not second.startswith(unit[0], start + length):

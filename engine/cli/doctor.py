@@ -13,7 +13,7 @@ SUMMARY = "Check the cards, the torch build, the kernels and the links"
 def usage() -> str:
     return (
         "usage: lorafleet doctor [--nproc N]\n\n"
-        "Checks every visible GPU, or a launcher's ranks, and says how to mend each failure.\n"
+        "Checks every visible GPU, or a launcher's ranks, and says how to fix each failure.\n"
         "The status is 1 if a check fails."
     )
 

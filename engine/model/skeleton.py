@@ -25,6 +25,6 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     except Exception as error:  # each architecture raises what it likes
         raise InputError(
             f"model {config.name_or_path}: transformers cannot build it ({type(error).__name__}: {first_line(error)}). "
-            "Mend config.json, or upgrade transformers."
+            "Fix config.json, or upgrade transformers."
         ) from None
     return model.eval().requires_grad_(False)

@@ -14,7 +14,7 @@ _VALUES = 1 << 18  # a megabyte from each rank, so that NCCL takes the paths tha
 _SECONDS = 120
 _REMEDY = (
     "Set NCCL_P2P_DISABLE=1, as launch/mixed.sh does, so that copies go through the host. "
-    "To mend the link itself, turn off IOMMU and ACS in the BIOS, or reseat the cards and their risers."
+    "To fix the link itself, turn off IOMMU and ACS in the BIOS, or reseat the cards and their risers."
 )
 
 
