@@ -24,7 +24,7 @@ PYTHON = sys.executable
 
 def start(*command, **env):
     path = f"{Path(PYTHON).parent}{os.pathsep}{os.environ['PATH']}"
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PATH": path, "GLOO_SOCKET_IFNAME": "lo"} | env
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PATH": path} | env
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(list(map(str, command)), cwd=ROOT, env=env, **pipes)
 
@@ -100,18 +100,81 @@ def slurm_nodes():
     return max(map(int, found.stdout.split()), default=0)
 
 
-def test_sbatch_on_two_nodes(config, check, tmp_path):
+@pytest.fixture
+def cluster():
     if slurm_nodes() < 2:
         pytest.skip("needs a SLURM cluster with two idle nodes")
-    command = ["sbatch", "--wait", "--nodes=2", f"--output={tmp_path}/log", "launch/slurm.sbatch", config]
+
+
+@pytest.fixture
+def submit(cluster, tmp_path):
+    """Runs the batch script with a `lorafleet` that only says what it got. Returns the job's status and lines."""
+    stand_in = tmp_path / "lorafleet"
+    stand_in.write_text(
+        "#!/bin/sh\n"
+        'echo "$SLURM_PROCID $SLURM_STEP_NUM_TASKS $SLURM_NODEID $SLURM_CPUS_PER_TASK $CUDA_VISIBLE_DEVICES"\n'
+        'exit "$2"\n'
+    )
+    stand_in.chmod(0o755)
+
+    def submit(flags, status=0):
+        command = ["sbatch", "--wait", *flags.split(), f"--output={tmp_path}/log-%j", "launch/slurm.sbatch", status]
+        job = start(*command, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+        output = job.communicate(timeout=60)[0]
+        assert "Submitted" in output, output
+        return job.returncode, [line for log in tmp_path.glob("log-*") for line in log.read_text().splitlines()]
+
+    return submit
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus_by_node", "cpus"),
+    [
+        ("--gres=gpu:1", [1], 2),
+        ("--nodes=2 --gpus-per-node=1 --cpus-per-gpu=3", [1, 1], 3),
+        ("--nodes=2 --ntasks-per-node=2 --gpus-per-node=2", [2, 2], 2),
+        ("--ntasks-per-node=1 --gres=gpu:2", [2], 2),
+        ("--nodes=2 --gpus=3 --mincpus=4", [1, 2], 2),
+        ("--nodes=2 --ntasks-per-node=2 --gpus-per-task=1", [2, 2], 2),
+        ("--nodes=1 --ntasks=2 --gpus-per-task=1", [2], 2),
+    ],
+)
+def test_sbatch_starts_a_rank_for_each_gpu(submit, flags, gpus_by_node, cpus):
+    status, lines = submit(flags)
+    assert status == 0, lines
+    ranks, sizes, nodes, shares, visible = zip(*map(str.split, lines), strict=True)
+    assert sorted(map(int, ranks)) == list(range(sum(gpus_by_node)))
+    assert set(sizes) == {str(len(ranks))}
+    assert set(shares) == {str(cpus)}
+    assert sorted(map(nodes.count, set(nodes))) == gpus_by_node
+    assert [len(gpus.split(",")) for gpus in visible] == list(map(nodes.count, nodes))
+
+
+def test_each_job_of_an_sbatch_array_counts_only_its_own_gpus(submit):
+    status, lines = submit("--array=0-1 --gres=gpu:1")
+    assert status == 0, lines
+    assert [line.split()[:2] for line in lines] == [["0", "1"], ["0", "1"]]
+
+
+def test_sbatch_without_gpus_says_how_to_ask(submit):
+    status, lines = submit("--nodes=2")
+    assert status == 2
+    assert len(lines) == 1
+    assert "--gpus-per-node" in lines[0]
+
+
+def test_sbatch_ends_with_the_ranks_status(submit):
+    assert submit("--gres=gpu:2", status=3)[0] == 3
+
+
+def test_sbatch_on_two_nodes(cluster, config, check, tmp_path):
+    size = ["--nodes=2", "--gpus-per-node=2"]
+    command = ["sbatch", "--wait", *size, f"--output={tmp_path}/log", "launch/slurm.sbatch", config]
     finish(start(*command, "--parallel", "fsdp", "--dtype", "fp32"))
     check((tmp_path / "log").read_text(), "fsdp", 4)
 
 
-def test_a_slurm_job_is_signalled_requeues_and_finishes(config, tmp_path):
-    if slurm_nodes() < 2:
-        pytest.skip("needs a SLURM cluster with two idle nodes")
-
+def test_a_slurm_job_is_signalled_requeues_and_finishes(cluster, config, tmp_path):
     def slurm(*command):
         return finish(start(*command)).strip()
 
@@ -137,9 +200,7 @@ def test_a_slurm_job_is_signalled_requeues_and_finishes(config, tmp_path):
     assert [line["step"] for line in metrics_of(tmp_path / "run")] == list(range(1, 151))
 
 
-def test_plain_srun(config, check):
-    if slurm_nodes() < 2:
-        pytest.skip("needs a SLURM cluster with two idle nodes")
+def test_plain_srun(cluster, config, check):
     check(finish(start("srun", "--nodes=2", "--ntasks=2", "--gpus-per-task=1", "lorafleet", "train", config)), "ddp", 2)
 
 
