@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from engine.errors import InputError, Stopped, TrainingError, VitalThread, memory_shortage
+from engine.parallel import nccl
 from engine.text import printable
 
 # A launcher that watches its ranks knows more about a death than they do, so it gets to speak first.
@@ -37,6 +38,8 @@ class Ending:
             self._end(f"lorafleet: {shortage}. {_MEMORY_REMEDY}", 1)
         if self.store and _BROKEN_LINK.search(str(error)):
             time.sleep(2 * _GRACE_SECONDS)  # most likely a rank has died, and its neighbour is about to name it
+        if nccl.is_nccl_error(error):
+            self._end(f"lorafleet: NCCL failed on rank {self.rank}: {nccl.explain(error)}", 1)
         self._end("".join(traceback.format_exception(error)).rstrip(), 1)
 
     def after_thread(self, failure: threading.ExceptHookArgs) -> None:

@@ -1,15 +1,16 @@
 """`lorafleet plan`."""
 
+import functools
 import json
 import logging
+import textwrap
 from collections.abc import Sequence
 
 from engine.cli.arguments import settings_from, take_nproc, take_option
-from engine.cli.rank import import_quickly
-from engine.cli.spawn import rank_count
+from engine.cli.rank import import_quickly, on_first_rank
+from engine.cli.spawn import run_on_ranks
 from engine.config.schema import RunSettings
 from engine.errors import InputError
-from engine.parallel.launchers import find_launch
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +24,10 @@ def usage() -> str:
         "usage: lorafleet plan [CONFIG.yaml] [--gpus LIST | --nproc N] [--json] [--key value ...]\n\n"
         "It takes the keys of `lorafleet train`. Only --model is needed, and of the model only config.json.\n"
         "Without data, every row is taken to have max_length tokens. If nothing fits, the status is 2.\n\n"
-        "  --gpus   Cards that are elsewhere, in rank order, such as v100-16gb,gtx1070x2. By default, those here.\n"
-        f"           {', '.join(CARDS)}\n"
-        "  --nproc  How many of the cards here to use\n"
+        "  --gpus   GPUs that are elsewhere, in rank order, such as v100-16gb,gtx1070x2. By default, those here,\n"
+        "           which are measured. The others are planned from their data sheets:\n"
+        f"{textwrap.fill(', '.join(CARDS), 110, initial_indent=' ' * 11, subsequent_indent=' ' * 11)}\n"
+        "  --nproc  How many of the GPUs here to use\n"
         "  --json   Print JSON in place of the table"
     )
 
@@ -35,43 +37,46 @@ def run(arguments: Sequence[str]) -> None:
     nproc, rest = take_nproc(rest)
     if gpus is not None and nproc:
         raise InputError("--gpus and --nproc are both given. --gpus sets the rank count, as in gtx1070x5.")
-    settings, launch = settings_from(RunSettings, rest), find_launch()
+    work = functools.partial(_print_plan, settings_from(RunSettings, rest), gpus, "--json" in arguments)
+    if gpus is None:
+        run_on_ranks(work, nproc)
+    else:
+        on_first_rank(work)
 
+
+def _print_plan(settings: RunSettings, gpus: str | None, as_json: bool) -> None:
+    """For the GPUs here, the ranks measure and plan as those of a run do."""
     import_quickly("engine.training.loop")
-    import torch
-
-    from engine.hardware.profile import CardProfile, cards_from
+    from engine.hardware.profile import cards_from
     from engine.model.blueprint import Blueprint
     from engine.parallel.accelerate import follow_accelerate
     from engine.parallel.ranks import join
+    from engine.planner import report
     from engine.planner.job import Job
     from engine.planner.remedies import check_hardware_keys, make_plan
-    from engine.planner.report import as_json, describe
     from engine.planner.workload import Workload
     from engine.runs.adapter import with_newest
     from engine.training.dataset import Dataset, batch_size_on
-    from engine.training.preflight import spare_host_memory
+    from engine.training.machine import Machine
 
-    if gpus is not None:
-        cards = cards_from(gpus)
-    elif launch:
-        cards = join().gather(CardProfile.detect(join().device, join().node_size))
-    else:
-        count, kind = rank_count(nproc), "cuda" if torch.cuda.is_available() else "cpu"
-        cards = [CardProfile.detect(torch.device(kind, index), count) for index in range(count)]
-    node_size = join().node_size if launch and gpus is None else len(cards)
-    blueprint = Blueprint.draw(with_newest(settings), needs_tokenizer=settings.data is not None)
+    machine = Machine(join()) if gpus is None else None
+    cards = machine.cards if machine else cards_from(gpus or "")
     hardware = follow_accelerate(settings)
-    check_hardware_keys(hardware, blueprint.spec, cards)
-    for note in blueprint.notes(settings):
-        log.warning("%s", note)
-    if settings.data:
-        data = Dataset.read(settings, blueprint)
-        workload = data.workload(data.settle(settings, blueprint, len(cards)), blueprint)
-    else:
+
+    def describe_run() -> tuple[Blueprint, Workload]:
+        blueprint = Blueprint.draw(with_newest(settings), needs_tokenizer=settings.data is not None)
+        check_hardware_keys(hardware, blueprint.spec, cards)
+        for note in blueprint.notes(settings):
+            log.warning("%s", note)
+        if settings.data:
+            data = Dataset.read(settings, blueprint)
+            return blueprint, data.workload(data.settle(settings, blueprint, len(cards)), blueprint)
         sides = 2 if settings.objective == "dpo" else 1
-        workload = Workload.assumed(blueprint.max_length, batch_size_on(len(cards), settings), sides)
-    spare = None if gpus else spare_host_memory(node_size)
-    plan = make_plan(Job(hardware, blueprint, workload, tuple(cards), node_size, settings.optimizer, spare))
-    if not launch or launch.rank == 0:
-        print(json.dumps(as_json(plan)) if "--json" in arguments else describe(plan))
+        return blueprint, Workload.assumed(blueprint.max_length, batch_size_on(len(cards), settings), sides)
+
+    if machine:
+        plan = machine.plan(machine.job(hardware, *machine.ranks.per_node_first(describe_run), settings.optimizer))
+    else:
+        plan = make_plan(Job(hardware, *describe_run(), tuple(cards), len(cards), settings.optimizer))
+    if not machine or machine.ranks.rank == 0:
+        print(json.dumps(report.as_json(plan)) if as_json else report.describe(plan), flush=True)

@@ -77,7 +77,7 @@ def run_as_rank(command: Callable[[], object], resumable: bool = False, launcher
                 command()
                 return
             if launcher or launch.by_torchrun:
-                threading.Thread(target=_follow, args=[launcher or os.getppid()], daemon=True).start()
+                threading.Thread(target=follow, args=[launcher or os.getppid()], daemon=True).start()
             import_quickly("torch")
             from engine.parallel.lifeline import lifeline
             from engine.parallel.ranks import join
@@ -106,7 +106,7 @@ def _stop_at_once(received: signal.Signals) -> NoReturn:
     raise Stopped(f"Stopped by {received.name}, with nothing new to save.")
 
 
-def _follow(launcher: int) -> None:
+def follow(launcher: int) -> None:
     """A launcher that is killed cannot stop its ranks, so they stop themselves."""
     while os.getppid() == launcher:
         time.sleep(0.1)

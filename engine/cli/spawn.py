@@ -26,7 +26,7 @@ def rank_count(nproc: int | None) -> int:
 
     gpus = torch.cuda.device_count()
     if nproc and 0 < gpus < nproc:
-        raise InputError(f"--nproc {nproc}, but only {gpus} GPUs are visible. Lower it.")
+        raise InputError(f"nproc is {nproc}, but only {gpus} GPUs are visible. Lower it.")
     return nproc or max(gpus, 1)
 
 

@@ -11,7 +11,7 @@ from engine.config.other_defaults import own_defaults
 from engine.config.other_keys import COMPUTED, RENAMED
 from engine.config.schema import Config, RunSettings, S, Settings, check
 from engine.config.translate import translate
-from engine.config.values import as_list, tokens_to_add
+from engine.config.values import as_list, tokens_to_add, with_rows_marked
 from engine.config.yaml_file import read_yaml
 from engine.errors import InputError
 
@@ -45,7 +45,7 @@ def from_values(
 ) -> S:
     if not issubclass(schema, RunSettings):
         return check(schema, values, places)
-    given = Given(values, places or {}, folder)
+    given = Given(with_rows_marked(values), places or {}, folder)
     is_foreign = bool(given.left)
     unsettled = translate(given)
     settings: Any = check(schema, given.ours, given.ours_places())

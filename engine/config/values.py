@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, PlainSerializer
 
 from engine.errors import suggest
 from engine.text import read_text
@@ -60,6 +60,38 @@ def _as_recompute(value: Any) -> Any:
 def _as_resume(value: Any) -> Any:
     words = {"true": "auto", "yes": "auto", "auto": "auto", "false": "false", "no": "false", "off": "false"}
     return words.get(str(value).lower(), value)
+
+
+class InMemory:
+    """Rows that a program passes in place of a path: a list of dicts, a `datasets.Dataset` or a DataFrame."""
+
+    def __init__(self, rows: Any, key: str) -> None:
+        self.rows = rows
+        self.name = f"<{key} in memory>"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def with_rows_marked(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Before anything compares or prints the values, which a DataFrame would not survive."""
+    marked = dict(values)
+    for key in marked.keys() & {"data", "eval_data"}:
+        value = marked[key]
+        is_list = isinstance(value, list | tuple)
+        if _is_table(value) or (is_list and value and isinstance(value[0], Mapping)):
+            marked[key] = InMemory(value, key)
+        elif is_list:
+            marked[key] = [
+                InMemory(item, f"{key} {number}") if _is_table(item) or isinstance(item, list) else item
+                for number, item in enumerate(value, start=1)
+            ]
+    return marked
+
+
+def _is_table(value: Any) -> bool:
+    """By its attributes, so that neither pandas nor datasets has to be imported."""
+    return hasattr(type(value), "column_names") or hasattr(type(value), "columns")
 
 
 def _as_sources(value: Any) -> Any:
@@ -136,10 +168,13 @@ def tokens_to_add(setting: Sequence[str] | str) -> list[str]:
     return [token.strip().strip("'\"") for token in setting.split(",") if token.strip()]
 
 
-def source_names(names: str | Sequence[str]) -> list[str]:
+def source_names(names: Any) -> list[Any]:
     """The keys data and eval_data. Commas part names too, unless they are in a path that exists."""
-    found = []
-    for name in [names] if isinstance(names, str) else names:
+    found: list[Any] = []
+    for name in [names] if isinstance(names, str | InMemory) else names:
+        if isinstance(name, InMemory):
+            found.append(name)
+            continue
         is_list = "," in name and not os.path.exists(os.path.expanduser(name))
         inner = name[1:-1] if name.startswith("[") and name.endswith("]") else name
         found += [word.strip(" '\"") for word in inner.split(",") if word.strip(" '\"")] if is_list else [name]
@@ -180,7 +215,12 @@ Location = Annotated[
     BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v),
     AfterValidator(_refuse_nul),
 ]
-Sources = Annotated[Location | tuple[Location, ...], BeforeValidator(_as_sources)]
+Source = Location | InstanceOf[InMemory]
+Sources = Annotated[
+    Source | tuple[Source, ...],
+    BeforeValidator(_as_sources),
+    PlainSerializer(lambda value: list(map(str, value)) if isinstance(value, tuple) else str(value)),
+]
 ColumnMap = Annotated[tuple[str, ...], BeforeValidator(_as_columns)]
 Trackers = Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], BeforeValidator(_as_trackers)]
 Resume = Annotated[Location, BeforeValidator(_as_resume)]

@@ -10,13 +10,13 @@ from weakref import WeakSet
 from engine.chat.choice import for_conversations, set_template
 from engine.chat.encoder import ChatEncoder
 from engine.config.schema import RunSettings, check
-from engine.config.values import PathLike, source_names
+from engine.config.values import InMemory, PathLike, source_names, with_rows_marked
 from engine.data.cache import cached_store
 from engine.data.counts import TOO_LONG, TRUNCATED
 from engine.data.folders import TRAINING, listing
 from engine.data.packing import Group
 from engine.data.prepare import Recipe
-from engine.data.sources import Source, find_sources
+from engine.data.sources import Source, find_sources, from_memory
 from engine.data.store import Rows
 from engine.errors import InputError
 
@@ -30,7 +30,7 @@ _have_read_conversations: WeakSet[Any] = WeakSet()
 
 
 def read_examples(
-    path: PathLike | Sequence[PathLike],
+    path: Any,
     tokenizer: Any,
     max_length: int = 2048,
     *,
@@ -41,7 +41,7 @@ def read_examples(
     encoding: str | None = None,
     cache_dir: PathLike | None = None,
 ) -> list[Group]:
-    """Tokenize what the key `data` can name. Rows left with nothing to learn are dropped, and the counts are logged.
+    """Tokenize what the key `data` can be. Rows left with nothing to learn are dropped, and the counts are logged.
 
     A preference pair becomes a tuple of its chosen and its rejected row, and a split conversation one of its pieces.
     The chat template that gives these tokens stays on the tokenizer, so that it is saved with the adapter.
@@ -57,7 +57,7 @@ def read_examples(
         "encoding": encoding,
         "cache_dir": cache_dir,
     }
-    settings = check(RunSettings, values)
+    settings = check(RunSettings, with_rows_marked(values))
     fit_tokenizer(tokenizer, settings)
     rows = read_rows(sources_of(settings.data or ()), settings, tokenizer, settings.max_length)
     save_template(tokenizer, settings, [rows])
@@ -80,8 +80,11 @@ def fit_tokenizer(tokenizer: Any, settings: RunSettings) -> None:
             log.warning("chat_template_kwargs: %s has no effect, as the chat template never reads it.", name)
 
 
-def sources_of(names: str | Sequence[str], splits: Sequence[str] = TRAINING) -> Named:
-    return [(name, find_sources(name, splits)) for name in source_names(names)]
+def sources_of(names: Any, splits: Sequence[str] = TRAINING) -> Named:
+    return [
+        (str(name), [from_memory(name, splits)] if isinstance(name, InMemory) else find_sources(name, splits))
+        for name in source_names(names)
+    ]
 
 
 def read_rows(named: Named, settings: RunSettings, tokenizer: Any, max_length: int) -> Rows:

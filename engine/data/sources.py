@@ -10,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from engine.config.values import HUB_NAME
+from engine.config.values import HUB_NAME, InMemory
 from engine.data import files
 from engine.data.columns import Columns
 from engine.data.folders import choose_split, files_of, without_duplicates
+from engine.data.memory import as_json_lines, read_memory
 from engine.data.record import Record
 from engine.errors import InputError, first_line
 from engine.text import no_such_file, open_bytes
@@ -68,8 +69,35 @@ class Source:
         return status.st_ino, status.st_ctime_ns
 
 
+class PythonRows(Source):
+    """Its `dataset` is a list of dicts, or a DataFrame."""
+
+    def records(self, encoding: str | None, columns: Columns) -> Iterator[Record]:
+        return read_memory(self.name, self.dataset)
+
+    def _current_digest(self) -> str:
+        total = hashlib.sha256()
+        for line in as_json_lines(self.name, self.dataset):
+            total.update(line.encode(errors="surrogatepass"))
+        return total.hexdigest()
+
+
+def from_memory(given: InMemory, splits: Sequence[str]) -> Source:
+    rows = given.rows
+    if isinstance(rows, dict):  # a DatasetDict
+        rows = rows[choose_split(given.name, list(rows), None, splits)]
+    if not hasattr(rows, "__len__"):
+        raise InputError(f"{given.name} is a stream, and the rows are read twice. Pass list(stream.take(COUNT)).")
+    # Arrow is quicker, but would bypass a data set's transform.
+    if hasattr(type(rows), "with_format") and rows.format["type"] != "custom":
+        return Source(given.name, rows)
+    return PythonRows(given.name, rows.to_pylist() if hasattr(type(rows), "to_pylist") else rows)
+
+
 def find_sources(name: str, splits: Sequence[str]) -> list[Source]:
     """`splits` are those to take, the best first, where there are several and the name gives none."""
+    if re.fullmatch("<.* in memory>", name):
+        raise InputError(f"{name}: the run was given these rows by a program. Pass them to engine.train again.")
     whole = os.path.expanduser(name)
     if os.path.exists(whole):
         return _local(Path(whole), None, splits)

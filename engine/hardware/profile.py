@@ -8,8 +8,9 @@ from typing import Literal
 import torch
 
 from engine.errors import InputError, suggest
-from engine.hardware.cards import CARDS, CPU_SPEED, Speed, speed_of
+from engine.hardware.cards import CARDS, CPU_SPEED, Speed
 from engine.hardware.host import available_memory
+from engine.hardware.timing import measured_speed
 
 AttentionBackend = Literal["cudnn", "flash", "efficient", "plain"]
 
@@ -17,8 +18,12 @@ KERNEL_NAMES = frozenset({"lora", "rope", "loss", "norm", "glu", "glu_lora", "fp
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 GIB = 1 << 30
-# What a process holds on its card outside torch's allocator: CUDA's context, loaded kernels and NCCL's buffers.
+# What a process holds on its GPU outside torch's allocator, for CUDA's context and the kernels that it loads.
 _CONTEXT = GIB
+# What NCCL is taken to need for a communicator until that is open. It opens most channels on NVLink's data-centre GPUs.
+_COMMUNICATOR = int(0.15 * GIB)
+_NVLINK_COMMUNICATOR = int(0.6 * GIB)
+_WITH_NVSWITCH = {(8, 0), (9, 0), (10, 0), (10, 3)}
 _MOST_CARDS = 1024
 _FIRST_WITH_FP8 = (8, 9)
 # Bytes that one thread block may use, from NVIDIA's table of compute capabilities.
@@ -34,6 +39,7 @@ class CardProfile:
     attention: AttentionBackend  # the best one; each micro-batch may need a more general one
     triton_kernels: frozenset[str]  # the others run as their PyTorch twins
     speed: Speed
+    nccl: int = 0  # bytes that a plan has set aside for NCCL, beside `memory`
 
     @classmethod
     def of_card(cls, name: str, memory: int, capability: tuple[int, int], speed: Speed) -> "CardProfile":
@@ -47,21 +53,16 @@ class CardProfile:
 
     @classmethod
     def named(cls, name: str) -> "CardProfile":
-        mebibytes, capability, speed = CARDS[name]
-        return cls.of_card(name, (mebibytes << 20) - _CONTEXT, capability, speed)
+        gib, capability, speed = CARDS[name]
+        return cls.of_card(name, int(gib * GIB) - _CONTEXT, capability, speed)
 
     @classmethod
     def detect(cls, device: torch.device, ranks_on_node: int = 1) -> "CardProfile":
         if device.type == "cpu":
             return cls("cpu", available_memory() // ranks_on_node, None, False, "plain", frozenset(), CPU_SPEED)
         card = torch.cuda.get_device_properties(device)
-        free, total = torch.cuda.mem_get_info(device)
-        # About half of the context exists by now; the rest comes as libraries load.
-        unclaimed = free + torch.cuda.memory_reserved(device) - _CONTEXT // 2
-        cap = int(torch.cuda.get_per_process_memory_fraction(device) * total)
-        memory = min(unclaimed, total - _CONTEXT, cap) - torch.cuda.memory_allocated(device)
-        capability = (card.major, card.minor)
-        return cls.of_card(card.name, memory, capability, speed_of(card.name, capability, card.multi_processor_count))
+        speed = measured_speed(device) or CPU_SPEED  # a GPU that is too full to be timed will be refused anyway
+        return cls.of_card(card.name, free_memory(device), (card.major, card.minor), speed)
 
     def limited_to(self, gib: float) -> "CardProfile":
         return replace(self, memory=min(self.memory, int(gib * GIB) - self.context))
@@ -72,13 +73,29 @@ class CardProfile:
 
     @property
     def context(self) -> int:
-        return _CONTEXT if self.capability else 0
+        """All that lies outside torch's allocator."""
+        return _CONTEXT + self.nccl if self.capability else 0
+
+    @property
+    def communicator_bytes(self) -> int:
+        if self.capability is None:
+            return 0
+        return _NVLINK_COMMUNICATOR if self.capability in _WITH_NVSWITCH else _COMMUNICATOR
 
     @property
     def shared_memory(self) -> int:
         if self.capability is None or self.capability < (7, 0):
             return 48 << 10
         return _SHARED_MEMORY.get(self.capability, 99 << 10)
+
+
+def free_memory(device: torch.device) -> int:
+    """What torch can still allocate on a GPU."""
+    free, total = torch.cuda.mem_get_info(device)
+    # About half of the context exists by now; the rest comes as libraries load.
+    unclaimed = free + torch.cuda.memory_reserved(device) - _CONTEXT // 2
+    cap = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    return min(unclaimed, total - _CONTEXT, cap) - torch.cuda.memory_allocated(device)
 
 
 def cards_from(text: str) -> list[CardProfile]:

@@ -140,7 +140,7 @@ class Block(Unit):
         return dx
 
     def _fetch(self, for_forward: bool, hold: bool = False) -> _Weights:
-        norms, products = self.provider.fetch(self.frozen, hold)
+        norms, products = self.provider.fetch(self.weights(), hold)
         pairs = zip((self.qkv, self.o, self.gate_up, self.down), products.values(), strict=True)
         return _Weights(norms, *(projection.stage(weight, for_forward) for projection, weight in pairs))
 

@@ -1,7 +1,8 @@
 """A run of layers, with the embedding if it starts the model and the head if it ends it: what both paths share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -59,6 +60,21 @@ class Decoder(nn.Module):
 
     def units(self) -> list[Unit]:
         return [unit for unit in self.modules() if isinstance(unit, Unit) and unit.layout.bytes]
+
+    @contextmanager
+    def without_weights(self) -> Iterator[None]:
+        """Inside, `forward` runs on zeros and needs no other rank. It takes the memory that it otherwise does."""
+        units = [unit for unit in self.modules() if isinstance(unit, Unit)]
+        for unit in units:
+            unit.stand_in_device = self.adapters.flat.device
+        try:
+            yield
+        finally:
+            for unit in units:
+                unit.stand_in_device = None
+            blocks: list[Any] = list(self.blocks)
+            for block in blocks:
+                block.provider.held.clear()
 
     def set_policies(self, policies: Sequence[Policy]) -> None:
         blocks: list[Any] = list(self.blocks)

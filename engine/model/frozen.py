@@ -8,7 +8,7 @@ parameter up at each call, since those engines swap and free its storage.
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +51,16 @@ class Unit(nn.Module):
 
     layout: Layout
     frozen: nn.Parameter
+    stand_in_device: torch.device | None = None  # if set, zeros there take the weights' place
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Calling `forward` itself skips the hooks in which a sharding engine gathers the weights."""
+        return self.forward(*arguments) if self.stand_in_device else super().__call__(*arguments)
+
+    def weights(self) -> Tensor:
+        if self.stand_in_device:
+            return torch.zeros(self.layout.bytes // 4, dtype=torch.float32, device=self.stand_in_device)
+        return self.frozen
 
     def allocate(self, device: torch.device, shards: int = 1) -> None:
         size = round_up(self.layout.bytes, shards * _ALIGNMENT) // 4

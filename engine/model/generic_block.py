@@ -61,7 +61,7 @@ class GenericBlock(Unit):
     @torch.no_grad()
     def _fill(self) -> None:
         if self.layout.bytes:
-            self.provider.fetch(self.frozen)
+            self.provider.fetch(self.weights())
 
 
 def set_tensor(model: nn.Module, name: str, values: Tensor) -> None:

@@ -80,7 +80,7 @@ class Table(Unit):
     def forward(self, use: Callable[[Tensor], T]) -> T:
         if self.trained and not self.layout.bytes:
             return use(self.trained.values)
-        weight = self.layout.views(self.frozen)["weight"]
+        weight = self.layout.views(self.weights())["weight"]
         if self.trained:
             weight[self.rows] = self.trained.values
         return use(weight)

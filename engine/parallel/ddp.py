@@ -53,9 +53,19 @@ class Ddp:
         )
         return plan[self.replicas.index]
 
-    def rehearsal(self, worst: MicroBatch) -> list[MicroBatch]:
-        """The least work that takes this rank to its peak."""
-        return [worst]
+    def run_alone(self, decoder: Decoder, worst: MicroBatch, place: Place, objective: Objective) -> None:
+        """Take this rank to its peak of memory without a collective, so that no other waits if it runs out."""
+        if self.can_retry:
+            self.run(decoder, [worst], place, objective)
+            return
+        # The weights are sharded. One unit is in use, and the next two may be on their way.
+        layer = max((unit.layout.bytes for unit in decoder.units() if unit in decoder.blocks), default=0)
+        largest = max(unit.layout.bytes for unit in decoder.units())
+        sizes = (layer, largest) if self.shards > 1 else ()
+        gathers = [torch.empty(size, dtype=torch.uint8, device=self.ranks.device) for size in sizes]
+        with decoder.without_weights():
+            decoder.forward(place(worst), objective).backward()
+        del gathers
 
     def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], place: Place, objective: Objective) -> None:
         """Forward, and backward too if gradients are enabled."""

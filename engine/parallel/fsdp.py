@@ -9,12 +9,12 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from engine.model.decoder import Decoder
 from engine.model.spec import ModelSpec
-from engine.parallel.arrangement import Arrangement
+from engine.parallel.arrangement import Arrangement, Groups
 from engine.parallel.ddp import Ddp
 from engine.parallel.ranks import Ranks
 from engine.parallel.streaming import fill_shards
@@ -29,14 +29,14 @@ class Fsdp(Ddp):
     def load(self, decoder: Decoder) -> None:
         ranks = self.ranks
         units: list[Any] = decoder.units()
-        shape = (ranks.size // self.shards, self.shards)
-        mesh = init_device_mesh(ranks.device.type, shape, mesh_dim_names=("copy", "shard"))["shard"]
+        group = ranks.own_group(Groups(ranks.size, shards=self.shards).sharing())
+        mesh = DeviceMesh.from_group(group, ranks.device.type)
         for unit in units:
             unit.allocate(ranks.device, self.shards)
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
         fully_shard(decoder, mesh=mesh)
         with torch.no_grad():
-            fill_shards(units, [unit.frozen.to_local() for unit in units], mesh.get_group())
+            fill_shards(units, [unit.frozen.to_local() for unit in units], group)
 
         blocks: list[Any] = list(decoder.blocks)
         for earlier, later in pairwise(blocks):

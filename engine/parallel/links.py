@@ -1,75 +1,217 @@
-"""Sending a known pattern between ranks. Card-to-card copies can be corrupt, or hang, with no error from the driver."""
+"""Trying and timing the links. A copy between GPUs can be corrupt, or hang, with no error from the driver."""
 
+import functools
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from engine.errors import first_line
+from engine.errors import TrainingError
+from engine.parallel import nccl
+from engine.parallel.arrangement import Groups
 from engine.parallel.ranks import Ranks
 from engine.parallel.share import Share
 
+Pair = tuple[int, int]
+Transfer = Callable[[Sequence[int], Tensor], object]  # from the first of these ranks to the others
+
 _VALUES = 1 << 18  # a megabyte from each rank, so that NCCL takes the paths that real tensors do
-_SECONDS = 120
-_REMEDY = (
-    "Set NCCL_P2P_DISABLE=1, as launch/mixed.sh does, so that copies go through the host. "
-    "To fix the link itself, turn off IOMMU and ACS in the BIOS, or reseat the cards and their risers."
-)
+# To wait for one transfer. NCCL's first takes longer with more ranks.
+_SECONDS = 40
+_SECONDS_A_RANK = 0.25
+# A timed transfer grows until it takes this long, or has this many bytes.
+_LONG_ENOUGH = 0.15
+_FIRST_BYTES = 1 << 18
+_MOST_BYTES = {"cuda": 64 << 20, "cpu": 8 << 20}
+# torch's schedules then also send outside batches, for which NCCL opens a communicator with each neighbour.
+_PIPELINES_SEND_ALONE = torch.__version__ >= "2.12"
 
 
-def link_problem(ranks: Ranks, names: Sequence[str], pairs: Sequence[tuple[int, int]]) -> str | None:
-    """Tries the collectives, and a direct exchange within each of `pairs`. Every rank returns the same verdict."""
-    if ranks.size == 1:
-        return None
+@dataclass(frozen=True)
+class LinkSpeeds:
+    """In bytes a second."""
 
-    def rank(number: int) -> str:
-        return f"rank {number} ({names[number]})"
-
-    found: list[str] = []
-    waiting_for = ["the others"]
-
-    def exchange() -> None:
-        if ranks.device.type == "cuda":
-            torch.cuda.set_device(ranks.device)
-        mine = _pattern(ranks, ranks.rank)
-        try:
-            gathered = Share(None, ranks.rank, ranks.size, split=True).whole(mine)
-            received = list(enumerate(gathered.chunk(ranks.size)))
-            for other in [a + b - ranks.rank for a, b in pairs if ranks.rank in (a, b)]:
-                waiting_for[0] = rank(other)
-                received.append((other, _swap(mine, other)))
-            waiting_for[0], total = "the others", ranks.sum(mine.clone())
-            for sender, values in received:
-                if not torch.equal(values, _pattern(ranks, sender)):
-                    found.append(f"What {rank(sender)} sends to {rank(ranks.rank)} arrives corrupted")
-            for sender in range(ranks.size):
-                total -= _pattern(ranks, sender)
-            if total.any():
-                found.append(f"A sum over all ranks is wrong on {rank(ranks.rank)}")
-        except RuntimeError as error:
-            found.append(f"The link of {rank(ranks.rank)} to {waiting_for[0]} failed: {first_line(error)}")
-
-    ranks.wait()
-    # On a dead link the call itself never returns.
-    thread = threading.Thread(target=exchange, daemon=True)
-    thread.start()
-    thread.join(_SECONDS)
-    if thread.is_alive():
-        found.append(f"For {_SECONDS} s, {rank(ranks.rank)} got no answer from {waiting_for[0]}")
-    problems = [problem for each in ranks.gather(found[:1]) for problem in each]
-    return f"{'. '.join(problems[:4])}. {_REMEDY}" if problems else None
+    collective: float  # of a broadcast to all ranks, which takes the rings that gathers and sums do
+    neighbours: tuple[float, ...]  # between each rank and the next, the slower way; empty if they were not timed
 
 
-def _pattern(ranks: Ranks, sender: int) -> torch.Tensor:
-    """Never zero, different for each sender, and with every bit in use. Integers add up exactly in any order."""
-    return (torch.arange(_VALUES, dtype=torch.int32, device=ranks.device) + sender * _VALUES + 1) * 0x21F0AAAD
+class _Outcome(NamedTuple):
+    result: Any = None
+    problem: str | None = None
+    is_done: bool = False
 
 
-def _swap(mine: torch.Tensor, other: int) -> torch.Tensor:
-    theirs = torch.zeros_like(mine)
-    for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, mine, other), dist.P2POp(dist.irecv, theirs, other)]):
-        work.wait()
-    if theirs.is_cuda:
-        torch.cuda.synchronize()
-    return theirs
+class LinkTest:
+    """Every rank makes the same calls, and each raises the same TrainingError if any link fails."""
+
+    def __init__(self, ranks: Ranks, gpu_names: Sequence[str]) -> None:
+        self.ranks = ranks
+        self.names = [f"rank {rank} ({name})" for rank, name in enumerate(gpu_names)]
+        self._name = self.names[ranks.rank]
+        self._awaited = "the others"
+
+    def measure(self, with_neighbours: bool) -> LinkSpeeds:
+        """Sends between neighbours take memory in NCCL, so they are left out where no plan could need them."""
+        everyone = range(self.ranks.size)
+        self._on_all(lambda: self._try_collectives(everyone, None))
+        (collective,) = self._time_both_ways([everyone], lambda members, values: dist.broadcast(values, members[0]))
+        if not with_neighbours:
+            return LinkSpeeds(collective, ())
+        pairs = list(pairwise(everyone))
+        self.try_pairs(pairs)
+        rates = [0.0] * len(pairs)
+        # In two turns, so that no rank has two partners at once.
+        for first in (0, 1):
+            rates[first::2] = self._time_both_ways(pairs[first::2], self._send)
+        return LinkSpeeds(collective, tuple(rates))
+
+    def try_pairs(self, pairs: Sequence[Pair]) -> None:
+        self._on_all(lambda: self._try_sends(pairs, None, alone=False))
+
+    def open(self, groups: Groups) -> None:
+        """Use every communicator of a layout once, in each way that a run does. NCCL allocates its buffers then."""
+        for partition in groups.partitions():
+            group = self.ranks.own_group(partition)
+            members = next((members for members in partition if self.ranks.rank in members), ())
+            self._on_all(functools.partial(self._try_collectives, members, group))
+        pairs = [pair for pipeline in groups.pipelines() for pair in pairwise(pipeline)]
+        if pairs:
+            group = self.ranks.own_group(groups.pipelines())
+            self._on_all(lambda: self._try_sends(pairs, group, alone=False))
+            if _PIPELINES_SEND_ALONE:
+                self._on_all(lambda: self._try_sends(pairs, group, alone=True))
+
+    def _try_collectives(self, members: Sequence[int], group: Any) -> None:
+        if not members:
+            return
+        share = Share(group, members.index(self.ranks.rank), len(members), split=True)
+        gathered = share.whole(self._pattern(self.ranks.rank))
+        # NCCL sets up another algorithm for small sums than for large ones.
+        sums = [self._pattern(self.ranks.rank)[:count].clone() for count in (1, _VALUES)]
+        for total in sums:
+            dist.all_reduce(total, group=group)
+        for sender, values in zip(members, gathered.chunk(len(members)), strict=True):
+            self._check(values, sender)
+        expected = functools.reduce(torch.add, map(self._pattern, members))
+        if not all(torch.equal(total, expected[: len(total)]) for total in sums):
+            raise TrainingError(f"A sum over the ranks is wrong on {self._name}. {nccl.DIRECT_COPIES_REMEDY}")
+
+    def _try_sends(self, pairs: Sequence[Pair], group: Any, alone: bool) -> None:
+        """All ranks take the pairs in one order, so none waits for a partner that waits for it."""
+        received = {}
+        mine = self._pattern(self.ranks.rank)
+        for pair in pairs:
+            if self.ranks.rank in pair:
+                partner = sum(pair) - self.ranks.rank
+                received[partner] = torch.zeros_like(mine)
+                self._swap(mine, received[partner], partner, group, alone)
+        for sender, values in received.items():
+            self._check(values, sender)
+
+    def _swap(self, mine: Tensor, theirs: Tensor, partner: int, group: Any, alone: bool) -> None:
+        self._awaited = self.names[partner]
+        operations = [dist.P2POp(dist.isend, mine, partner, group), dist.P2POp(dist.irecv, theirs, partner, group)]
+        if alone:
+            for operation in operations if self.ranks.rank < partner else reversed(operations):
+                operation.op(operation.tensor, partner, group).wait()
+        else:
+            for work in dist.batch_isend_irecv(operations):
+                work.wait()
+        self._synchronize()
+        self._awaited = "the others"
+
+    def _send(self, pair: Sequence[int], values: Tensor) -> None:
+        partner = sum(pair) - self.ranks.rank
+        self._awaited = self.names[partner]
+        direction = dist.isend if self.ranks.rank == pair[0] else dist.irecv
+        for work in dist.batch_isend_irecv([dist.P2POp(direction, values, partner)]):
+            work.wait()
+
+    def _time_both_ways(self, groups: Sequence[Sequence[int]], send: Transfer) -> list[float]:
+        """One way at a time, since each would hold up the other's acknowledgements. The slower counts."""
+        back = [members[::-1] for members in groups]
+        return list(map(min, self._time(groups, send), self._time(back, send)))
+
+    def _time(self, groups: Sequence[Sequence[int]], send: Transfer) -> list[float]:
+        """Each group's rate, while all groups send."""
+        most = _MOST_BYTES[self.ranks.device.type]
+        sizes = dict.fromkeys(groups, _FIRST_BYTES)
+        rates = {}
+
+        def transfer() -> float | None:
+            members = next((members for members in sizes if self.ranks.rank in members), None)
+            if members is None:
+                return None
+            values = torch.empty(sizes[members], dtype=torch.uint8, device=self.ranks.device)
+            send(members[::-1], values[:1])  # so that the sender does not start before the receiver
+            self._synchronize()
+            start = time.perf_counter()
+            send(members, values)
+            self._synchronize()
+            return time.perf_counter() - start
+
+        while sizes:
+            results = self._on_all(transfer)
+            for members in list(sizes):
+                seconds = max(results[rank] for rank in members)
+                rates[members] = sizes[members] / seconds
+                if seconds >= _LONG_ENOUGH or sizes[members] >= most:
+                    del sizes[members]
+                else:
+                    sizes[members] = min(int(sizes[members] * min(2 * _LONG_ENOUGH / seconds, 16)), most)
+        return [rates[members] for members in groups]
+
+    def _on_all(self, work: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. The work gets a thread, because on a dead link it never returns."""
+        ranks = self.ranks
+        outcomes = [_Outcome()]
+        self._awaited = "the others"
+
+        def attempt() -> None:
+            try:
+                if ranks.device.type == "cuda":
+                    torch.cuda.set_device(ranks.device)
+                outcomes.append(_Outcome(work(), is_done=True))
+            except TrainingError as error:
+                outcomes.append(_Outcome(problem=str(error)))
+            except Exception as error:
+                failure = f"The link of {self._name} to {self._awaited} failed: {nccl.explain(error)}"
+                outcomes.append(_Outcome(problem=failure))
+
+        ranks.wait()
+        thread = threading.Thread(target=attempt, daemon=True)
+        thread.start()
+        limit = _SECONDS + _SECONDS_A_RANK * ranks.size
+        deadline = time.monotonic() + limit
+        while True:
+            thread.join(1)
+            states = ranks.gather((outcomes[-1], self._awaited, time.monotonic() > deadline))
+            for outcome, _, _ in states:
+                if outcome.problem:
+                    raise TrainingError(outcome.problem)
+            waiting = [(rank, awaited) for rank, (outcome, awaited, _) in enumerate(states) if not outcome.is_done]
+            if not waiting:
+                return [outcome.result for outcome, _, _ in states]
+            if any(is_late for _, _, is_late in states):
+                silent = "; ".join(f"{self.names[rank]} got no answer from {awaited}" for rank, awaited in waiting[:4])
+                raise TrainingError(f"For {limit:.0f} s, {silent}. {nccl.silence_remedy(ranks.has_several_nodes)}")
+
+    def _check(self, values: Tensor, sender: int) -> None:
+        if not torch.equal(values, self._pattern(sender)):
+            raise TrainingError(
+                f"What {self.names[sender]} sends to {self._name} arrives corrupted. {nccl.DIRECT_COPIES_REMEDY}"
+            )
+
+    def _pattern(self, sender: int) -> Tensor:
+        """Never zero, different for each sender, and with every bit in use. Integers add up exactly in any order."""
+        return (torch.arange(_VALUES, dtype=torch.int32, device=self.ranks.device) + sender * _VALUES + 1) * 0x21F0AAAD
+
+    def _synchronize(self) -> None:
+        if self.ranks.device.type == "cuda":
+            torch.cuda.synchronize()

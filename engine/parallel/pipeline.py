@@ -14,12 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from engine.data.packing import FILLER, Group, MicroBatch, plan_step, tokens_in
+from engine.data.packing import Group, MicroBatch, plan_step, tokens_in
 from engine.model.decoder import Decoder
 from engine.model.head import Objective
 from engine.model.spec import ModelSpec
 from engine.model.tokens import Tokens
-from engine.parallel.arrangement import Arrangement, fewest_micro_batches
+from engine.parallel.arrangement import Arrangement, Groups, fewest_micro_batches
 from engine.parallel.ddp import Ddp, Place
 from engine.parallel.ranks import Ranks
 from engine.parallel.share import Share
@@ -33,14 +33,14 @@ class Pipeline(Ddp):
         ranks.start_alone()
         stages, self.wave = len(arrangement.stages), arrangement.wave
         self.stages, (replica, self.stage) = stages, divmod(ranks.rank, stages)
-        self.group = ranks.own_group([range(first, first + stages) for first in range(0, ranks.size, stages)])
+        groups = Groups(ranks.size, stages)
+        self.group = ranks.own_group(groups.pipelines())
         # NCCL needs all of a group in its first call, and the schedule's first calls involve only neighbours.
         dist.all_reduce(torch.zeros(1, device=ranks.device), group=self.group)
-        by_stage = [range(stage, ranks.size, stages) for stage in range(stages)]
-        self.replicas = Share(ranks.own_group(by_stage), replica, ranks.size // stages)
+        self.replicas = Share(ranks.own_group(groups.replicas()), replica, ranks.size // stages)
         self.adapter_share = self.row_share = self.replicas
         # Both ends hold a tied table, and each has a part of its gradient.
-        ends = sorted({*by_stage[0], *by_stage[-1]})
+        (ends,) = groups.ends()
         if spec.tied and (group := ranks.own_group([ends])):
             self.row_share = Share(group, ends.index(ranks.rank), len(ends))
 
@@ -50,9 +50,20 @@ class Pipeline(Ddp):
         at_least = fewest_micro_batches(self.stages, share * len(batch), share * tokens)
         return plan_step(batch, self.speeds, budget, self.spec.attention_parity, at_least)[self.replicas.index]
 
-    def rehearsal(self, worst: MicroBatch) -> list[MicroBatch]:
-        """No stage holds more than `stages` micro-batches at once. Fillers are enough to get the other buffers made."""
-        return [worst] * self.stages + [FILLER] * (self.wave - self.stages)
+    def run_alone(self, decoder: Decoder, worst: MicroBatch, place: Place, objective: Objective) -> None:
+        """As many forward passes as 1F1B has under way on this stage, beside the schedule's buffers."""
+        dtype = self.spec.stream_dtype(decoder.dtype)
+
+        def hidden() -> Tensor:
+            return torch.zeros(worst.tokens, self.spec.hidden, dtype=dtype, device=self.ranks.device)
+
+        inputs = [] if decoder.is_first else [hidden().requires_grad_() for _ in range(self.wave)]
+        gradients = [] if decoder.is_last else [hidden() for _ in range(self.wave)]
+        in_flight = self.stages - self.stage
+        stage = _Stage(decoder, map(place, [worst] * in_flight), objective, worst.tokens, in_flight)
+        outputs = [stage(inputs[number] if inputs else torch.zeros(1)) for number in range(in_flight)]
+        for number, output in enumerate(outputs):
+            output.backward(gradients[number] if gradients else None)
 
     def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], place: Place, objective: Objective) -> None:
         count = len(micro_batches)

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import pickle
+import socket
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from engine.errors import InputError, TrainingError, first_line
+from engine.parallel import rendezvous
 from engine.parallel.launchers import find_launch
 
 T = TypeVar("T")
@@ -31,6 +33,7 @@ class Ranks:
     node_size: int = 1  # ranks on each node; all ranks, if the nodes are not alike
     host_group: Any = None  # gloo, for small objects and long waits
     store: Any = None
+    has_several_nodes: bool = False
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -82,10 +85,10 @@ class Ranks:
             dist.all_reduce(torch.zeros(1, device="cpu"), group=self.host_group)
 
     def own_group(self, groups: Sequence[Sequence[int]]) -> Any:
-        """Every rank must make every group. Returns the one that this rank is in, if any."""
+        """Every rank must ask for the same groups. Returns the one that this rank is in, if any."""
         if len(groups[0]) == self.size:
             return dist.group.WORLD  # each further NCCL group costs memory, on the host too
-        made = [dist.new_group(list(members)) for members in groups]
+        made = [_group_of(tuple(members)) for members in groups]
         return next((group for group, members in zip(made, groups, strict=True) if self.rank in members), None)
 
     def start_alone(self) -> None:
@@ -106,10 +109,14 @@ def join() -> Ranks:
         torch.cuda.set_device(device)
     store = None
     if launch and launch.size > 1 and not dist.is_initialized():
-        store, _, _ = next(dist.rendezvous(launch.url, launch.rank, launch.size))
-        # torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it.
-        store = dist.PrefixStore(f"lorafleet/{launch.restarts}", store)
+        store = rendezvous.meet(launch)
+        gather = rendezvous.through_store(store, launch.rank, launch.size)
+        rendezvous.choose_interface(launch.address, launch.rank, gather)
         _start_group(store, launch.rank, launch.size, device)
+    elif launch and launch.size > 1 and launch.address and dist.get_backend() == "nccl":
+        # The program's own group has needed no gloo so far.
+        everyone = Ranks(dist.get_rank(), dist.get_world_size(), local_rank, device)
+        rendezvous.choose_interface(launch.address, everyone.rank, everyone.gather)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return Ranks(0, 1, 0, device)
     host_group = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
@@ -117,7 +124,14 @@ def join() -> Ranks:
     local_ranks = ranks.gather(local_rank)
     node = list(range(max(local_ranks) + 1))
     alike = launch is not None and local_ranks == node * (ranks.size // len(node))
-    return replace(ranks, node_size=len(node) if alike else ranks.size)
+    hosts = set(ranks.gather(socket.gethostname()))
+    return replace(ranks, node_size=len(node) if alike else ranks.size, has_several_nodes=len(hosts) > 1)
+
+
+@functools.cache
+def _group_of(members: tuple[int, ...]) -> Any:
+    """So that a mode gets the communicator which the link test has opened."""
+    return dist.new_group(list(members))
 
 
 def _sendable(error: Exception) -> Exception:

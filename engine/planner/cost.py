@@ -52,8 +52,7 @@ def seat_seconds(job: Job, seat: Seat, kept: int, tokens: float) -> float:
     again = (
         products / 2 * (1 - spec.hidden * spec.intermediate / spec.layer_size * skips_down) + (attention + traffic) / 4
     )
-    link = _link(job, seat, max(seat.shards, seat.stages))
-    gathers = 2 * job.frozen_bytes[1] * (seat.shards - 1) / seat.shards / link
+    gathers = 2 * job.frozen_bytes[1] * (seat.shards - 1) / seat.shards / _collective_rate(job, seat, seat.shards)
 
     def overlapped(compute: float) -> float:
         """Python and the next layer's gather run beside the card's work, but are never wholly hidden."""
@@ -63,7 +62,7 @@ def seat_seconds(job: Job, seat: Seat, kept: int, tokens: float) -> float:
     total = kept * overlapped(keeping) + (seat.layers - kept) * overlapped(keeping + again)
     if seat.is_last:
         total += 4 * spec.vocab * spec.hidden * tokens / flops
-    return total + (2 * tokens * spec.hidden * item / link if seat.stages > 1 else 0)
+    return total + (2 * tokens * spec.hidden * item / _neighbour_rate(job, seat) if seat.stages > 1 else 0)
 
 
 def replica_seconds(job: Job, seats: Sequence[Seat], kept: Sequence[int], rows: float, budget: int) -> float:
@@ -74,7 +73,7 @@ def replica_seconds(job: Job, seats: Sequence[Seat], kept: Sequence[int], rows: 
     waves, seat = math.ceil(count / seats[0].wave), seats[0]
     passes = waves * sum(stages) + (count - waves) * max(stages)
     trained = job.adapter_values[seat.layers] + len(job.blueprint.vocabulary.trained) * job.spec.hidden
-    return passes + 8 * trained * (seat.replicas - 1) / seat.replicas / _link(job, seat, len(job.cards))
+    return passes + 8 * trained * (seat.replicas - 1) / seat.replicas / _collective_rate(job, seat, len(job.cards))
 
 
 def _flops(job: Job, card: CardProfile) -> float:
@@ -84,8 +83,25 @@ def _flops(job: Job, card: CardProfile) -> float:
     return card.speed.flops / (_TENSOR_CORE_GAIN if loses_tensor_cores else 1)
 
 
-def _link(job: Job, seat: Seat, span: int) -> float:
-    """Bytes a second between the ranks of a run of `span`, while all of them send."""
+def _collective_rate(job: Job, seat: Seat, span: int) -> float:
+    """Bytes a second that each rank receives, in groups of `span` consecutive ranks."""
+    if job.links is None:
+        return _assumed_rate(job, seat, span)
+    within = [rate for first, rate in enumerate(job.links.neighbours) if (first + 1) % span]
+    return min(within) if within and span < len(job.cards) else job.links.collective
+
+
+def _neighbour_rate(job: Job, seat: Seat) -> float:
+    """Of the slowest link that this stage has in any pipeline."""
+    if job.links is None:
+        return _assumed_rate(job, seat, seat.stages)
+    own = [stage for stage in (seat.stage - 1, seat.stage) if 0 <= stage < seat.stages - 1]
+    rates = [rate for first, rate in enumerate(job.links.neighbours) if first % seat.stages in own]
+    return min(rates, default=job.links.collective)
+
+
+def _assumed_rate(job: Job, seat: Seat, span: int) -> float:
+    """From the data sheet, between the ranks of a run of `span` while all of them send."""
     rate = seat.card.speed.link
     if rate < NVLINK:
         # Over PCIe, copies cross the host twice, and more cards get fewer lanes each.

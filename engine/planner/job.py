@@ -1,6 +1,6 @@
 """Everything that a plan depends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -14,6 +14,8 @@ from engine.model.generic_spec import GenericSpec
 from engine.model.projection import margin_for
 from engine.model.quantized import encoding_for, matrix_fields
 from engine.model.spec import ModelSpec
+from engine.parallel.arrangement import Groups
+from engine.parallel.links import LinkSpeeds
 from engine.planner.workload import Workload
 
 
@@ -27,6 +29,8 @@ class Job:
     optimizer: str = "adamw"
     spare_host_memory: int | None = None  # bytes on the tightest node, if known
     overflows_fp16: bool = False
+    links: LinkSpeeds | None = None  # without them, the GPUs' data sheets tell
+    opened: frozenset[Groups] = frozenset()  # `found` was read with these communicators open
 
     @property
     def spec(self) -> ModelSpec:
@@ -43,10 +47,23 @@ class Job:
 
     @cached_property
     def cards(self) -> tuple[CardProfile, ...]:
-        limits = self.settings.gpu_memory
-        if isinstance(limits, str):
-            return self.found
-        return tuple(card.limited_to(limits[rank % len(limits)]) for rank, card in enumerate(self.found))
+        return tuple(self._limited(rank, card) for rank, card in enumerate(self.found))
+
+    def groups(self, stages: int, shards: int) -> Groups:
+        joins_ends = stages > 1 and self.spec.tied and bool(self.blueprint.vocabulary.trained)
+        return Groups(len(self.found), stages, shards, joins_ends)
+
+    def card_in(self, mode: str, groups: Groups, rank: int) -> CardProfile:
+        """A rank's GPU, less a reserve for the communicators that are not open yet."""
+        card = self.found[rank]
+        if groups.ranks == 1:
+            return self.cards[rank]
+        # DeepSpeed opens one of its own, once the plan is final.
+        late = 1 if mode.startswith("zero") else 0
+        needed = 1 + groups.further_communicators(rank) + late
+        pending = late if groups in self.opened else needed - 1 if self.opened else needed
+        size = card.communicator_bytes
+        return self._limited(rank, replace(card, memory=card.memory - pending * size, nccl=needed * size))
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -112,6 +129,10 @@ class Job:
     @property
     def checkpoint_bytes(self) -> int:
         return self.adapter_bytes * (1 if self.optimizer == "sgd" else 3)
+
+    def _limited(self, rank: int, card: CardProfile) -> CardProfile:
+        limits = self.settings.gpu_memory
+        return card if isinstance(limits, str) else card.limited_to(limits[rank % len(limits)])
 
     def _dense_shapes(self, layer: int) -> dict[str, tuple[int, int]]:
         margins = {name: 0 if self.is_generic else margin_for(stack) for name, stack in self.stacks[layer].items()}

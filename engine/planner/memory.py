@@ -128,7 +128,7 @@ class MemoryModel:
 
     def _loading(self) -> int:
         whole_unit = max(self.job.frozen_bytes[1], self.table_bytes) if self.seat.mode in ("fsdp", "zero3") else 0
-        return whole_unit + 2 * self.item * self.spec.largest_matrix
+        return whole_unit + whole_unit // self.seat.shards + 2 * self.item * self.spec.largest_matrix
 
     def _activations(self, kept: int, offloaded: int) -> int:
         seat, passes, hidden = self.seat, self.passes, self.hidden

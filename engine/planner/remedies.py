@@ -24,7 +24,11 @@ _QUANTIZE = "quantize: nf4"
 
 
 def make_plan(job: Job) -> Plan:
-    plan = best_plan(job)
+    return checked(best_plan(job))
+
+
+def checked(plan: Plan) -> Plan:
+    job = plan.job
     if not plan.shortfall:
         return plan
     number, rank = max(enumerate(plan.ranks), key=lambda item: item[1].shortfall)
@@ -104,7 +108,11 @@ def _more_cards(job: Job) -> str | None:
     card, unlimited = job.cards[-1], _on_auto(job, ["gpu_memory", "pipeline_stages"])
     room = job.spec.layers - len(job.cards) if job.settings.parallel == "pipeline" else _MOST_ADDED_CARDS
     counts = range(1, min(room, _MOST_ADDED_CARDS) + 1 if card.capability else 0)
-    count = _first(counts, lambda n: replace(unlimited, found=job.cards + (card,) * n, node_size=len(job.cards) + n))
+
+    def with_more(count: int) -> Job:
+        return replace(unlimited, found=job.cards + (card,) * count, node_size=len(job.cards) + count, links=None)
+
+    count = _first(counts, with_more)
     return f"{count} more {card.name}" if count else None
 
 

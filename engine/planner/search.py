@@ -12,7 +12,7 @@ from engine.kernels.attention import takes_flash
 from engine.model.block import Policy
 from engine.model.families import BlockSpec
 from engine.model.graphs import MOST_ROWS, padded_count
-from engine.parallel.arrangement import Arrangement
+from engine.parallel.arrangement import Arrangement, Groups
 from engine.parallel.modes import possible_stages
 from engine.planner.cost import micro_batches, python_bound_tokens, replica_seconds, seat_seconds
 from engine.planner.job import Job
@@ -26,7 +26,6 @@ _SHARDED_BUDGETS = (*_BUDGETS, 12288, 16384, 32768)
 _BUDGET_GAIN, _MODE_GAIN = 1.01, 1.05
 _LONGEST_WAVE = 8  # micro-batches for each stage
 _FEWEST_GRAPH_TOKENS = 128
-_LEANER = 0.7  # of the activations that ran out of memory
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,10 @@ class Plan:
     def shortfall(self) -> int:
         return max(rank.shortfall for rank in self.ranks)
 
+    @property
+    def groups(self) -> Groups:
+        return self.job.groups(len(self.arrangement.stages), self.arrangement.shards)
+
 
 class _Shape(NamedTuple):
     mode: str
@@ -72,35 +75,14 @@ class _Shape(NamedTuple):
 
 def best_plan(job: Job) -> Plan:
     """If nothing fits, the plan that comes closest."""
-    by_shape = [[_lay_out(job, shape, budget) for budget in _budgets(job, shape.shards)] for shape in _shapes(job)]
+    by_shape = [[_lay_out(job, shape, budget) for budget in budgets_for(job, shape.shards)] for shape in _shapes(job)]
     plan = _choose([_choose(plans, _BUDGET_GAIN) for plans in by_shape], _MODE_GAIN)
     graphed = {rank: _with_graphs(job, rank) for rank in set(plan.ranks)}
     return replace(plan, ranks=tuple(graphed[rank] for rank in plan.ranks))
 
 
 def fits(job: Job) -> bool:
-    return any(not _lay_out(job, shape, _budgets(job, shape.shards)[0]).shortfall for shape in _shapes(job))
-
-
-def leaner(job: Job, failed: RankPlan, longest_row: int) -> RankPlan | None:
-    """For a rank that ran out of memory all the same: a plan with fewer activations, if the settings allow one."""
-    job, seat = replace(job, workload=job.workload.including(longest_row)), failed.seat
-    before = MemoryModel(job, seat, failed.budget).estimate(failed.kept, failed.offloaded)
-    budgets = [budget for budget in _budgets(job, seat.shards) if budget <= max(failed.budget, longest_row)]
-
-    def within(room: float, budget: int) -> RankPlan:
-        return _fit(job, replace(seat, card=replace(seat.card, memory=int(room))), budget)
-
-    room = min(before.peak - (1 - _LEANER) * before.activations, seat.card.memory)
-    fitting = [plan for plan in (within(room, budget) for budget in budgets) if not plan.shortfall]
-    rows = job.workload.batch_size / seat.replicas
-    # The model has been wrong once, so the leanest plan gets its turn even if it promises little.
-    best = min(
-        fitting or [within(0, budgets[0])],
-        key=lambda plan: replica_seconds(job, [seat], [plan.kept], rows, plan.budget),
-    )
-    is_leaner = best.budget < failed.budget or best.kept < failed.kept or best.offloaded > failed.offloaded
-    return replace(best, seat=seat) if is_leaner or failed.graph_tokens else None
+    return any(not _lay_out(job, shape, budgets_for(job, shape.shards)[0]).shortfall for shape in _shapes(job))
 
 
 def _choose(plans: Sequence[Plan], gain: float) -> Plan:
@@ -125,7 +107,7 @@ def _shapes(job: Job) -> Iterator[_Shape]:
         yield from (_Shape("pipeline", count) for count in possible_stages(job.spec.layers, ranks)[1:])
 
 
-def _budgets(job: Job, shards: int) -> list[int]:
+def budgets_for(job: Job, shards: int) -> list[int]:
     if not isinstance(job.settings.micro_batch_tokens, str):
         return [job.settings.micro_batch_tokens]
     # The longest row has to fit anyway.
@@ -138,10 +120,11 @@ def _lay_out(job: Job, shape: _Shape, budget: int) -> Plan:
     usual_count, usual_tokens = micro_batches(job, math.ceil(batch_size / replicas), budget, stages)
     # Waves are of equal length, so with room for two pipelines' worth, none is too short for 1F1B.
     wave = min(max(math.ceil(1.25 * usual_count), 2 * stages), _LONGEST_WAVE * stages, max(batch_size, stages))
-    fit = functools.cache(lambda seat: _fit(job, seat, budget))
+    fitted = functools.cache(lambda seat: fit(job, seat, budget))
+    cards = [job.card_in(mode, job.groups(stages, shards), rank) for rank in range(len(job.cards))]
 
     def plan_for(rank: int, layers: int) -> RankPlan:
-        return fit(Seat(job.cards[rank], mode, layers, rank % stages, stages, replicas, shards, wave))
+        return fitted(Seat(cards[rank], mode, layers, rank % stages, stages, replicas, shards, wave))
 
     @functools.cache
     def strain(stage: int, layers: int) -> tuple[int, float]:
@@ -173,7 +156,7 @@ def _split_layers(layers: int, stages: int, strain: Callable[[int, int], tuple[i
     return counts
 
 
-def _fit(job: Job, seat: Seat, budget: int) -> RankPlan:
+def fit(job: Job, seat: Seat, budget: int) -> RankPlan:
     """Keep as many layers as fit. Offload only when recomputing all that may be is not enough."""
     model, setting = MemoryModel(job, seat, budget), job.settings.recompute
 

@@ -16,7 +16,7 @@ from engine.config.schema import Config, OptimizerSettings
 from engine.config.values import PathLike, source_names, without_folders
 from engine.errors import InputError
 from engine.hardware.profile import CardProfile, dtype_name
-from engine.parallel.launchers import is_restart
+from engine.parallel.launchers import find_launch, is_restart
 from engine.parallel.ranks import join
 from engine.planner.job import Job
 from engine.runs import adapter, checkpoints, folder, identity, settings
@@ -25,6 +25,7 @@ from engine.training.card import write_card
 from engine.training.dataset import Dataset
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
+from engine.training.own_ranks import train_on_own_ranks
 from engine.training.preflight import SAME_FILES
 from engine.training.records import Metrics, Recorder, as_lines, last_step, read_history
 from engine.training.report import Report
@@ -41,8 +42,24 @@ _TOKENIZER_BYTES = 128  # for each token
 _REPORT_BYTES = 12 << 20  # the old and the new one
 
 
-def train(config: Mapping[str, Any] | PathLike | Config, *, card: CardProfile | None = None) -> list[Metrics]:
-    """Train as a mapping of config keys, or a YAML file, says. Returns the lines of metrics.jsonl."""
+def train(
+    config: Mapping[str, Any] | PathLike | Config, *, nproc: int | None = None, card: CardProfile | None = None
+) -> list[Metrics]:
+    """Train as a mapping of config keys, or a YAML file, says. Returns the lines of metrics.jsonl.
+
+    With `nproc`, which may also be a key of the mapping, it starts that many ranks.
+    """
+    if isinstance(config, Mapping):
+        config = dict(config)
+        in_config = config.pop("nproc", None)
+        nproc = in_config if nproc is None else nproc
+    if nproc is not None and (isinstance(nproc, bool) or not isinstance(nproc, int) or nproc < 1):
+        raise InputError(f"nproc: got {nproc!r}. Give the number of ranks, 1 or more.")
+    launch = find_launch()
+    if launch and nproc not in (None, launch.size):
+        raise InputError(f"nproc: {nproc}, but the launcher has started {launch.size} ranks. Leave nproc out.")
+    if not launch and nproc and nproc > 1:
+        return train_on_own_ranks(_as_config(config), nproc, card)
     history, _ = run(join().on_each(lambda: _as_config(config)), card)
     return history
 
@@ -127,7 +144,7 @@ def _run_from(start: Start, config: Config, model: Model, data: Dataset, output:
 
     model.load_weights(plan, sample=data.train[:2], tokens=None if saved else data.train.store.token_ids())
     optimizer = Optimizer(model, total_steps=steps, **config.model_dump(include=set(OptimizerSettings.model_fields)))
-    model.rehearse()
+    model.check_memory()
     log.info("The worst micro-batch fits. %d rows, %d held out; %d steps.", len(data.train), len(data.held_out), steps)
     ranks.on_first(begin)
     task = Dpo(model, config.dpo_beta, config.dpo_reference) if data.has_pairs else NextToken(model)
@@ -172,7 +189,7 @@ def _warn_if_useless(history: list[Metrics], output: Path) -> bool:
 def _write_card(config: Config, model: Model, data: Dataset, history: list[Metrics], output: Path) -> None:
     last = history[-1]
     facts = {
-        "Data": ", ".join(map(without_folders, source_names(config.data))),
+        "Data": ", ".join(without_folders(str(name)) for name in source_names(config.data)),
         "Objective": "DPO" if data.has_pairs else "next token",
         "Rows": len(data.train),
         "Steps": last_step(history),

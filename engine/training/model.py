@@ -30,24 +30,22 @@ from engine.model.head import Objective
 from engine.model.peft_folder import write_adapter
 from engine.model.tokens import place
 from engine.parallel.accelerate import follow_accelerate
-from engine.parallel.modes import check_installed, start_mode
+from engine.parallel.ddp import Place
+from engine.parallel.modes import Mode, check_installed, start_mode
 from engine.parallel.pieces import Piece, gather_named
-from engine.parallel.ranks import join
-from engine.planner.job import Job
-from engine.planner.remedies import check_hardware_keys, make_plan
+from engine.parallel.ranks import Ranks, join
+from engine.planner.remedies import check_hardware_keys
 from engine.planner.report import describe
 from engine.planner.search import Plan
 from engine.planner.workload import Workload
 from engine.runs import adapter
 from engine.training.batch import by_group, checked_rows, in_pieces, refuse_pairs
 from engine.training.card import write_card
+from engine.training.machine import Machine
 from engine.training.objectives import CrossEntropy, CustomLoss, Logprobs, LossFunction
 from engine.training.preflight import (
-    check_links,
     check_same_model,
     check_same_weights,
-    find_cards,
-    spare_host_memory,
     with_tested_kernels,
 )
 from engine.training.recovery import Recovery
@@ -61,30 +59,32 @@ _SAMPLE = "Dear reader,\n\nIn 1873, the harbour froze over. Why? Nobody knows (y
 class Model:
     """Made by `load`. Names that docs/library.md does not list are the engine's own."""
 
-    def __init__(self, settings: ModelSettings, card: CardProfile | None = None) -> None:
+    # Once the weights are loaded.
+    plan: Plan
+    mode: Mode
+    recovery: Recovery
+
+    def __init__(self, settings: ModelSettings, card: CardProfile | None = None, ranks: Ranks | None = None) -> None:
         """Everything that can be checked without the weights."""
-        self.ranks = join()
+        self.ranks = ranks or join()
         self.settings = settings = self.ranks.on_each(lambda: follow_accelerate(settings))
         self.blueprint = self.ranks.per_node_first(lambda: Blueprint.draw(adapter.with_newest(settings)))
         check_same_model(self.ranks, settings, self.blueprint)
         self.tokenizer = self.blueprint.tokenizer
         self.device = self.ranks.device
-        self.cards = find_cards(self.ranks, card)
-        check_hardware_keys(settings, self.blueprint.spec, self.cards)
+        self.machine = Machine(self.ranks, card)
+        check_hardware_keys(settings, self.blueprint.spec, self.machine.cards)
         self.ranks.on_each(lambda: check_installed(settings.parallel))
         for note in self.blueprint.notes(settings):
             log.warning("%s", note)
-        self._use_dtype(choose_dtype(settings.dtype, self.cards))
+        self._use_dtype(choose_dtype(settings.dtype, self.machine.cards))
         self.batches_seen = 0
         self.has_no_gradient = True
         self.fingerprint = ""  # of the base's weights, once they are fetched
         self.unlearned: list[int] = []  # tokens that no batch may have
-        self._checked_stages = 0
 
     def make_plan(self, workload: Workload, optimizer: str = "adamw") -> Plan:
-        node_size = self.ranks.node_size
-        spare = min(self.ranks.gather(spare_host_memory(node_size)))
-        return make_plan(Job(self.settings, self.blueprint, workload, tuple(self.cards), node_size, optimizer, spare))
+        return self.machine.plan(self.machine.job(self.settings, self.blueprint, workload, optimizer))
 
     def fetch_weights(self) -> None:
         if not self.fingerprint:
@@ -96,13 +96,12 @@ class Model:
 
         If `dtype: auto` came to fp16 and the model overflows it on `sample`, it is loaded again in fp32.
         """
-        self._check_links(plan)
         self.fetch_weights()
         if tokens is not None:
             rows = self.ranks.on_first(lambda: untrained.rows_to_train(self.blueprint, self.settings, tokens))
             self.blueprint = self.blueprint.training_too(rows)
             if rows:
-                plan = make_plan(replace(plan.job, blueprint=self.blueprint))
+                plan = self.machine.plan(replace(plan.job, blueprint=self.blueprint))
         self._load(plan)
         if self.settings.dtype == "auto" and self.dtype == torch.float16 and self._overflows(sample):
             log.warning("The model's activations overflow fp16, and not every card has bf16. It trains in fp32.")
@@ -110,20 +109,25 @@ class Model:
             del self.decoder, self.adapters, self.rows, self.mode, self.recovery
             gc.collect()
             self._use_dtype(torch.float32)
-            self._load(make_plan(replace(plan.job, found=tuple(self.cards), overflows_fp16=True)))
+            self._load(self.machine.plan(replace(plan.job, overflows_fp16=True)))
         return self
 
-    def rehearse(self) -> None:
+    def check_memory(self) -> None:
         """Before the first step, run the worst micro-batch that the plan allows, and throw its gradient away."""
         workload = self.plan.job.workload
 
-        def worst(budget: int) -> list[MicroBatch]:
+        def attempt(budget: int) -> None:
             lengths = workload.worst_rows(budget, padded=self.plan.job.is_generic)
             rows = tuple(Example(np.zeros(length, dtype=np.int32)) for length in lengths)
-            return self.mode.rehearsal(MicroBatch(rows, rows, tuple(range(len(rows)))))
+            worst = MicroBatch(rows, rows, tuple(range(len(rows))))
+            self.mode.run_alone(self.decoder, worst, self._placer(), CrossEntropy(self.device, 1.0))
 
-        with torch.enable_grad():
-            self._run(worst, workload.longest[0], CrossEntropy(self.device, 1.0), self.clear_gradient)
+        with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
+            if self.mode.can_retry:
+                self.recovery.run(attempt, workload.longest[0], self.clear_gradient)
+            else:
+                self.recovery.run_together(attempt)
+                self.plan = self.recovery.plan
         self.clear_gradient()
         self.ranks.wait()
 
@@ -237,7 +241,7 @@ class Model:
     def keep_dtype(self, name: str) -> None:
         """Before the weights load: `dtype: auto` goes on in the type that a checkpoint was trained in."""
         if self.settings.dtype == "auto":
-            if name == "bf16" and any(card.capability and not card.bf16 for card in self.cards):
+            if name == "bf16" and any(card.capability and not card.bf16 for card in self.machine.cards):
                 raise InputError("dtype: the run is in bf16, which not every card here has. Set fp16 or fp32 to go on.")
             self.settings = self.settings.model_copy(update={"dtype": name})
             if DTYPES[name] != self.dtype:
@@ -249,21 +253,16 @@ class Model:
 
     def _use_dtype(self, dtype: torch.dtype) -> None:
         self.dtype, self.scaler = dtype, LossScaler(dynamic=dtype == torch.float16)
-        self.cards = with_tested_kernels(self.ranks, self.cards, self.settings, dtype)
-        self.kernels = select_kernels(self.settings.kernels, self.cards[self.ranks.rank], dtype)
-
-    def _check_links(self, plan: Plan) -> None:
-        """Another plan needs another check only if its pipelines use other links."""
-        if len(plan.arrangement.stages) != self._checked_stages:
-            check_links(self.ranks, self.cards, plan.arrangement)
-            self._checked_stages = len(plan.arrangement.stages)
+        self.machine.cards = with_tested_kernels(self.ranks, self.machine.cards, self.settings, dtype)
+        self.kernels = select_kernels(self.settings.kernels, self.machine.cards[self.ranks.rank], dtype)
 
     def _load(self, plan: Plan) -> None:
-        blueprint, ranks, card = self.blueprint, self.ranks, plan.job.cards[self.ranks.rank]
+        blueprint = self.blueprint
+        ranks = self.ranks
         log.info("%s", describe(plan))
-        if self.device.type == "cuda" and card.memory < self.cards[ranks.rank].memory:
-            limit_allocator(self.device, torch.cuda.memory_allocated(self.device) + card.memory)
-        self._check_links(plan)
+        if self.device.type == "cuda" and self.settings.gpu_memory != "auto":
+            room = plan.ranks[ranks.rank].seat.card.memory
+            limit_allocator(self.device, torch.cuda.memory_allocated(self.device) + room)
         self.plan, self.mode = plan, start_mode(plan.arrangement, ranks, blueprint.spec)
         ranks.on_each(self._make_decoder)
         self.mode.load(self.decoder)
@@ -314,28 +313,22 @@ class Model:
         return restore
 
     def _run_batch(self, batch: Sequence[Group], objective: Objective, begin_again: Callable[[], None]) -> None:
+        """`begin_again` undoes an attempt that ran out of memory."""
         groups = in_pieces(batch)
-        longest = max(map(tokens_in, groups), default=1)
-        self._run(functools.partial(self.mode.split, groups), longest, objective, begin_again)
 
-    def _run(
-        self,
-        split: Callable[[int], list[MicroBatch]],
-        longest: int,
-        objective: Objective,
-        begin_again: Callable[[], None],
-    ) -> None:
-        """`split` makes this rank's micro-batches for a token budget. `begin_again` undoes a failed attempt."""
-        dropout = torch.is_grad_enabled() and self.blueprint.lora.dropout > 0
-        seed = zlib.crc32(f"{self.settings.seed} {self.batches_seen}".encode()) - 2**31 if dropout else None
-        placer = functools.partial(
+        def attempt(budget: int) -> None:
+            self.mode.run(self.decoder, self.mode.split(groups, budget), self._placer(), objective)
+
+        with torch.autocast(self.device.type, enabled=False):
+            self.recovery.run(attempt, max(map(tokens_in, groups), default=1), begin_again)
+
+    def _placer(self) -> Place:
+        has_dropout = torch.is_grad_enabled() and self.blueprint.lora.dropout > 0
+        seed = zlib.crc32(f"{self.settings.seed} {self.batches_seen}".encode()) - 2**31 if has_dropout else None
+        return functools.partial(
             place,
             device=self.device,
             rotary=self.decoder.rotary,
             dropout_seed=seed,
             full_length=self.blueprint.max_length,
         )
-        with torch.autocast(self.device.type, enabled=False):
-            self.recovery.run(
-                lambda budget: self.mode.run(self.decoder, split(budget), placer, objective), longest, begin_again
-            )

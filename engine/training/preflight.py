@@ -7,23 +7,17 @@ from dataclasses import replace
 import torch
 
 from engine.config.schema import ModelSettings
-from engine.errors import InputError, TrainingError
-from engine.hardware.cuda import check_build, use_expandable_segments
-from engine.hardware.host import available_memory
-from engine.hardware.profile import GIB, CardProfile
+from engine.errors import InputError
+from engine.hardware.profile import CardProfile
 from engine.kernels import wanted_in_triton
 from engine.kernels.verdicts import CannotTest, failed_kernels
 from engine.model.blueprint import Blueprint
-from engine.parallel.arrangement import Arrangement
-from engine.parallel.links import link_problem
 from engine.parallel.ranks import Ranks
 from engine.runs import identity
 from engine.runs.checkpoints import digest
 
 log = logging.getLogger(__name__)
 
-# What a rank's libraries and its reading of the checkpoint still take once the plan is made.
-_HOST_MEMORY_TO_COME = GIB
 # Paths may differ between nodes, since what they lead to is compared. The others decide nothing that ranks share.
 _OWN_TO_A_RANK = {
     "model",
@@ -60,16 +54,6 @@ def check_same_weights(ranks: Ranks, blueprint: Blueprint) -> str:
     return fingerprint
 
 
-def find_cards(ranks: Ranks, given: CardProfile | None) -> list[CardProfile]:
-    """Every rank's card, once it is known that this torch can run on them."""
-    on_gpu = ranks.device.type == "cuda"
-    for problem in filter(None, ranks.gather(check_build(ranks.device) if on_gpu else None)):
-        raise InputError(problem)
-    if on_gpu:
-        use_expandable_segments(ranks.device)
-    return ranks.gather(given or CardProfile.detect(ranks.device, ranks.node_size))
-
-
 def with_tested_kernels(
     ranks: Ranks, cards: Sequence[CardProfile], settings: ModelSettings, dtype: torch.dtype
 ) -> list[CardProfile]:
@@ -99,15 +83,3 @@ def with_tested_kernels(
 def describe_failures(failed: dict[str, str]) -> str:
     by_reason = {reason: [name for name in failed if failed[name] == reason] for reason in failed.values()}
     return "; ".join(f"the self-test of {', '.join(names)} failed: {reason}" for reason, names in by_reason.items())
-
-
-def check_links(ranks: Ranks, cards: Sequence[CardProfile], arrangement: Arrangement) -> None:
-    stages = len(arrangement.stages)
-    neighbours = [(rank - 1, rank) for rank in range(ranks.size) if rank % stages]
-    if problem := link_problem(ranks, [card.name for card in cards], neighbours):
-        raise TrainingError(problem)
-
-
-def spare_host_memory(ranks_on_node: int) -> int:
-    """What offloading may take on this node."""
-    return available_memory() - ranks_on_node * _HOST_MEMORY_TO_COME

@@ -1,11 +1,12 @@
 import os
+import sys
 
 import pytest
 import torch
 
 from engine.cli.doctor import examine_ranks
 from engine.errors import TrainingError
-from tests.support.ranks import run_command
+from tests.support.ranks import run_command, run_ranks
 
 
 @pytest.mark.slow
@@ -27,3 +28,19 @@ def test_cards_that_torch_does_not_see(tmp_path, monkeypatch, capsys):
     with pytest.raises(TrainingError, match="1 of 2 checks failed"):
         examine_ranks()
     assert "FAIL nvidia-smi lists cards that torch does not see" in capsys.readouterr().out
+
+
+def print_benchmark(path):
+    with open(path, "a") as sys.stdout:
+        examine_ranks(benchmark_seconds=0)
+    sys.stdout = sys.__stdout__
+
+
+def test_the_benchmark_has_a_line_for_each_mode(tmp_path):
+    run_ranks(2, print_benchmark, tmp_path / "out")
+    printed = (tmp_path / "out").read_text()
+    rows = [line.strip("| ").split(" | ") for line in printed.splitlines() if line.startswith("| ")][1:]
+    assert [row[0] for row in rows] == ["one rank", "ddp", "fsdp", "pipeline", "zero1", "zero2", "zero3"]
+    speeds = [float(row[1].replace(",", "")) for row in rows]
+    assert [float(row[3][:-1]) for row in rows] == pytest.approx([speed / speeds[0] for speed in speeds], abs=0.01)
+    assert "in a broadcast to all ranks" in printed

@@ -47,7 +47,8 @@ def test_json_for_cards_that_are_elsewhere_from_config_json_alone():
 def test_each_config_fits_the_cards_that_it_is_named_for(plan, config, shape, gpus):
     status, shown = plan(ROOT / f"configs/{config}.yaml", "--model", config_only(shape), "--gpus", gpus)
     assert status == 0, shown
-    assert "an estimate from speeds that were not measured" in shown
+    assert "an estimate from data sheets" in shown
+    assert ("a reserve for NCCL" in shown) == ("x" in gpus.replace("tx", ""))
 
 
 def test_added_tokens_count_without_a_tokenizer(plan):

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 import engine
-from engine.hardware.cards import CARDS, NVLINK, speed_of
+from engine.hardware.cards import CARDS
 from engine.hardware.cuda import build_problem
-from engine.hardware.profile import CardProfile, cards_from, choose_dtype
+from engine.hardware.profile import GIB, CardProfile, cards_from, choose_dtype
+from engine.hardware.timing import measured_speed
 from engine.kernels import select_kernels
 from engine.kernels.lora import TorchLora, TritonLora
 from engine.kernels.norm import TritonNorm
@@ -51,24 +52,16 @@ def test_bad_lists_of_cards(text, message):
         cards_from(text)
 
 
-@pytest.mark.parametrize(
-    ("name", "key"),
-    [
-        ("NVIDIA GeForce GTX 1080 Ti", "gtx1080ti"), ("Tesla V100-PCIE-32GB", "v100-32gb"), ("NVIDIA A10", "a10"),
-        ("NVIDIA RTX A6000", "a6000"), ("NVIDIA L4", "l4"), ("Tesla T4", "t4"),
-    ],
-)  # fmt: skip
-def test_the_drivers_names_find_their_speed(name, key):
-    assert speed_of(name, CARDS[key].capability, 1) == CARDS[key].speed
-
-
-def test_other_cards_get_a_speed_by_their_size():
-    assert (
-        speed_of("NVIDIA L40S", (8, 9), 142).flops
-        > 2 * speed_of("NVIDIA GeForce RTX 4090 Laptop GPU", (8, 9), 58).flops
-    )
-    assert speed_of("NVIDIA H100 80GB HBM3", (9, 0), 132)[2:] == (NVLINK, True)
-    assert not speed_of("NVIDIA H100 PCIe", (9, 0), 114).measured
+@pytest.mark.gpu
+def test_a_gpu_is_timed_once_and_its_data_sheet_offers_no_more_memory_than_cuda(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    device = torch.device("cuda", 0)
+    card = CardProfile.detect(device)
+    assert card.speed.measured
+    assert 1e12 < card.speed.flops < 1e16
+    assert CardProfile.detect(device).speed == card.speed != measured_speed(device, again=True)
+    for name in {"h100", "h200", "t4"} & set(card.name.lower().split()):
+        assert CARDS[name].gib == pytest.approx(torch.cuda.mem_get_info()[1] / GIB - 0.1, abs=0.1)
 
 
 def test_a_torch_build_serves_a_card_with_its_generations_code_or_with_ptx():

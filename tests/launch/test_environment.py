@@ -25,10 +25,11 @@ def environment(monkeypatch):
     ("variables", "expected"),
     [
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, None),
-        (SRUN, Launch(3, 4, 1, "tcp://127.0.0.1:20112")),
-        (SRUN | {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "2"}, Launch(5, 8, 2, "env://")),
+        (SRUN, Launch(3, 4, 1, "127.0.0.1", 20112)),
+        (SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}, None),
+        (SRUN | {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "2"}, Launch(5, 8, 2, "127.0.0.1", 0)),
     ],
-    ids=["batch-script", "srun", "torchrun-under-srun"],
+    ids=["batch-script", "srun", "interactive-shell", "torchrun-under-srun"],
 )
 def test_slurm(environment, variables, expected):
     environment(variables)

@@ -69,9 +69,8 @@ def on_two_nodes(base, adapter, tight):
     model, workload = Model(settings), Workload.assumed(40, 8)
     if tight:
         job = model.make_plan(workload).job
-        model.cards = [replace(card, memory=0) for card in model.cards]
-        least = best_plan(replace(job, found=tuple(model.cards))).shortfall
-        model.cards = [replace(card, memory=least) for card in model.cards]
+        least = best_plan(replace(job, found=tuple(replace(card, memory=0) for card in job.found))).shortfall
+        model.machine.cards = [replace(card, memory=least) for card in job.found]
     model.load_weights(model.make_plan(workload))
     return train_steps(model) | {"shard_ranks": model.decoder.blocks[0].frozen.device_mesh.mesh.tolist()}
 

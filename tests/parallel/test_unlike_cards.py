@@ -6,15 +6,16 @@ import time
 from dataclasses import replace
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import engine
+from engine.diagnostics.checkup import examine
 from engine.hardware.profile import CardProfile
 from engine.model.checkpoint import Checkpoint
 from engine.parallel import links, share
 from engine.parallel.ranks import join
 from engine.planner.report import describe
-from engine.training.checkup import examine
 from tests.support import reference, tiny
 from tests.support.layouts import SHORT_BATCHES, assert_same_run, merged, reference_steps, train_steps
 from tests.support.ranks import run_ranks, run_to_failure
@@ -86,7 +87,7 @@ def break_the_link_from_1_to_2(fault):
 def load_over_a_bad_link(base, mode, fault):
     break_the_link_from_1_to_2(fault)
     if fault == "hang":
-        join().sum(links._pattern(join(), 0))  # NCCL takes its time over the first call
+        join().sum(torch.ones(1, device=join().device))  # NCCL takes its time over the first call
         links._SECONDS = 10 if join().device.type == "cuda" else 2
     logging.getLogger("engine").setLevel(logging.ERROR)
     Checkpoint.__init__ = None  # no weight may be read

@@ -51,7 +51,7 @@ def loaded(model, **keys):
 def test_activations(wide, recompute, quantize):
     model = loaded(wide, recompute=recompute, quantize=quantize)
     with PeakOfNewTensors() as tracker:
-        model.rehearse()
+        model.check_memory()
     memory = model.plan.ranks[0].memory  # whose buffers the first pass makes
     assert tracker.peak <= memory.activations + memory.buffers <= 1.35 * tracker.peak
 
@@ -99,7 +99,7 @@ def test_other_families(name, tmp_path):
     for recompute in ("none", "all"):
         model = loaded(tmp_path, recompute=recompute)
         with PeakOfNewTensors() as tracker:
-            model.rehearse()
+            model.check_memory()
         memory, units = model.plan.ranks[0].memory, sum(unit.frozen.nbytes for unit in model.decoder.units())
         assert tracker.peak <= memory.activations <= (1.35 if name in FUSED else 2.5) * tracker.peak
         assert units <= memory.weights <= units + 4 * getattr(model.blueprint.spec, "loose_values", 0)

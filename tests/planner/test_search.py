@@ -11,8 +11,9 @@ from benchmarks.shapes import SHAPES
 from engine.data.packing import plan_step
 from engine.hardware.cards import CARDS
 from engine.hardware.profile import GIB
+from engine.planner.leaner import leaner
 from engine.planner.remedies import make_plan
-from engine.planner.search import best_plan, fits, leaner
+from engine.planner.search import best_plan, fits
 from engine.planner.workload import Workload
 from tests.support.jobs import job_for
 
@@ -47,7 +48,7 @@ def test_a_plan_covers_every_layer_once_and_exceeds_no_card(shape, names, keys, 
     assert len(stages) * len(plan.arrangement.speeds) == len(plan.ranks) == len(names)
     assert sum(rank.memory.pinned for rank in plan.ranks) <= keys.get("host_memory", 1e9) * GIB
     for number, (name, rank) in enumerate(zip(names, plan.ranks, strict=True)):
-        assert rank.memory.peak + GIB <= min(CARDS[name].mebibytes << 20, keys.get("gpu_memory", 1e9) * GIB)
+        assert rank.memory.peak + rank.seat.card.context <= min(CARDS[name].gib, keys.get("gpu_memory", 1e9)) * GIB
         layers, kept = len(stages[number % len(stages)]), rank.policies.count("keep")
         assert len(rank.policies) == layers
         assert (kept, rank.policies.count("offload")) == (rank.kept, rank.offloaded)

@@ -46,15 +46,15 @@ def run_ranks(count, function, *arguments, node_size=None, timeout=400):
         return [torch.load(folder / str(rank), weights_only=False) for rank in range(count)]
 
 
-def run_to_failure(count, function, *arguments, ending=None):
+def run_to_failure(count, function, *arguments, ending=None, joined=True):
     """Run ranks as the command does, with no launcher to stop them. Returns their statuses and what they printed.
 
     Those that still run a minute after the first has ended have the status None. `ending` limits the wait to the
-    first that many to end.
+    first that many to end. Without `joined`, the function starts the command itself.
     """
     with (
         tempfile.NamedTemporaryFile("r") as log,
-        _started(count, None, _as_command, (log.name, function, arguments)) as (processes, _),
+        _started(count, None, _as_command, (log.name, function, arguments, joined)) as (processes, _),
     ):
         multiprocessing.connection.wait([process.sentinel for process in processes], 300)
         deadline = time.monotonic() + 60
@@ -64,9 +64,12 @@ def run_to_failure(count, function, *arguments, ending=None):
         return [process.exitcode for process in processes], log.read()
 
 
-def _as_command(log, function, arguments):
+def _as_command(log, function, arguments, joined):
     with open(log, "a") as sys.stderr:
-        run_as_rank(lambda: function(*arguments), resumable=True)
+        if joined:
+            run_as_rank(lambda: function(*arguments), resumable=True)
+        else:
+            function(*arguments)
     sys.stderr = sys.__stderr__
 
 
@@ -85,7 +88,7 @@ def free_port():
 def _run_rank(rank, count, node_size, port, folder, function, arguments):
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank % node_size), WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1",
-        MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo",
+        MASTER_PORT=str(port),
     )  # fmt: skip
     if 0 < torch.cuda.device_count() < count:
         # NCCL lets ranks share a card if it takes them for different hosts.

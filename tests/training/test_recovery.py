@@ -1,6 +1,7 @@
 """Memory that runs out although the plan said it would not, and ranks that die."""
 
 import os
+import re
 import signal
 import time
 
@@ -15,6 +16,7 @@ from engine.training.model import Model
 from tests.support import reference, tiny
 from tests.support.layouts import BATCHES, assert_same_run, reference_steps, train_steps
 from tests.support.ranks import run_ranks, run_to_failure
+from tests.support.runs import metrics_of
 
 DRIVER_ERROR = RuntimeError("CUDA driver error: out of memory")
 
@@ -81,7 +83,7 @@ def test_other_errors_are_not_retried(base, monkeypatch):
         engine.load(base).forward_backward(BATCHES[0])
 
 
-def test_the_rehearsal_meets_the_worst_row_first_and_changes_no_number(base, adapter, tmp_path, monkeypatch, caplog):
+def test_the_memory_check_meets_the_worst_row_first_and_changes_no_number(base, adapter, tmp_path, monkeypatch, caplog):
     rows = tiny.make_rows([3, 5, 2, 4, 60, 7])
     config = {"model": base, "init_adapter": adapter, "data": tiny.write_jsonl(tmp_path / "rows.jsonl", rows)}
     config |= {"global_batch_size": 1, "shuffle": False, "lora_dropout": 0.1, "add_tokens": ["<new>"], "dtype": "fp32"}
@@ -94,9 +96,9 @@ def test_the_rehearsal_meets_the_worst_row_first_and_changes_no_number(base, ada
         ]
 
     with monkeypatch.context() as patch:
-        patch.setattr(Model, "rehearse", lambda _: None)
-        expected = numbers("unrehearsed")
-    assert numbers("rehearsed") == pytest.approx(expected, rel=1e-5)
+        patch.setattr(Model, "check_memory", lambda _: None)
+        expected = numbers("unchecked")
+    assert numbers("checked") == pytest.approx(expected, rel=1e-5)
 
     run_forward, seen = Block.run_forward, []
 
@@ -127,6 +129,38 @@ def test_where_a_mode_cannot_retry_all_ranks_exit_and_name_a_setting(base, mode)
     assert f"{mode} cannot redo a step" in output
     assert "gpu_memory: " in output
     assert "Traceback" not in output
+
+
+def train_with_a_failing_check(config):
+    """Rank 1 has no room to keep a layer's activations."""
+    run_forward = Block.run_forward
+
+    def cannot_keep(block, x, tokens, keep):
+        if keep and block.policy == "keep" and join().rank == 1:
+            raise DRIVER_ERROR
+        return run_forward(block, x, tokens, keep)
+
+    Block.run_forward = cannot_keep
+    engine.train(config)
+
+
+@pytest.mark.parametrize("mode", ["fsdp", "zero3", "pipeline"])
+def test_if_the_memory_check_fails_all_ranks_plan_again(base, adapter, tmp_path, mode):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [row for batch in BATCHES[:2] for row in batch])
+    config = {"model": base, "init_adapter": adapter, "data": data, "dtype": "fp32", "global_batch_size": 4}
+    expected = engine.train(config | {"output_dir": tmp_path / "alone"})
+    config |= {"output_dir": tmp_path / "run", "parallel": mode}
+    statuses, printed = run_to_failure(2, train_with_a_failing_check, config)
+    assert statuses == [0, 0], printed
+    assert "Rank 1 ran out of memory. All plan again" in printed
+    for line, its_expected in zip(metrics_of(tmp_path / "run"), expected, strict=True):
+        assert [line["loss"], line["grad_norm"]] == pytest.approx(
+            [its_expected["loss"], its_expected["grad_norm"]], 1e-4
+        )
+    config |= {"output_dir": tmp_path / "fixed", "recompute": "none"}
+    statuses, printed = run_to_failure(2, train_with_a_failing_check, config)
+    assert statuses == [1, 1]
+    assert re.search("Rank 1 .* ran out of memory .* allow no leaner plan.* recompute: auto", printed)
 
 
 def killed_on_rank_1():

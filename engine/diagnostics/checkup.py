@@ -2,20 +2,22 @@
 
 import subprocess
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import torch
 import triton
 
-from engine.errors import first_line
+from engine.errors import TrainingError, first_line
 from engine.hardware.cuda import check_build
 from engine.hardware.host import available_memory
 from engine.hardware.profile import GIB, KERNEL_NAMES, CardProfile, choose_dtype, dtype_name
+from engine.hardware.timing import measured_speed
 from engine.kernels.attention import PackedRows, attend
 from engine.kernels.verdicts import CannotTest, failed_kernels
-from engine.parallel.links import link_problem
+from engine.parallel.links import LinkTest
 from engine.parallel.ranks import Ranks
+from engine.planner.report import describe_links, describe_rate
 from engine.training.preflight import describe_failures
 
 _MOST_RANKS_FOR_ALL_PAIRS = 16
@@ -38,19 +40,27 @@ def examine(ranks: Ranks) -> list[Finding]:
     ]
     if problems:
         return findings + [Finding(False, problem) for problem in dict.fromkeys(problems)]
+    if on_gpu:
+        measured_speed(ranks.device, again=True)
     cards = ranks.gather(CardProfile.detect(ranks.device, ranks.node_size))
     dtype = choose_dtype("auto", cards)
     mine = list(_examine_rank(ranks, cards[ranks.rank], dtype))
     findings += [finding for each in ranks.gather(mine) for finding in each]
     findings.append(Finding(True, f"dtype: auto is {dtype_name(dtype)}"))
     if ranks.size > 1:
-        pairs = list(combinations(range(ranks.size), 2))
-        if ranks.size > _MOST_RANKS_FOR_ALL_PAIRS:
-            pairs = [(a, b) for a, b in pairs if b == a + 1]
-        problem = link_problem(ranks, [card.name for card in cards], pairs)
-        fine = f"links: a known pattern arrives intact in collectives, and directly within {len(pairs)} pairs of ranks"
-        findings.append(Finding(not problem, problem or fine))
+        findings.append(_examine_links(LinkTest(ranks, [card.name for card in cards]), ranks.size))
     return findings
+
+
+def _examine_links(test: LinkTest, ranks: int) -> Finding:
+    pairs = list(combinations(range(ranks), 2) if ranks <= _MOST_RANKS_FOR_ALL_PAIRS else pairwise(range(ranks)))
+    try:
+        speeds = test.measure(with_neighbours=True)
+        test.try_pairs(pairs)
+    except TrainingError as error:
+        return Finding(False, str(error))
+    intact = f"a known pattern arrives intact in collectives, and directly within {len(pairs)} pairs of ranks"
+    return Finding(True, f"links: {intact}; {describe_links(speeds)}")
 
 
 def _unseen_cards() -> str | None:
@@ -73,6 +83,8 @@ def _examine_rank(ranks: Ranks, card: CardProfile, dtype: torch.dtype) -> Iterat
         return
     major, minor = card.capability
     yield Finding(True, f"{who}: {card.name}, sm_{major}{minor}, {(card.memory + card.context) / GIB:.1f} GiB free")
+    speed = card.speed
+    yield Finding(True, f"{who}: {speed.flops / 1e12:.3g} TFLOP/s, and {describe_rate(speed.bandwidth)} in a copy")
     try:
         failed = failed_kernels(card.triton_kernels, card, ranks.device, dtype, again=True)
     except CannotTest as error:

@@ -1,0 +1,1 @@
+"""What `lorafleet doctor` finds out about a machine."""

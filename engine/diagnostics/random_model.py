@@ -1,0 +1,39 @@
+"""A Llama with random weights, on the disk. Speed and memory do not depend on the values."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models
+
+from engine.model.checkpoint import save_tensors
+from engine.model.skeleton import build_skeleton
+
+LAYERS = 8
+_HEAD_SIZE = 128
+
+
+def write_random_model(folder: Path, hidden: int, vocab: int) -> None:
+    """Its layers have the proportions of Llama 3's."""
+    config = transformers.LlamaConfig(
+        vocab_size=vocab,
+        hidden_size=hidden,
+        intermediate_size=hidden * 7 // 2,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=hidden // _HEAD_SIZE,
+        num_key_value_heads=max(hidden // _HEAD_SIZE // 4, 1),
+        dtype="bfloat16",
+    )
+    shapes = {name: parameter.shape for name, parameter in build_skeleton(config).named_parameters()}
+    # Drawing is slower than writing, so all matrices share their values. The seed makes every node's the same.
+    values = torch.empty(max(shape.numel() for shape in shapes.values()), dtype=torch.bfloat16, device="cpu")
+    values.normal_(0, hidden**-0.5, generator=torch.Generator().manual_seed(0))
+    files = {name: f"model-{number}.safetensors" for number, name in enumerate(shapes)}
+    for name, shape in shapes.items():
+        tensor = values[: shape.numel()].view(shape) if len(shape) > 1 else torch.ones(shape, dtype=values.dtype)
+        save_tensors({name: tensor}, folder / files[name])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    config.save_pretrained(folder)
+    core = Tokenizer(models.WordLevel({"<unk>": 0}, unk_token="<unk>"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)

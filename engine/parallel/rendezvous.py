@@ -1,0 +1,191 @@
+"""How the ranks find each other, and the network interface on which they can."""
+
+import json
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from ipaddress import ip_address
+from typing import Any, NamedTuple
+
+import psutil
+import torch.distributed as dist
+
+from engine.errors import InputError, TrainingError, first_line
+from engine.parallel.launchers import Launch
+
+log = logging.getLogger(__name__)
+
+Gather = Callable[[Any], list[Any]]
+
+_PATIENCE = timedelta(minutes=30)
+_FIRST_NOTICE_SECONDS = 15
+_CONNECT_SECONDS = 10
+_MOST_NAMED = 16
+_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+
+
+class Endpoint(NamedTuple):
+    host: str
+    interface: str
+    address: str
+    port: int
+
+
+def meet(launch: Launch) -> Any:
+    """Returns a store that all ranks share, once all have arrived."""
+    if not launch.address or not launch.port:
+        raise InputError("MASTER_ADDR or MASTER_PORT is not set. Set them to rank 0's address and a free port there.")
+    _own_address_toward(launch.address)  # a name that does not resolve would be retried in silence
+    place = f"{launch.address}:{launch.port}"
+    try:
+        with _saying(lambda: f"Rank {launch.rank} is waiting for rank 0 at {place}."):
+            store: Any = dist.TCPStore(
+                launch.address,
+                launch.port,
+                is_master=launch.rank == 0 and not launch.has_store,
+                timeout=_PATIENCE,
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
+    except dist.DistError as error:
+        raise TrainingError(
+            f"The ranks cannot meet at {place} ({first_line(error)}). Check MASTER_ADDR, or choose another MASTER_PORT."
+        ) from None
+    # torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it.
+    store = dist.PrefixStore(f"lorafleet/{launch.restarts}", store)
+    _wait_for_all(store, launch)
+    return store
+
+
+def through_store(store: Any, rank: int, size: int) -> Gather:
+    """For JSON values, before there is a process group."""
+    rounds = 0
+
+    def gather(value: Any) -> list[Any]:
+        nonlocal rounds
+        rounds += 1
+        store.set(f"round {rounds}/{rank}", json.dumps(value))
+        texts = store.multi_get([f"round {rounds}/{each}" for each in range(size)])
+        # Rank 0 may host the store, and may exit over what it has just read.
+        store.set(f"read {rounds}/{rank}", "")
+        if rank == 0:
+            store.wait([f"read {rounds}/{each}" for each in range(size)])
+        return list(map(json.loads, texts))
+
+    return gather
+
+
+def choose_interface(master: str, rank: int, gather: Gather) -> None:
+    """Make gloo use the interface that leads to the other nodes, and check that it does.
+
+    Left alone, gloo announces what the host's name resolves to, which on Debian and Ubuntu is 127.0.1.1.
+    """
+    addresses = gather(_own_address_toward(master))
+    address = addresses[rank]
+    remote = [each for each in addresses if not ip_address(each).is_loopback]
+    # On rank 0's node, MASTER_ADDR itself may resolve to loopback.
+    if remote and address not in remote:
+        address = _own_address_toward(remote[0])
+    interfaces = {
+        name: [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
+        for name, entries in psutil.net_if_addrs().items()
+    }
+    found = next((name for name, own in interfaces.items() if address in own), "lo")
+    interface = os.environ.setdefault(_GLOO_INTERFACE, found).split(",")[0]
+    problem = None
+    if not interfaces.get(interface):
+        problem = f"Rank {rank}: {_GLOO_INTERFACE} is {interface}, which has no address on its node. Unset it."
+    problem = next(filter(None, gather(problem)), None)
+    if remote and not problem:
+        problem = _connection_problem(rank, interface, interfaces[interface][0], gather)
+    if problem:
+        raise TrainingError(problem)
+
+
+def _connection_problem(rank: int, interface: str, address: str, gather: Gather) -> str | None:
+    """Each rank calls the next. Behind a firewall, gloo and NCCL would keep trying for half an hour."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.create_server((address, 0), family=family) as listener:
+        own = Endpoint(socket.gethostname(), interface, address, listener.getsockname()[1])
+        endpoints = [Endpoint(*each) for each in gather(own)]
+        following = (rank + 1) % len(endpoints)
+        theirs = endpoints[following]
+        problem = None
+        try:
+            socket.create_connection((theirs.address, theirs.port), _CONNECT_SECONDS).close()
+        except OSError as error:
+            problem = (
+                f"Rank {rank} on {own.host} cannot reach rank {following} on {theirs.host} at {theirs.address} "
+                f"({theirs.interface}): {error.strerror or error}. The ranks need all TCP ports between the nodes, so "
+                f"check the firewall; or set {_GLOO_INTERFACE} on each node to an interface that they share."
+            )
+        return next(filter(None, gather(problem)), None)
+
+
+def _own_address_toward(host: str) -> str:
+    """Connecting a UDP socket looks up the route, and sends nothing."""
+    try:
+        found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+        family, kind, _, _, target = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return probe.getsockname()[0]
+    except OSError as error:
+        raise InputError(
+            f"{socket.gethostname()} cannot reach {host} ({error.strerror}). "
+            "Set MASTER_ADDR to an IP address of rank 0's node that every node can reach."
+        ) from None
+
+
+def _wait_for_all(store: Any, launch: Launch) -> None:
+    def missing() -> str:
+        absent = [rank for rank in range(launch.size) if not store.check([f"rank {rank}"])]
+        return f"{_ranks(absent)} of {launch.size}"
+
+    first_size = int(store.compare_set("size", "", str(launch.size)))
+    if first_size != launch.size:
+        store.set("problem", f"Some ranks count {first_size} ranks, and some {launch.size}. Give all one WORLD_SIZE.")
+    elif store.add(f"rank {launch.rank}", 1) > 1:
+        store.set("problem", f"Two processes have rank {launch.rank}. Give each node its own NODE_RANK.")
+    else:
+        store.add("arrived", 1)
+    deadline = time.monotonic() + _PATIENCE.total_seconds()
+    with _saying(lambda: f"Rank {launch.rank} is waiting for {missing()}."):
+        while not store.check(["problem"]):
+            if store.add("arrived", 0) >= launch.size:
+                return
+            if time.monotonic() > deadline:
+                raise TrainingError(f"There is no sign of {missing()}. Check that every rank runs the same command.")
+            time.sleep(0.02)
+    problem = store.get("problem").decode()
+    if launch.rank == 0:
+        time.sleep(1)  # it may host the store, from which the others have yet to read this
+    raise InputError(problem)
+
+
+def _ranks(numbers: Sequence[int]) -> str:
+    more = f" and {len(numbers) - _MOST_NAMED} more" if len(numbers) > _MOST_NAMED else ""
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {', '.join(map(str, numbers[:_MOST_NAMED]))}{more}"
+
+
+@contextmanager
+def _saying(text: Callable[[], str]) -> Iterator[None]:
+    """Now and then, for as long as the block lasts."""
+    ended = threading.Event()
+
+    def say() -> None:
+        seconds = _FIRST_NOTICE_SECONDS
+        while not ended.wait(seconds):
+            log.error("%s", text())  # as an error, because only rank 0 shows warnings
+            seconds *= 2
+
+    threading.Thread(target=say, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
