@@ -1,6 +1,6 @@
 """Another process takes most of the GPU after the plan is made. Do the ranks plan again, and get the same losses?
 
-torchrun --standalone --nproc-per-node 2 -m benchmarks.crowded [--left GIB]
+torchrun --standalone --nproc-per-node 2 -m benchmarks.crowded
 
 The ranks share one GPU, which nothing else may be using.
 """
@@ -25,6 +25,8 @@ from engine.parallel.ranks import join
 from engine.training.loop import run
 from engine.training.model import Model
 
+# Too little for the first plan of Llama-3.2-1B, and enough for a leaner one.
+_LEFT_GIB = {"pipeline": 3, "fsdp": 5}
 _TAKING = """
 import sys, torch
 taken = torch.empty(torch.cuda.mem_get_info()[0] - int(float(sys.argv[1]) * 2**30), dtype=torch.uint8, device="cuda")
@@ -64,13 +66,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
     parser.set_defaults(shape="llama-3.2-1b")
-    parser.add_argument("--left", type=float, default=5)
     arguments = parser.parse_args()
     model = join().on_first(lambda: model_from(arguments))
     if join().rank == 0:
         print("| Mode | GiB left | Micro-batch | Layers kept | Losses |", flush=True)
-    for mode in ("pipeline", "fsdp"):
-        for left in (None, arguments.left):
+    for mode, too_little in _LEFT_GIB.items():
+        for left in (None, too_little):
             train(model, mode, left)
             gc.collect()
             torch.cuda.empty_cache()

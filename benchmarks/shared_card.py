@@ -15,10 +15,10 @@ import torch
 from engine.cli.arguments import settings_from
 from engine.cli.rank import run_as_rank
 from engine.config.schema import Config
+from engine.diagnostics.benchmark import planned_peak
 from engine.hardware.cuda import limit_allocator
 from engine.hardware.profile import GIB, cards_from
 from engine.parallel.ranks import join
-from engine.planner.memory import MemoryModel
 from engine.planner.report import as_json
 from engine.training.loop import run
 
@@ -37,11 +37,9 @@ def main(cards, *arguments):
         limit_allocator(ranks.device, card.memory)
     metrics, model = run(config, card)
     planned = model.plan.ranks[ranks.rank]
-    # Graphs get spare memory in case small micro-batches recur. Where none did, that allowance is left out.
     has_graphs = bool(model.decoder.graphs and model.decoder.graphs.replays)
-    bare = MemoryModel(model.plan.job, planned.seat, planned.budget).estimate(planned.kept, planned.offloaded)
     mine = {
-        "planned": (planned.memory if has_graphs else bare).peak / GIB,
+        "planned": planned_peak(model) / GIB,
         "graphs": planned.graph_tokens * has_graphs,
         "recomputed": planned.seat.layers - planned.kept,
         "offloaded": planned.offloaded,

@@ -14,6 +14,8 @@ if [ "${NNODES:-1}" -gt 1 ]; then
     --master-addr "${MASTER_ADDR:?give the address of node 0}"
     --master-port "${MASTER_PORT:-29500}"
   )
+  # torchrun itself waits in silence.
+  echo "Node $NODE_RANK is waiting for nodes 0 to $((NNODES - 1)) at $MASTER_ADDR:${MASTER_PORT:-29500}." >&2
 fi
 # Without a driver, torchrun cannot count GPUs and ends in a traceback.
 ranks=1

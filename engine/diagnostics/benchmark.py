@@ -20,6 +20,7 @@ from engine.errors import InputError
 from engine.hardware.profile import GIB, CardProfile
 from engine.parallel.modes import possible_stages
 from engine.parallel.ranks import Ranks
+from engine.planner.memory import MemoryModel
 from engine.planner.workload import Workload
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
@@ -103,8 +104,15 @@ def _train(ranks: Ranks, folder: str, mode: str, size: _Size, seconds: float) ->
     peak = max(ranks.gather(torch.cuda.max_memory_reserved() - before)) if on_gpu else None
     model.mode.unload()
     tokens = rows * size.length
-    planned_peak = max(rank.memory.peak for rank in model.plan.ranks)
-    return _Result(tokens / step_seconds, tokens / model.plan.seconds, peak, planned_peak)
+    return _Result(tokens / step_seconds, tokens / model.plan.seconds, peak, max(ranks.gather(planned_peak(model))))
+
+
+def planned_peak(model: Model) -> int:
+    """CUDA graphs get spare memory in case small micro-batches recur. Where none did, that is left out."""
+    plan = model.plan.ranks[model.ranks.rank]
+    if model.decoder.graphs and model.decoder.graphs.replays:
+        return plan.memory.peak
+    return MemoryModel(model.plan.job, plan.seat, plan.budget).estimate(plan.kept, plan.offloaded).peak
 
 
 def _median_step(model: Model, batch: list[Example], seconds: float) -> float:

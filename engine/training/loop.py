@@ -58,7 +58,7 @@ def train(
     launch = find_launch()
     if launch and nproc not in (None, launch.size):
         raise InputError(f"nproc: {nproc}, but the launcher has started {launch.size} ranks. Leave nproc out.")
-    if not launch and nproc and nproc > 1:
+    if nproc and not launch:
         return train_on_own_ranks(_as_config(config), nproc, card)
     history, _ = run(join().on_each(lambda: _as_config(config)), card)
     return history

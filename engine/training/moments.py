@@ -27,7 +27,7 @@ def read_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[st
 
 
 def start_moments(optimizer: Any, parameter: Tensor) -> None:
-    """Optimizers make their state in the first step. Made now, it is there when a rehearsal tries the memory."""
+    """Optimizers make their state in the first step. Made now, it is there during the memory check."""
     if isinstance(optimizer, torch.optim.AdamW):
         zeros = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
         optimizer.state[parameter] = {**zeros, "step": parameter.new_zeros(())}

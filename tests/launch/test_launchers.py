@@ -192,6 +192,7 @@ def test_a_slurm_job_is_signalled_requeues_and_finishes(cluster, config, tmp_pat
     slurm("scancel", "--signal=USR1", job)
     wait_for(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", job))
     assert "Stopped by SIGUSR1" in log.read_text()
+    time.sleep(2)  # SLURM refuses to start a job in the second in which it has revoked its credential
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # a requeued job would wait two minutes
     wait_for(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", job))
     assert "Going on from" in log.read_text()
