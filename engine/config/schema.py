@@ -77,8 +77,8 @@ class ModelSettings(Settings):
     )
     gpu_memory: Literal["auto"] | Sizes = Field(
         "auto",
-        description="GiB of its card that a rank may use, CUDA's context and NCCL included: one value, or one for each rank. "
-        "`auto` is what is free",
+        description="GiB of its GPU that a rank may use, CUDA's context and NCCL included: one value, or one for each "
+        "rank. `auto` is what is free",
     )
     host_memory: Literal["auto"] | HostSize = Field(
         "auto",

@@ -123,6 +123,7 @@ def _template(given: Given) -> None:
     name = word_of(given.ours.get("chat_template"))
     if name == "default" and given.origins["chat_template"] == "template":
         given.replace("chat_template", "human_assistant", "template")
+        given.defaults.add("chat_template")  # a stored run keeps what the name meant to it
     if name.startswith("tokenizer_default") or (name == "jinja" and "chat_template_jinja" in given.left):
         given.unset("chat_template")
     if "chat_template_jinja" in given.left:

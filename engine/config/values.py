@@ -95,9 +95,10 @@ def _is_table(value: Any) -> bool:
 
 
 def _as_sources(value: Any) -> Any:
-    if isinstance(value, list | tuple) and len(value) < 2:
-        return value[0] if value else ""
-    return value
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if not items or not all(isinstance(item, os.PathLike | InMemory | str | int) and item != "" for item in items):
+        raise ValueError(f"got {str(value)[:80]!r}. Give files, folders, names on the Hub, or a list of dicts")
+    return items[0] if len(items) == 1 else items
 
 
 def _as_columns(value: Any) -> Any:
@@ -227,7 +228,7 @@ Resume = Annotated[Location, BeforeValidator(_as_resume)]
 Encoding = Annotated[Location, AfterValidator(_known_encoding)]
 Variables = Annotated[dict[str, Any], BeforeValidator(as_variables)]
 Count = Annotated[int, Field(ge=1, le=MOST_COUNT), BeforeValidator(_refuse_bool)]
-Amount = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
+Amount = Annotated[float, Field(ge=0, le=1e30), BeforeValidator(_refuse_bool)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Rate = Annotated[Amount, Field(lt=1)]
 Size = Annotated[Amount, Field(gt=0, le=1e6)]

@@ -17,10 +17,11 @@ TRAINING = ("train", "training")
 EVALUATION = ("validation", "valid", "val", "eval", "dev", "test")
 
 _SPLIT_WORDS = {
-    "train": re.compile(r"train(ing)?(set|data)?"),
-    "validation": re.compile(r"(val|valid|validate|validation|eval|evaluation|dev|holdout|heldout)(s|set|data)?"),
-    "test": re.compile(r"test(ing)?(s|set|data)?"),
+    "train": re.compile(r"train(ing)?(set|data|split)?"),
+    "validation": re.compile(r"(val|valid|validate|validation|eval|evaluation|dev|holdout|heldout)(s|set|data|split)?"),
+    "test": re.compile(r"test(ing)?(s|set|data|split)?"),
 }
+_FILLERS = {"set", "data", "split", "of", "gz", *(suffix[1:] for suffix in ROW_SUFFIXES | TEXT_SUFFIXES)}
 _NOT_DATA = re.compile(r"(readme|license|dataset_infos?|dataset_dict)(\.\w+)?|state\.json", re.IGNORECASE)
 _MOST_NAMED = 20
 
@@ -104,19 +105,23 @@ def _walk(folder: Path, left_out: dict[Path, str]) -> list[Path]:
 
 
 def _split_of(folder: Path, name: Path, asked: str | None) -> str | None:
-    """The file's own name counts before that of the folder that it is in."""
+    """A file that is called only by a split is in that one. Else its name and its folders' must agree."""
+    families: set[str] = set()
     for part in reversed(name.parts):
-        words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", part).lower())
-        if asked and re.search(rf"(?<![a-z]){re.escape(asked.lower())}(?![a-z])", part.lower()):
+        text = re.sub("(?<=[a-z])(?=[A-Z])", " ", part).lower()
+        words = re.findall("[a-z]+", re.sub(r"(h[eo]ld)[ _-]out", r"\1out", text))
+        if asked and not families and re.search(rf"(?<![a-z]){re.escape(asked.lower())}(?![a-z])", part.lower()):
             return asked
-        families = sorted({family for word in words if (family := _family(word))})
+        families |= {family for word in words if (family := _family(word))}
         if len(families) > 1 and "train" in families:
             raise InputError(
-                f"{folder / name} is named for both {' and '.join(families)}. List the files to use, or give a glob."
+                f"{folder / name} is named for both {' and '.join(sorted(families))}. "
+                "List the files to use, or give a glob."
             )
-        if families:
-            return asked if asked and _family(asked) == families[0] else families[0]
-    return None
+        if families and all(_family(word) or word in _FILLERS for word in words):
+            break
+    family = min(families, default=None)
+    return asked if asked and family and _family(asked) == family else family
 
 
 def _family(word: str) -> str | None:

@@ -103,6 +103,10 @@ def read_rows(named: Named, settings: RunSettings, tokenizer: Any, max_length: i
             f"{counts.why_dropped(store.sources)}. {remedy}"
         )
     counts_log.info("Read %s rows from %s.", f"{counts.rows:,}", listing(store.sources))
+    first_with: dict[str, Source] = {}
+    for source in (source for _, sources in named for source in sources):
+        if (first := first_with.setdefault(source.digest, source)) is not source:
+            counts_log.warning("%s has the same rows as %s, so they count twice.", source.name, first.name)
     for remark in filter(None, [counts.losses(store.sources), *counts.remarks(store.sources)]):
         counts_log.warning("%s: %s", title, remark)
     return Rows(store)

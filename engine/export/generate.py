@@ -27,7 +27,9 @@ def generate(folder: Path, settings: GenerateSettings) -> None:
     if not ids or room < 1:
         raise InputError(f"--prompt has {len(ids)} tokens, which this model cannot continue. Change its length.")
     model, ends = _load(result), result.generation_config()["eos_token_id"]
-    options = {"do_sample": True, "temperature": settings.temperature} if settings.temperature else {"do_sample": False}
+    # Dividing the logits by less would overflow, and choose the likeliest token anyway.
+    is_sampled = settings.temperature > 1e-6
+    options = {"do_sample": True, "temperature": settings.temperature} if is_sampled else {"do_sample": False}
     torch.manual_seed(settings.seed)
     prompt = torch.tensor([ids], device=model.device)
     model.generate(

@@ -41,7 +41,9 @@ def weight_paths(folder: Path) -> list[Path]:
         listed = [folder / file for file in weight_files(folder, single)]
         has_single = (folder / single).exists()
         if all(path.exists() for path in listed):
-            if has_single and folder / single not in listed:
+            if has_single and folder / single not in listed and _are_whole([folder / single]):
+                if not _are_whole(listed):
+                    return [folder / single]
                 raise InputError(
                     f"{folder} holds two sets of weights: {single}, and the shards that {single}.index.json lists. "
                     "Remove the one that is out of date."
@@ -53,6 +55,13 @@ def weight_paths(folder: Path) -> list[Path]:
     if not begun:
         raise InputError(f"{folder} has no {' or '.join(WEIGHT_FILES)}. Copy or download the model's weights.")
     return begun[0]  # reading them names the one that is missing
+
+
+def _are_whole(paths: Iterable[Path]) -> bool:
+    try:
+        return all(TensorFile(path).shapes for path in paths)
+    except InputError:
+        return False
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:

@@ -108,6 +108,11 @@ class StoredAdapter:
 
     def check(self, shapes: Mapping[str, tuple[int, ...]], spec: ModelSpec, table_rows: int) -> None:
         """The file must hold exactly these adapters: one that is skipped would silently train from scratch."""
+        if adapted := [table for table in spec.tables if any(f".{table}." in name for name in shapes)]:
+            if self.trained_rows():
+                raise self._unsupported("modules_to_save" if self.config.get("modules_to_save") else "target_modules")
+            if spec.tied and self.config.get("ensure_weight_tying") and spec.embedding in adapted:
+                raise self._unsupported("ensure_weight_tying")
         optional: dict[str, tuple[int, ...]] = {}
         for module in spec.tables:
             optional |= dict.fromkeys(_frozen_names(module), (table_rows, spec.hidden))

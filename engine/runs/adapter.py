@@ -10,11 +10,12 @@ from pathlib import Path
 
 from engine.config.schema import ModelSettings
 from engine.errors import InputError, TrainingError, first_line
-from engine.model.checkpoint import WEIGHT_FILES, TensorFile
+from engine.model.checkpoint import TensorFile
 from engine.model.peft_folder import CONFIG_FILE, WEIGHTS_FILE
 from engine.runs import checkpoints
 from engine.runs.checkpoints import MANIFEST, Damaged, Saved
 from engine.runs.folder import METRICS_FILE, OPTIMIZER_FILE, REFERENCE_FILE
+from engine.text import read_json_object
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ _ADAPTER_FILES = (
 
 def save(folder: Path, write: Callable[[Path], None]) -> None:
     """`write` puts an adapter's files into the folder that it is given."""
-    if any(os.path.exists(folder / f"{name}{suffix}") for name in WEIGHT_FILES for suffix in ("", ".index.json")):
+    if _holds_model(folder):
         raise InputError(f"{folder} holds a model, whose tokenizer the adapter's would replace. Choose another folder.")
     if os.path.exists(folder / MANIFEST):
         raise InputError(f"{folder} is a checkpoint, which would be damaged. Choose another folder.")
@@ -93,13 +94,26 @@ def with_newest(settings: ModelSettings) -> ModelSettings:
     return settings.model_copy(update={"init_adapter": str(newest(Path(settings.init_adapter).expanduser()))})
 
 
+def _holds_model(folder: Path) -> bool:
+    """A program may keep a config.json of its own there."""
+    with suppress(InputError):
+        return "model_type" in read_json_object(folder / "config.json")
+    return False
+
+
 def _is_ahead(saved: Saved, top: Path) -> bool:
+    """Whether the top holds only a copy of an earlier checkpoint. What a program has saved there stands."""
     if not top.exists():
         return True
-    if batches := TensorFile(top).metadata.get("batches", ""):
-        return batches.isdecimal() and saved.record["counters"]["batches"] > int(batches)
+    metadata = TensorFile(top).metadata
+    if "weights" in metadata:
+        return metadata.get("run") == saved.record["run"] and int(metadata["step"]) < saved.step
+    # Format 1 need not name the step there. A stop leaves the run's metrics equal to its checkpoint's.
     own = saved.folder / WEIGHTS_FILE
-    return own.exists() and own.stat().st_mtime >= top.stat().st_mtime and not filecmp.cmp(own, top, shallow=False)
+    if METRICS_FILE not in saved.record["files"] or not own.exists() or filecmp.cmp(own, top, shallow=False):
+        return False
+    has_stopped_there = filecmp.cmpfiles(saved.folder, top.parent, [METRICS_FILE], shallow=False)[0]
+    return bool(has_stopped_there) or own.stat().st_mtime >= top.stat().st_mtime
 
 
 def _replace(folder: Path, write: Callable[[Path], None]) -> None:

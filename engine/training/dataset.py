@@ -119,13 +119,12 @@ def _check_held_out(trained: Named, held: Named, rows: Rows, held_out: Rows) -> 
     """A loss on rows that are trained on would pass for the model's loss on new ones."""
     digests = {source.digest for _, sources in trained for source in sources}
     is_trained = np.isin(held_out.of_rows("digest"), rows.of_rows("digest"))
-    for source in (source for _, sources in held for source in sources):
-        # Two slices of one data set have different digests.
-        if source.digest in digests or (source.dataset is not None and is_trained.all()):
-            raise InputError(
-                f"eval_data: {source.name} is also trained on, so the held-out loss would be the training loss. "
-                "Give other rows, or hold some out with val_size in place of eval_data."
-            )
+    shared = [source.name for _, sources in held for source in sources if source.digest in digests]
+    if shared or is_trained.all():
+        raise InputError(
+            f"eval_data: {shared[0] if shared else held[0][0]} is also trained on, so the held-out loss would be the "
+            "training loss. Give other rows, or hold some out with val_size in place of eval_data."
+        )
     if is_trained.any():
         log.warning("eval_data: %d of its %d rows are in data too.", is_trained.sum(), len(held_out))
 

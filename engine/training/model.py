@@ -205,7 +205,7 @@ class Model:
         path = Path(folder).expanduser()
 
         def write() -> None:
-            adapter.save(path, lambda staging: self.write_adapter(staging, tensors, self.batches_seen))
+            adapter.save(path, lambda staging: self.write_adapter(staging, tensors))
             with suppress(OSError):  # the adapter is whole without it
                 write_card(path, self.blueprint, {})
 
@@ -218,8 +218,7 @@ class Model:
             Piece(self.decoder.row_names, self.mode.row_share, self.rows.data),
         ]
 
-    def write_adapter(self, folder: Path, tensors: dict[str, Tensor], batches: float) -> None:
-        """`batches` is how many it has seen, which tells the newer of two adapters of one run."""
+    def write_adapter(self, folder: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
         blueprint = self.blueprint
         self.tokenizer.save_pretrained(folder)
         write_adapter(
@@ -234,7 +233,7 @@ class Model:
                 "quantize": blueprint.quantize,
                 "dtype": dtype_name(self.dtype),
                 "weights": self.fingerprint,
-                "batches": str(batches),
+                **metadata,
             },
         )
 

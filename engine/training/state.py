@@ -59,7 +59,7 @@ class Snapshot:
             )
 
         def write_files(folder: Path) -> None:
-            self.model.write_adapter(folder, self.weights, self.record["counters"]["batches"])
+            self.model.write_adapter(folder, self.weights, run=self.record["run"], step=str(self.record["step"]))
             save_tensors(self.moments, folder / OPTIMIZER_FILE)
             if add_files:
                 add_files(folder)

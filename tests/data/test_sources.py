@@ -81,6 +81,8 @@ def folder_of(tmp_path, names):
         (["training_data/train.jsonl"], ["training_data/test.jsonl"]),
         (["a.jsonl"], ["b.jsonl.zst", "c.xlsx"]),
         (["myTrainSet.json"], ["dev/part.jsonl"]),
+        (["train.jsonl"], ["held_out.jsonl", "testsplit.jsonl"]),
+        (["training_data/train-00000-of-00001.jsonl"], ["training_data/test-00000-of-00001.jsonl"]),
     ],
 )
 def test_each_file_of_a_folder_is_used_or_named(tmp_path, tokenizer, clean, said, used, left_out):
@@ -88,6 +90,18 @@ def test_each_file_of_a_folder_is_used_or_named(tmp_path, tokenizer, clean, said
     assert tokens_of(folder, tokenizer) == clean[: len(used)]
     assert f"Read {len(used)} rows from {', '.join(str(folder / name) for name in used)}." in said.text
     assert all(re.search(f"left out, as .*{name}", said.text) for name in left_out)
+
+
+@pytest.mark.parametrize("name", ["train/unit_tests.jsonl", "test/train_questions.jsonl", "train_test.jsonl"])
+def test_a_file_that_is_named_for_two_splits_is_refused(tmp_path, tokenizer, name):
+    with pytest.raises(engine.InputError, match="named for both test and train"):
+        tokens_of(folder_of(tmp_path, [name]), tokenizer)
+
+
+def test_rows_that_are_named_twice_are_pointed_out(tmp_path, tokenizer, clean, said):
+    folder = folder_of(tmp_path, ["a.jsonl"])
+    assert tokens_of([folder, folder / "a.jsonl"], tokenizer) == clean[:1] * 2
+    assert "so they count twice" in said.text
 
 
 def test_no_file_is_read_twice(tmp_path, tokenizer, clean, said):
@@ -101,7 +115,7 @@ def test_no_file_is_read_twice(tmp_path, tokenizer, clean, said):
         tokens_of(folder, tokenizer)
 
 
-@pytest.mark.parametrize("kind", ["folder", "saved", "copy"])
+@pytest.mark.parametrize("kind", ["folder", "saved", "copy", "other format"])
 def test_the_training_rows_are_refused_as_held_out_rows(base, tmp_path, kind):
     data = held_out = folder_of(tmp_path, ["train.jsonl"])
     if kind == "saved":
@@ -109,6 +123,8 @@ def test_the_training_rows_are_refused_as_held_out_rows(base, tmp_path, kind):
         held_out = data
     if kind == "copy":
         held_out = shutil.copy(data / "train.jsonl", tmp_path / "test.jsonl")
+    if kind == "other format":
+        datasets.Dataset.from_list(ROWS[:1]).to_parquet(held_out := tmp_path / "test.parquet")
     with pytest.raises(engine.InputError, match=r"eval_data: .* is also trained on"):
         engine.train({"model": base, "data": data, "eval_data": held_out, "output_dir": tmp_path / "outputs/run"})
     assert not (tmp_path / "outputs").exists()

@@ -59,6 +59,19 @@ def test_a_run_that_was_extended_and_stopped_gives_its_newest_adapter(short_base
     assert torch.equal(merged(run, tmp_path / "top"), finished), "an older checkpoint does not win"
 
 
+def test_an_adapter_that_a_program_has_saved_wins_over_its_later_checkpoint(short_base, tmp_path):
+    model = engine.load(short_base, dtype="fp32")
+    optimizer = engine.Optimizer(model, 0.01)
+    for _ in range(2):
+        model.forward_backward(tiny.make_rows())
+        optimizer.step()
+        engine.save_checkpoint(tmp_path / "run", model, optimizer)
+    engine.load_checkpoint(tmp_path / "run/checkpoint-1", model, optimizer)
+    model.save_adapter(tmp_path / "run")
+    best = merged(tmp_path / "run/checkpoint-1", tmp_path / "best")
+    assert torch.equal(merged(tmp_path / "run", tmp_path / "top"), best)
+
+
 def test_generate_ignores_an_adapter_that_lies_beside_the_base(short_base, short_adapter, tmp_path, capsys):
     base = shutil.copytree(short_base, tmp_path / "base")
     tiny.write_adapter(base, tmp_path / "asked", target_modules=["q_proj"])

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 
 import pytest
@@ -40,6 +41,9 @@ def test_of_two_sets_of_weights_only_a_whole_one_counts(short_base, tmp_path):
     with pytest.raises(engine.InputError, match="two sets of weights"):
         engine.load(both)
     expected = engine.load(short_base).logprobs(ROWS)[0]
+    os.truncate(both / "model.safetensors", 5000)
+    assert not torch.equal(engine.load(both).logprobs(ROWS)[0], expected)
+    shutil.copy(short_base / "model.safetensors", both)
     for shard in sorted(both.glob("model-*"))[:: len(list(both.glob("model-*"))) - 1]:
         shard.unlink()
         assert torch.equal(engine.load(both).logprobs(ROWS)[0], expected)
@@ -80,6 +84,13 @@ def test_a_peft_adapter_with_its_own_base_tables(base, tied_base, tmp_path, tied
 def test_a_peft_adapter_that_has_untied_the_tables(tied_base, tmp_path, saved):
     adapter = tiny.write_adapter(tied_base, tmp_path / "adapter", modules_to_save=saved)
     assert_as_peft(tied_base, with_trained_tables(adapter), tmp_path)
+
+
+@pytest.mark.parametrize(("key", "value"), [("ensure_weight_tying", True), ("modules_to_save", ["lm_head"])])
+def test_other_uses_of_the_tables_are_refused_with_a_way_out(tied_base, tmp_path, key, value):
+    tiny.write_adapter(tied_base, tmp_path, target_modules=["q_proj", "embed_tokens"], **{key: value})
+    with pytest.raises(engine.InputError, match=f"has {key} = .*merge_and_unload"):
+        engine.load(tied_base, init_adapter=tmp_path)
 
 
 def test_a_model_with_only_a_sentencepiece_file_is_read_and_merged_with_it(tmp_path):

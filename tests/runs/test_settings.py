@@ -70,6 +70,14 @@ def test_a_run_whose_labels_are_corrected_goes_on_in_a_new_folder(stored, said):
     assert contents(Path("mentions-run")) == before
 
 
+def test_a_stored_run_that_was_extended_and_stopped_gives_its_newest_adapter(stored, said):
+    shutil.copy("run/checkpoint-3/metrics.jsonl", "run")
+    for name in ("run/checkpoint-3/adapter_config.json", "unbroken/adapter_model.safetensors"):
+        shutil.copyfile(name, Path("run", Path(name).name))
+    merge.run(["run", "merged"])
+    assert "its newest adapter is used: checkpoint-3" in said.text
+
+
 def test_a_stored_run_tells_its_base_from_another(stored, said):
     merge.run(["mentions-run", "merged"])
     assert "differ" not in said.text
