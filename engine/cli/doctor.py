@@ -55,7 +55,9 @@ def examine_ranks(benchmark_seconds: int | None = None) -> None:
         import_quickly("engine.diagnostics.benchmark")
         from engine.diagnostics.benchmark import benchmark
 
-        logging.getLogger("engine.training.model").setLevel(logging.ERROR)  # its plans would break up the table
-        show("")
-        for line in benchmark(ranks, benchmark_seconds):
-            show(line)
+        logging.getLogger("engine.training.model").setLevel(
+            logging.ERROR
+        )  # a plan for each mode would drown the result
+        show(f"\nTraining in each mode, for {benchmark_seconds} s in all beside the loading.\n")
+        # In one piece, so that no library's output lands inside the table.
+        show("\n".join(benchmark(ranks, benchmark_seconds)))

@@ -9,6 +9,7 @@ from typing import Any
 
 from engine.cli.rank import follow, import_quickly, run_as_rank
 from engine.cli.spawn import run_on_ranks
+from engine.errors import InputError
 
 
 def main(folder: str, parent: int) -> None:
@@ -21,7 +22,13 @@ def _launch(folder: Path) -> None:
     from engine.training.own_ranks import JOB_FILE
 
     with (folder / JOB_FILE).open("rb") as file:
-        config, nproc, card = pickle.load(file)
+        Path(file.name).unlink()  # it may hold private rows, and a caller that is killed cleans nothing up
+        try:
+            config, nproc, card = pickle.load(file)
+        except (AttributeError, ImportError) as error:
+            raise InputError(
+                f"nproc: the rows hold an object that the ranks do not know ({error}). Remove it."
+            ) from None
     run_on_ranks(functools.partial(_train, config, card, folder), nproc, resumable=True)
 
 

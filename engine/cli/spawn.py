@@ -43,6 +43,8 @@ def run_on_ranks(work: Callable[[], object], nproc: int | None, resumable: bool 
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         common = (work, resumable, count, probe.getsockname()[1], os.getpid())
+    # Or the ranks would import a signal.py or a random.py that lies in the current folder.
+    os.environ["PYTHONSAFEPATH"] = "1"
     context: Any = multiprocessing.get_context(_START_METHOD)
     ranks, received = [context.Process(target=_run_rank, args=(rank, *common)) for rank in range(count)], []
 

@@ -211,6 +211,8 @@ def _interval(given: Given, unsettled: Unsettled, key: str, per_epoch: str, *str
 
 
 def _dismiss(given: Given, key: str) -> None:
+    if key == "nproc":
+        raise given.refusal(key, "it belongs to the machine, not to a file. Pass --nproc, or nproc to engine.train")
     word = word_of(given.left[key])
     if key == "plugins" and all(str(name).endswith(other_keys.HARMLESS_PLUGINS) for name in listed(given.left[key])):
         return given.ignore(key, "the kernels and precision are the engine's own")

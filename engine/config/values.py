@@ -72,6 +72,14 @@ class InMemory:
     def __str__(self) -> str:
         return self.name
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A data set's transform is a function of the program, which another process cannot import."""
+        return vars(self) | ({"rows": list(self.rows)} if has_transform(self.rows) else {})
+
+
+def has_transform(rows: Any) -> bool:
+    return hasattr(type(rows), "format") and rows.format["type"] == "custom"
+
 
 def with_rows_marked(values: Mapping[str, Any]) -> dict[str, Any]:
     """Before anything compares or prints the values, which a DataFrame would not survive."""

@@ -41,6 +41,10 @@ def _frame_rows(name: str, frame: Any) -> Iterator[dict[str, Any]]:
     if frame.columns.has_duplicates:
         twice = frame.columns[frame.columns.duplicated()][0]
         raise InputError(f"{name}: two columns are called {twice!r}. Rename one.")
+    # One missing value makes floats of a column of whole numbers, and 1 would be learned as 1.0.
+    floats = frame.select_dtypes("float")
+    is_whole = floats.isna().any() & (floats.fillna(0) % 1 == 0).all() & (floats.fillna(0).abs() < 2**53).all()
+    frame = frame.astype(dict.fromkeys(floats.columns[is_whole], "Int64"))
     for start in range(0, len(frame), _FRAME_ROWS):
         part = frame.iloc[start : start + _FRAME_ROWS].rename(columns=str)
         yield from part.astype(object).where(part.notna(), None).to_dict("records")

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from engine.config.values import HUB_NAME, InMemory
+from engine.config.values import HUB_NAME, InMemory, has_transform
 from engine.data import files
 from engine.data.columns import Columns
 from engine.data.folders import choose_split, files_of, without_duplicates
@@ -89,8 +89,9 @@ def from_memory(given: InMemory, splits: Sequence[str]) -> Source:
     if not hasattr(rows, "__len__"):
         raise InputError(f"{given.name} is a stream, and the rows are read twice. Pass list(stream.take(COUNT)).")
     # Arrow is quicker, but would bypass a data set's transform.
-    if hasattr(type(rows), "with_format") and rows.format["type"] != "custom":
-        return Source(given.name, rows)
+    if hasattr(type(rows), "with_format") and not has_transform(rows):
+        shown = rows.column_names if rows.format["output_all_columns"] else rows.format["columns"]
+        return Source(given.name, rows.select_columns(shown))
     return PythonRows(given.name, rows.to_pylist() if hasattr(type(rows), "to_pylist") else rows)
 
 

@@ -1,5 +1,6 @@
 """Noticing that a rank has died. NCCL would wait for it, and not every launcher stops the others."""
 
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,9 +9,12 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from engine.errors import TrainingError, VitalThread
 from engine.parallel.ranks import Ranks
 
 _FOR_EVER = timedelta(days=3650)
+_PROBE_SECONDS = 5
+_LOST_PROBES = 7
 
 
 @contextmanager
@@ -32,7 +36,27 @@ def lifeline(ranks: Ranks, on_death: Callable[[int], object]) -> Iterator[None]:
 
     thread = threading.Thread(target=listen, daemon=True)
     thread.start()
+    if wires := ranks.wires:
+        VitalThread(lambda: _watch_network(wires.to_next, following)).start()
     yield
     with suppress(RuntimeError):  # the work is done, whatever became of the listener
         dist.send(torch.zeros(1), (ranks.rank - 1) % ranks.size, group)
     thread.join()
+
+
+def _watch_network(wire: socket.socket, rank: int) -> None:
+    """A node that loses its link or its power closes no socket. The probes go to its kernel, not to the rank."""
+    wire.settimeout(None)
+    wire.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
+    wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+    wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _LOST_PROBES)
+    try:
+        wire.recv(1)
+    except ConnectionError:
+        return  # its process has ended, which the lifeline tells
+    except OSError:
+        raise TrainingError(
+            f"The node of rank {rank} has not answered for {_PROBE_SECONDS * (_LOST_PROBES + 1)} s. "
+            "Check it and the network, then run the same command again."
+        ) from None

@@ -34,6 +34,7 @@ class Ranks:
     host_group: Any = None  # gloo, for small objects and long waits
     store: Any = None
     has_several_nodes: bool = False
+    wires: rendezvous.Wires | None = None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -108,13 +109,14 @@ def join() -> Ranks:
         device = torch.device("cuda", local_rank % torch.cuda.device_count() if launch else torch.cuda.current_device())
         torch.cuda.set_device(device)
     store = None
+    wires = None
     if launch and launch.size > 1 and not dist.is_initialized():
         store = rendezvous.meet(launch)
         gather = rendezvous.through_store(store, launch.rank, launch.size)
-        rendezvous.choose_interface(launch.address, launch.rank, gather)
+        wires = rendezvous.choose_interface(launch.address, launch.rank, gather)
         _start_group(store, launch.rank, launch.size, device)
-    elif launch and launch.size > 1 and launch.address and dist.get_backend() == "nccl":
-        # The program's own group has needed no gloo so far.
+    elif launch and launch.size > 1 and launch.address:
+        # The program's own group may have needed no gloo so far.
         everyone = Ranks(dist.get_rank(), dist.get_world_size(), local_rank, device)
         rendezvous.choose_interface(launch.address, everyone.rank, everyone.gather)
     if not dist.is_initialized() or dist.get_world_size() == 1:
@@ -125,7 +127,7 @@ def join() -> Ranks:
     node = list(range(max(local_ranks) + 1))
     alike = launch is not None and local_ranks == node * (ranks.size // len(node))
     hosts = set(ranks.gather(socket.gethostname()))
-    return replace(ranks, node_size=len(node) if alike else ranks.size, has_several_nodes=len(hosts) > 1)
+    return replace(ranks, node_size=len(node) if alike else ranks.size, has_several_nodes=len(hosts) > 1, wires=wires)
 
 
 @functools.cache

@@ -25,6 +25,7 @@ Gather = Callable[[Any], list[Any]]
 _PATIENCE = timedelta(minutes=30)
 _FIRST_NOTICE_SECONDS = 15
 _CONNECT_SECONDS = 10
+_OWN_CALL_SECONDS = 25  # rank 0 calls itself, which only a slow name server delays
 _MOST_NAMED = 16
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
@@ -36,29 +37,39 @@ class Endpoint(NamedTuple):
     port: int
 
 
+class Wires(NamedTuple):
+    """Idle connections between ranks on several nodes, which show when one drops off the network."""
+
+    to_next: socket.socket
+    from_previous: socket.socket
+
+
 def meet(launch: Launch) -> Any:
     """Returns a store that all ranks share, once all have arrived."""
     if not launch.address or not launch.port:
         raise InputError("MASTER_ADDR or MASTER_PORT is not set. Set them to rank 0's address and a free port there.")
     _own_address_toward(launch.address)  # a name that does not resolve would be retried in silence
     place = f"{launch.address}:{launch.port}"
+    is_host = launch.rank == 0 and not launch.has_store
     try:
         with _saying(lambda: f"Rank {launch.rank} is waiting for rank 0 at {place}."):
             store: Any = dist.TCPStore(
                 launch.address,
                 launch.port,
-                is_master=launch.rank == 0 and not launch.has_store,
-                timeout=_PATIENCE,
+                is_master=is_host,
+                timeout=timedelta(seconds=_OWN_CALL_SECONDS) if is_host else _PATIENCE,
                 wait_for_workers=False,
                 multi_tenant=True,
             )
+        store.set_timeout(_PATIENCE)
+        # torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it.
+        store = dist.PrefixStore(f"lorafleet/{launch.restarts}", store)
+        _wait_for_all(store, launch)
     except dist.DistError as error:
         raise TrainingError(
-            f"The ranks cannot meet at {place} ({first_line(error)}). Check MASTER_ADDR, or choose another MASTER_PORT."
+            f"The ranks cannot meet at {place} ({first_line(error)}). "
+            "Check that rank 0 is running, that MASTER_ADDR is its node, and that MASTER_PORT is free there."
         ) from None
-    # torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it.
-    store = dist.PrefixStore(f"lorafleet/{launch.restarts}", store)
-    _wait_for_all(store, launch)
     return store
 
 
@@ -80,7 +91,7 @@ def through_store(store: Any, rank: int, size: int) -> Gather:
     return gather
 
 
-def choose_interface(master: str, rank: int, gather: Gather) -> None:
+def choose_interface(master: str, rank: int, gather: Gather) -> Wires | None:
     """Make gloo use the interface that leads to the other nodes, and check that it does.
 
     Left alone, gloo announces what the host's name resolves to, which on Debian and Ubuntu is 127.0.1.1.
@@ -100,14 +111,11 @@ def choose_interface(master: str, rank: int, gather: Gather) -> None:
     problem = None
     if not interfaces.get(interface):
         problem = f"Rank {rank}: {_GLOO_INTERFACE} is {interface}, which has no address on its node. Unset it."
-    problem = next(filter(None, gather(problem)), None)
-    if remote and not problem:
-        problem = _connection_problem(rank, interface, interfaces[interface][0], gather)
-    if problem:
-        raise TrainingError(problem)
+    _raise_any(gather(problem))
+    return _connect_ring(rank, interface, interfaces[interface][0], gather) if remote else None
 
 
-def _connection_problem(rank: int, interface: str, address: str, gather: Gather) -> str | None:
+def _connect_ring(rank: int, interface: str, address: str, gather: Gather) -> Wires:
     """Each rank calls the next. Behind a firewall, gloo and NCCL would keep trying for half an hour."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.create_server((address, 0), family=family) as listener:
@@ -117,14 +125,20 @@ def _connection_problem(rank: int, interface: str, address: str, gather: Gather)
         theirs = endpoints[following]
         problem = None
         try:
-            socket.create_connection((theirs.address, theirs.port), _CONNECT_SECONDS).close()
+            outgoing = socket.create_connection((theirs.address, theirs.port), _CONNECT_SECONDS)
         except OSError as error:
             problem = (
                 f"Rank {rank} on {own.host} cannot reach rank {following} on {theirs.host} at {theirs.address} "
                 f"({theirs.interface}): {error.strerror or error}. The ranks need all TCP ports between the nodes, so "
                 f"check the firewall; or set {_GLOO_INTERFACE} on each node to an interface that they share."
             )
-        return next(filter(None, gather(problem)), None)
+        _raise_any(gather(problem))
+        return Wires(outgoing, listener.accept()[0])
+
+
+def _raise_any(problems: list[str | None]) -> None:
+    for problem in filter(None, problems):
+        raise TrainingError(problem)
 
 
 def _own_address_toward(host: str) -> str:

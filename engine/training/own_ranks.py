@@ -32,10 +32,9 @@ def train_on_own_ranks(config: Config, nproc: int, card: CardProfile | None) -> 
                 raise InputError(
                     f"nproc: the rows cannot be sent to the ranks ({error}). Save them to a file."
                 ) from None
-        # The ranks must find the packages that this process has found.
-        code = (
-            f"import sys; sys.path[:] = {sys.path!r}; from engine.cli.job import main; main({folder!r}, {os.getpid()})"
-        )
+        # The ranks must find the packages that this process has found. The current folder may be another by now.
+        paths = [os.path.abspath(path or Path(__file__).parents[2]) for path in sys.path if isinstance(path, str)]
+        code = f"import sys; sys.path[:] = {paths!r}; from engine.cli.job import main; main({folder!r}, {os.getpid()})"
         status, message = _run_and_relay([sys.executable, "-c", code])
         if status == 0:
             return json.loads(Path(folder, RESULT_FILE).read_bytes())

@@ -24,6 +24,9 @@ FORMS = {
     "transformed": lambda rows: datasets.Dataset.from_dict({"at": [0, 1, 2]}).with_transform(
         lambda batch: {key: [rows[at][key] for at in batch["at"]] for key in rows[0]}
     ),
+    "some columns": lambda rows: datasets.Dataset.from_list([row | {"input_ids": [5, 6]} for row in rows]).with_format(
+        None, columns=list(rows[0])
+    ),
     "DataFrame": lambda rows: pandas.DataFrame(rows, index=[7, 7, 1]),
     "nullable DataFrame": lambda rows: pandas.DataFrame(rows).convert_dtypes(),
     "several": lambda rows: [pandas.DataFrame(rows[:1]), rows[1:]],
@@ -42,6 +45,11 @@ def test_arrays_numbers_and_conversations(tmp_path, tokenizer):
     assert tokens_of(rows, tokenizer) == tokens_of(tiny.write_jsonl(tmp_path / "a.jsonl", plain), tokenizer)
 
 
+def test_whole_numbers_stay_whole_beside_a_missing_one(tokenizer):
+    rows = [{"question": "q", "answer": 1}, {"question": "q", "answer": None}]
+    assert tokens_of(pandas.DataFrame(rows), tokenizer) == tokens_of(rows, tokenizer)
+
+
 def test_the_cache_follows_a_list_that_is_changed(tokenizer):
     rows = [{"text": "one"}]
     before = tokens_of(rows, tokenizer)
@@ -56,6 +64,7 @@ def test_the_cache_follows_a_list_that_is_changed(tokenizer):
         ([{"text": b"a"}], "row 1: text is a dict, not text"),
         (pandas.DataFrame([["a", "b"]], columns=["text", "text"]), "two columns are called 'text'"),
         (pandas.DataFrame({"text": []}), "has no rows"),
+        ({"text": ["a"]}, "Give files, folders, names on the Hub, or a list of dicts"),
         (datasets.Dataset.from_list(ROWS).to_iterable_dataset(), "is a stream"),
     ],
 )

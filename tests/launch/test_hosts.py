@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,11 @@ import torch
 
 import engine
 from engine.cli.main import main
+from engine.cli.rank import run_as_rank
 from engine.config.read import from_values
 from engine.config.schema import Config
+from engine.parallel import lifeline, rendezvous
+from engine.parallel.ranks import join
 from engine.training.loop import run
 from tests.support import reference, tiny
 from tests.support.hosts import inside, move_to_own_host, shell, two_hosts
@@ -72,8 +76,36 @@ def test_a_slow_link_is_measured_and_changes_the_mode(hosts, base, tmp_path):
     assert [links.collective, *links.neighbours] == pytest.approx([20e6 / 8] * 2, rel=0.25)
 
 
-def doctor_on(hosts):
+def lose_the_link_while_loading(hosts):
+    def work():
+        join().wait()
+        if join().rank == 1:
+            time.sleep(0.5)
+            subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)
+        join().wait()
+
     move_to_own_host(hosts)
+    lifeline._PROBE_SECONDS = 1
+    lifeline._LOST_PROBES = 2
+    run_as_rank(work)
+
+
+def test_a_node_that_drops_off_before_the_first_step_is_named(hosts):
+    statuses, printed = run_to_failure(2, lose_the_link_while_loading, hosts, joined=False)
+    assert statuses == [1, 1]
+    assert "The node of rank 1 has not answered" in printed
+
+
+def test_a_master_addr_of_another_node(hosts):
+    statuses, printed = run_to_failure(2, doctor_on, hosts, {"MASTER_ADDR": "10.0.0.2"}, joined=False, ending=1)
+    assert statuses[0] == 1
+    assert "that MASTER_ADDR is its node" in printed
+
+
+def doctor_on(hosts, variables=()):
+    move_to_own_host(hosts)
+    os.environ.update(variables)
+    rendezvous._OWN_CALL_SECONDS = 2
     main(["doctor"])
 
 

@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 
@@ -85,8 +86,13 @@ def test_an_interrupt_saves_and_the_same_call_goes_on(config, short_base, short_
     assert (len(history), history[0]["loss"]) == (step + 1, pytest.approx(expected, rel=1e-5))
 
 
-def test_bad_input_is_raised_in_the_caller(config):
+def test_bad_input_is_raised_in_the_caller_whatever_its_folder_and_path(config, tmp_path, monkeypatch):
+    for name in ("engine.py", "signal.py"):
+        (tmp_path / name).write_text("raise SystemExit(9)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", tmp_path, *sys.path])
+    rows = datasets.Dataset.from_dict({"text": ["a"]}).with_transform(lambda batch: {"title": batch["text"]})
     with pytest.raises(engine.InputError, match=r"^<data in memory>, row 1: cannot tell what to train on"):
-        engine.train(config | {"data": [{"title": "a"}], "nproc": 2})
+        engine.train(config | {"data": rows, "nproc": 2})
     with pytest.raises(engine.InputError, match="nproc: got 0"):
         engine.train(config, nproc=0)
