@@ -50,7 +50,7 @@ def benchmark(ranks: Ranks, seconds: float) -> Iterator[str]:
     modes = _modes(ranks.size)
     yield (
         f"A random Llama of {LAYERS} layers, {size.hidden:,} wide; r=16; {_ROWS_A_RANK} rows of {size.length:,} tokens "
-        f"for each rank and step; {ranks.size} ranks, {ranks.node_size} to a node."
+        f"for each rank and step; ranks: {ranks.size}, with {ranks.node_size} on each node."
     )
     yield ""
     yield "| Mode | Tokens/s | Planned | Against one rank | Peak GiB | Planned |"

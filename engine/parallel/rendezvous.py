@@ -25,7 +25,6 @@ Gather = Callable[[Any], list[Any]]
 _PATIENCE = timedelta(minutes=30)
 _FIRST_NOTICE_SECONDS = 15
 _CONNECT_SECONDS = 10
-_OWN_CALL_SECONDS = 25  # rank 0 calls itself, which only a slow name server delays
 _MOST_NAMED = 16
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
@@ -48,16 +47,18 @@ def meet(launch: Launch) -> Any:
     """Returns a store that all ranks share, once all have arrived."""
     if not launch.address or not launch.port:
         raise InputError("MASTER_ADDR or MASTER_PORT is not set. Set them to rank 0's address and a free port there.")
-    _own_address_toward(launch.address)  # a name that does not resolve would be retried in silence
+    own, master = _route_to(launch.address)
     place = f"{launch.address}:{launch.port}"
     is_host = launch.rank == 0 and not launch.has_store
+    # Rank 0 calls itself. At another node's address that works only through a forwarded port, and then at once.
+    is_in_doubt = is_host and own != master and not ip_address(master).is_loopback
     try:
         with _saying(lambda: f"Rank {launch.rank} is waiting for rank 0 at {place}."):
             store: Any = dist.TCPStore(
                 launch.address,
                 launch.port,
                 is_master=is_host,
-                timeout=timedelta(seconds=_OWN_CALL_SECONDS) if is_host else _PATIENCE,
+                timeout=timedelta(seconds=_CONNECT_SECONDS) if is_in_doubt else _PATIENCE,
                 wait_for_workers=False,
                 multi_tenant=True,
             )
@@ -96,12 +97,12 @@ def choose_interface(master: str, rank: int, gather: Gather) -> Wires | None:
 
     Left alone, gloo announces what the host's name resolves to, which on Debian and Ubuntu is 127.0.1.1.
     """
-    addresses = gather(_own_address_toward(master))
+    addresses = gather(_route_to(master)[0])
     address = addresses[rank]
     remote = [each for each in addresses if not ip_address(each).is_loopback]
     # On rank 0's node, MASTER_ADDR itself may resolve to loopback.
     if remote and address not in remote:
-        address = _own_address_toward(remote[0])
+        address, _ = _route_to(remote[0])
     interfaces = {
         name: [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
         for name, entries in psutil.net_if_addrs().items()
@@ -141,14 +142,14 @@ def _raise_any(problems: list[str | None]) -> None:
         raise TrainingError(problem)
 
 
-def _own_address_toward(host: str) -> str:
-    """Connecting a UDP socket looks up the route, and sends nothing."""
+def _route_to(host: str) -> tuple[str, str]:
+    """This node's address and the host's. Connecting a UDP socket looks up the route, and sends nothing."""
     try:
         found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
         family, kind, _, _, target = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         with socket.socket(family, kind) as probe:
             probe.connect(target)
-            return probe.getsockname()[0]
+            return probe.getsockname()[0], probe.getpeername()[0]
     except OSError as error:
         raise InputError(
             f"{socket.gethostname()} cannot reach {host} ({error.strerror}). "

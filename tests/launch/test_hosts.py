@@ -105,7 +105,7 @@ def test_a_master_addr_of_another_node(hosts):
 def doctor_on(hosts, variables=()):
     move_to_own_host(hosts)
     os.environ.update(variables)
-    rendezvous._OWN_CALL_SECONDS = 2
+    rendezvous._CONNECT_SECONDS = 2
     main(["doctor"])
 
 
