@@ -31,11 +31,6 @@ class Source:
             return cls(str(folder.resolve()), folder, on_hub=False)
         return cls(name, _download(name, _SMALL_FILES), on_hub=True)
 
-    @property
-    def public_name(self) -> str:
-        """For files that users pass on, where a path would tell of their machine."""
-        return self.name if self.on_hub else Path(self.name).name
-
     def fetch_weights(self) -> None:
         """Only one format: many repositories hold the same weights two or three times."""
         if not self.on_hub:

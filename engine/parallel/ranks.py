@@ -25,6 +25,12 @@ HOST_TIMEOUT = timedelta(days=2)
 
 
 @dataclass(frozen=True)
+class _Failure:
+    error: Exception
+    traceback: str
+
+
+@dataclass(frozen=True)
 class Ranks:
     rank: int
     size: int
@@ -44,33 +50,39 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def on_each(self, work: Callable[[], T]) -> T:
+    def gather_results(self, work: Callable[[], T]) -> list[T]:
         """Every rank does the work, which must have no collective. If one raises, all do, so that none waits."""
         if self.size == 1:
-            return work()
+            return [work()]
         try:
             result = work()
         except Exception as error:
-            self.gather((_sendable(error), traceback.format_exc()))
+            self.gather(_Failure(_sendable(error), traceback.format_exc()))
             raise
-        for rank, failure in enumerate(self.gather(cast(Any, None))):
-            if failure:
-                raise failure[0] from RuntimeError(f"It was raised on rank {rank}:\n{failure[1]}")
-        return result
+        results = self.gather(result)
+        for rank, each in enumerate(results):
+            if isinstance(each, _Failure):
+                raise each.error from RuntimeError(f"It was raised on rank {rank}:\n{each.traceback}")
+        return results
+
+    def on_each(self, work: Callable[[], T]) -> T:
+        """The same, but each rank keeps its result to itself."""
+        own: list[T] = []
+        self.gather_results(lambda: own.append(work()))
+        return own[0]
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. Every rank gets its result, or raises its error."""
-        result = self.on_each(lambda: work() if self.rank == 0 else None)
-        return cast(T, self.gather(result)[0])
+        return cast(T, self.gather_results(lambda: work() if self.rank == 0 else None)[0])
 
     def per_node_first(self, work: Callable[[], T]) -> T:
         """As `on_each`, but one rank of each node goes ahead, so that the others find its downloads."""
         ahead = self.on_each(lambda: work() if self.local_rank == 0 else None)
         return self.on_each(lambda: cast(T, ahead) if self.local_rank == 0 else work())
 
-    def require_same(self, facts: Mapping[str, Any], remedy: str) -> None:
+    def require_same(self, facts: Callable[[], Mapping[str, Any]], remedy: str) -> None:
         """Ranks that differ in these would train on a mix, or wait for each other for ever."""
-        first, *others = self.gather(facts)
+        first, *others = self.gather_results(facts)
         for rank, theirs in enumerate(others, start=1):
             if different := [name for name in {**first, **theirs} if first.get(name) != theirs.get(name)]:
                 raise InputError(f"Ranks 0 and {rank} differ in {', and in '.join(different)}. {remedy}")

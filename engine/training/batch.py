@@ -18,7 +18,7 @@ def checked_rows(batch: Sequence[Group], spec: ModelSpec, ranks: Ranks) -> list[
     """On the host, where a bad id can be named: on the device it would be an assert."""
     rows: list[Example] = []
 
-    def check() -> None:
+    def check() -> dict[str, list[int]]:
         rows.extend(row for group in batch for row in rows_of(group))
         for row in rows:
             row.check_vocabulary(spec.vocab)
@@ -26,14 +26,11 @@ def checked_rows(batch: Sequence[Group], spec: ModelSpec, ranks: Ranks) -> list[
                 raise InputError(
                     f"{row.place}: it has {len(row)} tokens, but the model only {spec.positions} positions. Cut it."
                 )
+        if ranks.size == 1:
+            return {}
+        return {"the batch's rows": [zlib.crc32(row.input_ids.tobytes() + row.labels.tobytes()) for row in rows]}
 
-    ranks.on_each(check)
-    if ranks.size > 1:
-        checksums = [zlib.crc32(row.input_ids.tobytes() + row.labels.tobytes()) for row in rows]
-        ranks.require_same(
-            {"the batch's rows": checksums},
-            "Pass the whole batch on every rank, and check that every node has the same data.",
-        )
+    ranks.require_same(check, "Pass the whole batch on every rank, and check that every node has the same data.")
     return rows
 
 

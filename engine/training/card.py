@@ -1,5 +1,6 @@
 """The adapter's model card."""
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,9 +8,12 @@ from typing import Any
 
 import yaml
 
+from engine.config.values import without_folders
 from engine.model.blueprint import Blueprint
 from engine.runs.folder import CARD_FILE, OWN_MARK, replace_own
 from engine.text import printable
+
+log = logging.getLogger(__name__)
 
 
 def write_card(folder: Path, blueprint: Blueprint, facts: Mapping[str, Any]) -> None:
@@ -19,7 +23,7 @@ def write_card(folder: Path, blueprint: Blueprint, facts: Mapping[str, Any]) -> 
     head = {"base_model": source.name} if source.on_hub else {}
     about = head | {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "lorafleet"]}
     rows = {
-        "Base model": source.public_name,
+        "Base model": without_folders(source.name),
         "Base stored as": blueprint.quantize.replace("none", "unquantized"),
         "Rank": lora.r,
         "Alpha": lora.alpha,
@@ -35,7 +39,10 @@ def write_card(folder: Path, blueprint: Blueprint, facts: Mapping[str, Any]) -> 
         'model = AutoPeftModelForCausalLM.from_pretrained("PATH_OF_THIS_FOLDER")\n'
         'tokenizer = AutoTokenizer.from_pretrained("PATH_OF_THIS_FOLDER")\n```\n'
     )
-    replace_own(folder / CARD_FILE, text)
+    try:
+        replace_own(folder / CARD_FILE, text)
+    except OSError as error:  # the adapter is whole without it
+        log.warning("%s is not written: %s.", folder / CARD_FILE, error.strerror)
 
 
 def _as_text(text: str) -> str:

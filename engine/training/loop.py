@@ -97,7 +97,7 @@ def _read_data(config: Config, model: Model) -> Dataset:
     """One rank of each node tokenizes, and the others find the tokens in the cache."""
     data = model.ranks.per_node_first(lambda: Dataset.read(config, model.blueprint))
     digests = {"the training rows' tokens": data.train.digest(), "the held-out rows' tokens": data.held_out.digest()}
-    model.ranks.require_same(digests, SAME_FILES)
+    model.ranks.require_same(lambda: digests, SAME_FILES)
     return data
 
 
@@ -200,10 +200,7 @@ def _write_card(config: Config, model: Model, data: Dataset, history: list[Metri
         "Last loss": f"{last['loss']:.4f}",
         **({"Held-out loss": f"{last['eval_loss']:.4f}"} if "eval_loss" in last else {}),
     }
-    try:
-        write_card(output, model.blueprint, facts)
-    except OSError as error:
-        log.warning("%s is not written: %s.", output / folder.CARD_FILE, error.strerror)
+    write_card(output, model.blueprint, facts)
 
 
 def _check_space(config: Config, job: Job, output: Path, steps_left: int) -> None:

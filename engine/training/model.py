@@ -5,7 +5,6 @@ import gc
 import logging
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -206,8 +205,7 @@ class Model:
 
         def write() -> None:
             adapter.save(path, lambda staging: self.write_adapter(staging, tensors))
-            with suppress(OSError):  # the adapter is whole without it
-                write_card(path, self.blueprint, {})
+            write_card(path, self.blueprint, {})
 
         self.ranks.on_first(write)
 

@@ -42,13 +42,13 @@ def check_same_model(ranks: Ranks, settings: ModelSettings, blueprint: Blueprint
     facts["the model's config.json"] = identity.of_adapter(blueprint)["model_config"]
     facts["the tokenizer"] = digest(blueprint.tokenizer.get_vocab())
     facts["init_adapter"] = blueprint.stored and [blueprint.lora, identity.of_weights([blueprint.stored.file])]
-    ranks.require_same(facts, SAME_FILES)
+    ranks.require_same(lambda: facts, SAME_FILES)
 
 
 def check_same_weights(ranks: Ranks, blueprint: Blueprint) -> str:
     """Returns their fingerprint."""
     fingerprint = ranks.on_each(lambda: identity.of_weights(identity.weight_files(blueprint)))
-    ranks.require_same({"the model's weights": fingerprint}, SAME_FILES)
+    ranks.require_same(lambda: {"the model's weights": fingerprint}, SAME_FILES)
     if blueprint.stored and blueprint.stored.file.metadata.get("weights", fingerprint) != fingerprint:
         log.warning("init_adapter was trained on other weights than those of %s.", blueprint.source.name)
     return fingerprint

@@ -1,6 +1,5 @@
 """What a checkpoint says of its run, and whether a run may go on from one."""
 
-import logging
 from typing import Any
 
 from engine.config.schema import Config, OptimizerSettings
@@ -11,8 +10,6 @@ from engine.runs import identity, settings
 from engine.runs.folder import Start
 from engine.training.dataset import Dataset
 from engine.training.model import Model
-
-log = logging.getLogger(__name__)
 
 # Raise it when the same rows get other tokens or labels, so that stored runs can still go on.
 _LABELS_VERSION = 2
