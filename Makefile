@@ -12,7 +12,7 @@ test: .venv/.dev
 test-all: .venv/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-# The torch that Pascal cards get, with its own Triton, whose interpreter needs an older NumPy. It is several gigabytes.
+# The torch that Pascal GPUs get, with its own Triton, whose interpreter needs an older NumPy. It is several gigabytes.
 test-old-torch:
 	python3 -m venv $(OLD)
 	$(OLD)/bin/python -m pip install --quiet --editable '.[dev,deepspeed]' torch==2.7.1 'numpy<2.3'

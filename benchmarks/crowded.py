@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from benchmarks.shapes import add_model_arguments, model_from
-from benchmarks.shared_card import connect_by_loopback
+from benchmarks.shared_gpu import connect_by_loopback
 from engine.cli.rank import run_as_rank
 from engine.config.read import from_values
 from engine.config.schema import Config

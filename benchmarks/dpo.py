@@ -1,6 +1,6 @@
 """configs/dpo.yaml on a file of preference pairs, beside TRL's and Unsloth's DPOTrainer on the same token ids.
 
-lorafleet trains on the whole file, held to 12 GiB. The peers have the whole card, and try several settings. Speeds are
+lorafleet trains on the whole file, held to 12 GiB. The peers have the whole GPU, and try several settings. Speeds are
 over the same few steps after the first, count no padding, and include the reference model's pass.
 """
 
@@ -30,7 +30,7 @@ def lorafleet(job):
     flags = {"model": job["model"], "data": job["data"], "output_dir": job["folder"], "shuffle": False}
     config = read_config(CONFIG, [f"--{key}={value}" for key, value in flags.items()])
     metrics, model = run(config)
-    timed, pairs = metrics[1 : job["steps"]], Dataset.read(config, model.blueprint).train
+    timed, pairs = metrics[1 : job["steps"]], Dataset.read(config, model.definition).train
     start = time.perf_counter()
     for step in range(1, job["steps"]):
         model.logprobs(pairs[step * BATCH : (step + 1) * BATCH])

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its twin, Liger's, and the card's copy bandwidth, at Llama-3-8B's shapes.
+"""Each Triton kernel against its twin, Liger's, and the GPU's copy bandwidth, at Llama-3-8B's shapes.
 
 Bytes are the least that the operation must move. A kernel's own time, and Liger's, come from the profiler, in rounds
 that take turns. The whole operation, with any small launches around the kernel, is replayed from a CUDA graph, as is
@@ -15,13 +15,13 @@ import torch
 from triton.testing import do_bench, do_bench_cudagraph
 
 from benchmarks.trainers import kernel_times
-from engine.hardware.profile import CardProfile
+from engine.hardware.profile import GpuProfile
 from engine.kernels import select_kernels
 from engine.kernels.dropout import Dropout
 from engine.kernels.fp8 import Terms
 from engine.kernels.glu_lora import Down, GateUp
 from engine.kernels.rope import angle_dtype
-from engine.model.quantized import to_fp8, to_int8, to_nf4
+from engine.weights.store import to_fp8, to_int8, to_nf4
 
 HIDDEN, MLP, VOCAB, RANK = 4096, 14336, 128256, 16
 ROUNDS = 5
@@ -136,15 +136,15 @@ def milliseconds(function):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8192)
-    tokens, card = parser.parse_args().tokens, CardProfile.detect(torch.device("cuda", 0))
-    dtype = torch.bfloat16 if card.bf16 else torch.float16
-    versions = [select_kernels(kind, card, dtype) for kind in ("triton", "torch")]
+    tokens, gpu = parser.parse_args().tokens, GpuProfile.detect(torch.device("cuda", 0))
+    dtype = torch.bfloat16 if gpu.bf16 else torch.float16
+    versions = [select_kernels(kind, gpu, dtype) for kind in ("triton", "torch")]
     source, target = torch.rand(2, 1 << 28, device="cuda")
     bandwidth = 2 * source.nbytes / do_bench(lambda: target.copy_(source), return_mode="median")
-    print(f"{card.name}, {tokens} tokens, copy bandwidth {bandwidth / 1e6:,.0f} GB/s")
+    print(f"{gpu.name}, {tokens} tokens, copy bandwidth {bandwidth / 1e6:,.0f} GB/s")
     liger = liger_runs(tokens, dtype) if find_spec("liger_kernel") else {}
     print(f"{'us':32}{'kernel':>10}{'of copy':>8}{'whole':>10}{'of copy':>8}{'twin':>10}{'Liger':>10}  kernel / Liger")
-    for name, moved, run in cases(tokens, dtype, card.fp8):
+    for name, moved, run in cases(tokens, dtype, gpu.fp8):
         whole, twin = (milliseconds(partial(run, kernels)) for kernels in versions)
         runs = [partial(run, versions[0]), *([liger[name]] if name in liger else [])]
         ours, *theirs = zip(*([longest_kernel(each) for each in runs] for _ in range(ROUNDS)), strict=True)

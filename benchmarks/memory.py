@@ -1,4 +1,4 @@
-"""Planned against measured memory, for whole runs at full size. Ranks share one card, each held to a smaller one's
+"""Planned against measured memory, for whole runs at full size. Ranks share one GPU, each held to a smaller one's
 memory and code paths, so this shows what fits and not how fast it is. The status is 1 if a plan is off its bounds.
 """
 
@@ -23,18 +23,18 @@ import transformers
 
 import engine
 from benchmarks.shapes import SHAPES, SMALL_MODEL, write_model
-from benchmarks.shared_card import MARK
+from benchmarks.shared_gpu import MARK
 from engine.cli.arguments import settings_from
 from engine.config.schema import RunSettings
-from engine.hardware.profile import cards_from
+from engine.hardware.profile import gpus_from
 
 ADDED_TOKENS, MOST_ABOVE = 8000, 1.10
-RANK_MODULE = "benchmarks.shared_card"
+RANK_MODULE = "benchmarks.shared_gpu"
 
 
 class Case(NamedTuple):
     shape: str
-    cards: str
+    gpus: str
     arguments: str
     rows: str = "full"  # of max_length; "mixed" lengths up to it; or "alpaca"
     steps: int = 3
@@ -104,13 +104,13 @@ def command_for(name, options, flags, folder):
     arguments = [*case.arguments.split(), f"--model={checkpoint(case.shape, options.models)}", *flags]
     write_rows(case, settings_from(RunSettings, arguments), options, folder / "rows.jsonl")
     arguments += [f"--data={folder}/rows.jsonl", f"--output_dir={folder}/run", f"--max_steps={case.steps}", *flags]
-    ranks = len(cards_from(case.cards))
+    ranks = len(gpus_from(case.gpus))
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
     if name == "two-v100":
         (folder / "tokens.txt").write_text("".join(f"<new{number}>\n" for number in range(ADDED_TOKENS)))
         launcher = ["-m", "accelerate.commands.launch", "--config_file=launch/accelerate/fsdp.yaml"]
         arguments.append(f"--add_tokens={folder}/tokens.txt")
-    return [sys.executable, *launcher, "-m", RANK_MODULE, case.cards, *arguments]
+    return [sys.executable, *launcher, "-m", RANK_MODULE, case.gpus, *arguments]
 
 
 def host_memory(process):
@@ -141,11 +141,11 @@ def measure(name, options, flags):
 
 
 def room_for(name):
-    return sum(card.memory + card.context for card in cards_from(CASES[name].cards))
+    return sum(gpu.memory + gpu.context for gpu in gpus_from(CASES[name].gpus))
 
 
 def measure_all(names, options, flags):
-    """As many cases at once as the card holds."""
+    """As many cases at once as the GPU holds."""
     total = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
     running, changed = [], threading.Condition()
 

@@ -1,4 +1,4 @@
-"""lorafleet beside Unsloth, Liger + PEFT and plain PEFT: whole optimizer steps on the same tokens and card."""
+"""lorafleet beside Unsloth, Liger + PEFT and plain PEFT: whole optimizer steps on the same tokens and GPU."""
 
 import argparse
 from itertools import product

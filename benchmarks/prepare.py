@@ -19,13 +19,13 @@ from pathlib import Path
 
 def start(model, data):
     from engine.config.schema import Config
-    from engine.model.blueprint import Blueprint
+    from engine.model.definition import ModelDefinition
     from engine.training.dataset import Dataset
 
     config = Config(model=model, data=data, cache_dir=Path(data).parent)
-    blueprint, began = Blueprint.draw(config), time.perf_counter()
-    rows = Dataset.read(config, blueprint)
-    rows.workload(config, blueprint), rows.train.digest()
+    definition, began = ModelDefinition.from_settings(config), time.perf_counter()
+    rows = Dataset.read(config, definition)
+    rows.workload(config, definition), rows.train.digest()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(json.dumps([time.perf_counter() - began, peak, int(rows.train.of_rows("length").sum())]))
 

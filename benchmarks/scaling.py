@@ -1,7 +1,7 @@
-"""How throughput grows with the cards, each of which gets 4 x 2048 tokens a step.
+"""How throughput grows with the GPUs, each of which gets 4 x 2048 tokens a step.
 
 With several GPUs it measures `lorafleet train` on 1, 2, 4, ... of them. With --estimate it needs none: it works the
-figures out from one card's step and the bytes that docs/parallel.md gives, for link rates that you state.
+figures out from one GPU's step and the bytes that docs/parallel.md gives, for link rates that you state.
 """
 
 import argparse
@@ -69,8 +69,8 @@ def main():
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--length", type=int, default=LENGTH)
     parser.add_argument("--largest-id", type=int, default=32000)
-    parser.add_argument("--estimate", type=float, metavar="TOKENS_PER_SECOND", help="one card's measured speed")
-    parser.add_argument("--link", type=float, default=120, help="GB/s that a card can send inside a node")
+    parser.add_argument("--estimate", type=float, metavar="TOKENS_PER_SECOND", help="one GPU's measured speed")
+    parser.add_argument("--link", type=float, default=120, help="GB/s that a GPU can send inside a node")
     parser.add_argument("--network", type=float, default=3, help="GB/s that a node can send")
     parser.add_argument("--node-size", type=int, default=8)
     parser.add_argument("--fsdp-share", type=float, default=0.97, help="from benchmarks.modes")
@@ -86,8 +86,8 @@ def main():
             measured(model, m, ranks, arguments) if model else estimated(m, ranks, arguments) for m in arguments.modes
         ]
         lines.append(f"| {ranks} | " + " | ".join(f"{speed / one:.1f}" for speed in speeds) + " |")
-    print(f"{'Measured' if model else 'Estimated'} speed over one card's {one:,.0f} tokens/s")
-    print(f"| cards | {' | '.join(arguments.modes)} |", *lines, sep="\n")
+    print(f"{'Measured' if model else 'Estimated'} speed over one GPU's {one:,.0f} tokens/s")
+    print(f"| GPUs | {' | '.join(arguments.modes)} |", *lines, sep="\n")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from engine.model.skeleton import build_skeleton
+from engine.weights.skeleton import build_skeleton
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}

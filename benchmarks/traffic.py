@@ -13,7 +13,7 @@ import torch
 import engine
 from benchmarks.modes import MODES
 from benchmarks.shapes import add_model_arguments, model_from
-from benchmarks.shared_card import connect_by_loopback
+from benchmarks.shared_gpu import connect_by_loopback
 from engine.parallel.ranks import join
 
 

@@ -16,7 +16,7 @@ _IMPORTS = {
     "unsloth": ["unsloth"],
     "liger": ["liger_kernel.transformers", "peft"],
     "peft": ["peft"],
-    "fuse": ["peft", "engine.model.fuse"],
+    "fuse": ["peft", "engine.interop.fuse"],
 }
 _WARM_UP_STEPS = 3
 
@@ -146,7 +146,7 @@ def measure(job):
 
 
 def kernel_times(work, repeats):
-    """Mean milliseconds on the card, by the kernel's name."""
+    """Mean milliseconds on the GPU, by the kernel's name."""
     import torch
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

@@ -1,6 +1,6 @@
 """Each trainer runs in a process of its own, because the peers patch what they import.
 
-The process imports its libraries, says so, and waits for its job before it touches the card.
+The process imports its libraries, says so, and waits for its job before it touches the GPU.
 """
 
 import importlib
@@ -15,7 +15,7 @@ _MARK = "@benchmark "
 
 
 def run_jobs(module, jobs):
-    """Yield each job with its result, or with an "error". All import at once; then one at a time has the card.
+    """Yield each job with its result, or with an "error". All import at once; then one at a time has the GPU.
 
     A job may be changed until its turn comes.
     """

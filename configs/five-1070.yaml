@@ -1,4 +1,4 @@
-# Llama-7B in fp16 on five cards of 8 GiB without bf16, with 10 GiB of host memory. The planner picks a pipeline.
+# Llama-7B in fp16 on five GPUs of 8 GiB without bf16, with 10 GiB of host memory. The planner picks a pipeline.
 #   launch/mixed.sh configs/five-1070.yaml --data alpaca.json
 model: huggyllama/llama-7b
 output_dir: outputs/five-1070

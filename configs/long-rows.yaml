@@ -1,4 +1,4 @@
-# Mistral-7B in NF4, with rows of 14,500 tokens, on one card of 48 GiB. It needs no offloading, so little host memory.
+# Mistral-7B in NF4, with rows of 14,500 tokens, on one GPU of 48 GiB. It needs no offloading, so little host memory.
 #   lorafleet train configs/long-rows.yaml --data rows.jsonl
 model: mistralai/Mistral-7B-v0.1
 output_dir: outputs/long-rows

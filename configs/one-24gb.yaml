@@ -1,4 +1,4 @@
-# An 8B model in NF4 on one card of 24 GiB.
+# An 8B model in NF4 on one GPU of 24 GiB.
 #   lorafleet train configs/one-24gb.yaml --data rows.jsonl
 model: meta-llama/Meta-Llama-3-8B-Instruct
 output_dir: outputs/one-24gb

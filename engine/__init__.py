@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from engine.adapters.lora import Lora
     from engine.data.example import Example, batches
     from engine.data.rows import read_examples
     from engine.errors import InputError
-    from engine.model.adapters import Lora
-    from engine.model.fuse import fuse
-    from engine.parallel.shard import shard
+    from engine.interop.fuse import fuse
+    from engine.interop.shard import shard
     from engine.training.load import load
     from engine.training.loop import train
     from engine.training.optimizer import Optimizer
@@ -34,15 +34,15 @@ __all__ = [
 _HOMES = {
     "Example": "data.example",
     "InputError": "errors",
-    "Lora": "model.adapters",
+    "Lora": "adapters.lora",
     "Optimizer": "training.optimizer",
     "batches": "data.example",
-    "fuse": "model.fuse",
+    "fuse": "interop.fuse",
     "load": "training.load",
     "load_checkpoint": "training.state",
     "read_examples": "data.rows",
     "save_checkpoint": "training.state",
-    "shard": "parallel.shard",
+    "shard": "interop.shard",
     "train": "training.loop",
 }
 

@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 
-# Asking for the cards this way leaves CUDA unstarted, so that ranks can still be forked.
+# Asking for the GPUs this way leaves CUDA unstarted, so that ranks can still be forked.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
@@ -35,7 +35,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture(scope="session")

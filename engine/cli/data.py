@@ -42,18 +42,18 @@ def run(arguments: Sequence[str]) -> None:
 
 def _read_and_print(config: Config, count: int, as_json: bool) -> None:
     import_quickly("engine.training.dataset")
-    from engine.model.blueprint import Blueprint
+    from engine.model.definition import ModelDefinition
     from engine.runs.adapter import with_newest
     from engine.training.dataset import Dataset
 
-    blueprint = Blueprint.draw(with_newest(config))
+    definition = ModelDefinition.from_settings(with_newest(config))
     logging.getLogger("engine.data.rows.counts").disabled = not as_json  # they are in the summary
-    data = Dataset.read(config, blueprint)
+    data = Dataset.read(config, definition)
     try:
         if as_json:
             _print_json(data.train)
         else:
-            _print_rows(data, blueprint.tokenizer, count)
+            _print_rows(data, definition.tokenizer, count)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

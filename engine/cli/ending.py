@@ -18,7 +18,7 @@ from engine.text import printable
 _GRACE_SECONDS = 3
 _STORE_SECONDS = 5
 _BROKEN_LINK = re.compile(r"gloo|NCCL|Connection (reset|closed)|Broken pipe")
-_MEMORY_REMEDY = "Check that nothing else uses the card, then set a lower gpu_memory, or quantize: nf4."
+_MEMORY_REMEDY = "Check that nothing else uses the GPU, then set a lower gpu_memory, or quantize: nf4."
 
 
 class Ending:

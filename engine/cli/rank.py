@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from engine.cli.ending import Ending, muted
 from engine.errors import Stopped
-from engine.parallel.launchers import find_launch
+from engine.parallel.launch.launchers import find_launch
 from engine.signals import listening
 from engine.text import printable
 
@@ -79,7 +79,7 @@ def run_as_rank(command: Callable[[], object], resumable: bool = False, launcher
             if launcher or launch.by_torchrun:
                 threading.Thread(target=follow, args=[launcher or os.getppid()], daemon=True).start()
             import_quickly("torch")
-            from engine.parallel.lifeline import lifeline
+            from engine.parallel.launch.lifeline import lifeline
             from engine.parallel.ranks import join
 
             with ExitStack() as stack:

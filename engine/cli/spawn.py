@@ -13,7 +13,7 @@ from typing import Any
 
 from engine.cli.rank import import_quickly, run_as_rank
 from engine.errors import InputError, Stopped, TrainingError
-from engine.parallel.launchers import find_launch
+from engine.parallel.launch.launchers import find_launch
 from engine.signals import listening
 
 _START_METHOD = "spawn"

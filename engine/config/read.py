@@ -47,9 +47,9 @@ def from_values(
         return check(schema, values, places)
     given = Given(with_rows_marked(values), places or {}, folder)
     is_foreign = bool(given.left)
-    unsettled = translate(given)
+    deferred = translate(given)
     settings: Any = check(schema, given.ours, given.ours_places())
-    settings._unsettled = unsettled
+    settings._deferred = deferred
     given.log_notes()
     if is_foreign and (defaults := own_defaults(given)):
         log.info("Not set, so lorafleet's defaults apply, which may differ from the other tool's: %s.", defaults)

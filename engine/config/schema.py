@@ -73,7 +73,7 @@ class ModelSettings(Settings):
         "each row. `fp8` also multiplies in 8 bits, which is faster and less exact, and needs an RTX 40, H100 or newer",
     )
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field(
-        "auto", description="`auto` is bf16 if every card has it, else fp16 if the model survives it; fp32 on the CPU"
+        "auto", description="`auto` is bf16 if every GPU has it, else fp16 if the model survives it; fp32 on the CPU"
     )
     gpu_memory: Literal["auto"] | Sizes = Field(
         "auto",
@@ -95,7 +95,7 @@ class ModelSettings(Settings):
     )
     kernels: Literal["auto", "triton", "torch"] = Field(
         "auto",
-        description="Triton kernels or their PyTorch twins. `auto` is Triton on a GPU, except where an old card is "
+        description="Triton kernels or their PyTorch twins. `auto` is Triton on a GPU, except where an old GPU is "
         "slow with it or a kernel fails its self-test",
     )
 
@@ -113,7 +113,7 @@ class OptimizerSettings(Settings):
 
 
 @dataclass(frozen=True)
-class Unsettled:
+class DeferredValues:
     """What another tool's config says in terms of the ranks, the data or the tokenizer."""
 
     batch_is_per_rank: bool = False
@@ -182,7 +182,7 @@ class RunSettings(OptimizerSettings, ModelSettings):
     report_to: Trackers = Field((), description="Also send the metrics to any of `tensorboard`, `wandb` and `mlflow`")
     report_project: Location = Field("lorafleet", description="The project in W&B, or the experiment in MLflow")
 
-    _unsettled: Unsettled = Unsettled()
+    _deferred: DeferredValues = DeferredValues()
 
 
 class Config(RunSettings):

@@ -7,14 +7,14 @@ from engine.config import other_keys
 from engine.config.given import Given, as_number, word_of
 from engine.config.other_data import translate_data
 from engine.config.other_defaults import AXOLOTL, FACTORY, fill_defaults, find_tool
-from engine.config.schema import Config, Unsettled, unknown_key
+from engine.config.schema import Config, DeferredValues, unknown_key
 from engine.config.values import ALL_LINEAR, as_list, listed
 
 _OFF = ("false", "0", "[]", "{}")
 _OBJECTIVES = {"sft": "sft", "pt": "pretrain", "dpo": "dpo"}
 
 
-def translate(given: Given) -> Unsettled:
+def translate(given: Given) -> DeferredValues:
     tool = find_tool(given)
     _rename(given)
     for step in (_objective, _quantize, _dtype, _targets, _warmup, _template, _order, _trackers, translate_data):
@@ -25,18 +25,18 @@ def translate(given: Given) -> Unsettled:
         given.translated["warmup_steps"] = "Axolotl's default -> warmup_steps: 3% of the steps, at most 100"
     is_packed = _is_packed(given, by_default=tool == FACTORY and given.ours.get("objective") == "pretrain")
     is_per_rank = _batch(given)
-    unsettled = Unsettled(
+    deferred = DeferredValues(
         batch_is_per_rank=is_per_rank,
         batch_is_packed=is_packed and is_per_rank,
         bos_token=_special_tokens(given),
         has_default_warmup=has_default_warmup,
         defaults=frozenset(given.defaults),
     )
-    _interval(given, unsettled, "eval_steps", "evals_per_epoch", "eval_strategy", "evaluation_strategy")
-    _interval(given, unsettled, "save_steps", "saves_per_epoch", "save_strategy")
+    _interval(given, deferred, "eval_steps", "evals_per_epoch", "eval_strategy", "evaluation_strategy")
+    _interval(given, deferred, "save_steps", "saves_per_epoch", "save_strategy")
     for key in list(given.left):
         _dismiss(given, key)
-    return unsettled
+    return deferred
 
 
 def _rename(given: Given) -> None:
@@ -191,7 +191,7 @@ def _special_tokens(given: Given) -> str | None:
     return str(tokens["bos_token"]) if tokens.get("bos_token") else None
 
 
-def _interval(given: Given, unsettled: Unsettled, key: str, per_epoch: str, *strategies: str) -> None:
+def _interval(given: Given, deferred: DeferredValues, key: str, per_epoch: str, *strategies: str) -> None:
     origin, count = per_epoch, given.take_number(per_epoch)
     for name in given.left.keys() & set(strategies):
         if (strategy := word_of(given.left.pop(name))) not in ("steps", "epoch", "false"):
@@ -204,10 +204,10 @@ def _interval(given: Given, unsettled: Unsettled, key: str, per_epoch: str, *str
             given.ignore(name, f"{key} says when")
     if count and not given.is_flag(key):
         given.unset(key)
-        unsettled.share_of_epoch[key] = 1 / count
+        deferred.share_of_epoch[key] = 1 / count
         given.translated[key] = f"{origin} -> {key}: {count:g} an epoch"
     elif 0 < (as_number(given.ours.get(key)) or 0) < 1:
-        unsettled.share_of_run[key] = float(given.unset(key))
+        deferred.share_of_run[key] = float(given.unset(key))
 
 
 def _dismiss(given: Given, key: str) -> None:

@@ -224,9 +224,9 @@ Location = Annotated[
     BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v),
     AfterValidator(_refuse_nul),
 ]
-Source = Location | InstanceOf[InMemory]
+ModelSource = Location | InstanceOf[InMemory]
 Sources = Annotated[
-    Source | tuple[Source, ...],
+    ModelSource | tuple[ModelSource, ...],
     BeforeValidator(_as_sources),
     PlainSerializer(lambda value: list(map(str, value)) if isinstance(value, tuple) else str(value)),
 ]

@@ -14,7 +14,7 @@ from typing import Any
 
 from engine import chat, text
 from engine.data.prepare import Preparation, Recipe
-from engine.data.sources import Source
+from engine.data.sources import DataSource
 from engine.data.store import Store, write_store
 from engine.errors import InputError, first_line
 from engine.hardware.host import cache_folder
@@ -25,7 +25,7 @@ _KEPT_SECONDS = 30 * 24 * 3600  # after the last use
 _PREFIX = "tokens-"
 
 
-def cached_store(named: Sequence[Sequence[Source]], tokenizer: Any, recipe: Recipe, cache_dir: str | None) -> Store:
+def cached_store(named: Sequence[Sequence[DataSource]], tokenizer: Any, recipe: Recipe, cache_dir: str | None) -> Store:
     names, key = [source.name for sources in named for source in sources], _key(named, tokenizer, recipe)
     try:
         folder = Path(os.path.expanduser(cache_dir)) if cache_dir else cache_folder()
@@ -82,7 +82,7 @@ def _remove_unused(folder: Path) -> None:
                 path.unlink()
 
 
-def _key(named: Sequence[Sequence[Source]], tokenizer: Any, recipe: Recipe) -> str:
+def _key(named: Sequence[Sequence[DataSource]], tokenizer: Any, recipe: Recipe) -> str:
     tokenizer("")  # which clears the truncation and padding that an earlier call has left in its state
     core = getattr(tokenizer, "backend_tokenizer", None)
     code = [*Path(__file__).parent.glob("*.py"), *Path(chat.__file__).parent.glob("*.py"), Path(text.__file__)]

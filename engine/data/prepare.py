@@ -15,7 +15,7 @@ from engine.data.folders import listing
 from engine.data.messages import Messages
 from engine.data.record import place_of
 from engine.data.shapes import Labeller
-from engine.data.sources import Source
+from engine.data.sources import DataSource
 from engine.data.workers import parallel_map
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class _Row(NamedTuple):
 
 
 class Preparation:
-    def __init__(self, named: Sequence[Sequence[Source]], tokenizer: Any, recipe: Recipe) -> None:
+    def __init__(self, named: Sequence[Sequence[DataSource]], tokenizer: Any, recipe: Recipe) -> None:
         """`named` has the sources behind each name that the user gave."""
         self.named = named
         self.recipe = recipe
@@ -90,7 +90,7 @@ class Preparation:
             for source in sources:
                 source.check_unchanged()
 
-    def _rows(self, sources: Sequence[Source], first: int) -> Iterator[_Row]:
+    def _rows(self, sources: Sequence[DataSource], first: int) -> Iterator[_Row]:
         for at, source in enumerate(sources, start=first):
             for row, line, values in source.records(self.recipe.encoding, self.columns):
                 if not all(map(_is_blank, values.values())):

@@ -16,14 +16,14 @@ from engine.data.counts import TOO_LONG, TRUNCATED
 from engine.data.folders import TRAINING, listing
 from engine.data.packing import Group
 from engine.data.prepare import Recipe
-from engine.data.sources import Source, find_sources, from_memory
+from engine.data.sources import DataSource, find_sources, from_memory
 from engine.data.store import Rows
 from engine.errors import InputError
 
 log = logging.getLogger(__name__)
 counts_log = log.getChild("counts")
 
-Named = list[tuple[str, list[Source]]]  # the sources behind each name that the user gave
+Named = list[tuple[str, list[DataSource]]]  # the sources behind each name that the user gave
 
 # A program may read conversations with a tokenizer, and completions afterwards.
 _have_read_conversations: WeakSet[Any] = WeakSet()
@@ -71,7 +71,7 @@ def fit_tokenizer(tokenizer: Any, settings: RunSettings) -> None:
         if settings.eos_token not in tokenizer.get_vocab():
             raise InputError(f"eos_token: the tokenizer has no {settings.eos_token}. List it in add_tokens too.")
         tokenizer.eos_token = settings.eos_token
-    if (wanted := settings._unsettled.bos_token) not in (None, tokenizer.bos_token):
+    if (wanted := settings._deferred.bos_token) not in (None, tokenizer.bos_token):
         raise InputError(
             f"special_tokens: bos_token is {wanted}, but the tokenizer's is {tokenizer.bos_token}. Remove it."
         )
@@ -103,7 +103,7 @@ def read_rows(named: Named, settings: RunSettings, tokenizer: Any, max_length: i
             f"{counts.why_dropped(store.sources)}. {remedy}"
         )
     counts_log.info("Read %s rows from %s.", f"{counts.rows:,}", listing(store.sources))
-    first_with: dict[str, Source] = {}
+    first_with: dict[str, DataSource] = {}
     for source in (source for _, sources in named for source in sources):
         if (first := first_with.setdefault(source.digest, source)) is not source:
             counts_log.warning("%s has the same rows as %s, so they count twice.", source.name, first.name)

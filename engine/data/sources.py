@@ -24,7 +24,7 @@ _WITH_SPLIT = re.compile(rf"([^:]+)(?::([\w.-]+))??(?::({_SLICE}(?:\+{_SLICE})*)
 
 
 @dataclass
-class Source:
+class DataSource:
     name: str
     dataset: Any = None  # of the datasets library; without one, `name` is a file
 
@@ -69,7 +69,7 @@ class Source:
         return status.st_ino, status.st_ctime_ns
 
 
-class PythonRows(Source):
+class PythonRows(DataSource):
     """Its `dataset` is a list of dicts, or a DataFrame."""
 
     def records(self, encoding: str | None, columns: Columns) -> Iterator[Record]:
@@ -82,7 +82,7 @@ class PythonRows(Source):
         return total.hexdigest()
 
 
-def from_memory(given: InMemory, splits: Sequence[str]) -> Source:
+def from_memory(given: InMemory, splits: Sequence[str]) -> DataSource:
     rows = given.rows
     if isinstance(rows, dict):  # a DatasetDict
         rows = rows[choose_split(given.name, list(rows), None, splits)]
@@ -91,11 +91,11 @@ def from_memory(given: InMemory, splits: Sequence[str]) -> Source:
     # Arrow is quicker, but would bypass a data set's transform.
     if hasattr(type(rows), "with_format") and not has_transform(rows):
         shown = rows.column_names if rows.format["output_all_columns"] else rows.format["columns"]
-        return Source(given.name, rows.select_columns(shown))
+        return DataSource(given.name, rows.select_columns(shown))
     return PythonRows(given.name, rows.to_pylist() if hasattr(type(rows), "to_pylist") else rows)
 
 
-def find_sources(name: str, splits: Sequence[str]) -> list[Source]:
+def find_sources(name: str, splits: Sequence[str]) -> list[DataSource]:
     """`splits` are those to take, the best first, where there are several and the name gives none."""
     if re.fullmatch("<.* in memory>", name):
         raise InputError(f"{name}: the run was given these rows by a program. Pass them to engine.train again.")
@@ -110,26 +110,26 @@ def find_sources(name: str, splits: Sequence[str]) -> list[Source]:
         matches = [Path(match) for match in sorted(glob.glob(whole, recursive=True)) if os.path.isfile(match)]
         if not matches:
             raise InputError(f"{name}: no file matches. Check the pattern; relative ones start from {Path.cwd()}.")
-        return [Source(str(path)) for path in without_duplicates(name, matches)]
+        return [DataSource(str(path)) for path in without_duplicates(name, matches)]
     is_file_name = files.suffix_of(Path(base)) in files.ROW_SUFFIXES | files.TEXT_SUFFIXES
     if is_file_name or not HUB_NAME.fullmatch(base):
         raise no_such_file(name)
     return [_from_hub(name, base, subset, split, splits)]
 
 
-def _local(path: Path, split: str | None, splits: Sequence[str]) -> list[Source]:
+def _local(path: Path, split: str | None, splits: Sequence[str]) -> list[DataSource]:
     if any(os.path.exists(path / name) for name in ("state.json", "dataset_dict.json")):
         return [_from_disk(path, split, splits)]
     if os.path.isdir(path):
-        return [Source(str(file)) for file in files_of(path, split, splits)]
+        return [DataSource(str(file)) for file in files_of(path, split, splits)]
     if not os.path.isfile(path):
         raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it as a file.")
     if split not in (None, "train"):
         raise InputError(f"{path} is one file, and has no split {split}. Leave that out; max_rows takes fewer rows.")
-    return [Source(str(path))]
+    return [DataSource(str(path))]
 
 
-def _from_disk(path: Path, split: str | None, splits: Sequence[str]) -> Source:
+def _from_disk(path: Path, split: str | None, splits: Sequence[str]) -> DataSource:
     import datasets  # it takes a second, and most runs read plain files
 
     try:
@@ -137,10 +137,10 @@ def _from_disk(path: Path, split: str | None, splits: Sequence[str]) -> Source:
     except Exception as error:  # it raises whatever its JSON and Arrow readers do
         raise InputError(f"{path}: the data set does not load ({first_line(error)}). Save it again.") from None
     chosen = choose_split(str(path), list(saved) if isinstance(saved, dict) else ["train"], split, splits)
-    return Source(f"{path}:{chosen}", saved[chosen]) if isinstance(saved, dict) else Source(str(path), saved)
+    return DataSource(f"{path}:{chosen}", saved[chosen]) if isinstance(saved, dict) else DataSource(str(path), saved)
 
 
-def _from_hub(name: str, repository: str, subset: str | None, split: str | None, splits: Sequence[str]) -> Source:
+def _from_hub(name: str, repository: str, subset: str | None, split: str | None, splits: Sequence[str]) -> DataSource:
     import datasets
 
     try:
@@ -151,6 +151,6 @@ def _from_hub(name: str, repository: str, subset: str | None, split: str | None,
             "path, or the name, which is OWNER/NAME[:SUBSET]:SPLIT. For a private one, run `hf auth login`."
         ) from None
     if split:
-        return Source(name, loaded)
+        return DataSource(name, loaded)
     chosen = choose_split(name, list(loaded), None, splits)
-    return Source(f"{name}:{chosen}", loaded[chosen])
+    return DataSource(f"{name}:{chosen}", loaded[chosen])

@@ -17,8 +17,8 @@ from engine.config.schema import ModelSettings
 from engine.data.example import Example
 from engine.diagnostics.random_model import LAYERS, write_random_model
 from engine.errors import InputError
-from engine.hardware.profile import GIB, CardProfile
-from engine.parallel.modes import possible_stages
+from engine.hardware.profile import GIB, GpuProfile
+from engine.parallel.modes.choice import possible_stages
 from engine.parallel.ranks import Ranks
 from engine.planner.memory import MemoryModel
 from engine.planner.workload import Workload
@@ -46,7 +46,7 @@ class _Result(NamedTuple):
 
 def benchmark(ranks: Ranks, seconds: float) -> Iterator[str]:
     """The lines of a Markdown table, the same on every rank. The modes share the `seconds`."""
-    size = _size_for(ranks.gather(CardProfile.detect(ranks.device, ranks.node_size)))
+    size = _size_for(ranks.gather(GpuProfile.detect(ranks.device, ranks.node_size)))
     modes = _modes(ranks.size)
     yield (
         f"A random Llama of {LAYERS} layers, {size.hidden:,} wide; r=16; {_ROWS_A_RANK} rows of {size.length:,} tokens "
@@ -70,11 +70,11 @@ def benchmark(ranks: Ranks, seconds: float) -> Iterator[str]:
         ranks.wait()
 
 
-def _size_for(cards: list[CardProfile]) -> _Size:
-    if cards[0].capability is None:
+def _size_for(gpus: list[GpuProfile]) -> _Size:
+    if gpus[0].capability is None:
         return _Size(128, 1024, 64)
     # Wide enough that the GPU, and not Python, sets the pace.
-    return _Size(4096 if min(card.memory for card in cards) > 10 * GIB else 2048, 32000, 1024)
+    return _Size(4096 if min(gpu.memory for gpu in gpus) > 10 * GIB else 2048, 32000, 1024)
 
 
 def _modes(ranks: int) -> list[str]:
@@ -112,7 +112,7 @@ def planned_peak(model: Model) -> int:
     plan = model.plan.ranks[model.ranks.rank]
     if model.decoder.graphs and model.decoder.graphs.replays:
         return plan.memory.peak
-    return MemoryModel(model.plan.job, plan.seat, plan.budget).estimate(plan.kept, plan.offloaded).peak
+    return MemoryModel(model.plan.job, plan.placement, plan.budget).estimate(plan.kept, plan.offloaded).peak
 
 
 def _median_step(model: Model, batch: list[Example], seconds: float) -> float:

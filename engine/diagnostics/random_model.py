@@ -7,8 +7,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
-from engine.model.checkpoint import save_tensors
-from engine.model.skeleton import build_skeleton
+from engine.weights.files import save_tensors
+from engine.weights.skeleton import build_skeleton
 
 LAYERS = 8
 _HEAD_SIZE = 128

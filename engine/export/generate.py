@@ -13,17 +13,17 @@ from engine.chat.encoder import ChatEncoder
 from engine.config.schema import GenerateSettings
 from engine.errors import InputError
 from engine.export.result import Result
-from engine.hardware.profile import CardProfile, choose_dtype
-from engine.model.bnb import import_bitsandbytes
-from engine.model.skeleton import exact_attention
+from engine.hardware.profile import GpuProfile, choose_dtype
 from engine.text import printable
+from engine.weights.bnb import import_bitsandbytes
+from engine.weights.skeleton import exact_attention
 
 
 def generate(folder: Path, settings: GenerateSettings) -> None:
     """Prints the answer as it comes."""
     result = Result.open(folder, settings)
     ids = _prompt_ids(result, settings)
-    room = (result.blueprint.spec.positions or 1 << 62) - len(ids)
+    room = (result.definition.spec.positions or 1 << 62) - len(ids)
     if not ids or room < 1:
         raise InputError(f"--prompt has {len(ids)} tokens, which this model cannot continue. Change its length.")
     model, ends = _load(result), result.generation_config()["eos_token_id"]
@@ -51,15 +51,15 @@ def _prompt_ids(result: Result, settings: GenerateSettings) -> list[int]:
 
 
 def _load(result: Result) -> Any:
-    blueprint, gpus = result.blueprint, range(torch.cuda.device_count())
-    cards = [CardProfile.detect(device) for device in [torch.device("cuda", n) for n in gpus] or [torch.device("cpu")]]
-    dtype = choose_dtype("auto", cards)
+    definition, indices = result.definition, range(torch.cuda.device_count())
+    gpus = [GpuProfile.detect(device) for device in [torch.device("cuda", n) for n in indices] or [torch.device("cpu")]]
+    dtype = choose_dtype("auto", gpus)
     # transformers has no fp32 stream to keep Gemma within fp16.
-    if dtype == torch.float16 and torch.float32 in (blueprint.spec.stream_dtype(dtype), result.dtype):
+    if dtype == torch.float16 and torch.float32 in (definition.spec.stream_dtype(dtype), result.dtype):
         dtype = torch.float32
-    options: dict[str, Any] = {"device_map": "auto"} if gpus else {}
-    # fp8 and int8 are left out: their products need newer cards, and bitsandbytes' for int8 is not ours.
-    if blueprint.quantize == "nf4" and not blueprint.already_quantized:
+    options: dict[str, Any] = {"device_map": "auto"} if indices else {}
+    # fp8 and int8 are left out: their products need newer GPUs, and bitsandbytes' for int8 is not ours.
+    if definition.quantize == "nf4" and not definition.already_quantized:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
@@ -68,18 +68,18 @@ def _load(result: Result) -> Any:
     transformers.utils.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as base:
         # transformers would also apply any adapter whose files lie beside the weights.
-        for path in blueprint.source.folder.iterdir():
+        for path in definition.source.folder.iterdir():
             if not path.name.startswith("adapter_"):
                 Path(base, path.name).symlink_to(path)
         model = transformers.AutoModelForCausalLM.from_pretrained(
             base,
             dtype=dtype,
-            attn_implementation=exact_attention(blueprint.config),
+            attn_implementation=exact_attention(definition.config),
             trust_remote_code=False,
             **options,
         )
-    if blueprint.vocabulary.size != blueprint.vocabulary.stored:
-        model.resize_token_embeddings(blueprint.vocabulary.size, mean_resizing=False)
+    if definition.vocabulary.size != definition.vocabulary.stored:
+        model.resize_token_embeddings(definition.vocabulary.size, mean_resizing=False)
     return peft.PeftModel.from_pretrained(model, result.folder).eval()
 
 

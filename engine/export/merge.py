@@ -18,9 +18,9 @@ from engine.errors import InputError, first_line
 from engine.export.merged_weights import Entry, MergedWeights
 from engine.export.result import Result
 from engine.hardware.profile import DTYPES, dtype_name
-from engine.model.checkpoint import save_tensors
 from engine.runs.checkpoints import is_write_error
 from engine.runs.folder import locked
+from engine.weights.files import save_tensors
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
     if out.exists() and (not out.is_dir() or set(os.listdir(out)) - {_STAGING}):
         raise InputError(f"{out} exists already. Choose a new or empty folder.")
     result = Result.open(folder, settings)
-    stored = result.blueprint.config.dtype
+    stored = result.definition.config.dtype
     dtype = DTYPES.get(settings.dtype) or (stored if stored in DTYPES.values() else torch.float32)
     weights = MergedWeights(result, dtype, convert_all=settings.dtype != "auto")
     try:
@@ -53,7 +53,7 @@ def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
         raise InputError(
             f"{out} cannot be written ({first_line(error)}). Free some space, or choose another."
         ) from None
-    base = "" if (stored := result.blueprint.quantize) == "none" else f" decoded from {stored.replace('nf4', 'NF4')},"
+    base = "" if (stored := result.definition.quantize) == "none" else f" decoded from {stored.replace('nf4', 'NF4')},"
     log.info("Merged into the base,%s in %s: %s", base, dtype_name(dtype), out)
 
 
@@ -100,8 +100,8 @@ def _write_weights(folder: Path, weights: MergedWeights) -> None:
 
 
 def _write_settings(folder: Path, result: Result, weights: MergedWeights) -> None:
-    config, source = copy.deepcopy(result.blueprint.config), result.blueprint.source.folder
-    config.get_text_config().vocab_size = result.blueprint.vocabulary.size
+    config, source = copy.deepcopy(result.definition.config), result.definition.source.folder
+    config.get_text_config().vocab_size = result.definition.vocabulary.size
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
         each.dtype, each.tie_word_embeddings = weights.dtype, weights.tied

@@ -1,1 +1,1 @@
-"""What each card can do."""
+"""What each GPU can do."""

@@ -1,4 +1,4 @@
-"""This torch build against a card, and the allocator that makes a run's memory predictable."""
+"""This torch build against a GPU, and the allocator that makes a run's memory predictable."""
 
 import os
 import re
@@ -9,11 +9,11 @@ import torch
 
 
 def build_problem(name: str, capability: tuple[int, int], architectures: Sequence[str]) -> str | None:
-    """With the wrong build, torch sees the card and fails at its first operation."""
+    """With the wrong build, torch sees the GPU and fails at its first operation."""
     for architecture in architectures:
         if found := re.fullmatch(r"(sm|compute)_(\d+)(\d)[af]?", architecture):
             built = (int(found[2]), int(found[3]))
-            # Machine code serves later cards of its generation; PTX is compiled for any later card.
+            # Machine code serves later GPUs of its generation; PTX is compiled for any later GPU.
             if built <= capability and (found[1] == "compute" or built[0] == capability[0]):
                 return None
     return (
@@ -23,8 +23,8 @@ def build_problem(name: str, capability: tuple[int, int], architectures: Sequenc
 
 
 def check_build(device: torch.device) -> str | None:
-    card = torch.cuda.get_device_properties(device)
-    return build_problem(card.name, (card.major, card.minor), torch.cuda.get_arch_list())
+    gpu = torch.cuda.get_device_properties(device)
+    return build_problem(gpu.name, (gpu.major, gpu.minor), torch.cuda.get_arch_list())
 
 
 def use_expandable_segments(device: torch.device) -> None:
@@ -33,7 +33,7 @@ def use_expandable_segments(device: torch.device) -> None:
     if "expandable_segments" in chosen or "backend" in chosen:
         return
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # its successor is missing from the builds for old cards
+        warnings.simplefilter("ignore", FutureWarning)  # its successor is missing from the builds for old GPUs
         try:
             torch.cuda.memory._set_allocator_settings(f"{chosen},expandable_segments:True".lstrip(","))
             torch.empty(2 << 20, dtype=torch.uint8, device=device)

@@ -1,4 +1,4 @@
-"""The one record that every hardware choice reads. Pass another to take another card's code paths."""
+"""The one record that every hardware choice reads. Pass another to take another GPU's code paths."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from engine.errors import InputError, suggest
-from engine.hardware.cards import CARDS, CPU_SPEED, Speed
+from engine.hardware.data_sheets import CPU_SPEED, GPUS, Speed
 from engine.hardware.host import available_memory
 from engine.hardware.timing import measured_speed
 
@@ -24,14 +24,14 @@ _CONTEXT = GIB
 _COMMUNICATOR = int(0.15 * GIB)
 _NVLINK_COMMUNICATOR = int(0.6 * GIB)
 _WITH_NVSWITCH = {(8, 0), (9, 0), (10, 0), (10, 3)}
-_MOST_CARDS = 1024
+_MOST_GPUS = 1024
 _FIRST_WITH_FP8 = (8, 9)
 # Bytes that one thread block may use, from NVIDIA's table of compute capabilities.
 _SHARED_MEMORY = {(7, 0): 96 << 10, (7, 5): 64 << 10, (8, 0): 163 << 10, (9, 0): 227 << 10, (10, 0): 227 << 10}
 
 
 @dataclass(frozen=True)
-class CardProfile:
+class GpuProfile:
     name: str
     memory: int  # bytes that this rank may allocate, beside the context
     capability: tuple[int, int] | None  # None on a CPU
@@ -42,29 +42,29 @@ class CardProfile:
     nccl: int = 0  # bytes that a plan has set aside for NCCL, beside `memory`
 
     @classmethod
-    def of_card(cls, name: str, memory: int, capability: tuple[int, int], speed: Speed) -> "CardProfile":
+    def of_gpu(cls, name: str, memory: int, capability: tuple[int, int], speed: Speed) -> "GpuProfile":
         # Below sm_80, bf16 is emulated and tl.dot has no tensor cores, while cuBLAS has.
         modern = capability >= (8, 0)
         attention: AttentionBackend = "cudnn" if capability >= (9, 0) else "flash" if modern else "efficient"
         kernels = KERNEL_NAMES if modern else KERNEL_NAMES - {"lora"}
-        kernels -= set() if capability == (9, 0) else {"glu_lora"}  # it gains only with large tiles, tuned for the card
+        kernels -= set() if capability == (9, 0) else {"glu_lora"}  # it gains only with large tiles, tuned for the GPU
         kernels -= set() if capability >= _FIRST_WITH_FP8 else {"fp8"}
         return cls(name, memory, capability, modern, attention, kernels, speed)
 
     @classmethod
-    def named(cls, name: str) -> "CardProfile":
-        gib, capability, speed = CARDS[name]
-        return cls.of_card(name, int(gib * GIB) - _CONTEXT, capability, speed)
+    def named(cls, name: str) -> "GpuProfile":
+        gib, capability, speed = GPUS[name]
+        return cls.of_gpu(name, int(gib * GIB) - _CONTEXT, capability, speed)
 
     @classmethod
-    def detect(cls, device: torch.device, ranks_on_node: int = 1) -> "CardProfile":
+    def detect(cls, device: torch.device, ranks_on_node: int = 1) -> "GpuProfile":
         if device.type == "cpu":
             return cls("cpu", available_memory() // ranks_on_node, None, False, "plain", frozenset(), CPU_SPEED)
-        card = torch.cuda.get_device_properties(device)
+        gpu = torch.cuda.get_device_properties(device)
         speed = measured_speed(device) or CPU_SPEED  # a GPU that is too full to be timed will be refused anyway
-        return cls.of_card(card.name, free_memory(device), (card.major, card.minor), speed)
+        return cls.of_gpu(gpu.name, free_memory(device), (gpu.major, gpu.minor), speed)
 
-    def limited_to(self, gib: float) -> "CardProfile":
+    def limited_to(self, gib: float) -> "GpuProfile":
         return replace(self, memory=min(self.memory, int(gib * GIB) - self.context))
 
     @property
@@ -98,31 +98,31 @@ def free_memory(device: torch.device) -> int:
     return min(unclaimed, total - _CONTEXT, cap) - torch.cuda.memory_allocated(device)
 
 
-def cards_from(text: str) -> list[CardProfile]:
+def gpus_from(text: str) -> list[GpuProfile]:
     """A list such as `v100-16gb,gtx1070x2`."""
-    cards: list[CardProfile] = []
+    gpus: list[GpuProfile] = []
     for entry in re.sub(r"\s", "", text.lower()).split(","):
         found = re.fullmatch(r"(.+)(?<![gr]t)x(\d{1,9})", entry)
         name, count = (found[1], int(found[2])) if found else (entry, 1)
-        if name not in CARDS:
-            raise InputError(f"--gpus: unknown card {name!r}.{suggest(name, CARDS)} Choose from {', '.join(CARDS)}.")
-        if not 0 < count <= _MOST_CARDS - len(cards):
-            raise InputError(f"--gpus: got {entry}. List 1 to {_MOST_CARDS} cards in all.")
-        cards += [CardProfile.named(name)] * count
-    return cards
+        if name not in GPUS:
+            raise InputError(f"--gpus: unknown GPU {name!r}.{suggest(name, GPUS)} Choose from {', '.join(GPUS)}.")
+        if not 0 < count <= _MOST_GPUS - len(gpus):
+            raise InputError(f"--gpus: got {entry}. List 1 to {_MOST_GPUS} GPUs in all.")
+        gpus += [GpuProfile.named(name)] * count
+    return gpus
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return next(name for name, known in DTYPES.items() if known == dtype)
 
 
-def choose_dtype(setting: str, cards: Sequence[CardProfile]) -> torch.dtype:
-    """One precision for all ranks: `auto` follows the weakest card."""
-    without_bf16 = [card for card in cards if card.capability and not card.bf16]
+def choose_dtype(setting: str, gpus: Sequence[GpuProfile]) -> torch.dtype:
+    """One precision for all ranks: `auto` follows the weakest GPU."""
+    without_bf16 = [gpu for gpu in gpus if gpu.capability and not gpu.bf16]
     if setting == "bf16" and without_bf16:
         raise InputError(f"dtype: {without_bf16[0].name} has no bf16. Use fp16 or auto.")
     if setting != "auto":
         return DTYPES[setting]
-    if any(card.capability is None for card in cards):
+    if any(gpu.capability is None for gpu in gpus):
         return torch.float32
     return torch.float16 if without_bf16 else torch.bfloat16

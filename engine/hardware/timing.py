@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import torch
 
-from engine.hardware.cards import Speed
+from engine.hardware.data_sheets import Speed
 from engine.hardware.host import cache_folder
 
 _SECONDS = 0.2  # for each of the two

@@ -10,7 +10,7 @@ import torch
 from triton.runtime import JITFunction
 
 from engine.errors import InputError
-from engine.hardware.profile import KERNEL_NAMES, CardProfile
+from engine.hardware.profile import KERNEL_NAMES, GpuProfile
 from engine.kernels.fp8 import TorchFp8, TritonFp8
 from engine.kernels.glu import TorchGlu, TritonGlu
 from engine.kernels.glu_lora import TorchGluLora, TritonGluLora
@@ -38,15 +38,15 @@ class Kernels:
     in_triton: frozenset[str]
 
 
-def wanted_in_triton(setting: str, card: CardProfile) -> frozenset[str]:
-    possible = KERNEL_NAMES if card.fp8 else KERNEL_NAMES - {"fp8"}
-    return {"auto": card.triton_kernels, "triton": possible, "torch": frozenset[str]()}[setting]
+def wanted_in_triton(setting: str, gpu: GpuProfile) -> frozenset[str]:
+    possible = KERNEL_NAMES if gpu.fp8 else KERNEL_NAMES - {"fp8"}
+    return {"auto": gpu.triton_kernels, "triton": possible, "torch": frozenset[str]()}[setting]
 
 
-def select_kernels(setting: str, card: CardProfile, dtype: torch.dtype) -> Kernels:
-    names = wanted_in_triton(setting, card)
+def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels:
+    names = wanted_in_triton(setting, gpu)
     interpreted = not isinstance(_normalize, JITFunction)
-    if names and card.capability is None and not interpreted:
+    if names and gpu.capability is None and not interpreted:
         raise InputError(
             "kernels: triton needs a GPU, and none is visible. "
             "Use kernels: torch, or set TRITON_INTERPRET=1 to run them slowly on the CPU."
@@ -54,12 +54,12 @@ def select_kernels(setting: str, card: CardProfile, dtype: torch.dtype) -> Kerne
     if names and interpreted and dtype == torch.bfloat16:
         raise InputError("kernels: Triton's interpreter computes bf16 wrongly. Use dtype: fp32, or kernels: torch.")
     return Kernels(
-        lora=TritonLora(card.shared_memory) if "lora" in names else TorchLora(),
+        lora=TritonLora(gpu.shared_memory) if "lora" in names else TorchLora(),
         rope=TritonRope() if "rope" in names else TorchRope(),
         loss=TritonLoss() if "loss" in names else TorchLoss(),
         norm=TritonNorm() if "norm" in names else TorchNorm(),
         glu=TritonGlu() if "glu" in names else TorchGlu(),
-        glu_lora=TritonGluLora(card.shared_memory) if "glu_lora" in names else TorchGluLora(),
+        glu_lora=TritonGluLora(gpu.shared_memory) if "glu_lora" in names else TorchGluLora(),
         fp8=TritonFp8() if "fp8" in names else TorchFp8(),
         quant=TritonQuant() if "quant" in names else TorchQuant(),
         softcap=TritonSoftcap() if "softcap" in names else TorchSoftcap(),

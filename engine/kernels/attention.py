@@ -62,7 +62,7 @@ class PackedRows:
 
 
 def takes_flash(best: AttentionBackend, dtype: torch.dtype, head_dim: int) -> bool:
-    """Its backward for heads of 193 to 224 needs more shared memory than consumer cards have."""
+    """Its backward for heads of 193 to 224 needs more shared memory than consumer GPUs have."""
     fits = head_dim % 8 == 0 and (head_dim <= 192 or 224 < head_dim <= 256)
     return best in ("cudnn", "flash") and dtype != torch.float32 and fits
 

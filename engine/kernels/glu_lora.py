@@ -133,7 +133,7 @@ class TorchGluLora:
         lora.output_grads(gate_up, halves, *before, scale)
 
 
-# For forward and backward. The large ones were picked on an H100, the only card that uses this operation unasked.
+# For forward and backward. The large ones were picked on an H100, the only GPU that uses this operation unasked.
 _LARGE = Tile(64, 128, 8, 3), Tile(64, 128, 8, 3)
 _SMALL = Tile(32, 64, 4, 2), Tile(32, 64, 4, 2)
 

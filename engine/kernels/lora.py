@@ -32,7 +32,7 @@ def _rank_columns(part, RANK: tl.constexpr, BLOCK_R: tl.constexpr):
 
 @triton.jit
 def store_thin(total, s_ptr, parts_ptr, s_stride, tokens, rows, ranks, inside, scale, STACK: tl.constexpr):
-    """The grid's second axis splits the columns. Few tokens need that, to keep the card busy."""
+    """The grid's second axis splits the columns. Few tokens need that, to keep the GPU busy."""
     if tl.num_programs(1) == 1:
         tl.store(s_ptr + rows[:, None] * s_stride + ranks[None, :], total * scale, inside)
     else:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from engine.errors import first_line
-from engine.hardware.cards import CPU_SPEED
-from engine.hardware.profile import DTYPES, CardProfile
+from engine.hardware.data_sheets import CPU_SPEED
+from engine.hardware.profile import DTYPES, GpuProfile
 from engine.kernels import Kernels, select_kernels
 from engine.kernels.dropout import Dropout
 from engine.kernels.fp8 import Terms, TorchFp8
@@ -136,9 +136,9 @@ def exercise(name: str, kernels: Kernels, device: torch.device, dtype: torch.dty
     return _EXERCISES[name](kernels, lambda *shape: torch.randn(shape, generator=generator).to(device, dtype))
 
 
-def _verdict(name: str, card: CardProfile, device: torch.device, dtype: torch.dtype) -> str:
+def _verdict(name: str, gpu: GpuProfile, device: torch.device, dtype: torch.dtype) -> str:
     try:
-        ours, twins = (exercise(name, select_kernels(kind, card, dtype), device, dtype) for kind in ("triton", "torch"))
+        ours, twins = (exercise(name, select_kernels(kind, gpu, dtype), device, dtype) for kind in ("triton", "torch"))
         pairs = [(a.float(), b.float()) for a, b in zip(ours, twins, strict=True)]
         return PASSED if all((a - b).norm() <= _TOLERANCE * b.norm() for a, b in pairs) else "its results are wrong"
     except Exception as error:  # compilers raise classes of their own
@@ -147,13 +147,13 @@ def _verdict(name: str, card: CardProfile, device: torch.device, dtype: torch.dt
 
 def main(arguments: Sequence[str]) -> None:
     device, dtype, names = torch.device(arguments[0]), DTYPES[arguments[1]], arguments[4:]
-    card = CardProfile.of_card("", 0, (int(arguments[2]), int(arguments[3])), CPU_SPEED)
+    gpu = GpuProfile.of_gpu("", 0, (int(arguments[2]), int(arguments[3])), CPU_SPEED)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.ones(1, device=device).item()
     print(MARK, READY, flush=True)
     for name in names:
-        verdict = _verdict(name, card, device, dtype)
+        verdict = _verdict(name, gpu, device, dtype)
         print(MARK, verdict, flush=True)
         if verdict != PASSED:
             return  # it may have left CUDA unusable, and the next kernel would get the blame

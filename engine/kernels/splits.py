@@ -25,7 +25,7 @@ class Tile(NamedTuple):
     columns: int
     warps: int
     stages: int
-    programs: int = 132  # that the card runs at once; more splits would only write more partial sums
+    programs: int = 132  # that the GPU runs at once; more splits would only write more partial sums
 
     def options(self) -> dict[str, int]:
         return {"BLOCK_T": self.tokens, "BLOCK_C": self.columns, "num_warps": self.warps, "num_stages": self.stages}
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
         return span, cdiv(tiles, span)
 
     def split_unevenly(self, tiles: int, programs: int) -> tuple[int, int]:
-        """If `split` leaves part of the card idle, that part gets a short last split, whose programs take turns."""
+        """If `split` leaves part of the GPU idle, that part gets a short last split, whose programs take turns."""
         span, splits = self.split(tiles, programs)
         if (idle := self.programs - splits * programs) > 0:
             turns = splits * cdiv(programs, idle)
@@ -62,7 +62,7 @@ def next_power_of_2(count: int) -> int:
 
 @functools.cache
 def _even_splits(programs: int, at_once: int) -> int:
-    """The fewest that keep the card busy, also in its last round of programs."""
+    """The fewest that keep the GPU busy, also in its last round of programs."""
     fewest = max(at_once // programs, 1)
     rounds = {splits: splits * programs / at_once for splits in range(fewest, fewest + 4)}
     return next((splits for splits, count in rounds.items() if count >= 0.7 * math.ceil(count)), fewest)

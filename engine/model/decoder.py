@@ -8,21 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engine.adapters.buffer import Adapters, FlatLayout
+from engine.adapters.lora import adapter_shapes
 from engine.kernels import Kernels
-from engine.model.adapters import Adapters, Named, adapter_shapes
-from engine.model.angles import Rotary
-from engine.model.block import Policy
-from engine.model.blueprint import Blueprint
-from engine.model.checkpoint import Checkpoint
-from engine.model.frozen import Unit
+from engine.layers.batch import DeviceBatch
+from engine.layers.embedding import Table, TrainedRows, embed
+from engine.layers.head import Objective
+from engine.layers.layer import Policy
+from engine.layers.linear import Projection
+from engine.layers.rotary import Rotary
+from engine.model.definition import ModelDefinition
 from engine.model.graphs import Graphs
-from engine.model.head import Objective
 from engine.model.offload import HostPool
-from engine.model.projection import Projection
-from engine.model.quantized import Decoding, Scratch
-from engine.model.spec import Joined
-from engine.model.table import Table, TrainedRows, embed
-from engine.model.tokens import Tokens
+from engine.weights.base import BaseWeights
+from engine.weights.spec import LinearSpec
+from engine.weights.store import Decoding, Scratch
+from engine.weights.unit import FrozenUnit
 
 
 class Decoder(nn.Module):
@@ -33,38 +34,46 @@ class Decoder(nn.Module):
     graphs: Graphs | None = None
 
     def __init__(
-        self, blueprint: Blueprint, skeleton: Any, layers: range, parts: int, dtype: torch.dtype, device: torch.device,
+        self,
+        definition: ModelDefinition,
+        skeleton: Any,
+        layers: range,
+        parts: int,
+        dtype: torch.dtype,
+        device: torch.device,
         kernels: Kernels,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
-        spec = self.spec = blueprint.spec
-        self.blueprint, self.dtype, self.kernels, self.pool = blueprint, dtype, kernels, HostPool(device)
-        self.checkpoint = Checkpoint(blueprint.source.folder, skeleton)
-        self.decoding = Decoding(blueprint.quantize, blueprint.already_quantized, kernels, Scratch(dtype, device))
+        spec = self.spec = definition.spec
+        self.definition, self.dtype, self.kernels, self.pool = definition, dtype, kernels, HostPool(device)
+        self.checkpoint = BaseWeights(definition.source.folder, skeleton)
+        self.decoding = Decoding(definition.quantize, definition.already_quantized, kernels, Scratch(dtype, device))
         self.is_first, self.is_last = layers.start == 0, layers.stop == spec.layers
         ends = [spec.embedding] * self.is_first + [spec.head] * self.is_last
         own = {*ends, *(module for layer in layers for module in spec.projections(layer))}
-        shapes = adapter_shapes(spec, [module for module in blueprint.modules if module in own], blueprint.lora.r)
-        self.adapters = Adapters(blueprint.lora, Named(shapes, parts), device)
+        shapes = adapter_shapes(spec, [module for module in definition.modules if module in own], definition.lora.r)
+        self.adapters = Adapters(definition.lora, FlatLayout(shapes, parts), device)
 
         self._owners = list(dict.fromkeys(spec.embedding if spec.tied else end for end in ends))
-        rows = (len(blueprint.vocabulary.trained), spec.hidden)
-        self.row_names = Named({blueprint.vocabulary.rows_name(name): rows for name in self._owners if rows[0]}, parts)
+        rows = (len(definition.vocabulary.trained), spec.hidden)
+        self.row_names = FlatLayout(
+            {definition.vocabulary.rows_name(name): rows for name in self._owners if rows[0]}, parts
+        )
         self.row_values = torch.zeros(self.row_names.size, dtype=dtype, device=device)
         self.row_gradient = torch.zeros(self.row_names.size, dtype=torch.float32, device=device)
         self.tables = nn.ModuleList(map(self._make_table, self._owners))
 
     @abstractmethod
-    def forward(self, tokens: Tokens, objective: Objective, hidden: Tensor | None = None) -> Tensor:
+    def forward(self, tokens: DeviceBatch, objective: Objective, hidden: Tensor | None = None) -> Tensor:
         """Return the hidden state, or at the model's end a scalar to call backward on."""
 
-    def units(self) -> list[Unit]:
-        return [unit for unit in self.modules() if isinstance(unit, Unit) and unit.layout.bytes]
+    def units(self) -> list[FrozenUnit]:
+        return [unit for unit in self.modules() if isinstance(unit, FrozenUnit) and unit.layout.bytes]
 
     @contextmanager
     def without_weights(self) -> Iterator[None]:
         """Inside, `forward` runs on zeros and needs no other rank. It takes the memory that it otherwise does."""
-        units = [unit for unit in self.modules() if isinstance(unit, Unit)]
+        units = [unit for unit in self.modules() if isinstance(unit, FrozenUnit)]
         for unit in units:
             unit.stand_in_device = self.adapters.flat.device
         try:
@@ -92,10 +101,10 @@ class Decoder(nn.Module):
     def first_rows(self) -> Tensor:
         """The trained embedding rows before any step, flat, in fp32 on the host."""
         flat = torch.zeros(self.row_names.size, dtype=torch.float32, device="cpu")
-        views, vocabulary = self.row_names.views(flat), self.blueprint.vocabulary
+        views, vocabulary = self.row_names.views(flat), self.definition.vocabulary
         for module in self._owners if vocabulary.trained else ():
             base = self._table(module).read_stored()
-            views[vocabulary.rows_name(module)].copy_(self.blueprint.first_rows(module, base))
+            views[vocabulary.rows_name(module)].copy_(self.definition.first_rows(module, base))
         return flat
 
     def _embed(self, ids: Tensor) -> Tensor:
@@ -107,8 +116,8 @@ class Decoder(nn.Module):
         return table
 
     def _make_table(self, module: str) -> Table:
-        vocabulary = self.blueprint.vocabulary
-        read_stored = self.blueprint.table_reader(self.checkpoint, module)
+        vocabulary = self.definition.vocabulary
+        read_stored = self.definition.table_reader(self.checkpoint, module)
         trained = None
         if vocabulary.trained:
             views = (self.row_names.views(flat) for flat in (self.row_values, self.row_gradient))
@@ -117,5 +126,5 @@ class Decoder(nn.Module):
 
     def _head_projection(self) -> Projection:
         """Each projection of the model has its own dropout stream, whichever rank runs it. Stream 0 is the head's."""
-        joined = Joined(self.spec.hidden, {self.spec.head: self.spec.vocab})
+        joined = LinearSpec(self.spec.hidden, {self.spec.head: self.spec.vocab})
         return Projection("", joined, self.adapters, self.kernels, self.dtype, stream=0)

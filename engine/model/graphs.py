@@ -15,17 +15,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from engine.adapters.buffer import Adapters
 from engine.errors import first_line, memory_shortage
 from engine.kernels.attention import PackedRows
-from engine.model.adapters import Adapters
-from engine.model.frozen import round_up
-from engine.model.tokens import Tokens
+from engine.layers.batch import DeviceBatch
+from engine.weights.unit import round_up
 
 log = logging.getLogger(__name__)
 
 _FEWEST_ROWS, MOST_ROWS = 16, 256
 
-Layers = Callable[[Tensor, Tokens], Tensor]
+Layers = Callable[[Tensor, DeviceBatch], Tensor]
 
 
 def padded_count(tokens: int) -> int:
@@ -35,7 +35,7 @@ def padded_count(tokens: int) -> int:
 
 @dataclass
 class _Recording:
-    tokens: Tokens  # whose tensors the graphs read
+    tokens: DeviceBatch  # whose tensors the graphs read
     forward: Any = None
     backward: Any = None
     has_input_grad: bool = False
@@ -47,7 +47,7 @@ class Graphs:
         self.recordings: dict[tuple[int, int, bool], _Recording] = {}
         self.address = self.replays = 0
 
-    def run(self, hidden: Tensor, tokens: Tokens) -> Tensor:
+    def run(self, hidden: Tensor, tokens: DeviceBatch) -> Tensor:
         rows, count = tokens.rows, len(hidden)
         room = max(1 << len(rows.lengths).bit_length(), _FEWEST_ROWS)  # with the padding's row
         shape = (count, len(rows.lengths), True) if rows.is_dense else (padded_count(count), room, False)
@@ -105,7 +105,7 @@ class Graphs:
                 graph.capture_end()
 
 
-def _padded(tokens: Tokens, count: int, rows: int, is_dense: bool) -> Tokens:
+def _padded(tokens: DeviceBatch, count: int, rows: int, is_dense: bool) -> DeviceBatch:
     """With tensors of its own. Beyond the padding's row come empty ones."""
 
     def longer(values: Tensor) -> Tensor:
@@ -121,8 +121,8 @@ def _padded(tokens: Tokens, count: int, rows: int, is_dense: bool) -> Tokens:
     )
 
 
-def _refill(fixed: Tokens, tokens: Tokens) -> None:
-    def read_by_layers(each: Tokens) -> list[Any]:
+def _refill(fixed: DeviceBatch, tokens: DeviceBatch) -> None:
+    def read_by_layers(each: DeviceBatch) -> list[Any]:
         return [each.rows.bounds, each.dropout_keys, *(table for pair in each.angles.values() for table in pair)]
 
     fixed.rows.bounds.fill_(len(fixed.ids))

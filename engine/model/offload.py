@@ -1,7 +1,7 @@
 """Layer inputs that wait on the host between forward and backward, in a bounded pool that is reused.
 
 Copies run on a stream of their own. The compute stream waits for them explicitly, and only then lets go of a tensor:
-with `record_stream` instead, the card's peak would depend on how far Python has run ahead.
+with `record_stream` instead, the GPU's peak would depend on how far Python has run ahead.
 """
 
 import logging
@@ -42,14 +42,14 @@ class HostPool:
         self.free = list(self.pages)
 
     def park(self, tensor: Tensor) -> "Parked | None":
-        """Start copying to the host; keep `tensor` until `wait`. If the pool is full, it stays on the card."""
+        """Start copying to the host; keep `tensor` until `wait`. If the pool is full, it stays on the GPU."""
         count = -(-tensor.nbytes // PAGE_BYTES)
         if count > len(self.free):
             return None
         parked = Parked(self, [self.free.pop() for _ in range(count)], tensor.shape, tensor.dtype)
         with self.copying():
-            for on_card, on_host in parked.pieces(tensor.detach().contiguous()):
-                on_host.copy_(on_card, non_blocking=True)
+            for on_gpu, on_host in parked.pieces(tensor.detach().contiguous()):
+                on_host.copy_(on_gpu, non_blocking=True)
         return parked
 
     @contextmanager
@@ -77,12 +77,12 @@ class Parked:
             yield piece, page[: len(piece)]
 
     def call_back(self) -> Tensor:
-        """Start the copy to the card."""
+        """Start the copy to the GPU."""
         if self.arriving is None:
             self.arriving = torch.empty(self.shape, dtype=self.dtype, device=self.pool.device)
             with self.pool.copying():
-                for on_card, on_host in self.pieces(self.arriving):
-                    on_card.copy_(on_host, non_blocking=True)
+                for on_gpu, on_host in self.pieces(self.arriving):
+                    on_gpu.copy_(on_host, non_blocking=True)
             # The next copy into these pages is queued behind this one.
             self.pool.free += self.pages
         return self.arriving

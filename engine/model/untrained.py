@@ -9,10 +9,9 @@ from torch import Tensor
 from engine.config.schema import ModelSettings
 from engine.config.values import tokens_to_add
 from engine.errors import InputError
-from engine.model.blueprint import Blueprint
-from engine.model.checkpoint import Checkpoint
-from engine.model.generic_spec import GenericSpec
-from engine.model.skeleton import build_skeleton
+from engine.model.definition import ModelDefinition
+from engine.weights.base import BaseWeights
+from engine.weights.skeleton import build_skeleton
 
 log = logging.getLogger(__name__)
 
@@ -21,23 +20,23 @@ _ROWS_AT_A_TIME = 1024
 _NAMED_TOKENS = 8
 
 
-def rows_to_train(blueprint: Blueprint, settings: ModelSettings, occurring: Iterable[int]) -> list[int]:
+def rows_to_train(definition: ModelDefinition, settings: ModelSettings, occurring: Iterable[int]) -> list[int]:
     """Those that `train_embeddings: auto` adds for these tokens, and for any in add_tokens that the base has."""
-    tokenizer = blueprint.tokenizer
+    tokenizer = definition.tokenizer
     listed = tokenizer.convert_tokens_to_ids(tokens_to_add(settings.add_tokens))
-    if not (tokens := unlearned(blueprint, {*occurring, *listed})):
+    if not (tokens := unlearned(definition, {*occurring, *listed})):
         return []
-    problem = f"The base has never learned {names_of(blueprint, tokens)}: their embedding rows are near zero."
+    problem = f"The base has never learned {names_of(definition, tokens)}: their embedding rows are near zero."
     if settings.train_embeddings != "auto":
         log.warning("%s With train_embeddings: %s they stay so.", problem, settings.train_embeddings)
         return []
-    spec = blueprint.spec
-    if any(table in blueprint.modules for table in spec.tables):
+    spec = definition.spec
+    if any(table in definition.modules for table in spec.embeddings):
         raise InputError(
             f"{problem} PEFT cannot store trained rows together with an adapter on the embedding or the LM head. "
             "Take that out of lora_target_modules, or set train_embeddings: none to leave the rows as they are."
         )
-    if isinstance(spec, GenericSpec) and spec.head_bias:
+    if spec.head_bias:
         raise InputError(
             f"{problem} They cannot train, as the LM head has a bias. Use other tokens, such as those of "
             "chat_template: alpaca, or set train_embeddings: none to leave the rows as they are."
@@ -48,39 +47,39 @@ def rows_to_train(blueprint: Blueprint, settings: ModelSettings, occurring: Iter
     return tokens
 
 
-def unlearned(blueprint: Blueprint, tokens: Collection[int]) -> list[int]:
+def unlearned(definition: ModelDefinition, tokens: Collection[int]) -> list[int]:
     """Those of these tokens that have a near-zero row in the embedding or the LM head, which nothing trains."""
-    spec = blueprint.spec
-    vocabulary = blueprint.vocabulary
+    spec = definition.spec
+    vocabulary = definition.vocabulary
     if vocabulary.all_trained:
         return []
-    frozen = set(tokens) - {*vocabulary.trained, *_only_padding(blueprint)}
-    checkpoint = Checkpoint(blueprint.source.folder, build_skeleton(blueprint.config))
+    frozen = set(tokens) - {*vocabulary.trained, *_only_padding(definition)}
+    checkpoint = BaseWeights(definition.source.folder, build_skeleton(definition.config))
     found: set[int] = set()
-    for module in spec.tables[:1] if spec.tied else spec.tables:
-        if module not in blueprint.modules:
-            found.update(_near_zero(blueprint.table_reader(checkpoint, module)(), frozen))
+    for module in spec.embeddings[:1] if spec.tied else spec.embeddings:
+        if module not in definition.modules:
+            found.update(_near_zero(definition.table_reader(checkpoint, module)(), frozen))
     return sorted(found)
 
 
-def template_tokens(blueprint: Blueprint) -> list[int]:
+def template_tokens(definition: ModelDefinition) -> list[int]:
     """The control tokens that the chat template names."""
-    tokenizer = blueprint.tokenizer
+    tokenizer = definition.tokenizer
     template = str(tokenizer.chat_template or "")
     named = [id_ for token, id_ in tokenizer.get_added_vocab().items() if token in template]
     return [*named, tokenizer.eos_token_id] if "eos_token" in template and tokenizer.eos_token else named
 
 
-def names_of(blueprint: Blueprint, tokens: list[int]) -> str:
-    names = blueprint.tokenizer.convert_ids_to_tokens(tokens[:_NAMED_TOKENS])
+def names_of(definition: ModelDefinition, tokens: list[int]) -> str:
+    names = definition.tokenizer.convert_ids_to_tokens(tokens[:_NAMED_TOKENS])
     more = f" and {len(tokens) - len(names):,} more" if len(tokens) > len(names) else ""
     return ", ".join(name or f"token {id_}" for name, id_ in zip(names, tokens, strict=False)) + more
 
 
-def _only_padding(blueprint: Blueprint) -> list[int]:
+def _only_padding(definition: ModelDefinition) -> list[int]:
     """Its row is zero by design, and matters only if the token has another use."""
-    padding = blueprint.spec.padding_id
-    has_other_use = padding in (blueprint.tokenizer.eos_token_id, *template_tokens(blueprint))
+    padding = definition.spec.padding_id
+    has_other_use = padding in (definition.tokenizer.eos_token_id, *template_tokens(definition))
     return [] if padding is None or has_other_use else [padding]
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from engine.errors import TrainingError
 from engine.parallel import nccl
-from engine.parallel.arrangement import Groups
+from engine.parallel.buffer_sharding import BufferSharding
+from engine.parallel.layout import Groups
 from engine.parallel.ranks import Ranks
-from engine.parallel.share import Share
 
 Pair = tuple[int, int]
 Transfer = Callable[[Sequence[int], Tensor], object]  # from the first of these ranks to the others
@@ -90,7 +90,7 @@ class LinkTest:
     def _try_collectives(self, members: Sequence[int], group: Any) -> None:
         if not members:
             return
-        share = Share(group, members.index(self.ranks.rank), len(members), split=True)
+        share = BufferSharding(group, members.index(self.ranks.rank), len(members), split=True)
         gathered = share.whole(self._pattern(self.ranks.rank))
         # NCCL sets up another algorithm for small sums than for large ones.
         sums = [self._pattern(self.ranks.rank)[:count].clone() for count in (1, _VALUES)]

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from engine.errors import InputError, TrainingError, first_line
-from engine.parallel import rendezvous
-from engine.parallel.launchers import find_launch
+from engine.parallel.launch import rendezvous
+from engine.parallel.launch.launchers import find_launch
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ class Ranks:
 
     def wait(self) -> None:
         if self.size > 1:
-            # Not torch's barrier, which makes a tensor on the card even for gloo, and so may wait for that.
+            # Not torch's barrier, which makes a tensor on the GPU even for gloo, and so may wait for that.
             dist.all_reduce(torch.zeros(1, device="cpu"), group=self.host_group)
 
     def own_group(self, groups: Sequence[Sequence[int]]) -> Any:
@@ -117,7 +117,7 @@ def join() -> Ranks:
     local_rank = launch.local_rank if launch else 0
     device = torch.device("cpu")
     if torch.cuda.is_available():
-        # Under `srun --gpus-per-task=1` each rank sees only its own card, as device 0.
+        # Under `srun --gpus-per-task=1` each rank sees only its own GPU, as device 0.
         device = torch.device("cuda", local_rank % torch.cuda.device_count() if launch else torch.cuda.current_device())
         torch.cuda.set_device(device)
     store = None

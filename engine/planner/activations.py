@@ -3,17 +3,17 @@
 from abc import ABC, abstractmethod
 
 from engine.data.packing import MOST_PADDING
-from engine.hardware.profile import CardProfile
+from engine.families.family import BlockSpec
+from engine.hardware.profile import GpuProfile
 from engine.kernels import wanted_in_triton
 from engine.kernels.attention import padded_tokens
 from engine.kernels.capped_attention import run_shape
 from engine.kernels.quant import TWIN_VALUES
-from engine.model.block import MLP_CHUNK_TOKENS
-from engine.model.families import BlockSpec
-from engine.model.frozen import round_up
-from engine.model.generic_spec import GenericSpec
-from engine.model.head import logit_chunk_rows
+from engine.layers.head import logit_chunk_rows
+from engine.layers.layer import MLP_CHUNK_TOKENS
+from engine.model.generic.spec import GenericSpec
 from engine.planner.job import Job
+from engine.weights.unit import round_up
 
 _MIB = 1 << 20
 
@@ -21,9 +21,9 @@ _MIB = 1 << 20
 class Activations(ABC):
     """For the worst micro-batch of a token budget."""
 
-    def __init__(self, job: Job, card: CardProfile, tokens: int) -> None:
-        self.job, self.card, self.tokens, self.item = job, card, tokens, job.dtype.itemsize
-        self.in_triton = wanted_in_triton(job.settings.kernels, card)
+    def __init__(self, job: Job, gpu: GpuProfile, tokens: int) -> None:
+        self.job, self.gpu, self.tokens, self.item = job, gpu, tokens, job.dtype.itemsize
+        self.in_triton = wanted_in_triton(job.settings.kernels, gpu)
         self.stream_item = job.spec.stream_dtype(job.dtype).itemsize
         self.hidden = tokens * job.spec.hidden * self.stream_item
 
@@ -40,18 +40,18 @@ class Activations(ABC):
 
     def small(self, layers: int) -> int:
         """Every layer has a thin product of its own, and the micro-batch has its ids and RoPE's angles."""
-        thin = layers * self.item * round_up(self.job.blueprint.lora.r, 16)
+        thin = layers * self.item * round_up(self.job.definition.lora.r, 16)
         return self.tokens * (thin + 48) + (self.tokens + self.job.workload.longest[0]) * 4 * self.job.spec.head_dim
 
     def decoding(self) -> int:
-        by_twin = self.job.blueprint.quantize in ("nf4", "int8") and "quant" not in self.in_triton
+        by_twin = self.job.definition.quantize in ("nf4", "int8") and "quant" not in self.in_triton
         return by_twin * 14 * min(self.job.spec.largest_matrix, TWIN_VALUES)
 
     def head(self) -> int:
         """The labelled tokens' states before and after the norm, and a chunk of logits or the result."""
         spec, item = self.job.spec, self.item
         rows = min(logit_chunk_rows(spec.vocab, item), self.tokens)
-        trained = len(self.job.blueprint.vocabulary.trained)
+        trained = len(self.job.definition.vocabulary.trained)
         logits = item * (rows * spec.vocab + max(rows, trained) * spec.hidden)
         logits += 0 if "loss" in self.in_triton else min(12 * rows * spec.vocab, 192 * _MIB)
         norm = self.hidden if "norm" in self.in_triton else 20 * self.tokens * spec.hidden
@@ -59,8 +59,8 @@ class Activations(ABC):
 
 
 class BlockActivations(Activations):
-    def __init__(self, job: Job, card: CardProfile, budget: int) -> None:
-        super().__init__(job, card, sum(job.workload.worst(budget)))
+    def __init__(self, job: Job, gpu: GpuProfile, budget: int) -> None:
+        super().__init__(job, gpu, sum(job.workload.worst(budget)))
         assert isinstance(job.spec, BlockSpec)
         self.spec = spec = job.spec
         item = self.item
@@ -68,7 +68,7 @@ class BlockActivations(Activations):
         self.sandwich = spec.family.sandwich * spec.hidden
         columns = spec.hidden + 2 * self.q + 2 * self.kv + self.sandwich + spec.family.head_norms * (self.q + self.kv)
         self.attention = self.tokens * (item * (columns + job.thin_columns) + 4 * spec.heads)
-        if card.attention == "plain" and any(window and window < job.workload.longest[0] for window in spec.windows):
+        if gpu.attention == "plain" and any(window and window < job.workload.longest[0] for window in spec.windows):
             self.attention += self.tokens * job.workload.longest[0] * item  # the window's mask
         self.mlp_a_token = item * (spec.hidden + 2 * spec.intermediate + self.sandwich + job.thin_columns)
         self.mlp = self.hidden + self.tokens * self.mlp_a_token
@@ -88,7 +88,7 @@ class BlockActivations(Activations):
 
     def _mlp_work(self, tokens: int) -> int:
         """The down projection's input gradient, and beside it the largest of the kernels' temporaries."""
-        wide, lora = self.spec.intermediate, self.job.blueprint.lora
+        wide, lora = self.spec.intermediate, self.job.definition.lora
         temporaries = [
             0 if "glu" in self.in_triton else 4 * wide * self.item,
             0 if "norm" in self.in_triton else 20 * self.spec.hidden,
@@ -97,13 +97,13 @@ class BlockActivations(Activations):
             if "lora" in self.in_triton
             else (5 + self.item) * wide * (lora.dropout > 0),
             # The widest gradient in FP8, which the twin makes by way of fp32.
-            (self.job.blueprint.quantize == "fp8") * wide * (2 if "fp8" in self.in_triton else 18),
+            (self.job.definition.quantize == "fp8") * wide * (2 if "fp8" in self.in_triton else 18),
         ]
         return tokens * ((wide + self.sandwich) * self.item + max(temporaries))
 
     def _attention_work(self) -> int:
         """The output's gradient, those of q, k and v before grouped heads are summed, and an fp32 workspace."""
-        spec, card, tokens, workload, q, kv = self.spec, self.card, self.tokens, self.job.workload, self.q, self.kv
+        spec, gpu, tokens, workload, q, kv = self.spec, self.gpu, self.tokens, self.job.workload, self.q, self.kv
         repeats = 2 * q if kv < q else 0
         rows = workload.group * min(workload.batch_size, tokens // max(workload.shortest, 32) + 1)
         workspace = 4 * q * (tokens + 128 * rows)
@@ -112,10 +112,10 @@ class BlockActivations(Activations):
             queries, keys = (min(size, tokens) for size in run_shape(spec.heads, workload.longest[0]))
             a_score = 4 * self.item + (0 if "softcap" in self.in_triton else 12)
             repeats, workspace = 0, 8 * kv * tokens + spec.heads * queries * keys * a_score
-        elif card.attention == "efficient" or self.item == 4:
+        elif gpu.attention == "efficient" or self.item == 4:
             padded = min(padded_tokens(tokens), rows * (workload.longest[0] + 128))
             # Without a kernel for it, as on a V100, the softmax's correction takes three fp32 copies of the output.
-            copies = 3 if card.capability == (7, 0) else 1
+            copies = 3 if gpu.capability == (7, 0) else 1
             workspace = 4 * q * max(padded, copies * tokens) + tokens * self.item * repeats
         twins = 0 if {"rope", "norm"} <= self.in_triton else 20 * tokens * max(spec.hidden, q + kv)
         return tokens * self.item * (2 * q + 2 * kv + repeats) + max(workspace, twins)
@@ -124,21 +124,21 @@ class BlockActivations(Activations):
 class GenericActivations(Activations):
     """What transformers' layers allocate is not known, so it is put high, from the widths of their matrices."""
 
-    def __init__(self, job: Job, card: CardProfile, budget: int) -> None:
+    def __init__(self, job: Job, gpu: GpuProfile, budget: int) -> None:
         spec, workload = job.spec, job.workload
         assert isinstance(spec, GenericSpec)
         padding = MOST_PADDING if workload.shortest < workload.longest[0] else 0
-        super().__init__(job, card, max(min(sum(workload.worst(budget)) + padding, budget), workload.longest[0]))
+        super().__init__(job, gpu, max(min(sum(workload.worst(budget)) + padding, budget), workload.longest[0]))
         columns = max(
             sum(
                 (j.inputs + j.rows / j.experts) * spec.active_experts if j.experts else j.inputs + j.rows
                 for j in products.values()
             )
-            for products in spec.products
+            for products in spec.linears
         )
         self.layer = int(self.tokens * (2 * self.item * columns + 8 * spec.hidden))
-        # On old cards and in fp32, torch's attention for grouped heads holds all its scores too.
-        whole = spec.whole_scores or (spec.grouped_heads and card.capability and (not card.bf16 or self.item == 4))
+        # On old GPUs and in fp32, torch's attention for grouped heads holds all its scores too.
+        whole = spec.whole_scores or (spec.grouped_heads and gpu.capability and (not gpu.bf16 or self.item == 4))
         self.scores = self.tokens * workload.longest[0] // workload.group * (spec.heads * 8 if whole else self.item)
 
     def kept_by_layer(self) -> int:

@@ -7,24 +7,24 @@ from itertools import accumulate
 import torch
 
 from engine.config.schema import ModelSettings
-from engine.hardware.profile import GIB, CardProfile, choose_dtype
-from engine.model.blueprint import Blueprint
-from engine.model.frozen import Layout, vector_fields
-from engine.model.generic_spec import GenericSpec
-from engine.model.projection import margin_for
-from engine.model.quantized import encoding_for, matrix_fields
-from engine.model.spec import ModelSpec
-from engine.parallel.arrangement import Groups
+from engine.hardware.profile import GIB, GpuProfile, choose_dtype
+from engine.layers.linear import margin_for
+from engine.model.definition import ModelDefinition
+from engine.model.generic.spec import GenericSpec
+from engine.parallel.layout import Groups
 from engine.parallel.links import LinkSpeeds
 from engine.planner.workload import Workload
+from engine.weights.spec import ModelSpec
+from engine.weights.store import encoding_for, matrix_fields
+from engine.weights.unit import BufferLayout, vector_fields
 
 
 @dataclass(frozen=True)
 class Job:
     settings: ModelSettings
-    blueprint: Blueprint
+    definition: ModelDefinition
     workload: Workload
-    found: tuple[CardProfile, ...]  # one for each rank, before gpu_memory
+    found: tuple[GpuProfile, ...]  # one for each rank, before gpu_memory
     node_size: int
     optimizer: str = "adamw"
     spare_host_memory: int | None = None  # bytes on the tightest node, if known
@@ -34,7 +34,7 @@ class Job:
 
     @property
     def spec(self) -> ModelSpec:
-        return self.blueprint.spec
+        return self.definition.spec
 
     @property
     def is_generic(self) -> bool:
@@ -43,27 +43,27 @@ class Job:
     @property
     def decodes(self) -> bool:
         """Whether each layer's matrices pass through the scratch."""
-        return self.is_generic or self.blueprint.quantize in ("nf4", "int8")
+        return self.is_generic or self.definition.quantize in ("nf4", "int8")
 
     @cached_property
-    def cards(self) -> tuple[CardProfile, ...]:
-        return tuple(self._limited(rank, card) for rank, card in enumerate(self.found))
+    def gpus(self) -> tuple[GpuProfile, ...]:
+        return tuple(self._limited(rank, gpu) for rank, gpu in enumerate(self.found))
 
     def groups(self, stages: int, shards: int) -> Groups:
-        joins_ends = stages > 1 and self.spec.tied and bool(self.blueprint.vocabulary.trained)
+        joins_ends = stages > 1 and self.spec.tied and bool(self.definition.vocabulary.trained)
         return Groups(len(self.found), stages, shards, joins_ends)
 
-    def card_in(self, mode: str, groups: Groups, rank: int) -> CardProfile:
+    def gpu_in(self, mode: str, groups: Groups, rank: int) -> GpuProfile:
         """A rank's GPU, less a reserve for the communicators that are not open yet."""
-        card = self.found[rank]
+        gpu = self.found[rank]
         if groups.ranks == 1:
-            return self.cards[rank]
+            return self.gpus[rank]
         # DeepSpeed opens one of its own, once the plan is final.
         late = 1 if mode.startswith("zero") else 0
         needed = 1 + groups.further_communicators(rank) + late
         pending = late if groups in self.opened else needed - 1 if self.opened else needed
-        size = card.communicator_bytes
-        return self._limited(rank, replace(card, memory=card.memory - pending * size, nccl=needed * size))
+        size = gpu.communicator_bytes
+        return self._limited(rank, replace(gpu, memory=gpu.memory - pending * size, nccl=needed * size))
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -82,13 +82,13 @@ class Job:
     @cached_property
     def stacks(self) -> list[dict[str, int]]:
         """For each layer and product, the total rank of its adapters."""
-        adapted, rank, spec = set(self.blueprint.modules), self.blueprint.lora.r, self.spec
+        adapted, rank, spec = set(self.definition.modules), self.definition.lora.r, self.spec
         return [
             {
                 name: rank * sum(f"{spec.layer_name(layer)}.{part}" in adapted for part in joined.outputs)
                 for name, joined in products.items()
             }
-            for layer, products in enumerate(spec.products)
+            for layer, products in enumerate(spec.linears)
         ]
 
     @cached_property
@@ -102,58 +102,58 @@ class Job:
 
     @cached_property
     def scratch_bytes(self) -> int:
-        if self.blueprint.quantize == "fp8":
-            return max(j.rows * j.inputs for products in self.spec.products for j in products.values())  # one, turned
+        if self.definition.quantize == "fp8":
+            return max(j.rows * j.inputs for products in self.spec.linears for j in products.values())  # one, turned
         shapes = {item for layer in range(self.spec.layers) for item in self._dense_shapes(layer).items()}
         return self.decodes * self.dtype.itemsize * sum(rows * columns for _, (rows, columns) in shapes)
 
     @cached_property
     def frozen_bytes(self) -> list[int]:
         """Of any n layers, at most, by n."""
-        size = self._stored_bytes if self.decodes or self.blueprint.quantize == "fp8" else self._dense_bytes
+        size = self._stored_bytes if self.decodes or self.definition.quantize == "fp8" else self._dense_bytes
         return _largest_sums(list(map(size, range(self.spec.layers))))
 
     @cached_property
     def adapter_values(self) -> list[int]:
         """Of any n layers, at most, by n."""
-        adapted, rank = set(self.blueprint.modules), self.blueprint.lora.r
+        adapted, rank = set(self.definition.modules), self.definition.lora.r
         by_layer = map(self.spec.projections, range(self.spec.layers))
         return _largest_sums([rank * sum(sum(sizes[name]) for name in adapted & sizes.keys()) for sizes in by_layer])
 
     @cached_property
     def adapter_bytes(self) -> int:
         """Of the saved adapter."""
-        sizes, rows = self.spec.modules(), len(self.blueprint.vocabulary.trained) * self.spec.hidden
-        return 4 * (self.blueprint.lora.r * sum(sum(sizes[module]) for module in self.blueprint.modules) + 2 * rows)
+        sizes, rows = self.spec.modules(), len(self.definition.vocabulary.trained) * self.spec.hidden
+        return 4 * (self.definition.lora.r * sum(sum(sizes[module]) for module in self.definition.modules) + 2 * rows)
 
     @property
     def checkpoint_bytes(self) -> int:
         return self.adapter_bytes * (1 if self.optimizer == "sgd" else 3)
 
-    def _limited(self, rank: int, card: CardProfile) -> CardProfile:
+    def _limited(self, rank: int, gpu: GpuProfile) -> GpuProfile:
         limits = self.settings.gpu_memory
-        return card if isinstance(limits, str) else card.limited_to(limits[rank % len(limits)])
+        return gpu if isinstance(limits, str) else gpu.limited_to(limits[rank % len(limits)])
 
     def _dense_shapes(self, layer: int) -> dict[str, tuple[int, int]]:
         margins = {name: 0 if self.is_generic else margin_for(stack) for name, stack in self.stacks[layer].items()}
-        return {n: (j.rows + margins[n], j.inputs + margins[n]) for n, j in self.spec.products[layer].items()}
+        return {n: (j.rows + margins[n], j.inputs + margins[n]) for n, j in self.spec.linears[layer].items()}
 
     def _dense_bytes(self, layer: int) -> int:
         matrices = {name: (shape, self.dtype) for name, shape in self._dense_shapes(layer).items()}
-        return Layout({**vector_fields(self.spec, layer, self.dtype), **matrices}).bytes
+        return BufferLayout({**vector_fields(self.spec, layer, self.dtype), **matrices}).bytes
 
     def _stored_bytes(self, layer: int) -> int:
-        stored = getattr(self.blueprint.config, "quantization_config", None) or {"bnb_4bit_use_double_quant": True}
+        stored = getattr(self.definition.config, "quantization_config", None) or {"bnb_4bit_use_double_quant": True}
         skipped, nested = stored.get("llm_int8_skip_modules") or (), bool(stored.get("bnb_4bit_use_double_quant"))
-        total = Layout(vector_fields(self.spec, layer, self.dtype)).bytes
-        for joined in self.spec.products[layer].values():
+        total = BufferLayout(vector_fields(self.spec, layer, self.dtype)).bytes
+        for joined in self.spec.linears[layer].values():
             for module, rows in joined.outputs.items():
-                path, encoding = f".{self.spec.layer_name(layer)}.{module}.", self.blueprint.quantize
+                path, encoding = f".{self.spec.layer_name(layer)}.{module}.", self.definition.quantize
                 if any(f".{name}." in path for name in skipped) or (
-                    joined.experts and self.blueprint.already_quantized
+                    joined.experts and self.definition.already_quantized
                 ):
                     encoding = "none"
-                total += Layout(
+                total += BufferLayout(
                     matrix_fields(encoding_for(encoding, joined), rows, joined.inputs, self.dtype, nested)
                 ).bytes
         return total

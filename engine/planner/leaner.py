@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from engine.planner.cost import replica_seconds
 from engine.planner.job import Job
-from engine.planner.memory import Memory, MemoryModel, Seat
+from engine.planner.memory import Memory, MemoryModel, RankPlacement
 from engine.planner.search import Plan, RankPlan, budgets_for, fit
+from engine.planner.step_time import replica_seconds
 
 _LEANER = 0.7  # of the activations that ran out of memory
 
@@ -14,18 +14,18 @@ _LEANER = 0.7  # of the activations that ran out of memory
 def leaner(job: Job, failed: RankPlan, longest_row: int) -> RankPlan | None:
     """For one rank, which may choose its token budget alone. None if the settings allow no leaner plan."""
     job = replace(job, workload=job.workload.including(longest_row))
-    seat = failed.seat
-    before = MemoryModel(job, seat, failed.budget).estimate(failed.kept, failed.offloaded)
-    budgets = [budget for budget in budgets_for(job, seat.shards) if budget <= max(failed.budget, longest_row)]
-    room = min(_less_than(before), seat.card.memory)
-    fitting = [plan for budget in budgets if not (plan := fit(job, _within(seat, room), budget)).shortfall]
-    rows = job.workload.batch_size / seat.replicas
+    placement = failed.placement
+    before = MemoryModel(job, placement, failed.budget).estimate(failed.kept, failed.offloaded)
+    budgets = [budget for budget in budgets_for(job, placement.shards) if budget <= max(failed.budget, longest_row)]
+    room = min(_less_than(before), placement.gpu.memory)
+    fitting = [plan for budget in budgets if not (plan := fit(job, _within(placement, room), budget)).shortfall]
+    rows = job.workload.batch_size / placement.replicas
     # The model has been wrong once, so the leanest plan gets its turn even if it promises little.
     best = min(
-        fitting or [fit(job, _within(seat, 0), budgets[0])],
-        key=lambda plan: replica_seconds(job, [seat], [plan.kept], rows, plan.budget),
+        fitting or [fit(job, _within(placement, 0), budgets[0])],
+        key=lambda plan: replica_seconds(job, [placement], [plan.kept], rows, plan.budget),
     )
-    return replace(best, seat=seat) if _is_leaner(best, failed) or failed.graph_tokens else None
+    return replace(best, placement=placement) if _is_leaner(best, failed) or failed.graph_tokens else None
 
 
 def leaner_together(plan: Plan, failed: Mapping[int, int]) -> Plan | None:
@@ -34,22 +34,22 @@ def leaner_together(plan: Plan, failed: Mapping[int, int]) -> Plan | None:
     The weights stay where they are.
     """
     job = plan.job
-    seats = [rank.seat for rank in plan.ranks]
+    placements = [rank.placement for rank in plan.ranks]
     for number, room in failed.items():
-        seats[number] = _within(seats[number], min(_less_than(plan.ranks[number].memory), room))
+        placements[number] = _within(placements[number], min(_less_than(plan.ranks[number].memory), room))
 
     def with_budget(budget: int) -> Plan:
-        ranks = tuple(fit(job, seat, budget) for seat in seats)
-        stages = seats[0].stages
-        rows = job.workload.batch_size / seats[0].replicas
+        ranks = tuple(fit(job, placement, budget) for placement in placements)
+        stages = placements[0].stages
+        rows = job.workload.batch_size / placements[0].replicas
         pipelines = (ranks[first : first + stages] for first in range(0, len(ranks), stages))
         seconds = max(
-            replica_seconds(job, [rank.seat for rank in each], [rank.kept for rank in each], rows, budget)
+            replica_seconds(job, [rank.placement for rank in each], [rank.kept for rank in each], rows, budget)
             for each in pipelines
         )
         return replace(plan, ranks=ranks, seconds=seconds)
 
-    plans = [with_budget(budget) for budget in budgets_for(job, seats[0].shards) if budget <= plan.ranks[0].budget]
+    plans = [with_budget(budget) for budget in budgets_for(job, placements[0].shards) if budget <= plan.ranks[0].budget]
     best = min(plans, key=lambda each: (each.shortfall, each.seconds))
     return best if all(_is_leaner(best.ranks[number], plan.ranks[number]) for number in failed) else None
 
@@ -58,8 +58,8 @@ def _less_than(memory: Memory) -> int:
     return int(memory.peak - (1 - _LEANER) * memory.activations)
 
 
-def _within(seat: Seat, room: int) -> Seat:
-    return replace(seat, card=replace(seat.card, memory=room))
+def _within(placement: RankPlacement, room: int) -> RankPlacement:
+    return replace(placement, gpu=replace(placement.gpu, memory=room))
 
 
 def _is_leaner(plan: RankPlan, failed: RankPlan) -> bool:

@@ -8,15 +8,15 @@ from typing import Any
 
 from engine.config.schema import ModelSettings
 from engine.errors import InputError
-from engine.hardware.profile import GIB, CardProfile
-from engine.model.generic_spec import GenericSpec
-from engine.model.spec import ModelSpec
-from engine.parallel.modes import check_mode
+from engine.hardware.profile import GIB, GpuProfile
+from engine.model.generic.spec import GenericSpec
+from engine.parallel.modes.choice import check_mode
 from engine.planner.job import Job
 from engine.planner.search import Plan, best_plan, fits
+from engine.weights.spec import ModelSpec
 
 _LENGTH_STEP, _LONGEST = 128, 1 << 24
-_MOST_ADDED_CARDS = 16
+_MOST_ADDED_GPUS = 16
 _HARDWARE_KEYS = (
     "recompute", "micro_batch_tokens", "parallel", "pipeline_stages", "kernels", "host_memory", "gpu_memory", "dtype",
 )  # fmt: skip
@@ -32,18 +32,18 @@ def checked(plan: Plan) -> Plan:
     if not plan.shortfall:
         return plan
     number, rank = max(enumerate(plan.ranks), key=lambda item: item[1].shortfall)
-    card, remedies = rank.seat.card, list(_remedies(job))
-    advice = f"It would fit with {'; or with '.join(remedies)}." if remedies else "Use a smaller model or larger cards."
+    gpu, remedies = rank.placement.gpu, list(_remedies(job))
+    advice = f"It would fit with {'; or with '.join(remedies)}." if remedies else "Use a smaller model or larger GPUs."
     raise InputError(
-        f"model {job.blueprint.source.name} does not fit: it is {max(rank.shortfall / GIB, 0.01):.2f} GiB short. "
-        f"In the leanest layout ({plan.arrangement.name}), rank {number} ({card.name}) needs "
-        f"{(rank.memory.peak + card.context) / GIB:.2f} GiB and has {(card.memory + card.context) / GIB:.2f}. {advice}"
+        f"model {job.definition.source.name} does not fit: it is {max(rank.shortfall / GIB, 0.01):.2f} GiB short. "
+        f"In the leanest layout ({plan.layout.name}), rank {number} ({gpu.name}) needs "
+        f"{(rank.memory.peak + gpu.context) / GIB:.2f} GiB and has {(gpu.memory + gpu.context) / GIB:.2f}. {advice}"
     )
 
 
-def check_hardware_keys(settings: ModelSettings, spec: ModelSpec, cards: Sequence[CardProfile]) -> None:
-    check_mode(settings, spec, ranks := len(cards))
-    if settings.quantize == "fp8" and (old := next((card for card in cards if not card.fp8), None)):
+def check_hardware_keys(settings: ModelSettings, spec: ModelSpec, gpus: Sequence[GpuProfile]) -> None:
+    check_mode(settings, spec, ranks := len(gpus))
+    if settings.quantize == "fp8" and (old := next((gpu for gpu in gpus if not gpu.fp8), None)):
         raise InputError(
             f"quantize: fp8 needs compute capability 8.9 or newer, which {old.name} lacks. Use int8 or nf4."
         )
@@ -54,7 +54,7 @@ def check_hardware_keys(settings: ModelSettings, spec: ModelSpec, cards: Sequenc
 
 
 def _remedies(job: Job) -> Iterator[str]:
-    """Each single change that is enough, or else a combination with nothing to spare; and then more cards."""
+    """Each single change that is enough, or else a combination with nothing to spare; and then more GPUs."""
     changes = _changes(job)
 
     def changed(names: Sequence[str]) -> Job:
@@ -69,51 +69,51 @@ def _remedies(job: Job) -> Iterator[str]:
         yield " and ".join(names)
     else:
         yield from (" and ".join([*names, resizing]) for resizing in _resizings(changed(names)))
-    if cards := _more_cards(job):
-        yield cards
-    elif _QUANTIZE in changes and (cards := _more_cards(changed([_QUANTIZE]))):
-        yield f"{_QUANTIZE} and {cards}"
+    if gpus := _more_gpus(job):
+        yield gpus
+    elif _QUANTIZE in changes and (gpus := _more_gpus(changed([_QUANTIZE]))):
+        yield f"{_QUANTIZE} and {gpus}"
 
 
 def _changes(job: Job) -> dict[str, Callable[[Job], Job]]:
     """Those that leave the numbers alone come first."""
     keys = [key for key in _HARDWARE_KEYS if getattr(job.settings, key) != "auto"]
     changes: dict[str, Callable[[Job], Job]] = {f"{key}: auto": functools.partial(_on_auto, keys=[key]) for key in keys}
-    if job.blueprint.quantize != "nf4" and not job.blueprint.already_quantized:
-        changes[_QUANTIZE] = lambda job: _with_blueprint(job, quantize="nf4")
+    if job.definition.quantize != "nf4" and not job.definition.already_quantized:
+        changes[_QUANTIZE] = lambda job: _with_definition(job, quantize="nf4")
     if job.optimizer == "adamw":
         changes["optimizer: adamw_8bit"] = lambda job: replace(job, optimizer="adamw_8bit")
-    if job.settings.train_embeddings == "all" and not job.blueprint.stored:
-        fewer = replace(job.blueprint.vocabulary, trained=job.blueprint.vocabulary.new)
+    if job.settings.train_embeddings == "all" and not job.definition.stored:
+        fewer = replace(job.definition.vocabulary, trained=job.definition.vocabulary.new)
         name = f"train_embeddings: {'new' if fewer.trained else 'none'}"
-        changes[name] = lambda job: _with_blueprint(job, vocabulary=fewer)
+        changes[name] = lambda job: _with_definition(job, vocabulary=fewer)
     return changes
 
 
 def _resizings(job: Job) -> Iterator[str]:
     lengths = range(
-        min(job.workload.longest[0] - 1, job.blueprint.max_length, _LONGEST) // _LENGTH_STEP * _LENGTH_STEP,
+        min(job.workload.longest[0] - 1, job.definition.max_length, _LONGEST) // _LENGTH_STEP * _LENGTH_STEP,
         0,
         -_LENGTH_STEP,
     )
     if length := _first(lengths, lambda length: replace(job, workload=job.workload.cut_to(length))):
         yield f"max_length: {length}"
-    lora = job.blueprint.lora
-    ranks = [] if job.blueprint.stored else [1 << power for power in range(10, 2, -1) if 1 << power < lora.r]
-    if r := _first(ranks, lambda r: _with_blueprint(job, lora=replace(lora, r=r))):
+    lora = job.definition.lora
+    ranks = [] if job.definition.stored else [1 << power for power in range(10, 2, -1) if 1 << power < lora.r]
+    if r := _first(ranks, lambda r: _with_definition(job, lora=replace(lora, r=r))):
         yield f"lora_r: {r}"
 
 
-def _more_cards(job: Job) -> str | None:
-    card, unlimited = job.cards[-1], _on_auto(job, ["gpu_memory", "pipeline_stages"])
-    room = job.spec.layers - len(job.cards) if job.settings.parallel == "pipeline" else _MOST_ADDED_CARDS
-    counts = range(1, min(room, _MOST_ADDED_CARDS) + 1 if card.capability else 0)
+def _more_gpus(job: Job) -> str | None:
+    gpu, unlimited = job.gpus[-1], _on_auto(job, ["gpu_memory", "pipeline_stages"])
+    room = job.spec.layers - len(job.gpus) if job.settings.parallel == "pipeline" else _MOST_ADDED_GPUS
+    counts = range(1, min(room, _MOST_ADDED_GPUS) + 1 if gpu.capability else 0)
 
     def with_more(count: int) -> Job:
-        return replace(unlimited, found=job.cards + (card,) * count, node_size=len(job.cards) + count, links=None)
+        return replace(unlimited, found=job.gpus + (gpu,) * count, node_size=len(job.gpus) + count, links=None)
 
     count = _first(counts, with_more)
-    return f"{count} more {card.name}" if count else None
+    return f"{count} more {gpu.name}" if count else None
 
 
 def _first(values: Sequence[int], changed: Callable[[int], Job]) -> int | None:
@@ -126,5 +126,5 @@ def _on_auto(job: Job, keys: Sequence[str]) -> Job:
     return replace(job, settings=job.settings.model_copy(update=dict.fromkeys(keys, "auto")))
 
 
-def _with_blueprint(job: Job, **values: Any) -> Job:
-    return replace(job, blueprint=replace(job.blueprint, **values))
+def _with_definition(job: Job, **values: Any) -> Job:
+    return replace(job, definition=replace(job.definition, **values))

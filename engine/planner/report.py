@@ -11,15 +11,15 @@ from engine.parallel.links import LinkSpeeds
 from engine.planner.job import Job
 from engine.planner.search import Plan, RankPlan
 
-_COLUMNS = "rank card layers keep recompute offload weights training activations buffers other peak of"
+_COLUMNS = "rank GPU layers keep recompute offload weights training activations buffers other peak of"
 
 
 def describe(plan: Plan) -> str:
-    job, arrangement = plan.job, plan.arrangement
+    job, layout = plan.job, plan.layout
     base = {"none": "", "nf4": ", NF4 base", "int8": ", int8 base", "fp8": ", FP8 base"}[
-        job.blueprint.quantize
+        job.definition.quantize
     ] + ", generic path" * job.is_generic
-    copies = f", sharded over {arrangement.shards} ranks" if 1 < arrangement.shards < len(plan.ranks) else ""
+    copies = f", sharded over {layout.shards} ranks" if 1 < layout.shards < len(plan.ranks) else ""
     table = [_COLUMNS.split(), *(_row(plan, number, rank) for number, rank in enumerate(plan.ranks))]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     nodes = [plan.ranks[first : first + job.node_size] for first in range(0, len(plan.ranks), job.node_size)]
@@ -27,7 +27,7 @@ def describe(plan: Plan) -> str:
     pinned = max(sum(rank.memory.pinned for rank in node) for node in nodes) / GIB
     return "\n".join(
         [
-            f"{arrangement.name}, {dtype_name(job.dtype)}{base}{copies}, "
+            f"{layout.name}, {dtype_name(job.dtype)}{base}{copies}, "
             f"micro-batches of up to {plan.ranks[0].budget:,} tokens. Memory is in GiB.",
             *("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table),
             *_kernel_lines(plan),
@@ -42,12 +42,12 @@ def describe(plan: Plan) -> str:
 
 def as_json(plan: Plan) -> dict[str, Any]:
     ranks = [
-        {"gpu": rank.seat.card.name, "layers": [layers.start, layers.stop], "peak_gib": round(_peak(rank), 3)}
+        {"gpu": rank.placement.gpu.name, "layers": [layers.start, layers.stop], "peak_gib": round(_peak(rank), 3)}
         for rank in plan.ranks
-        for layers in [plan.arrangement.stages[rank.seat.stage]]
+        for layers in [plan.layout.stages[rank.placement.stage]]
     ]
     return {
-        "parallel": plan.arrangement.name,
+        "parallel": plan.layout.name,
         "dtype": dtype_name(plan.job.dtype),
         "micro_batch_tokens": plan.ranks[0].budget,
         "estimated_tokens_per_second": tokens_per_second(plan),
@@ -58,7 +58,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 
 def measurements(job: Job) -> Iterator[str]:
-    for (name, speed), members in groupby(range(len(job.cards)), key=lambda n: (job.cards[n].name, job.cards[n].speed)):
+    for (name, speed), members in groupby(range(len(job.gpus)), key=lambda n: (job.gpus[n].name, job.gpus[n].speed)):
         if speed.measured:
             copy = describe_rate(speed.bandwidth)
             yield f"{_ranks(list(members))} ({name}): measured {speed.flops / 1e12:.3g} TFLOP/s, and {copy} in a copy."
@@ -83,15 +83,15 @@ def describe_rate(bytes_a_second: float) -> str:
 
 
 def _nccl_line(plan: Plan) -> Iterator[str]:
-    reserve = max(rank.seat.card.nccl for rank in plan.ranks)
+    reserve = max(rank.placement.gpu.nccl for rank in plan.ranks)
     if reserve and not plan.job.opened:
         yield f"Of `other`, up to {reserve / GIB:.1f} GiB is a reserve for NCCL. A run measures what NCCL takes."
 
 
 def _basis(job: Job) -> str:
-    if job.cards[0].capability is None:
+    if job.gpus[0].capability is None:
         return "an assumed CPU speed"
-    return "measurements" if all(card.speed.measured for card in job.cards) else "data sheets"
+    return "measurements" if all(gpu.speed.measured for gpu in job.gpus) else "data sheets"
 
 
 def _ranks(members: Sequence[int]) -> str:
@@ -99,20 +99,20 @@ def _ranks(members: Sequence[int]) -> str:
 
 
 def _row(plan: Plan, number: int, rank: RankPlan) -> list[str]:
-    card, memory, layers = rank.seat.card, rank.memory, plan.arrangement.stages[rank.seat.stage]
+    gpu, memory, layers = rank.placement.gpu, rank.memory, plan.layout.stages[rank.placement.stage]
     counts = [rank.policies.count(policy) for policy in ("keep", "recompute", "offload")]
-    sizes = [memory.weights, memory.training, memory.activations, memory.buffers, memory.slack + card.context]
-    sizes += [memory.peak + card.context, card.memory + card.context]
-    cells = [number, card.name, f"{layers[0]}-{layers[-1]}", *counts, *(f"{size / GIB:.1f}" for size in sizes)]
+    sizes = [memory.weights, memory.training, memory.activations, memory.buffers, memory.slack + gpu.context]
+    sizes += [memory.peak + gpu.context, gpu.memory + gpu.context]
+    cells = [number, gpu.name, f"{layers[0]}-{layers[-1]}", *counts, *(f"{size / GIB:.1f}" for size in sizes)]
     return list(map(str, cells))
 
 
 def _kernel_lines(plan: Plan) -> Iterator[str]:
-    cards, setting = plan.job.cards, plan.job.settings.kernels
+    gpus, setting = plan.job.gpus, plan.job.settings.kernels
     used = KERNEL_NAMES - {"glu_lora", "staging"} - ({"rope", "norm", "glu"} if plan.job.is_generic else set())
     used -= set() if getattr(plan.job.spec, "score_cap", None) else {"softcap"}
-    used -= set() if plan.job.blueprint.quantize == "fp8" else {"fp8"}
-    kinds = groupby(range(len(cards)), key=lambda n: (wanted_in_triton(setting, cards[n]), cards[n].attention))
+    used -= set() if plan.job.definition.quantize == "fp8" else {"fp8"}
+    kinds = groupby(range(len(gpus)), key=lambda n: (wanted_in_triton(setting, gpus[n]), gpus[n].attention))
     for (in_triton, attention), members in kinds:
         who = _ranks(list(members))
         twins = _listed(sorted(used - in_triton))
@@ -125,7 +125,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _peak(rank: RankPlan) -> float:
-    return (rank.memory.peak + rank.seat.card.context) / GIB
+    return (rank.memory.peak + rank.placement.gpu.context) / GIB
 
 
 def tokens_per_second(plan: Plan) -> int:

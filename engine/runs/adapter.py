@@ -8,14 +8,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from engine.adapters.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from engine.config.schema import ModelSettings
 from engine.errors import InputError, TrainingError, first_line
-from engine.model.checkpoint import TensorFile
-from engine.model.peft_folder import CONFIG_FILE, WEIGHTS_FILE
 from engine.runs import checkpoints
 from engine.runs.checkpoints import MANIFEST, Damaged, Saved
 from engine.runs.folder import METRICS_FILE, OPTIMIZER_FILE, REFERENCE_FILE
 from engine.text import read_json_object
+from engine.weights.files import TensorFile
 
 log = logging.getLogger(__name__)
 

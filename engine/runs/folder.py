@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from engine.adapters.peft_files import WEIGHTS_FILE
 from engine.errors import InputError
 from engine.hardware.profile import GIB
-from engine.model.peft_folder import WEIGHTS_FILE
 from engine.runs import checkpoints
 from engine.runs.checkpoints import MANIFEST, Damaged, Saved
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 CONFIG_FILE, METRICS_FILE = "lorafleet.yaml", "metrics.jsonl"
 OPTIMIZER_FILE, REFERENCE_FILE = "optimizer.safetensors", "reference.safetensors"
-REPORT_FILE, CARD_FILE = "report.html", "README.md"
+REPORT_FILE, MODEL_CARD_FILE = "report.html", "README.md"
 OWN_MARK = "<!-- lorafleet rewrites this file. Remove this line to keep your changes. -->"
 _LOCK_FILE = ".lock"
 _LOCK_SECONDS = 5  # for ranks that are still saving, although their launcher is gone

@@ -10,10 +10,10 @@ import torch
 from engine.data.example import digest_of
 from engine.data.packing import Group, rows_of
 from engine.errors import InputError
-from engine.model.blueprint import Blueprint
-from engine.model.checkpoint import TensorFile, weight_paths
+from engine.model.definition import ModelDefinition
 from engine.runs.checkpoints import Saved, digest
 from engine.text import read_json_object
+from engine.weights.files import TensorFile, weight_paths
 
 _TENSORS, _VALUES = 256, 64  # that are sampled from the weights
 _FINGERPRINT_VALUES = 1 << 25  # over all tensors
@@ -31,19 +31,19 @@ _DIGESTS = {
 }
 
 
-def of_adapter(blueprint: Blueprint) -> dict[str, Any]:
+def of_adapter(definition: ModelDefinition) -> dict[str, Any]:
     """All that needs no weight file."""
-    lora, vocabulary = blueprint.lora, blueprint.vocabulary
-    config = read_json_object(blueprint.source.folder / "config.json")
+    lora, vocabulary = definition.lora, definition.vocabulary
+    config = read_json_object(definition.source.folder / "config.json")
     has_asked_for_rows = len(vocabulary.trained) > len(vocabulary.unlearned)
     return {
         "model_config": digest({key: value for key, value in config.items() if key not in _NOT_MATHS}),
-        "quantize": blueprint.quantize,
+        "quantize": definition.quantize,
         "lora_r": lora.r,
         "lora_alpha": lora.alpha,
         "use_rslora": lora.use_rslora,
-        "lora_target_modules": digest(sorted(blueprint.modules)),
-        "add_tokens": digest(blueprint.tokenizer.convert_ids_to_tokens(list(vocabulary.new))),
+        "lora_target_modules": digest(sorted(definition.modules)),
+        "add_tokens": digest(definition.tokenizer.convert_ids_to_tokens(list(vocabulary.new))),
         "train_embeddings": "all" if vocabulary.all_trained else "new" if has_asked_for_rows else "none",
     }
 
@@ -63,12 +63,12 @@ def of_weights(files: Iterable[TensorFile]) -> str:
     return digest(hashes)
 
 
-def weight_files(blueprint: Blueprint) -> list[TensorFile]:
-    return [TensorFile(path) for path in weight_paths(blueprint.source.folder)]
+def weight_files(definition: ModelDefinition) -> list[TensorFile]:
+    return [TensorFile(path) for path in weight_paths(definition.source.folder)]
 
 
-def of_base(blueprint: Blueprint) -> dict[str, Any]:
-    return {"model": of_tensors(weight_files(blueprint))}
+def of_base(definition: ModelDefinition) -> dict[str, Any]:
+    return {"model": of_tensors(weight_files(definition))}
 
 
 def of_tensors(files: Iterable[TensorFile]) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 
 from engine.config.schema import Config, check
 from engine.config.yaml_file import read_yaml
-from engine.model.source import read_tokenizer
 from engine.runs.checkpoints import Saved
 from engine.runs.folder import CONFIG_FILE
+from engine.weights.source import read_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -59,13 +59,13 @@ def recorded(saved: Saved) -> dict[str, Any]:
 def inherit(config: Config, earlier: dict[str, Any]) -> Config:
     if not earlier:
         return config
-    unsettled = config._unsettled
-    given = (config.model_fields_set - unsettled.defaults) | {*unsettled.share_of_epoch, *unsettled.share_of_run}
+    deferred = config._deferred
+    given = (config.model_fields_set - deferred.defaults) | {*deferred.share_of_epoch, *deferred.share_of_run}
     taken = {key: value for key, value in earlier.items() if key not in given and _ALTERNATIVES.get(key) not in given}
     resumed = check(Config, taken | {key: getattr(config, key) for key in given})
-    resumed._unsettled = replace(unsettled, has_default_warmup=False)
+    resumed._deferred = replace(deferred, has_default_warmup=False)
     if "global_batch_size" in taken:
-        resumed._unsettled = replace(resumed._unsettled, batch_is_per_rank=False, batch_is_packed=False)
+        resumed._deferred = replace(resumed._deferred, batch_is_per_rank=False, batch_is_packed=False)
     changed = {key: str(getattr(resumed, key)) for key in taken if getattr(resumed, key) != getattr(config, key)}
     if changed:
         shown = (f"{key}: {value}" if len(value) < 40 else key for key, value in changed.items())

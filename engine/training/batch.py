@@ -10,8 +10,8 @@ from torch import Tensor
 from engine.data.example import Example, Pair, SplitRow
 from engine.data.packing import Group, rows_of
 from engine.errors import InputError
-from engine.model.spec import ModelSpec
 from engine.parallel.ranks import Ranks
+from engine.weights.spec import ModelSpec
 
 
 def checked_rows(batch: Sequence[Group], spec: ModelSpec, ranks: Ranks) -> list[Example]:

@@ -9,15 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from engine.config.other_defaults import axolotl_warmup
-from engine.config.schema import RunSettings, Unsettled
+from engine.config.schema import DeferredValues, RunSettings
 from engine.config.values import MOST_COUNT
 from engine.data.folders import EVALUATION
 from engine.data.packing import rows_of
 from engine.data.rows import Named, fit_tokenizer, read_rows, save_template, sources_of
 from engine.data.store import Rows
 from engine.errors import InputError
-from engine.model.blueprint import Blueprint
-from engine.model.generic_spec import GenericSpec
+from engine.model.definition import ModelDefinition
 from engine.planner.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -32,21 +31,21 @@ class Dataset:
     template: Any  # that made the tokens. The tokenizer is left with the one that a server needs
 
     @classmethod
-    def read(cls, config: RunSettings, blueprint: Blueprint) -> "Dataset":
+    def read(cls, config: RunSettings, definition: ModelDefinition) -> "Dataset":
         if config.eval_data and config.val_size:
             raise InputError("eval_data and val_size are both set. Keep one of them.")
-        fit_tokenizer(blueprint.tokenizer, config)
-        tokenizer = blueprint.tokenizer
+        fit_tokenizer(definition.tokenizer, config)
+        tokenizer = definition.tokenizer
         template = tokenizer.chat_template
         sources = sources_of(config.data or ())
-        rows = read_rows(sources, config, tokenizer, blueprint.max_length)
+        rows = read_rows(sources, config, tokenizer, definition.max_length)
         held_out = rows[:0]
         if config.eval_data:
             held_out_sources = sources_of(config.eval_data, EVALUATION)
-            held_out = read_rows(held_out_sources, config, tokenizer, blueprint.max_length)
+            held_out = read_rows(held_out_sources, config, tokenizer, definition.max_length)
             _check_held_out(sources, held_out_sources, rows, held_out)
         save_template(tokenizer, config, [rows, held_out])
-        _check(config, [rows, held_out], blueprint.spec.vocab)
+        _check(config, [rows, held_out], definition.spec.vocab)
         if held_out:
             return cls(rows, held_out, template)
         count = int(config.val_size) if config.val_size >= 1 else _share_of(len(rows), config.val_size)
@@ -66,31 +65,31 @@ class Dataset:
             raise InputError(f"epochs: that makes {steps:,} steps, over the limit of {MOST_COUNT:,}. Lower it.")
         return steps
 
-    def settle(self, config: R, blueprint: Blueprint, ranks: int) -> R:
+    def settle(self, config: R, definition: ModelDefinition, ranks: int) -> R:
         """Work out what another tool's config gives per device, in packed sequences or per epoch."""
-        unsettled, size = config._unsettled, batch_size_on(ranks, config)
-        if unsettled.batch_is_packed:
-            size = max(round(size * blueprint.max_length / self.train.of_rows("length").mean()), 1)
-        if unsettled.batch_is_per_rank:
+        deferred, size = config._deferred, batch_size_on(ranks, config)
+        if deferred.batch_is_packed:
+            size = max(round(size * definition.max_length / self.train.of_rows("length").mean()), 1)
+        if deferred.batch_is_per_rank:
             log.info("global_batch_size comes to %d. Set that key to get the same run on any number of ranks.", size)
         config = config.model_copy(update={"global_batch_size": size})
-        spans = [(unsettled.share_of_epoch, self._steps_an_epoch(config)), (unsettled.share_of_run, self.steps(config))]
+        spans = [(deferred.share_of_epoch, self._steps_an_epoch(config)), (deferred.share_of_run, self.steps(config))]
         config = config.model_copy(
             update={key: _share_of(steps, min(share, 1e9)) for shares, steps in spans for key, share in shares.items()}
         )
-        if unsettled.has_default_warmup:
+        if deferred.has_default_warmup:
             config = config.model_copy(update={"warmup_steps": axolotl_warmup(self.steps(config))})
-        config._unsettled = Unsettled()
+        config._deferred = DeferredValues()
         return config
 
-    def workload(self, config: RunSettings, blueprint: Blueprint) -> Workload:
+    def workload(self, config: RunSettings, definition: ModelDefinition) -> Workload:
         parts = (self.train, self.held_out)
         if not self.has_pairs:
             # Each piece of a conversation is packed as a row of its own.
             lengths = np.concatenate([rows.of_examples("length") for rows in parts])
             most = np.sort(self.train.sizes)[::-1][: config.global_batch_size].sum()
             return Workload.of(lengths.tolist(), int(most))
-        if isinstance(blueprint.spec, GenericSpec):
+        if definition.spec.pads_rows:
             lengths = 2 * np.concatenate([rows.of_rows("length", np.maximum) for rows in parts])
         else:
             lengths = np.concatenate([rows.of_rows("length") for rows in parts])
@@ -102,7 +101,7 @@ class Dataset:
 
 def batch_size_on(ranks: int, config: RunSettings) -> int:
     """A pipeline that the planner chooses leaves the batch as it is; one that the user asks for is one replica."""
-    if not config._unsettled.batch_is_per_rank:
+    if not config._deferred.batch_is_per_rank:
         return config.global_batch_size
     stages = (
         config.pipeline_stages if config.pipeline_stages != "auto" else ranks if config.parallel == "pipeline" else 1

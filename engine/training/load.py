@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from engine.adapters.lora import Lora
 from engine.config.schema import ModelSettings, check
 from engine.config.values import PathLike
-from engine.hardware.profile import CardProfile
+from engine.hardware.profile import GpuProfile
 from engine.model import untrained
-from engine.model.adapters import Lora
 from engine.planner.workload import Workload
 from engine.training.model import Model
 
@@ -29,9 +29,9 @@ def load(
     recompute: bool | int | str = "auto",
     kernels: str = "auto",
     seed: int = 0,
-    card: CardProfile | None = None,
+    gpu: GpuProfile | None = None,
 ) -> Model:
-    """Load a model with adapters. The arguments are the config keys of those names; `card` overrides detection."""
+    """Load a model with adapters. The arguments are the config keys of those names; `gpu` overrides detection."""
     lora = lora or Lora()
     values = {
         "model": model,
@@ -55,11 +55,11 @@ def load(
         "kernels": kernels,
         "seed": seed,
     }
-    loaded = Model(check(ModelSettings, values), card)
-    plan = loaded.make_plan(Workload.unknown(loaded.blueprint.max_length, loaded.ranks.size))
+    loaded = Model(check(ModelSettings, values), gpu)
+    plan = loaded.make_plan(Workload.unknown(loaded.definition.max_length, loaded.ranks.size))
     # The rows are not known yet. So the template's tokens stand in for them, and each batch is checked for others.
-    loaded.load_weights(plan, tokens=untrained.template_tokens(loaded.blueprint))
+    loaded.load_weights(plan, tokens=untrained.template_tokens(loaded.definition))
     if train_embeddings == "auto":
         control_tokens = list(loaded.tokenizer.get_added_vocab().values())
-        loaded.unlearned = loaded.ranks.on_first(lambda: untrained.unlearned(loaded.blueprint, control_tokens))
+        loaded.unlearned = loaded.ranks.on_first(lambda: untrained.unlearned(loaded.definition, control_tokens))
     return loaded

@@ -15,13 +15,13 @@ from engine.config.read import from_values, read_config
 from engine.config.schema import Config, OptimizerSettings
 from engine.config.values import PathLike, source_names, without_folders
 from engine.errors import InputError
-from engine.hardware.profile import CardProfile, dtype_name
-from engine.parallel.launchers import find_launch, is_restart
+from engine.hardware.profile import GpuProfile, dtype_name
+from engine.parallel.launch.launchers import find_launch, is_restart
 from engine.parallel.ranks import join
 from engine.planner.job import Job
+from engine.reporting.model_card import write_model_card
 from engine.runs import adapter, checkpoints, folder, identity, settings
 from engine.runs.folder import Start
-from engine.training.card import write_card
 from engine.training.dataset import Dataset
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
@@ -43,7 +43,7 @@ _REPORT_BYTES = 12 << 20  # the old and the new one
 
 
 def train(
-    config: Mapping[str, Any] | PathLike | Config, *, nproc: int | None = None, card: CardProfile | None = None
+    config: Mapping[str, Any] | PathLike | Config, *, nproc: int | None = None, gpu: GpuProfile | None = None
 ) -> list[Metrics]:
     """Train as a mapping of config keys, or a YAML file, says. Returns the lines of metrics.jsonl.
 
@@ -59,12 +59,12 @@ def train(
     if launch and nproc not in (None, launch.size):
         raise InputError(f"nproc: {nproc}, but the launcher has started {launch.size} ranks. Leave nproc out.")
     if nproc and not launch:
-        return train_on_own_ranks(_as_config(config), nproc, card)
-    history, _ = run(join().on_each(lambda: _as_config(config)), card)
+        return train_on_own_ranks(_as_config(config), nproc, gpu)
+    history, _ = run(join().on_each(lambda: _as_config(config)), gpu)
     return history
 
 
-def run(config: Config, card: CardProfile | None = None) -> tuple[list[Metrics], Model]:
+def run(config: Config, gpu: GpuProfile | None = None) -> tuple[list[Metrics], Model]:
     ranks = join()
     output = Path(config.output_dir).expanduser()
     resume = "auto" if config.resume == "false" and is_restart() else config.resume
@@ -79,9 +79,9 @@ def run(config: Config, card: CardProfile | None = None) -> tuple[list[Metrics],
         if saved := start.saved:
             config = settings.inherit(config, ranks.on_first(lambda: settings.recorded(saved)))
         ranks.on_first(lambda: check_trackers(config.report_to))
-        model = Model(config, card)
+        model = Model(config, gpu)
         data = _read_data(config, model)
-        config = data.settle(config, model.blueprint, ranks.size)
+        config = data.settle(config, model.definition, ranks.size)
         if data.has_pairs:
             _prepare_for_dpo(config, model)
         return _run_from(start, config, model, data, output), model
@@ -95,18 +95,18 @@ def _as_config(config: Mapping[str, Any] | PathLike | Config) -> Config:
 
 def _read_data(config: Config, model: Model) -> Dataset:
     """One rank of each node tokenizes, and the others find the tokens in the cache."""
-    data = model.ranks.per_node_first(lambda: Dataset.read(config, model.blueprint))
+    data = model.ranks.per_node_first(lambda: Dataset.read(config, model.definition))
     digests = {"the training rows' tokens": data.train.digest(), "the held-out rows' tokens": data.held_out.digest()}
     model.ranks.require_same(lambda: digests, SAME_FILES)
     return data
 
 
 def _prepare_for_dpo(config: Config, model: Model) -> None:
-    blueprint = model.blueprint
-    if blueprint.lora.dropout:
+    definition = model.definition
+    if definition.lora.dropout:
         log.warning("lora_dropout is off under DPO, as in TRL: the reference could not drop the same inputs.")
-        model.blueprint = replace(blueprint, lora=replace(blueprint.lora, dropout=0.0))
-    if config.dpo_reference == "base" and blueprint.stored and blueprint.stored.trained_rows():
+        model.definition = replace(definition, lora=replace(definition.lora, dropout=0.0))
+    if config.dpo_reference == "base" and definition.stored and definition.stored.trained_rows():
         raise InputError("dpo_reference: base, but init_adapter has trained embedding rows. Set dpo_reference: start.")
 
 
@@ -120,10 +120,10 @@ def _run_from(start: Start, config: Config, model: Model, data: Dataset, output:
         check_resumable(start, record, steps)
         model.keep_dtype(saved.record["dtype"])
         history = ranks.on_first(lambda: read_history(saved))
-        model.blueprint = model.blueprint.training_too(saved.record.get("unlearned", ()))
-    plan = model.make_plan(data.workload(config, model.blueprint), config.optimizer)
+        model.definition = model.definition.training_too(saved.record.get("unlearned", ()))
+    plan = model.make_plan(data.workload(config, model.definition), config.optimizer)
     model.fetch_weights()
-    record["identity"] |= ranks.on_first(lambda: identity.of_base(model.blueprint)) | {"weights": model.fingerprint}
+    record["identity"] |= ranks.on_first(lambda: identity.of_base(model.definition)) | {"weights": model.fingerprint}
     if saved:
         check_resumable(start, record, steps)
     # A step that awaits its evaluation gets its line after that.
@@ -161,7 +161,7 @@ def _run_from(start: Start, config: Config, model: Model, data: Dataset, output:
         recorder = Recorder(report, Trackers(config, optimizer.run, last_step(recorded)), history)
     saver = Saver(config, task, optimizer, record, saved if start.is_own else None)
     Steps(config, data, saver, history, recorder).run()
-    ranks.on_first(lambda: _write_card(config, model, data, history, output))
+    ranks.on_first(lambda: _write_model_card(config, model, data, history, output))
     if not _warn_if_useless(history, output):
         log.info("Saved the adapter to %s, with %s.", output, folder.REPORT_FILE)
     return history
@@ -186,7 +186,7 @@ def _warn_if_useless(history: list[Metrics], output: Path) -> bool:
     return False
 
 
-def _write_card(config: Config, model: Model, data: Dataset, history: list[Metrics], output: Path) -> None:
+def _write_model_card(config: Config, model: Model, data: Dataset, history: list[Metrics], output: Path) -> None:
     last = history[-1]
     facts = {
         "Data": ", ".join(without_folders(str(name)) for name in source_names(config.data)),
@@ -194,13 +194,13 @@ def _write_card(config: Config, model: Model, data: Dataset, history: list[Metri
         "Rows": len(data.train),
         "Steps": last_step(history),
         "Rows a step": config.global_batch_size,
-        "Longest row": model.blueprint.max_length,
+        "Longest row": model.definition.max_length,
         "Learning rate": f"{config.learning_rate:g}, {config.lr_scheduler}",
         "Computed in": dtype_name(model.dtype),
         "Last loss": f"{last['loss']:.4f}",
         **({"Held-out loss": f"{last['eval_loss']:.4f}"} if "eval_loss" in last else {}),
     }
-    write_card(output, model.blueprint, facts)
+    write_model_card(output, model.definition, facts)
 
 
 def _check_space(config: Config, job: Job, output: Path, steps_left: int) -> None:

@@ -10,9 +10,9 @@ from engine.config.schema import ModelSettings
 from engine.errors import InputError
 from engine.hardware.cuda import check_build, use_expandable_segments
 from engine.hardware.host import available_memory
-from engine.hardware.profile import GIB, CardProfile, free_memory
-from engine.model.blueprint import Blueprint
-from engine.parallel.arrangement import Groups
+from engine.hardware.profile import GIB, GpuProfile, free_memory
+from engine.model.definition import ModelDefinition
+from engine.parallel.layout import Groups
 from engine.parallel.links import LinkSpeeds, LinkTest
 from engine.parallel.ranks import Ranks
 from engine.planner.job import Job
@@ -27,7 +27,7 @@ _SAME_SPEED = 0.85
 
 
 class Machine:
-    def __init__(self, ranks: Ranks, given: CardProfile | None = None) -> None:
+    def __init__(self, ranks: Ranks, given: GpuProfile | None = None) -> None:
         """A `given` profile stands for this rank's GPU, with its data sheet's memory, speed and link."""
         self.ranks = ranks
         self._is_real = given is None
@@ -37,10 +37,10 @@ class Machine:
             raise InputError(problem)
         if on_gpu:
             use_expandable_segments(ranks.device)
-        own = ranks.on_each(lambda: given or CardProfile.detect(ranks.device, ranks.node_size))
-        self.cards = _with_like_speeds(ranks.gather(own))
+        own = ranks.on_each(lambda: given or GpuProfile.detect(ranks.device, ranks.node_size))
+        self.gpus = _with_like_speeds(ranks.gather(own))
 
-    def job(self, settings: ModelSettings, blueprint: Blueprint, workload: Workload, optimizer: str) -> Job:
+    def job(self, settings: ModelSettings, definition: ModelDefinition, workload: Workload, optimizer: str) -> Job:
         ranks = self.ranks
         spare = min(ranks.gather(available_memory() - ranks.node_size * _HOST_MEMORY_TO_COME))
         links = None
@@ -48,9 +48,9 @@ class Machine:
             # Neighbours' links decide a pipeline's speed, and that of shards within a node.
             is_flat = settings.parallel != "pipeline" and ranks.node_size == ranks.size
             with_neighbours = settings.parallel == "auto" or not is_flat
-            links = _link_speeds(ranks, tuple(card.name for card in self.cards), with_neighbours)
+            links = _link_speeds(ranks, tuple(gpu.name for gpu in self.gpus), with_neighbours)
             self._opened |= {Groups(ranks.size), Groups(ranks.size, shards=ranks.size)}
-        job = Job(settings, blueprint, workload, tuple(self.cards), ranks.node_size, optimizer, spare)
+        job = Job(settings, definition, workload, tuple(self.gpus), ranks.node_size, optimizer, spare)
         return replace(job, links=links) if self._is_real else job
 
     def plan(self, job: Job) -> Plan:
@@ -60,18 +60,18 @@ class Machine:
             plan = best_plan(self._as_it_is_now(job))
             if plan.groups in self._opened or ranks.size == 1:
                 return checked(plan)
-            LinkTest(ranks, [card.name for card in self.cards]).open(plan.groups)
+            LinkTest(ranks, [gpu.name for gpu in self.gpus]).open(plan.groups)
             self._opened.add(plan.groups)
 
     def _as_it_is_now(self, job: Job) -> Job:
         ranks = self.ranks
         if not self._is_real or ranks.device.type != "cuda":
-            return replace(job, found=tuple(self.cards))
+            return replace(job, found=tuple(self.gpus))
         torch.cuda.empty_cache()
         ranks.wait()
         free = ranks.gather(free_memory(ranks.device))
-        self.cards = [replace(card, memory=memory) for card, memory in zip(self.cards, free, strict=True)]
-        return replace(job, found=tuple(self.cards), opened=frozenset(self._opened))
+        self.gpus = [replace(gpu, memory=memory) for gpu, memory in zip(self.gpus, free, strict=True)]
+        return replace(job, found=tuple(self.gpus), opened=frozenset(self._opened))
 
 
 @functools.cache
@@ -80,9 +80,9 @@ def _link_speeds(ranks: Ranks, gpu_names: tuple[str, ...], with_neighbours: bool
     return LinkTest(ranks, gpu_names).measure(with_neighbours)
 
 
-def _with_like_speeds(cards: Sequence[CardProfile]) -> list[CardProfile]:
+def _with_like_speeds(gpus: Sequence[GpuProfile]) -> list[GpuProfile]:
     alike = []
-    for card in cards:
-        fastest = max(other.speed for other in cards if other.name == card.name)
-        alike.append(replace(card, speed=fastest) if card.speed.flops >= _SAME_SPEED * fastest.flops else card)
+    for gpu in gpus:
+        fastest = max(other.speed for other in gpus if other.name == gpu.name)
+        alike.append(replace(gpu, speed=fastest) if gpu.speed.flops >= _SAME_SPEED * fastest.flops else gpu)
     return alike

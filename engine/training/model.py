@@ -12,34 +12,34 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from engine.adapters.peft_files import write_adapter
 from engine.config.schema import ModelSettings
 from engine.config.values import PathLike
 from engine.data.example import Example
 from engine.data.packing import Group, MicroBatch, rows_of, tokens_in
 from engine.errors import InputError
 from engine.hardware.cuda import limit_allocator
-from engine.hardware.profile import DTYPES, CardProfile, choose_dtype, dtype_name
+from engine.hardware.profile import DTYPES, GpuProfile, choose_dtype, dtype_name
 from engine.kernels import select_kernels
+from engine.layers.batch import place
+from engine.layers.head import Objective
 from engine.model import untrained
-from engine.model.block_decoder import BlockDecoder
-from engine.model.blueprint import Blueprint
 from engine.model.decoder import Decoder
-from engine.model.generic_decoder import GenericDecoder
-from engine.model.head import Objective
-from engine.model.peft_folder import write_adapter
-from engine.model.tokens import place
-from engine.parallel.accelerate import follow_accelerate
-from engine.parallel.ddp import Place
-from engine.parallel.modes import Mode, check_installed, start_mode
-from engine.parallel.pieces import Piece, gather_named
+from engine.model.definition import ModelDefinition
+from engine.model.fused_decoder import BlockDecoder
+from engine.model.generic.decoder import GenericDecoder
+from engine.parallel.launch.accelerate import follow_accelerate
+from engine.parallel.modes.choice import Mode, check_installed, start_mode
+from engine.parallel.modes.ddp import Place
+from engine.parallel.named_tensors import Piece, gather_named
 from engine.parallel.ranks import Ranks, join
 from engine.planner.remedies import check_hardware_keys
 from engine.planner.report import describe
 from engine.planner.search import Plan
 from engine.planner.workload import Workload
+from engine.reporting.model_card import write_model_card
 from engine.runs import adapter
 from engine.training.batch import by_group, checked_rows, in_pieces, refuse_pairs
-from engine.training.card import write_card
 from engine.training.machine import Machine
 from engine.training.objectives import CrossEntropy, CustomLoss, Logprobs, LossFunction
 from engine.training.preflight import (
@@ -63,32 +63,34 @@ class Model:
     mode: Mode
     recovery: Recovery
 
-    def __init__(self, settings: ModelSettings, card: CardProfile | None = None, ranks: Ranks | None = None) -> None:
+    def __init__(self, settings: ModelSettings, gpu: GpuProfile | None = None, ranks: Ranks | None = None) -> None:
         """Everything that can be checked without the weights."""
         self.ranks = ranks or join()
         self.settings = settings = self.ranks.on_each(lambda: follow_accelerate(settings))
-        self.blueprint = self.ranks.per_node_first(lambda: Blueprint.draw(adapter.with_newest(settings)))
-        check_same_model(self.ranks, settings, self.blueprint)
-        self.tokenizer = self.blueprint.tokenizer
+        self.definition = self.ranks.per_node_first(
+            lambda: ModelDefinition.from_settings(adapter.with_newest(settings))
+        )
+        check_same_model(self.ranks, settings, self.definition)
+        self.tokenizer = self.definition.tokenizer
         self.device = self.ranks.device
-        self.machine = Machine(self.ranks, card)
-        check_hardware_keys(settings, self.blueprint.spec, self.machine.cards)
+        self.machine = Machine(self.ranks, gpu)
+        check_hardware_keys(settings, self.definition.spec, self.machine.gpus)
         self.ranks.on_each(lambda: check_installed(settings.parallel))
-        for note in self.blueprint.notes(settings):
+        for note in self.definition.notes(settings):
             log.warning("%s", note)
-        self._use_dtype(choose_dtype(settings.dtype, self.machine.cards))
+        self._use_dtype(choose_dtype(settings.dtype, self.machine.gpus))
         self.batches_seen = 0
         self.has_no_gradient = True
         self.fingerprint = ""  # of the base's weights, once they are fetched
         self.unlearned: list[int] = []  # tokens that no batch may have
 
     def make_plan(self, workload: Workload, optimizer: str = "adamw") -> Plan:
-        return self.machine.plan(self.machine.job(self.settings, self.blueprint, workload, optimizer))
+        return self.machine.plan(self.machine.job(self.settings, self.definition, workload, optimizer))
 
     def fetch_weights(self) -> None:
         if not self.fingerprint:
-            self.ranks.per_node_first(self.blueprint.source.fetch_weights)
-            self.fingerprint = check_same_weights(self.ranks, self.blueprint)
+            self.ranks.per_node_first(self.definition.source.fetch_weights)
+            self.fingerprint = check_same_weights(self.ranks, self.definition)
 
     def load_weights(self, plan: Plan, sample: Sequence[Group] = (), tokens: Sequence[int] | None = None) -> "Model":
         """A new run gives the `tokens` that occur, as the rows of those that the base has never learned must train.
@@ -97,13 +99,13 @@ class Model:
         """
         self.fetch_weights()
         if tokens is not None:
-            rows = self.ranks.on_first(lambda: untrained.rows_to_train(self.blueprint, self.settings, tokens))
-            self.blueprint = self.blueprint.training_too(rows)
+            rows = self.ranks.on_first(lambda: untrained.rows_to_train(self.definition, self.settings, tokens))
+            self.definition = self.definition.training_too(rows)
             if rows:
-                plan = self.machine.plan(replace(plan.job, blueprint=self.blueprint))
+                plan = self.machine.plan(replace(plan.job, definition=self.definition))
         self._load(plan)
         if self.settings.dtype == "auto" and self.dtype == torch.float16 and self._overflows(sample):
-            log.warning("The model's activations overflow fp16, and not every card has bf16. It trains in fp32.")
+            log.warning("The model's activations overflow fp16, and not every GPU has bf16. It trains in fp32.")
             self.mode.unload()
             del self.decoder, self.adapters, self.rows, self.mode, self.recovery
             gc.collect()
@@ -116,7 +118,7 @@ class Model:
         workload = self.plan.job.workload
 
         def attempt(budget: int) -> None:
-            lengths = workload.worst_rows(budget, padded=self.plan.job.is_generic)
+            lengths = workload.worst_rows(budget, padded=self.definition.spec.pads_rows)
             rows = tuple(Example(np.zeros(length, dtype=np.int32)) for length in lengths)
             worst = MicroBatch(rows, rows, tuple(range(len(rows))))
             self.mode.run_alone(self.decoder, worst, self._placer(), CrossEntropy(self.device, 1.0))
@@ -144,7 +146,7 @@ class Model:
         cross-entropy and the number of tokens that are trained on. A tuple of rows is given to `loss_fn` together.
         If the call raises, the gradient is as it was.
         """
-        rows = checked_rows(batch, self.blueprint.spec, self.ranks)
+        rows = checked_rows(batch, self.definition.spec, self.ranks)
         self._refuse_unlearned(rows)
         if loss_fn is None:
             refuse_pairs(batch)
@@ -187,7 +189,7 @@ class Model:
 
     def logprobs(self, batch: Sequence[Group]) -> list:
         """For each row, the log-probabilities of the tokens that are trained on, on the host. No dropout."""
-        checked_rows(batch, self.blueprint.spec, self.ranks)
+        checked_rows(batch, self.definition.spec, self.ranks)
         objective = Logprobs()
         with torch.no_grad():
             self._run_batch(batch, objective, objective.rows.clear)
@@ -205,7 +207,7 @@ class Model:
 
         def write() -> None:
             adapter.save(path, lambda staging: self.write_adapter(staging, tensors))
-            write_card(path, self.blueprint, {})
+            write_model_card(path, self.definition, {})
 
         self.ranks.on_first(write)
 
@@ -213,22 +215,22 @@ class Model:
         """This rank's part of all that trains."""
         return [
             Piece(self.adapters.names, self.mode.replicas, self.adapters.flat.data),
-            Piece(self.decoder.row_names, self.mode.row_share, self.rows.data),
+            Piece(self.decoder.row_names, self.mode.row_sharding, self.rows.data),
         ]
 
     def write_adapter(self, folder: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
-        blueprint = self.blueprint
+        definition = self.definition
         self.tokenizer.save_pretrained(folder)
         write_adapter(
             folder,
-            tensors | blueprint.frozen_tables_to_save(),
-            base=blueprint.source.name,
-            lora=blueprint.lora,
-            modules=blueprint.modules,
-            spec=blueprint.spec,
-            vocabulary=blueprint.vocabulary,
+            tensors | definition.frozen_tables_to_save(),
+            base=definition.source.name,
+            lora=definition.lora,
+            modules=definition.modules,
+            spec=definition.spec,
+            vocabulary=definition.vocabulary,
             metadata={
-                "quantize": blueprint.quantize,
+                "quantize": definition.quantize,
                 "dtype": dtype_name(self.dtype),
                 "weights": self.fingerprint,
                 **metadata,
@@ -238,29 +240,29 @@ class Model:
     def keep_dtype(self, name: str) -> None:
         """Before the weights load: `dtype: auto` goes on in the type that a checkpoint was trained in."""
         if self.settings.dtype == "auto":
-            if name == "bf16" and any(card.capability and not card.bf16 for card in self.machine.cards):
-                raise InputError("dtype: the run is in bf16, which not every card here has. Set fp16 or fp32 to go on.")
+            if name == "bf16" and any(gpu.capability and not gpu.bf16 for gpu in self.machine.gpus):
+                raise InputError("dtype: the run is in bf16, which not every GPU here has. Set fp16 or fp32 to go on.")
             self.settings = self.settings.model_copy(update={"dtype": name})
             if DTYPES[name] != self.dtype:
                 self._use_dtype(DTYPES[name])
 
     def refresh_rows(self) -> None:
         if self.decoder.row_names.shapes:
-            self.mode.row_share.whole(self.rows.data.to(self.dtype), out=self.decoder.row_values)
+            self.mode.row_sharding.whole(self.rows.data.to(self.dtype), out=self.decoder.row_values)
 
     def _use_dtype(self, dtype: torch.dtype) -> None:
         self.dtype, self.scaler = dtype, LossScaler(dynamic=dtype == torch.float16)
-        self.machine.cards = with_tested_kernels(self.ranks, self.machine.cards, self.settings, dtype)
-        self.kernels = select_kernels(self.settings.kernels, self.machine.cards[self.ranks.rank], dtype)
+        self.machine.gpus = with_tested_kernels(self.ranks, self.machine.gpus, self.settings, dtype)
+        self.kernels = select_kernels(self.settings.kernels, self.machine.gpus[self.ranks.rank], dtype)
 
     def _load(self, plan: Plan) -> None:
-        blueprint = self.blueprint
+        definition = self.definition
         ranks = self.ranks
         log.info("%s", describe(plan))
         if self.device.type == "cuda" and self.settings.gpu_memory != "auto":
-            room = plan.ranks[ranks.rank].seat.card.memory
+            room = plan.ranks[ranks.rank].placement.gpu.memory
             limit_allocator(self.device, torch.cuda.memory_allocated(self.device) + room)
-        self.plan, self.mode = plan, start_mode(plan.arrangement, ranks, blueprint.spec)
+        self.plan, self.mode = plan, start_mode(plan.layout, ranks, definition.spec)
         ranks.on_each(self._make_decoder)
         self.mode.load(self.decoder)
         ranks.wait()
@@ -269,28 +271,28 @@ class Model:
         self.recovery = Recovery(plan, self.mode, self.decoder)
 
     def _make_decoder(self) -> None:
-        blueprint = self.blueprint
+        definition = self.definition
         common = (self.ranks.size, self.dtype, self.device, self.kernels)
         self.decoder: Decoder = (
-            GenericDecoder(blueprint, *common)
+            GenericDecoder(definition, *common)
             if self.plan.job.is_generic
-            else BlockDecoder(blueprint, self.mode.layers, *common, self.plan.job.cards[self.ranks.rank].attention)
+            else BlockDecoder(definition, self.mode.layers, *common, self.plan.job.gpus[self.ranks.rank].attention)
         )
         self.adapters = self.decoder.adapters
-        self.adapters.initialize(self.settings.seed, blueprint.stored.file.read if blueprint.stored else None)
-        self.rows = nn.Parameter(self.mode.row_share.part(self.decoder.first_rows()).to(self.device, copy=True))
+        self.adapters.initialize(self.settings.seed, definition.stored.file.read if definition.stored else None)
+        self.rows = nn.Parameter(self.mode.row_sharding.part(self.decoder.first_rows()).to(self.device, copy=True))
 
     def _overflows(self, sample: Sequence[Group]) -> bool:
         rows = [Example(row.input_ids) for group in sample for row in rows_of(group)]
-        ids = self.tokenizer(_SAMPLE)["input_ids"][: self.blueprint.max_length]
-        rows = rows or [Example(np.array(ids) % self.blueprint.spec.vocab)]
+        ids = self.tokenizer(_SAMPLE)["input_ids"][: self.definition.max_length]
+        rows = rows or [Example(np.array(ids) % self.definition.spec.vocab)]
         return not all(values.isfinite().all() for values in self.logprobs(rows))
 
     def _refuse_unlearned(self, rows: Sequence[Example]) -> None:
         for row in rows if self.unlearned else ():
             if found := np.intersect1d(row.input_ids, self.unlearned).tolist():
                 raise InputError(
-                    f"{row.place}: the base has never learned {untrained.names_of(self.blueprint, found)}, and no "
+                    f"{row.place}: the base has never learned {untrained.names_of(self.definition, found)}, and no "
                     "adapter can. List them in load's add_tokens to train their rows, or pass train_embeddings='none'."
                 )
 
@@ -320,12 +322,12 @@ class Model:
             self.recovery.run(attempt, max(map(tokens_in, groups), default=1), begin_again)
 
     def _placer(self) -> Place:
-        has_dropout = torch.is_grad_enabled() and self.blueprint.lora.dropout > 0
+        has_dropout = torch.is_grad_enabled() and self.definition.lora.dropout > 0
         seed = zlib.crc32(f"{self.settings.seed} {self.batches_seen}".encode()) - 2**31 if has_dropout else None
         return functools.partial(
             place,
             device=self.device,
             rotary=self.decoder.rotary,
             dropout_seed=seed,
-            full_length=self.blueprint.max_length,
+            full_length=self.definition.max_length,
         )

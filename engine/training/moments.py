@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.model.adapters import FLAT_BLOCK
+from engine.adapters.buffer import FLAT_BLOCK
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def read_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:
-    """8-bit ones are decoded on the host, as the card may be full."""
+    """8-bit ones are decoded on the host, as the GPU may be full."""
     state = optimizer.state.get(parameter, {})
     if "state1" not in state:
         return {moment: state[moment] for moment in MOMENTS if moment in state}

@@ -9,22 +9,22 @@ import torch
 from torch import Tensor, nn
 from transformers.optimization import get_scheduler
 
+from engine.adapters.buffer import FLAT_BLOCK, FlatLayout
 from engine.config.schema import OptimizerSettings, check
 from engine.errors import InputError
-from engine.model.adapters import FLAT_BLOCK, Named
-from engine.model.bnb import import_bitsandbytes
-from engine.parallel.pieces import Piece, fill, gather_named
-from engine.parallel.share import Share
+from engine.parallel.buffer_sharding import BufferSharding
+from engine.parallel.named_tensors import Piece, fill, gather_named
 from engine.training.model import Model
 from engine.training.moments import read_moments, start_moments, write_moments
+from engine.weights.bnb import import_bitsandbytes
 
 
 class _Buffer(NamedTuple):
     """One flat buffer that trains: the adapters, or the embedding rows."""
 
     optimizer: torch.optim.Optimizer
-    names: Named
-    share: Share
+    names: FlatLayout
+    share: BufferSharding
     peak_rate: float
 
     @property
@@ -64,11 +64,11 @@ class Optimizer:
         self.run = model.ranks.gather(uuid.uuid4().hex)[0]  # shared by the checkpoints that follow from each other
         self._norm = math.nan
         mode, rate, row_rate = model.mode, self._settings.learning_rate, self._settings.embedding_learning_rate
-        self._adapters = _Buffer(self._make(model.adapters.flat), model.adapters.names, mode.adapter_share, rate)
+        self._adapters = _Buffer(self._make(model.adapters.flat), model.adapters.names, mode.adapter_sharding, rate)
         self._buffers = [self._adapters]
         if model.decoder.row_names.shapes:
             row_rate = rate if row_rate is None else row_rate
-            self._buffers.append(_Buffer(self._make(model.rows), model.decoder.row_names, mode.row_share, row_rate))
+            self._buffers.append(_Buffer(self._make(model.rows), model.decoder.row_names, mode.row_sharding, row_rate))
         # Only just before the update has every engine summed the gradient, so that is where it is clipped.
         self._adapters.optimizer.register_step_pre_hook(self._clip)
         self._step_adapters = mode.adopt(self._adapters.optimizer, model.adapters)
@@ -163,7 +163,7 @@ class Optimizer:
             # Block by block, because one fp32 sum over millions of values loses digits.
             blocks = torch.linalg.vector_norm(buffer.parameter.grad.view(-1, FLAT_BLOCK), dim=1)
             squares += blocks.double().square().sum() / buffer.share.copies
-        # Summed over all ranks even when each has the whole gradient: unlike cards may round differently.
+        # Summed over all ranks even when each has the whole gradient: unlike GPUs may round differently.
         self._norm = math.sqrt(self._model.ranks.sum(squares).item())
         limit = self._settings.max_grad_norm
         for buffer in self._buffers:

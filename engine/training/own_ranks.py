@@ -14,7 +14,7 @@ from pathlib import Path
 
 from engine.config.schema import Config
 from engine.errors import InputError, Stopped, TrainingError
-from engine.hardware.profile import CardProfile
+from engine.hardware.profile import GpuProfile
 from engine.signals import listening
 
 JOB_FILE = "job.pickle"
@@ -22,12 +22,12 @@ RESULT_FILE = "result.json"
 _LAST_WORDS = "lorafleet: "
 
 
-def train_on_own_ranks(config: Config, nproc: int, card: CardProfile | None) -> list[dict[str, float]]:
+def train_on_own_ranks(config: Config, nproc: int, gpu: GpuProfile | None) -> list[dict[str, float]]:
     # Only its owner can read or write the folder, so the pickle is as safe as this process's memory.
     with tempfile.TemporaryDirectory() as folder:
         with Path(folder, JOB_FILE).open("wb") as file:
             try:
-                pickle.dump((config, nproc, card), file)
+                pickle.dump((config, nproc, gpu), file)
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise InputError(
                     f"nproc: the rows cannot be sent to the ranks ({error}). Save them to a file."

@@ -9,7 +9,7 @@ import torch
 from engine.errors import TrainingError, memory_shortage
 from engine.hardware.profile import GIB, free_memory
 from engine.model.decoder import Decoder
-from engine.parallel.modes import Mode
+from engine.parallel.modes.choice import Mode
 from engine.planner.leaner import leaner, leaner_together
 from engine.planner.search import Plan, RankPlan
 
@@ -79,7 +79,7 @@ class Recovery:
     def _room(self) -> int:
         """All that this rank can have now, with what it holds."""
         device = self.mode.ranks.device
-        planned = self.current.seat.card.memory
+        planned = self.current.placement.gpu.memory
         return (
             min(planned, free_memory(device) + torch.cuda.memory_allocated(device))
             if device.type == "cuda"
@@ -95,23 +95,24 @@ class Recovery:
     def _advice(self, cause: str, why: str = "its settings allow no leaner plan") -> str:
         plan = self.current
         job = self.plan.job
-        card = plan.seat.card
+        gpu = plan.placement.gpu
         remedies = [
             f"{key}: auto" for key in ("micro_batch_tokens", "recompute") if getattr(job.settings, key) != "auto"
         ]
         if not self.mode.can_retry:
-            lower = (plan.memory.peak + card.context - plan.memory.activations / 3) / GIB
+            lower = (plan.memory.peak + gpu.context - plan.memory.activations / 3) / GIB
             remedies.append(f"gpu_memory: {lower:.3g}, for a leaner plan")
-        if job.blueprint.quantize != "nf4":
+        if job.definition.quantize != "nf4":
             remedies.append("quantize: nf4")
         return (
-            f"Rank {self.mode.ranks.rank} ({card.name}) ran out of memory ({cause}), and {why}. "
+            f"Rank {self.mode.ranks.rank} ({gpu.name}) ran out of memory ({cause}), and {why}. "
             f"Check that nothing else uses the GPU, then set {'; or '.join([*remedies, 'a lower max_length'])}."
         )
 
 
 def _described(plan: RankPlan) -> str:
+    layers = plan.placement.layers
     return (
-        f"micro-batches of up to {plan.budget} tokens and {plan.seat.layers - plan.kept} of {plan.seat.layers} layers "
+        f"micro-batches of up to {plan.budget} tokens and {layers - plan.kept} of {layers} layers "
         f"recomputed, {plan.offloaded} of them offloaded"
     )

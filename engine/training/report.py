@@ -48,7 +48,7 @@ class Report:
             "layout": describe(plan),
             "settings": yaml.safe_dump(_without_paths(settings), sort_keys=False, allow_unicode=True),
             "summary": preview.summary(rows, data.held_out),
-            "samples": preview.samples(rows, plan.job.blueprint.tokenizer, settings["report_rows"]),
+            "samples": preview.samples(rows, plan.job.definition.tokenizer, settings["report_rows"]),
         }
 
     def update(self, history: Sequence[dict[str, float]]) -> None:
@@ -74,13 +74,13 @@ class Report:
         self._written = time.monotonic()
 
     def _bars(self) -> dict[str, Any]:
-        names = [f"{number}: {rank.seat.card.name}" for number, rank in enumerate(self.plan.ranks)]
+        names = [f"{number}: {rank.placement.gpu.name}" for number, rank in enumerate(self.plan.ranks)]
         sizes = {"planned": [rank.memory.peak for rank in self.plan.ranks], "measured": self.peaks}
         memory = [
             {"type": "bar", "name": name, "x": names, "y": [round(size / GIB, 3) for size in values]}
             for name, values in sizes.items()
         ]
-        is_cpu = self.plan.ranks[0].seat.card.capability is None
+        is_cpu = self.plan.ranks[0].placement.gpu.capability is None
         title = "Peak GiB, " + ("with the libraries if measured" if is_cpu else "reserved by torch")
         bins = [f"{first:,}-{last:,}" for first, last, _ in self._lengths]
         lengths = {"type": "bar", "name": "rows", "x": bins, "y": [count for _, _, count in self._lengths]}

@@ -19,16 +19,16 @@ _TUNABLE = {*OptimizerSettings.model_fields, "lora_dropout", "dpo_beta"} - {"opt
 
 def resolved(config: Config, model: Model, data: Dataset) -> dict[str, Any]:
     """The config with what decides the numbers filled in. It runs again on any layout, without its token file."""
-    blueprint = model.blueprint
-    new_tokens = blueprint.tokenizer.convert_ids_to_tokens(list(blueprint.vocabulary.new))
+    definition = model.definition
+    new_tokens = definition.tokenizer.convert_ids_to_tokens(list(definition.vocabulary.new))
     has_own_template = config.chat_template and isinstance(data.template, str)
     return config.model_dump(mode="json") | {
         "dtype": dtype_name(model.dtype),
-        "quantize": blueprint.quantize,
-        "lora_r": blueprint.lora.r,
-        "lora_alpha": blueprint.lora.alpha,
-        "lora_target_modules": list(blueprint.lora.target_modules),
-        "use_rslora": blueprint.lora.use_rslora,
+        "quantize": definition.quantize,
+        "lora_r": definition.lora.r,
+        "lora_alpha": definition.lora.alpha,
+        "lora_target_modules": list(definition.lora.target_modules),
+        "use_rslora": definition.lora.use_rslora,
         "add_tokens": list(dict.fromkeys([*new_tokens, *tokens_to_add(config.add_tokens)])),
         "chat_template": data.template if has_own_template else config.chat_template,
     }
@@ -36,7 +36,7 @@ def resolved(config: Config, model: Model, data: Dataset) -> dict[str, Any]:
 
 def record_of(config: Config, model: Model, data: Dataset) -> dict[str, Any]:
     """All but the base's weights, which may not be downloaded yet."""
-    stored = model.blueprint.stored
+    stored = model.definition.stored
     of_run = {
         "init_adapter": identity.of_tensors([stored.file]) if stored else None,
         "data": data.train.digest(),
@@ -45,7 +45,7 @@ def record_of(config: Config, model: Model, data: Dataset) -> dict[str, Any]:
         **config.model_dump(include={"global_batch_size", "shuffle", "seed", "dpo_reference"}),
     }
     return {
-        "identity": identity.of_adapter(model.blueprint) | of_run,
+        "identity": identity.of_adapter(model.definition) | of_run,
         "settings": config.model_dump(include=_TUNABLE),
         "config": settings.to_record(resolved(config, model, data)),
         "labels": _LABELS_VERSION,

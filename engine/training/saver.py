@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.config.schema import Config
-from engine.parallel.pieces import own_pieces
+from engine.parallel.named_tensors import own_pieces
 from engine.parallel.ranks import Ranks
 from engine.runs import checkpoints
 from engine.runs.checkpoints import Retention, Saved

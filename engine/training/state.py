@@ -10,19 +10,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from engine.adapters.peft_files import WEIGHTS_FILE
 from engine.config.values import PathLike
 from engine.errors import InputError, TrainingError
 from engine.hardware.profile import dtype_name
-from engine.model.checkpoint import TensorFile, save_tensors
-from engine.model.peft_folder import WEIGHTS_FILE
 from engine.model.untrained import names_of
-from engine.parallel.pieces import Piece, fill, gather_named, read_on_first
+from engine.parallel.named_tensors import Piece, fill, gather_named, read_on_first
 from engine.parallel.ranks import Ranks
 from engine.runs import checkpoints, identity
 from engine.runs.checkpoints import Damaged, Retention, Saved
 from engine.runs.folder import OPTIMIZER_FILE, find_checkpoint, locked
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
+from engine.weights.files import TensorFile, save_tensors
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Snapshot:
             "step": optimizer.steps,
             "dtype": dtype_name(model.dtype),
             "counters": optimizer.counters(),
-            "unlearned": model.blueprint.vocabulary.unlearned,
+            "unlearned": model.definition.vocabulary.unlearned,
         }
         weights, moments = pieces or (model.pieces(), optimizer.pieces())
         return cls(model, record, gather_named(ranks, weights), gather_named(ranks, moments))
@@ -77,7 +77,7 @@ class Snapshot:
 def restore(saved: Saved, model: Model, optimizer: Optimizer) -> None:
     weights: Iterable[tuple[str, Tensor]] = read_on_first(model.ranks, saved.folder / WEIGHTS_FILE)
     moments: Iterable[tuple[str, Tensor]] = read_on_first(model.ranks, saved.folder / OPTIMIZER_FILE)
-    vocabulary = model.blueprint.vocabulary
+    vocabulary = model.definition.vocabulary
     if lacking := set(vocabulary.unlearned) - set(saved.record.get("unlearned", ())):
         is_saved = torch.tensor([token not in lacking for token in vocabulary.trained], device="cpu")
         rows = model.decoder.row_names.views(model.decoder.first_rows())
@@ -138,9 +138,9 @@ def load_checkpoint(folder: PathLike, model: Model, optimizer: Optimizer) -> dic
         saved, damaged = find_checkpoint(Path(folder).expanduser())
         if saved:
             identity.check_same(saved, "identity", _identity(model, optimizer), "Load the model as it was then.")
-            if lacking := sorted(set(saved.record.get("unlearned", ())) - set(model.blueprint.vocabulary.trained)):
+            if lacking := sorted(set(saved.record.get("unlearned", ())) - set(model.definition.vocabulary.trained)):
                 raise InputError(
-                    f"{saved.folder} has trained rows for {names_of(model.blueprint, lacking)}. "
+                    f"{saved.folder} has trained rows for {names_of(model.definition, lacking)}. "
                     "List those tokens in load's add_tokens."
                 )
             for note in checkpoints.tidy(saved.folder.parent, damaged) if damaged else ():
@@ -183,4 +183,4 @@ def _among_other_rows(
 
 def _identity(model: Model, optimizer: Optimizer) -> dict[str, Any]:
     of_run = {"weights": model.fingerprint, "optimizer": optimizer.kind}
-    return identity.of_base(model.blueprint) | identity.of_adapter(model.blueprint) | of_run
+    return identity.of_base(model.definition) | identity.of_adapter(model.definition) | of_run

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from engine.data.example import batches
 from engine.data.packing import Group
-from engine.model.checkpoint import save_tensors
 from engine.runs.folder import REFERENCE_FILE
 from engine.runs.identity import of_rows
 from engine.training.model import Model
+from engine.weights.files import save_tensors
 
 log = logging.getLogger(__name__)
 

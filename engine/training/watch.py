@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from engine.errors import Stopped, VitalThread
-from engine.parallel.pulse import Pulse
+from engine.parallel.heartbeat import Heartbeat
 from engine.parallel.ranks import Ranks
 from engine.signals import listening
 
@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_SWAPS = 0.2
 class Watch:
     def __init__(self, ranks: Ranks, progress: Callable[[], int], save: Callable[[Ranks], str | None]) -> None:
         """`save` gets ranks that only this thread talks through, and says where the run stands, unless it is over."""
-        self._pulse, self._progress, self._save = Pulse(ranks), progress, save
+        self._heartbeat, self._progress, self._save = Heartbeat(ranks), progress, save
         self._changed, self._wake, self._ended = threading.Condition(), threading.Event(), threading.Event()
         self._entered = self._completed = self._signal = 0
         self._allowed: int | None = None
@@ -35,7 +35,7 @@ class Watch:
     def running(self) -> Iterator[None]:
         """The threads raise what ends the run, which the command line catches. So does the next `changing`."""
         thread = VitalThread(self._watch)
-        VitalThread(lambda: self._pulse.listen(self._ended)).start()
+        VitalThread(lambda: self._heartbeat.listen(self._ended)).start()
         patience: float | None = 2  # after a failure, the other ranks may never be done
         with listening(self._note):
             thread.start()
@@ -49,7 +49,7 @@ class Watch:
                 self._wake.set()
                 thread.join(patience)
                 self._ended.set()
-        self._pulse.close()
+        self._heartbeat.close()
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -70,18 +70,20 @@ class Watch:
 
     def _watch(self) -> None:
         try:
-            if (device := self._pulse.ranks.device).type == "cuda":
-                torch.cuda.set_device(device)  # a new thread starts on card 0
+            if (device := self._heartbeat.ranks.device).type == "cuda":
+                torch.cuda.set_device(device)  # a new thread starts on GPU 0
             while True:
                 self._wake.wait(_SECONDS_BETWEEN_SWAPS)
                 self._wake.clear()
-                done, signals, progress = self._pulse.swap(self._done, self._signal, self._progress() + self._completed)
+                done, signals, progress = self._heartbeat.swap(
+                    self._done, self._signal, self._progress() + self._completed
+                )
                 if all(done):
                     return
                 if any(signals):
                     return self._stop(signal.Signals(max(signals)))
-                if self._pulse.ranks.size > 1:
-                    self._pulse.check_progress(progress)
+                if self._heartbeat.ranks.size > 1:
+                    self._heartbeat.check_progress(progress)
         except BaseException as ending:
             with self._changed:
                 self._ending = ending
@@ -91,7 +93,7 @@ class Watch:
     def _stop(self, received: signal.Signals) -> None:
         with self._changed:
             self._allowed = self._entered
-        allowed = max(self._pulse.swap(self._entered)[0])
+        allowed = max(self._heartbeat.swap(self._entered)[0])
         with self._changed:
             self._allowed = allowed
             self._changed.notify_all()
@@ -99,5 +101,5 @@ class Watch:
         if self._completed < allowed:
             return  # a failure has left the state half changed
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            if standing := self._save(self._pulse.ranks):
+            if standing := self._save(self._heartbeat.ranks):
                 raise Stopped(f"Stopped by {received.name}. {standing}")

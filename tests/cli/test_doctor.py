@@ -20,14 +20,14 @@ def test_a_sound_machine():
     assert ("Triton kernels: glu" in done.stdout) == ("attention works" in done.stdout) == torch.cuda.is_available()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="torch must see no card")
-def test_cards_that_torch_does_not_see(tmp_path, monkeypatch, capsys):
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch must see no GPU")
+def test_gpus_that_torch_does_not_see(tmp_path, monkeypatch, capsys):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA GeForce GTX 1070'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     with pytest.raises(TrainingError, match="1 of 2 checks failed"):
         examine_ranks()
-    assert "FAIL nvidia-smi lists cards that torch does not see" in capsys.readouterr().out
+    assert "FAIL nvidia-smi lists GPUs that torch does not see" in capsys.readouterr().out
 
 
 def print_benchmark(path):

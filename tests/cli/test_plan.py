@@ -25,7 +25,7 @@ def plan(capsys, monkeypatch):
     return plan
 
 
-def test_json_for_cards_that_are_elsewhere_from_config_json_alone():
+def test_json_for_gpus_that_are_elsewhere_from_config_json_alone():
     model = config_only("llama-7b")
     assert [file.name for file in model.iterdir()] == ["config.json"]
     done = run_command("plan", "--model", model, "--gpus", "v100-16gb,gtx1070x2", "--max_length", 512, "--json")
@@ -44,7 +44,7 @@ def test_json_for_cards_that_are_elsewhere_from_config_json_alone():
         ("two-v100", "mistral-7b", "v100-16gbx2"), ("v100-and-1070s", "llama-7b", "v100-16gb,gtx1070x2"),
     ],
 )  # fmt: skip
-def test_each_config_fits_the_cards_that_it_is_named_for(plan, config, shape, gpus):
+def test_each_config_fits_the_gpus_that_it_is_named_for(plan, config, shape, gpus):
     status, shown = plan(ROOT / f"configs/{config}.yaml", "--model", config_only(shape), "--gpus", gpus)
     assert status == 0, shown
     assert "an estimate from data sheets" in shown
@@ -76,8 +76,8 @@ def test_the_machine_itself(plan, base):
     ("words", "message"),
     [
         (["--gpus", "rtx3060"], "GiB short. In the leanest layout (ddp), rank 0 (rtx3060) needs"),
-        (["--gpus", "3090"], "unknown card '3090'. Did you mean 'rtx3090'?"),
-        (["--gpus"], "unknown card ''"),
+        (["--gpus", "3090"], "unknown GPU '3090'. Did you mean 'rtx3090'?"),
+        (["--gpus"], "unknown GPU ''"),
         (["--gpus", "h100", "--nproc", "2"], "both given"),
         (["--gpus", "h100x3", "--gpu_memory", "20,30"], "got 2 values for 3 ranks"),
         (["--gpus", "h100,t4", "--dtype", "bf16"], "t4 has no bf16"),

@@ -52,7 +52,7 @@ def test_a_failure_that_only_rank_0_meets_ends_all_ranks(base, adapter, tmp_path
 
 
 def test_triton_without_a_gpu_or_the_interpreter_is_an_error():
-    code = "from engine.kernels import *; select_kernels('triton', CardProfile.detect(torch.device('cpu')), None)"
+    code = "from engine.kernels import *; select_kernels('triton', GpuProfile.detect(torch.device('cpu')), None)"
     env = os.environ | {"TRITON_INTERPRET": "0"}
     failed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT, env=env).stderr
     assert re.search("InputError: kernels: triton needs a GPU.*TRITON_INTERPRET=1", failed)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.hardware.profile import CardProfile
+from engine.hardware.profile import GpuProfile
 from engine.kernels.attention import PackedRows, attend, padded_tokens
 from engine.kernels.capped_attention import attend_capped
 from tests.support.kernels import DTYPES, assert_accurate, every_version, inset, kernels, random
@@ -18,8 +18,8 @@ BACKENDS = ["plain", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("e
 @pytest.mark.parametrize("lengths", [[1, 170, 33, 300], [256, 256], [1], [600, *[9] * 14, 70]])
 @pytest.mark.parametrize("window", [None, 40])
 def test_rows_see_only_their_own_past(dtype, backend, lengths, window):
-    if backend in ("flash", "cudnn") and CardProfile.detect(DEVICE).attention == "efficient":
-        pytest.skip("this card lacks that back end")
+    if backend in ("flash", "cudnn") and GpuProfile.detect(DEVICE).attention == "efficient":
+        pytest.skip("this GPU lacks that back end")
 
     rows = PackedRows.of(lengths, DEVICE)
     check(lambda q, k, v: attend(q, k, v, rows, window, backend, SCALE), dtype, lengths, window)
@@ -76,7 +76,7 @@ def test_runs_cover_the_rows_and_pad_them_by_a_bounded_amount(lengths):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("lengths", [[16384], [8192, *[32] * 256]], ids=["one-row", "one-long-among-short"])
-def test_memory_is_linear_in_the_tokens_on_old_cards(lengths):
+def test_memory_is_linear_in_the_tokens_on_old_gpus(lengths):
     qkv = random(sum(lengths), 12, 128, dtype=torch.float16).requires_grad_()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -4,20 +4,20 @@ import re
 import subprocess
 import sys
 
-from engine.hardware.profile import CardProfile
+from engine.hardware.profile import GpuProfile
 from tests.support.ranks import ROOT
 
-CARDS = {"gtx1070": (6, 1), "v100-16gb": (7, 0), "t4": (7, 5), "a100-40gb": (8, 0), "h100": (9, 0)}
+GPUS = {"gtx1070": (6, 1), "v100-16gb": (7, 0), "t4": (7, 5), "a100-40gb": (8, 0), "h100": (9, 0)}
 
 
 def test_every_kernel_in_use_compiles_for_each_generation_within_its_shared_memory():
-    command = [sys.executable, "-m", "tests.support.compile_kernels", *CARDS]
+    command = [sys.executable, "-m", "tests.support.compile_kernels", *GPUS]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"})
     assert done.returncode == 0, done.stderr
     for name, shared_memory in json.loads(done.stdout).items():
-        card = CardProfile.named(name)
-        files = [*card.triton_kernels, *(["masked", "splits"] if "lora" in card.triton_kernels else [])]
+        gpu = GpuProfile.named(name)
+        files = [*gpu.triton_kernels, *(["masked", "splits"] if "lora" in gpu.triton_kernels else [])]
         sources = [(ROOT / f"engine/kernels/{file}.py").read_text() for file in files]
-        assert card.capability == CARDS[name]
+        assert gpu.capability == GPUS[name]
         assert set(shared_memory) == {kernel for text in sources for kernel in re.findall(r"(?m)^ +(_\w+)\[", text)}
-        assert max(shared_memory.values()) <= card.shared_memory
+        assert max(shared_memory.values()) <= gpu.shared_memory

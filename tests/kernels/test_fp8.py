@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from engine.hardware.profile import CardProfile
+from engine.hardware.profile import GpuProfile
 from engine.kernels.fp8 import Terms, TorchFp8, TritonFp8, decode_fp8
 from tests.support.kernels import DTYPES, inset, random
 from tests.support.reference import DEVICE, error
 
-pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not CardProfile.detect(DEVICE).fp8, reason="needs FP8")
+pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not GpuProfile.detect(DEVICE).fp8, reason="needs FP8")
 VERSIONS = [pytest.param(TorchFp8(), id="torch"), pytest.param(TritonFp8(), id="triton", marks=pytest.mark.gpu)]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.kernels.dropout import Dropout
-from engine.model.quantized import to_nf4
+from engine.weights.store import to_nf4
 from tests.support.kernels import kernels, random
 from tests.support.reference import error
 
@@ -53,7 +53,7 @@ def lora(k, x, thin):
 @pytest.fixture(autouse=True)
 def _room():
     if torch.cuda.mem_get_info()[0] < 8 << 30:
-        pytest.skip("needs 8 GiB free on the card")
+        pytest.skip("needs 8 GiB free on the GPU")
     yield
     torch.cuda.empty_cache()
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from engine.config.schema import ModelSettings
-from engine.parallel.accelerate import follow_accelerate
-from engine.parallel.launchers import Launch, find_launch
+from engine.parallel.launch.accelerate import follow_accelerate
+from engine.parallel.launch.launchers import Launch, find_launch
 
 SRUN = {
     "SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "4", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0",

@@ -16,7 +16,7 @@ from engine.cli.main import main
 from engine.cli.rank import run_as_rank
 from engine.config.read import from_values
 from engine.config.schema import Config
-from engine.parallel import lifeline, rendezvous
+from engine.parallel.launch import lifeline, rendezvous
 from engine.parallel.ranks import join
 from engine.training.loop import run
 from tests.support import reference, tiny
@@ -62,7 +62,7 @@ def plan_of(hosts, base, data, folder):
     move_to_own_host(hosts)
     keys = {"model": base, "data": data, "output_dir": folder, "lora_r": 32, "max_steps": 1, "global_batch_size": 8}
     plan = run(from_values(Config, keys))[1].plan
-    return plan.arrangement.name, plan.job.links
+    return plan.layout.name, plan.job.links
 
 
 def test_a_slow_link_is_measured_and_changes_the_mode(hosts, base, tmp_path):

@@ -212,7 +212,7 @@ def test_the_custom_loop_runs_unchanged_under_torchrun(base, tmp_path, capsys, m
 
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(sys, "argv", ["examples/custom_loop.py", "--model", str(base), "--out", str(tmp_path)])
-    if torch.cuda.is_available():  # this process would use the card
+    if torch.cuda.is_available():  # this process would use the GPU
         alone = losses(finish(start(PYTHON, *sys.argv)))
     else:
         runpy.run_path(sys.argv[0])

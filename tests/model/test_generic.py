@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import engine
-from engine.hardware.profile import CardProfile
-from engine.model.generic_block import GenericBlock
+from engine.hardware.profile import GpuProfile
+from engine.model.generic.layer import GenericBlock
 from tests.support import reference, tiny
 from tests.support.halves import assert_16_bits_are_accurate
 from tests.support.layouts import BATCHES, assert_same_run, reference_steps, train_steps
@@ -46,8 +46,8 @@ def test_quantized(zoo, name, quantize):
 @pytest.mark.parametrize("name", MAIN)
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_in_16_bits(zoo, name, dtype):
-    if dtype == "bf16" and not CardProfile.detect(reference.DEVICE).bf16:
-        pytest.skip("this card lacks bf16")
+    if dtype == "bf16" and not GpuProfile.detect(reference.DEVICE).bf16:
+        pytest.skip("this GPU lacks bf16")
     assert_16_bits_are_accurate(*zoo(name), dtype, (40, 300, 7), recompute=1)
 
 

@@ -5,11 +5,11 @@ import torch
 from triton.runtime import JITFunction
 
 import engine
-from engine.hardware.profile import CardProfile
+from engine.hardware.profile import GpuProfile
 from tests.support import tiny
 from tests.support.reference import DEVICE, engine_gradients, error
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not CardProfile.detect(DEVICE).bf16, reason="needs flash attention")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GpuProfile.detect(DEVICE).bf16, reason="needs flash attention")]
 LENGTHS = [(40, 70), (100, 3, 9), (128,), (5, 200, 60), (20, 30), (256, 256), (300, 33), (256, 256), (256, 256), (1, 2)]
 
 

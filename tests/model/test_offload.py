@@ -51,7 +51,7 @@ def test_the_pool_is_bounded_by_what_the_host_has(deep, monkeypatch):
     assert len(load(deep, host_memory=50).decoder.pool.pages) == 3
 
 
-def test_what_a_full_pool_cannot_take_stays_on_the_card(deep):
+def test_what_a_full_pool_cannot_take_stays_on_the_gpu(deep):
     model = load(deep)
     del model.decoder.pool.free[3:]
     assert inputs_let_go(model, ROWS) == [False, True, True, True, False, False]

@@ -13,10 +13,10 @@ import torch
 import engine
 from benchmarks.traffic import gathers_issued_ahead
 from engine.config.schema import ModelSettings, check
-from engine.model.checkpoint import Checkpoint
 from engine.planner.search import best_plan
 from engine.planner.workload import Workload
 from engine.training.model import Model
+from engine.weights.base import BaseWeights
 from tests.support import reference, tiny
 from tests.support.layouts import BATCHES, assert_same_run, merged, reference_steps, train_steps
 from tests.support.ranks import run_ranks
@@ -38,8 +38,8 @@ def load_and_watch(small, large, mode):
     # Freed blocks go back to the system, so that the resident size tells what is held.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)
     engine.load(small, parallel=mode, dtype="fp32")
-    read, original = set(), Checkpoint.read
-    Checkpoint.read = lambda self, name: read.add(name) or original(self, name)
+    read, original = set(), BaseWeights.read
+    BaseWeights.read = lambda self, name: read.add(name) or original(self, name)
     # The backend's thread lets go of what was sent in its own time. Here it is always late.
     sent, scatter = [], torch.distributed.scatter
     torch.distributed.scatter = lambda shard, parts, **ranks: sent.append(parts) or scatter(shard, parts, **ranks)
@@ -48,7 +48,7 @@ def load_and_watch(small, large, mode):
     model = engine.load(large, parallel=mode, dtype="fp32", lora=engine.Lora(r=1, target_modules="q_proj"))
     return {
         "host": memory("VmHWM") - before,
-        "card": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0,
+        "gpu": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0,
         "layer": model.decoder.blocks[0].layout.bytes,
         "layers_read": {int(found[1]) for name in read if (found := re.search(r"layers\.(\d+)", name))},
     }
@@ -61,7 +61,7 @@ def test_a_rank_reads_its_share_and_holds_one_layer_more(base, many_files, mode)
     for result in results:
         assert len(result["layers_read"]) == 4
         # Beyond the share of four layers and the one being read: one mapped tensor, the tables and the adapters.
-        assert max(result["host"], result["card"]) < (4 + 1 + 0.75) * result["layer"]
+        assert max(result["host"], result["gpu"]) < (4 + 1 + 0.75) * result["layer"]
 
 
 def on_two_nodes(base, adapter, tight):
@@ -69,8 +69,8 @@ def on_two_nodes(base, adapter, tight):
     model, workload = Model(settings), Workload.assumed(40, 8)
     if tight:
         job = model.make_plan(workload).job
-        least = best_plan(replace(job, found=tuple(replace(card, memory=0) for card in job.found))).shortfall
-        model.machine.cards = [replace(card, memory=least) for card in job.found]
+        least = best_plan(replace(job, found=tuple(replace(gpu, memory=0) for gpu in job.found))).shortfall
+        model.machine.gpus = [replace(gpu, memory=least) for gpu in job.found]
     model.load_weights(model.make_plan(workload))
     return train_steps(model) | {"shard_ranks": model.decoder.blocks[0].frozen.device_mesh.mesh.tolist()}
 
@@ -95,7 +95,7 @@ def gather_every_byte_pattern(base, mode):
     """Frozen bytes pose as fp32, so signalling NaNs and denormals must arrive unchanged."""
     patterns = torch.arange(1 << 16, dtype=torch.int32)
     patterns = torch.cat([patterns << 16 | 1, patterns]).to(reference.DEVICE)
-    from engine.model.block import Block
+    from engine.layers.layer import Block
 
     def read(block, buffer):
         buffer.data.view(torch.int32)[: len(patterns)] = patterns
@@ -153,6 +153,6 @@ def test_impossible_layouts_are_refused_before_weights_load(base, monkeypatch, s
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *a: None if name == "deepspeed" else find_spec(name, *a)
     )
-    monkeypatch.setattr(Checkpoint, "__init__", lambda *_: pytest.fail("opened the weights"))
+    monkeypatch.setattr(BaseWeights, "__init__", lambda *_: pytest.fail("opened the weights"))
     with pytest.raises(engine.InputError, match=message):
         engine.load(base, **settings)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import engine
-from engine.hardware.profile import DTYPES, KERNEL_NAMES, CardProfile
+from engine.hardware.profile import DTYPES, KERNEL_NAMES, GpuProfile
 from tests.support import reference, tiny
 from tests.support.layouts import (
     BATCHES,
@@ -172,7 +172,7 @@ def alone_in_16_bits(base, adapter, dtypes):
 @pytest.mark.gpu
 @layouts()
 def test_16_bits_err_at_most_twice_as_much_as_one_process(base, adapter, ranks, layout):
-    dtypes = ("fp16", "bf16") if CardProfile.detect(reference.DEVICE).bf16 else ("fp16",)
+    dtypes = ("fp16", "bf16") if GpuProfile.detect(reference.DEVICE).bf16 else ("fp16",)
     by_rank = run_ranks(ranks, run_in_16_bits, base, adapter, layout, dtypes)
     for (dtype, quantize), alone in alone_in_16_bits(base, adapter, dtypes).items():
         exact = reference_steps(reference.load(base, adapter, quantize, rounded=DTYPES[dtype]), BATCHES)

@@ -12,7 +12,8 @@ import torch.distributed as dist
 import engine
 from engine.cli.main import main
 from engine.cli.rank import run_as_rank
-from engine.parallel import nccl, rendezvous
+from engine.parallel import nccl
+from engine.parallel.launch import rendezvous
 from tests.support.ranks import run_to_failure
 
 CLONE_NEWNS = 0x20000

@@ -102,4 +102,4 @@ def test_other_families(name, tmp_path):
             model.check_memory()
         memory, units = model.plan.ranks[0].memory, sum(unit.frozen.nbytes for unit in model.decoder.units())
         assert tracker.peak <= memory.activations <= (1.35 if name in FUSED else 2.5) * tracker.peak
-        assert units <= memory.weights <= units + 4 * getattr(model.blueprint.spec, "loose_values", 0)
+        assert units <= memory.weights <= units + 4 * getattr(model.definition.spec, "loose_values", 0)

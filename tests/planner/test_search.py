@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import engine
 from benchmarks.shapes import SHAPES
 from engine.data.packing import plan_step
-from engine.hardware.cards import CARDS
+from engine.hardware.data_sheets import GPUS
 from engine.hardware.profile import GIB
 from engine.planner.leaner import leaner
 from engine.planner.remedies import make_plan
@@ -34,21 +34,21 @@ LENGTHS = st.lists(st.integers(2, 600) | st.integers(2, 20000), min_size=1, max_
 
 
 @settings(max_examples=50)
-@given(st.sampled_from(list(SHAPES)), st.lists(st.sampled_from(list(CARDS)), min_size=1, max_size=6), KEYS, LENGTHS)
-def test_a_plan_covers_every_layer_once_and_exceeds_no_card(shape, names, keys, lengths):
+@given(st.sampled_from(list(SHAPES)), st.lists(st.sampled_from(list(GPUS)), min_size=1, max_size=6), KEYS, LENGTHS)
+def test_a_plan_covers_every_layer_once_and_exceeds_no_gpu(shape, names, keys, lengths):
     job = replace(job_for(shape, ",".join(names), **keys), workload=Workload.of(lengths, 16))
     try:
         plan = make_plan(job)
     except engine.InputError:
         assert not fits(job)
         return
-    stages = plan.arrangement.stages
+    stages = plan.layout.stages
     assert all(stages)
     assert [layer for stage in stages for layer in stage] == list(range(job.spec.layers))
-    assert len(stages) * len(plan.arrangement.speeds) == len(plan.ranks) == len(names)
+    assert len(stages) * len(plan.layout.speeds) == len(plan.ranks) == len(names)
     assert sum(rank.memory.pinned for rank in plan.ranks) <= keys.get("host_memory", 1e9) * GIB
     for number, (name, rank) in enumerate(zip(names, plan.ranks, strict=True)):
-        assert rank.memory.peak + rank.seat.card.context <= min(CARDS[name].gib, keys.get("gpu_memory", 1e9)) * GIB
+        assert rank.memory.peak + rank.placement.gpu.context <= min(GPUS[name].gib, keys.get("gpu_memory", 1e9)) * GIB
         layers, kept = len(stages[number % len(stages)]), rank.policies.count("keep")
         assert len(rank.policies) == layers
         assert (kept, rank.policies.count("offload")) == (rank.kept, rank.offloaded)
@@ -57,7 +57,7 @@ def test_a_plan_covers_every_layer_once_and_exceeds_no_card(shape, names, keys, 
             kept == {"none": layers, "all": 0, "offload": 0, 5: max(layers - 5, 0), None: kept}[keys.get("recompute")]
         )
         assert rank.budget == keys.get("micro_batch_tokens", rank.budget)
-    assert plan.arrangement.name == keys.get("parallel", plan.arrangement.name)
+    assert plan.layout.name == keys.get("parallel", plan.layout.name)
 
 
 @given(LENGTHS, st.integers(1, 12), st.integers(1, 30000), st.integers(0, 9))
@@ -70,13 +70,13 @@ def test_no_real_micro_batch_exceeds_the_worst(lengths, batch_size, budget, seed
 
 
 def layer_counts(plan):
-    return [len(stage) for stage in plan.arrangement.stages]
+    return [len(stage) for stage in plan.layout.stages]
 
 
 def test_five_1070s_form_a_pipeline_in_fp16_unless_the_model_is_quantized():
     plan = make_plan(job_for("llama-7b", "gtx1070x5", "five-1070.yaml"))
-    assert (plan.arrangement.name, plan.job.dtype, len(layer_counts(plan))) == ("pipeline", torch.float16, 5)
-    assert make_plan(job_for("llama-7b", "gtx1070x5", "five-1070.yaml", quantize="nf4")).arrangement.name == "ddp"
+    assert (plan.layout.name, plan.job.dtype, len(layer_counts(plan))) == ("pipeline", torch.float16, 5)
+    assert make_plan(job_for("llama-7b", "gtx1070x5", "five-1070.yaml", quantize="nf4")).layout.name == "ddp"
 
 
 @pytest.mark.parametrize(("gpus", "v100"), [("v100-16gb,gtx1070x2", 0), ("gtx1070,v100-16gb,gtx1070", 1)])
@@ -84,7 +84,7 @@ def test_the_v100_gets_most_layers(gpus, v100):
     assert layer_counts(make_plan(job_for("llama-7b", gpus, "v100-and-1070s.yaml")))[v100] >= 24
 
 
-def test_memory_bounds_a_fast_cards_share():
+def test_memory_bounds_a_fast_gpus_share():
     def first_stage(**keys):
         return layer_counts(make_plan(job_for("llama-7b", "rtx4090,p40", parallel="pipeline", **keys)))[0]
 
@@ -95,8 +95,8 @@ def test_the_stage_with_the_head_gets_fewer_layers():
     assert layer_counts(make_plan(job_for("llama-3-8b", "h100x4", parallel="pipeline", global_batch_size=64)))[-1] < 8
 
 
-def test_in_ddp_a_faster_card_gets_more_rows():
-    slow, fast = make_plan(job_for("llama-3.2-1b", "gtx1070,v100-16gb", parallel="ddp")).arrangement.speeds
+def test_in_ddp_a_faster_gpu_gets_more_rows():
+    slow, fast = make_plan(job_for("llama-3.2-1b", "gtx1070,v100-16gb", parallel="ddp")).layout.speeds
     assert fast > 4 * slow
 
 

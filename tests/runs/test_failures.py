@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import engine
-from engine.model.block import Block
-from engine.parallel import pulse, ranks
+from engine.layers.layer import Block
+from engine.parallel import heartbeat, ranks
 from engine.training.dataset import Dataset
 from engine.training.optimizer import Optimizer
 from tests import soak
@@ -20,7 +20,7 @@ from tests.support.runs import checkpoints_in
 
 
 def with_a_fault(config, rank, fault):
-    pulse.SILENT_SECONDS, pulse.STALLED_SECONDS, pulse.HOPELESS_SECONDS = 3, 2, 4
+    heartbeat.SILENT_SECONDS, heartbeat.STALLED_SECONDS, heartbeat.HOPELESS_SECONDS = 3, 2, 4
     step = Optimizer.step
 
     def stuck_here(*_, **__):
@@ -84,7 +84,7 @@ def with_slow_data(config, fails):
 
     ranks.join()
     torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=3))
-    Dataset.read, pulse.SILENT_SECONDS = slow_read, 3
+    Dataset.read, heartbeat.SILENT_SECONDS = slow_read, 3
     return len(engine.train(config))
 
 

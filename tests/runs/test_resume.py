@@ -14,7 +14,7 @@ import yaml
 
 import engine
 from engine.cli import merge
-from engine.hardware.profile import CardProfile
+from engine.hardware.profile import GpuProfile
 from engine.training.model import Model
 from engine.training.tasks import NextToken
 from tests.support import reference, tiny
@@ -152,12 +152,12 @@ def test_a_run_with_added_tokens_needs_only_its_folder_and_the_base(config, tmp_
 
 def test_dtype_auto_keeps_the_runs_type(config):
     config |= {"dtype": "auto", "kernels": "torch"}
-    engine.train(config | {"max_steps": 1}, card=CardProfile.named("gtx1070"))
-    engine.train(config | {"max_steps": 2}, card=CardProfile.named("h100"))
+    engine.train(config | {"max_steps": 1}, gpu=GpuProfile.named("gtx1070"))
+    engine.train(config | {"max_steps": 2}, gpu=GpuProfile.named("h100"))
     assert json.loads((config["output_dir"] / "checkpoint-2/checkpoint.json").read_text())["dtype"] == "fp16"
-    engine.train(config | {"max_steps": 3, "dtype": "bf16"}, card=CardProfile.named("h100"))
+    engine.train(config | {"max_steps": 3, "dtype": "bf16"}, gpu=GpuProfile.named("h100"))
     with pytest.raises(engine.InputError, match=r"the run is in bf16.*Set fp16 or fp32"):
-        engine.train(config | {"max_steps": 4}, card=CardProfile.named("gtx1070"))
+        engine.train(config | {"max_steps": 4}, gpu=GpuProfile.named("gtx1070"))
 
 
 def test_a_checkpoint_of_format_1(tmp_path):

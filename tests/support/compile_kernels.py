@@ -1,4 +1,4 @@
-"""Compiles, with no GPU, the kernels that each of these cards would launch. Prints their shared memory as JSON.
+"""Compiles, with no GPU, the kernels that each of these GPUs would launch. Prints their shared memory as JSON.
 
 usage: python -m tests.support.compile_kernels CARD...
 """
@@ -11,13 +11,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine.hardware.profile import CardProfile, choose_dtype
+from engine.hardware.profile import GpuProfile, choose_dtype
 from engine.kernels import select_kernels
 from engine.kernels.selftest import exercise
 
 
-def compile_for(card):
-    target, shared = GPUTarget("cuda", 10 * card.capability[0] + card.capability[1], 32), {}
+def compile_for(gpu):
+    target, shared = GPUTarget("cuda", 10 * gpu.capability[0] + gpu.capability[1], 32), {}
     # Triton keeps compiled kernels by device, so each target poses as another one.
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: target.arch, get_current_stream=lambda _: 0
@@ -34,11 +34,11 @@ def compile_for(card):
         return launch
 
     triton.JITFunction.__getitem__ = compile_in_place_of_launch
-    dtype = choose_dtype("auto", [card])
-    for name in card.triton_kernels:
-        exercise(name, select_kernels("auto", card, dtype), torch.device("cpu"), dtype)
+    dtype = choose_dtype("auto", [gpu])
+    for name in gpu.triton_kernels:
+        exercise(name, select_kernels("auto", gpu, dtype), torch.device("cpu"), dtype)
     return shared
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: compile_for(CardProfile.named(name)) for name in sys.argv[1:]}))
+    print(json.dumps({name: compile_for(GpuProfile.named(name)) for name in sys.argv[1:]}))

@@ -7,11 +7,11 @@ from tests.support import reference, tiny
 from tests.support.reference import engine_gradients, error
 
 
-def assert_16_bits_are_accurate(base, adapter, dtype, lengths, quantize="none", card=None, **settings):
+def assert_16_bits_are_accurate(base, adapter, dtype, lengths, quantize="none", gpu=None, **settings):
     torch.manual_seed(0)
     rows = [engine.Example(torch.randint(tiny.VOCAB, (length,))) for length in lengths]
     settings = {"max_length": max(lengths)} | settings
-    model = engine.load(base, init_adapter=adapter, dtype=dtype, card=card, quantize=quantize, **settings)
+    model = engine.load(base, init_adapter=adapter, dtype=dtype, gpu=gpu, quantize=quantize, **settings)
     model.forward_backward(rows)
     ours = engine_gradients(model)
 

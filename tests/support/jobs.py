@@ -9,8 +9,8 @@ import transformers
 from benchmarks.shapes import SHAPES
 from engine.config.read import read_settings
 from engine.config.schema import RunSettings
-from engine.hardware.profile import cards_from
-from engine.model.blueprint import Blueprint
+from engine.hardware.profile import gpus_from
+from engine.model.definition import ModelDefinition
 from engine.planner.job import Job
 from engine.planner.workload import Workload
 from tests.support.ranks import ROOT
@@ -24,9 +24,9 @@ def config_only(shape):
     return folder
 
 
-def job_for(shape, gpus, config=None, node_size=None, **keys):
+def job_for(shape, gpu_names, config=None, node_size=None, **keys):
     flags = [f"--{key}={value}" for key, value in {"model": config_only(shape), **keys}.items()]
-    settings, cards = read_settings(RunSettings, config and ROOT / "configs" / config, flags), cards_from(gpus)
+    settings, gpus = read_settings(RunSettings, config and ROOT / "configs" / config, flags), gpus_from(gpu_names)
     workload = Workload.assumed(settings.max_length, settings.global_batch_size)
-    blueprint = Blueprint.draw(settings, needs_tokenizer=False)
-    return Job(settings, blueprint, workload, tuple(cards), node_size or len(cards), settings.optimizer)
+    definition = ModelDefinition.from_settings(settings, needs_tokenizer=False)
+    return Job(settings, definition, workload, tuple(gpus), node_size or len(gpus), settings.optimizer)

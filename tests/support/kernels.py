@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine.hardware.profile import CardProfile
+from engine.hardware.profile import GpuProfile
 from engine.kernels import select_kernels
 from tests.support.reference import DEVICE, error
 
@@ -19,7 +19,7 @@ def every_version(test):
 
 
 def kernels(kind):
-    return select_kernels(kind, CardProfile.detect(DEVICE), torch.float32)
+    return select_kernels(kind, GpuProfile.detect(DEVICE), torch.float32)
 
 
 def random(*shape, dtype=torch.float32, scale=1.0):

@@ -4,8 +4,8 @@ import gc
 
 import torch
 
-import engine.parallel.fsdp
-import engine.parallel.pipeline
+import engine.parallel.modes.fsdp
+import engine.parallel.modes.pipeline
 import engine.training.model
 
 if not torch.cuda.is_available():

@@ -91,7 +91,7 @@ def _run_rank(rank, count, node_size, port, folder, function, arguments):
         MASTER_PORT=str(port),
     )  # fmt: skip
     if 0 < torch.cuda.device_count() < count:
-        # NCCL lets ranks share a card if it takes them for different hosts.
+        # NCCL lets ranks share a GPU if it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.save(function(*arguments), Path(folder, str(rank)))
     if torch.distributed.is_initialized():

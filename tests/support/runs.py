@@ -11,7 +11,7 @@ import time
 from safetensors.torch import load_file
 
 import engine
-from engine.model.block import Block
+from engine.layers.layer import Block
 from engine.parallel.ranks import join
 from engine.training import saver
 from engine.training.model import Model
@@ -46,7 +46,7 @@ def train_until(config, step, number=signal.SIGTERM, rank=0):
         return run_backward(*arguments)
 
     def pieces_outside_a_stop(model):
-        assert model.mode.can_retry or threading.current_thread() is threading.main_thread(), "the card may be busy"
+        assert model.mode.can_retry or threading.current_thread() is threading.main_thread(), "the GPU may be busy"
         return pieces(model)
 
     saver.LONG_STEP_SECONDS, pieces, Model.pieces = 0, Model.pieces, pieces_outside_a_stop

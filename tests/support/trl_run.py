@@ -40,6 +40,6 @@ def train(base, adapter, out, kind):
 
 if __name__ == "__main__":
     if torch.cuda.device_count() < 2:
-        # Both ranks take card 0, which NCCL allows if it takes them for different hosts.
+        # Both ranks take GPU 0, which NCCL allows if it takes them for different hosts.
         os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=os.environ["RANK"], NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     train(*sys.argv[1:])

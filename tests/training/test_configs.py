@@ -1,4 +1,4 @@
-"""Each shipped config, on as many ranks as it is named for and with those cards' profiles, at a tiny size."""
+"""Each shipped config, on as many ranks as it is named for and with those GPUs' profiles, at a tiny size."""
 
 import math
 
@@ -6,7 +6,7 @@ import pytest
 
 import engine
 from engine.config.read import read_config
-from engine.hardware.profile import cards_from
+from engine.hardware.profile import gpus_from
 from engine.parallel.ranks import join
 from tests.support import reference, tiny
 from tests.support.ranks import ROOT, run_ranks
@@ -16,7 +16,7 @@ ROWS = tiny.make_rows([1, 3, 9, 27, 4, 6, 2])
 
 def train(name, gpus, flags):
     config = read_config(ROOT / f"configs/{name}.yaml", flags)
-    return [line["loss"] for line in engine.train(config, card=cards_from(gpus)[join().rank])]
+    return [line["loss"] for line in engine.train(config, gpu=gpus_from(gpus)[join().rank])]
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_it_starts_at_the_references_loss_and_learns(tmp_path, name, gpus, keys)
     adapter, data = tiny.write_adapter(base, tmp_path / "adapter"), tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     keys = keys | {"model": base, "init_adapter": adapter, "data": data, "output_dir": tmp_path / "run", "max_steps": 3}
     flags = [f"--{key}={value}" for key, value in (keys | {"kernels": "torch", "lora_dropout": 0}).items()]
-    losses = run_ranks(len(cards_from(gpus)), train, name, gpus, flags)[0]
+    losses = run_ranks(len(gpus_from(gpus)), train, name, gpus, flags)[0]
     expected = reference.loss(reference.load(base, adapter, "nf4" if name == "long-rows" else "none"), ROWS).item()
     assert losses[0] == pytest.approx(expected, rel=5e-3)
     assert losses[0] > losses[1] > losses[2]

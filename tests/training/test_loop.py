@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import engine
 from engine.errors import TrainingError
-from engine.model.checkpoint import Checkpoint
+from engine.weights.base import BaseWeights
 from tests.support import reference, tiny
 from tests.support.layouts import LEARNING_RATE, changes, reference_steps
 
@@ -94,7 +94,7 @@ def test_a_run_that_has_learned_nothing_says_so(config, keys, said):
 
 
 def test_bad_input_is_refused_before_weights_load(config, adapter, tmp_path, monkeypatch):
-    monkeypatch.setattr(Checkpoint, "__init__", lambda *_: pytest.fail("opened the weights"))
+    monkeypatch.setattr(BaseWeights, "__init__", lambda *_: pytest.fail("opened the weights"))
     beyond = tiny.write_jsonl(tmp_path / "beyond.jsonl", [*ROWS[:2], engine.Example([1, 2, 5000])])
     for settings, message in [
         ({"data": beyond}, "beyond.jsonl, row 3: token id 5000 is beyond"),

@@ -10,7 +10,7 @@ import torch
 
 import engine
 from engine.errors import TrainingError
-from engine.model.block import Block
+from engine.layers.layer import Block
 from engine.parallel.ranks import join
 from engine.training.model import Model
 from tests.support import reference, tiny
@@ -180,14 +180,14 @@ def really_out_of_memory(base, adapter, rows):
     model = engine.load(base, init_adapter=adapter, dtype="fp32", max_length=512, gpu_memory=1.75)
     planned = model.recovery.current
     # The user's own program takes memory that the plan counted on.
-    model.hog = torch.empty(planned.seat.card.memory - (200 << 20), dtype=torch.uint8, device="cuda")
+    model.hog = torch.empty(planned.placement.gpu.memory - (200 << 20), dtype=torch.uint8, device="cuda")
     model.forward_backward(rows)
     assert model.recovery.current != planned
     return reference.engine_gradients(model)
 
 
 @pytest.mark.gpu
-def test_a_card_that_really_runs_out(tmp_path):
+def test_a_gpu_that_really_runs_out(tmp_path):
     base = tiny.write_model(tmp_path / "base", hidden_size=256, intermediate_size=1024, initializer_range=0.03)
     adapter, rows = tiny.write_adapter(base, tmp_path / "adapter"), tiny.make_rows([500] * 16)
     (gradients,) = run_ranks(1, really_out_of_memory, base, adapter, rows)

@@ -51,10 +51,10 @@ def test_the_report_is_rewritten_as_the_run_goes(config, monkeypatch):
 
 def test_the_model_card(config, tmp_path):
     history = engine.train(config)
-    card = ModelCard.load(tmp_path / "out/README.md")
-    assert card.data.library_name == "peft"
-    assert f"| Held-out loss | {history[-1]['eval_loss']:.4f} |" in card.text
-    assert "| Data | &#60;b&#62;rows.jsonl |" in card.text
+    gpu = ModelCard.load(tmp_path / "out/README.md")
+    assert gpu.data.library_name == "peft"
+    assert f"| Held-out loss | {history[-1]['eval_loss']:.4f} |" in gpu.text
+    assert "| Data | &#60;b&#62;rows.jsonl |" in gpu.text
 
 
 def test_what_is_passed_on_with_the_adapter_has_no_rows_and_no_paths(short_base, short_adapter, tmp_path, monkeypatch):

@@ -3,8 +3,8 @@
 import os
 
 from engine.cli import spawn
-from engine.hardware.profile import CardProfile
+from engine.hardware.profile import GpuProfile
 
 os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 spawn.rank_count = lambda nproc: nproc
-CardProfile.detect = lambda *_: CardProfile.named("t4")
+GpuProfile.detect = lambda *_: GpuProfile.named("t4")

@@ -1,0 +1,75 @@
+"""What trains: named fp32 tensors in one flat buffer, so that a step needs one reduction and one update."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from engine.adapters.lora import Lora, a_name
+from engine.weights.unit import round_up
+
+# Flat buffers come in whole blocks of this many values on each rank: 8-bit optimizers and the norm work on such blocks.
+FLAT_BLOCK = 256
+
+
+class FlatLayout:
+    """The names and shapes of the tensors in a flat buffer that `parts` ranks can split evenly."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], parts: int) -> None:
+        self.shapes, self.starts, end = shapes, {}, 0
+        for name, shape in shapes.items():
+            self.starts[name], end = end, end + math.prod(shape)
+        self.size = round_up(max(end, 1), FLAT_BLOCK * parts)
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        return {
+            name: flat[self.starts[name] : self.starts[name] + math.prod(shape)].view(shape)
+            for name, shape in self.shapes.items()
+        }
+
+
+class Adapters:
+    """This rank's As and Bs. They are whole, fp32 and backed by real storage at all times, in every mode."""
+
+    def __init__(self, lora: Lora, names: FlatLayout, device: torch.device) -> None:
+        self.lora, self.names = lora, names
+        self.flat = nn.Parameter(torch.zeros(names.size, dtype=torch.float32, device=device))
+        self.gradient = torch.zeros_like(self.flat)
+        self.gradients = names.views(self.gradient)
+        self.parameters = {name: nn.Parameter(view) for name, view in names.views(self.flat.data).items()}
+        self.attach_gradients()
+
+    def __contains__(self, module: str) -> bool:
+        return a_name(module) in self.parameters or a_name(module, embedding=True) in self.parameters
+
+    def initialize(self, seed: int, stored: Callable[[str], Tensor] | None) -> None:
+        """PEFT's distributions. Each tensor has its own generator, so its values do not depend on the layout."""
+        for name, parameter in self.parameters.items():
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            values = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")
+            if stored:
+                parameter.data.copy_(stored(name))
+            elif name.endswith("lora_A.weight"):
+                bound = parameter.shape[1] ** -0.5
+                parameter.data.copy_(values.uniform_(-bound, bound, generator=generator))
+            elif name.endswith("lora_embedding_B"):
+                parameter.data.copy_(values.normal_(generator=generator))
+
+    def stack(self, flat: Tensor, names: Sequence[str]) -> Tensor:
+        """Adjacent As or Bs in `flat`, or their gradients, as one matrix."""
+        start, (rows, columns) = self.names.starts[names[0]], self.names.shapes[names[-1]]
+        return flat.data[start : self.names.starts[names[-1]] + rows * columns].view(-1, columns)
+
+    def attach_gradients(self) -> None:
+        """Passes add into the flat gradient. A torch optimizer's zero_grad() detaches it, meaning zero."""
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not self.gradients[name]:
+                given = parameter.grad
+                parameter.grad = self.gradients[name].zero_() if given is None else self.gradients[name].copy_(given)
+
+    def follow_flat(self) -> None:
+        """Call after an engine has moved the flat parameter into a buffer of its own."""
+        for name, view in self.names.views(self.flat.data).items():
+            self.parameters[name].data = view

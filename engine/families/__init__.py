@@ -1,0 +1,1 @@
+"""One file for each model family that runs on the fused layers."""

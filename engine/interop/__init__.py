@@ -1,0 +1,1 @@
+"""Our kernels and sharding inside a PEFT model that the user built."""

@@ -1,0 +1,1 @@
+"""The parts of a decoder, each with a hand-written forward and backward, and its cost."""

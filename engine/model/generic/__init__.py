@@ -1,0 +1,1 @@
+"""The generic path: transformers' own layers, for any model outside the fused families."""

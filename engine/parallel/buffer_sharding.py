@@ -1,0 +1,42 @@
+"""How a set of ranks holds one flat fp32 buffer: each of them whole, or each an equal part."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+@dataclass(frozen=True)
+class BufferSharding:
+    group: Any  # None is every rank
+    index: int
+    size: int
+    split: bool = False
+
+    @property
+    def copies(self) -> int:
+        return 1 if self.split else self.size
+
+    def part(self, whole: Tensor) -> Tensor:
+        return whole.chunk(self.size)[self.index] if self.split else whole
+
+    def whole(self, part: Tensor, out: Tensor | None = None) -> Tensor:
+        if not self.split or self.size == 1:
+            return part if out is None else out.copy_(part)
+        out = part.new_empty(self.size * len(part)) if out is None else out
+        _all_gather(out, part, group=self.group)
+        return out
+
+    def sum(self, whole: Tensor) -> Tensor:
+        """Add up the ranks' buffers, in place, and return this rank's part of the sum."""
+        part = self.part(whole)
+        if self.size > 1 and self.split:
+            _reduce_scatter(part, whole, group=self.group)
+        elif self.size > 1:
+            dist.all_reduce(whole, group=self.group)
+        return part

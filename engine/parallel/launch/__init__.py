@@ -1,0 +1,1 @@
+"""What a launcher tells a rank, and how the ranks find each other."""

@@ -1,0 +1,140 @@
+"""DeepSpeed's ZeRO, as two engines, so that A and B are never partitioned.
+
+One engine, of stage 1 or 2, takes the flat adapter parameter: those stages keep parameters whole, and split the
+summed gradient and the optimizer's state. It gets a step's gradient once, however many micro-batches each rank ran.
+zero3 adds an engine of stage 3 with no optimizer, which partitions and gathers the frozen weights.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from engine.adapters.buffer import Adapters
+from engine.data.packing import MicroBatch
+from engine.layers.head import Objective
+from engine.model.decoder import Decoder
+from engine.parallel.layout import ParallelLayout
+from engine.parallel.modes.ddp import Ddp, Place
+from engine.parallel.modes.sharded_loading import fill_shards
+from engine.parallel.ranks import Ranks
+from engine.weights.spec import ModelSpec
+
+
+class Zero(Ddp):
+    def __init__(self, ranks: Ranks, spec: ModelSpec, layout: ParallelLayout) -> None:
+        super().__init__(ranks, spec, layout)
+        ranks.start_alone()
+        self.stage = int(self.name.removeprefix("zero"))
+        self.adapter_sharding = self.row_sharding = replace(self.replicas, split=True)
+        self.adapter_engine: Any = None
+
+    def load(self, decoder: Decoder) -> None:
+        if self.stage < 3:
+            super().load(decoder)
+            return
+        units: list[Any] = decoder.units()
+        largest = max(unit.layout.bytes for unit in units) // 4
+        # The defaults would leave a small model whole, and keep a gigabyte or four of a large one gathered.
+        config = _config(
+            stage=3, overlap_comm=True, stage3_param_persistence_threshold=0, stage3_max_reuse_distance=0,
+            stage3_prefetch_bucket_size=1, stage3_max_live_parameters=3 * largest,
+        )  # fmt: skip
+        with self._deepspeed() as deepspeed:
+            for unit in units:
+                unit.allocate(self.ranks.device, self.shards)
+                deepspeed.zero.Init(module=unit, config_dict_or_path=config, dtype=torch.float32)
+            assert dist.group.WORLD is not None
+            fill_shards(units, [unit.frozen.ds_tensor for unit in units], dist.group.WORLD)
+            # The engine works through its hooks on the decoder.
+            self.weight_engine, *_ = deepspeed.initialize(model=decoder, config=config)
+
+    def unload(self) -> None:
+        if self.stage == 3:
+            self.weight_engine.destroy()
+
+    def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], place: Place, objective: Objective) -> None:
+        with self._deepspeed():
+            super().run(decoder, micro_batches, place, objective)
+
+    # Until an optimizer is adopted, gradients are summed as in ddp, so that the user's own optimizer works too.
+
+    def open_gradient(self, adapters: Adapters) -> None:
+        if self.adapter_engine is None:
+            super().open_gradient(adapters)
+
+    def close_gradient(self, adapters: Adapters) -> None:
+        if self.adapter_engine is None:
+            super().close_gradient(adapters)
+
+    def adopt(self, optimizer: torch.optim.Optimizer, adapters: Adapters) -> Callable[[], None]:
+        self.open_gradient(adapters)
+        if self.adapter_engine is not None:
+            self.adapter_engine.destroy()
+        size = len(adapters.flat)
+        # By default DeepSpeed all-reduces where a reduce will do, which sends half as much again.
+        config = _config(
+            stage=min(self.stage, 2), reduce_bucket_size=size, allgather_bucket_size=size,
+            use_multi_rank_bucket_allreduce=False,
+        )  # fmt: skip
+        with self._deepspeed() as deepspeed:
+            engine, *_ = deepspeed.initialize(model=_KnownGradient(adapters.flat), optimizer=optimizer, config=config)
+        self.adapter_engine = engine
+        adapters.follow_flat()
+
+        @torch.enable_grad()
+        def step() -> None:
+            # DeepSpeed updates its own copy of this rank's part, which must not miss what the user changed.
+            optimizer.param_groups[0]["params"][0].data.copy_(self.adapter_sharding.part(adapters.flat.data))
+            # It averages over the ranks, where we need the sum.
+            engine.backward(engine(adapters.gradient) * self.ranks.size)
+            engine.step()
+
+        return step
+
+    @contextmanager
+    def _deepspeed(self) -> Iterator[Any]:
+        """DeepSpeed reads torchrun's variables under any launcher, takes LOCAL_RANK for the device, and runs ninja."""
+        ranks = self.ranks
+        wanted = {"RANK": ranks.rank, "WORLD_SIZE": ranks.size, "LOCAL_RANK": ranks.device.index or 0}
+        path = os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
+        before = {name: os.environ.get(name) for name in (*wanted, "PATH")}
+        os.environ.update({name: str(value) for name, value in wanted.items()}, PATH=path)
+        try:
+            import deepspeed
+
+            logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+            yield deepspeed
+        finally:
+            for name, value in before.items():
+                del os.environ[name]
+                if value is not None:
+                    os.environ[name] = value
+
+
+class _KnownGradient(nn.Module):
+    """A loss whose gradient is its input: how a gradient that is already computed enters DeepSpeed's hooks."""
+
+    def __init__(self, flat: nn.Parameter) -> None:
+        super().__init__()
+        self.flat = flat
+
+    def forward(self, gradient: Tensor) -> Tensor:
+        return torch.dot(self.flat, gradient)
+
+
+def _config(**zero: Any) -> dict[str, Any]:
+    # Precision, loss scaling and clipping are ours, and the same in every mode.
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": zero,
+    }

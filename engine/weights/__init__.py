@@ -1,0 +1,1 @@
+"""The frozen base: finding its files, reading them, and storing its matrices."""

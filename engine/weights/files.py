@@ -1,0 +1,118 @@
+"""Files of tensors: finding a model's, reading them, and writing them."""
+
+import pickle
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from engine.errors import InputError, first_line
+from engine.text import read_json_object
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def weight_files(folder: Path, single: str) -> list[str]:
+    """The files that hold one format: those that its index lists, or the single one."""
+    index = folder / f"{single}.index.json"
+    if not index.exists():
+        return [single]
+    files = read_json_object(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise InputError(f"{index} has no weight_map. Copy or download the file again.")
+    return sorted({str(file) for file in files.values()})
+
+
+def weight_paths(folder: Path) -> list[Path]:
+    """Saving into a folder leaves the files of an earlier layout there, so only a whole set counts."""
+    begun = []
+    for single in WEIGHT_FILES:
+        listed = [folder / file for file in weight_files(folder, single)]
+        has_single = (folder / single).exists()
+        if all(path.exists() for path in listed):
+            if has_single and folder / single not in listed and _are_whole([folder / single]):
+                if not _are_whole(listed):
+                    return [folder / single]
+                raise InputError(
+                    f"{folder} holds two sets of weights: {single}, and the shards that {single}.index.json lists. "
+                    "Remove the one that is out of date."
+                )
+            return listed
+        if has_single:
+            return [folder / single]
+        begun += [listed] if any(path.exists() for path in listed) else []
+    if not begun:
+        raise InputError(f"{folder} has no {' or '.join(WEIGHT_FILES)}. Copy or download the model's weights.")
+    return begun[0]  # reading them names the one that is missing
+
+
+def _are_whole(paths: Iterable[Path]) -> bool:
+    try:
+        return all(TensorFile(path).shapes for path in paths)
+    except InputError:
+        return False
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
+    """With the permissions of any new file. safetensors alone would let only the owner read it."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt", **metadata})
+    with suppress(OSError):  # not every file system has them
+        path.chmod(mode)
+
+
+class TensorFile:
+    """A safetensors or torch file. It is mapped anew for each read, so that pages already read are let go."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.metadata = path, dict[str, str]()
+        with self._named_errors():
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt") as file:
+                    self.metadata = file.metadata() or {}
+                    self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            else:
+                self.shapes = {name: tuple(tensor.shape) for name, tensor in self._load_pickled().items()}
+
+    def read(self, name: str) -> Tensor:
+        with self._named_errors():
+            if self.path.suffix != ".safetensors":
+                return self._load_pickled()[name]
+            with safe_open(self.path, "pt") as file:
+                return file.get_tensor(name)
+
+    def first_values(self, names: Iterable[str], count: int) -> dict[str, list[float]]:
+        # An old torch file is read whole, so only once.
+        with self._named_errors():
+            read = self.read if self.path.suffix == ".safetensors" else self._load_pickled().__getitem__
+        return {name: read(name).flatten()[:count].double().tolist() for name in names}
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Mapped, so that only the pages that are looked at are read."""
+        with self._named_errors():
+            if self.path.suffix != ".safetensors":
+                yield from self._load_pickled().items()
+                return
+            with safe_open(self.path, "pt") as file:
+                yield from ((name, file.get_tensor(name)) for name in self.shapes)
+
+    def _load_pickled(self) -> dict[str, Tensor]:
+        loaded = torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path))
+        return {name: value for name, value in loaded.items() if isinstance(value, Tensor)}
+
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except pickle.UnpicklingError:
+            raise InputError(
+                f"{self.path} is damaged, or holds more than tensors and could run code. Use safetensors weights."
+            ) from None
+        except (SafetensorError, OSError, RuntimeError, EOFError, AttributeError) as error:
+            raise InputError(f"{self.path} cannot be read ({first_line(error)}). Copy or download it again.") from None

@@ -1,0 +1,116 @@
+"""Finding a model: a folder, or a Hub name that is downloaded into the cache. No code from it is ever run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto import modeling_auto
+
+from engine.errors import InputError, first_line
+from engine.text import read_json_object
+from engine.weights.files import WEIGHT_FILES, weight_files
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    folder: Path
+    on_hub: bool
+
+    @classmethod
+    def find(cls, name: str) -> "ModelSource":
+        """Fetches everything but the weights, so that bad input is refused before the long download."""
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            return cls(str(folder.resolve()), folder, on_hub=False)
+        return cls(name, _download(name, _SMALL_FILES), on_hub=True)
+
+    def fetch_weights(self) -> None:
+        """Only one format: many repositories hold the same weights two or three times."""
+        if not self.on_hub:
+            return
+        for single in WEIGHT_FILES:
+            files = weight_files(self.folder, single)
+            # An index may have been left behind without its shards.
+            for wanted in (files, [single]):
+                if not all((self.folder / file).exists() for file in wanted):
+                    _download(self.name, wanted, revision=self.folder.name)
+                if all((self.folder / file).exists() for file in wanted):
+                    return
+
+    def read_config(self) -> Any:
+        if not (self.folder / "config.json").exists():
+            is_adapter = (self.folder / "adapter_config.json").exists()
+            remedy = "It is an adapter: give it as init_adapter" if is_adapter else "Give a Hugging Face model"
+            raise InputError(f"model {self.name} has no config.json. {remedy}.")
+        kind = read_json_object(self.folder / "config.json").get("model_type")
+        if not isinstance(kind, str) or kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            raise InputError(
+                f"model {self.name}: its type {kind!r} is no causal language model that transformers knows, and a "
+                "model's own code is never run. Use another model, or upgrade transformers."
+            )
+        try:
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # transformers' validators raise classes of their own
+            reason = " ".join(str(error).split())[:300]
+            raise InputError(f"model {self.name}: config.json is not valid ({reason}). Fix that file.") from None
+        if _sees_ahead(config):
+            raise InputError(
+                f"model {self.name} is not causal: its tokens see those after them. Use a decoder-only model."
+            )
+        config.name_or_path = self.name
+        return config
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"))
+
+
+def read_tokenizer(folder: Path) -> Any:
+    remedy = "Copy the model's tokenizer files into that folder."
+    if not has_tokenizer(folder):
+        raise InputError(f"{folder} has no tokenizer. {remedy}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the Rust side raises plain Exception
+        raise InputError(f"{folder}: the tokenizer does not load ({first_line(error)}). {remedy}") from None
+    # Models that also see images keep it there, for their processor.
+    if not tokenizer.chat_template and (folder / "chat_template.json").exists():
+        tokenizer.chat_template = read_json_object(folder / "chat_template.json").get("chat_template")
+    return tokenizer
+
+
+def _sees_ahead(config: Any) -> bool:
+    text = config.get_text_config()
+    is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return bool(
+        config.is_encoder_decoder
+        or (is_encoder and not getattr(config, "is_decoder", False))
+        or getattr(text, "use_bidirectional_attention", None) in (True, "all")
+        or getattr(text, "is_causal", None) is False
+    )
+
+
+def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns=["*/*"]))
+    except GatedRepoError:
+        problem = f"it is gated. Accept its terms at https://huggingface.co/{name}, then {_LOG_IN}"
+    except HFValidationError:
+        problem = "no such folder, and it is not a Hub name. Check the path"
+    except RepositoryNotFoundError:
+        problem = f"no such folder, and no such model on the Hub. Check the name; for a private model, {_LOG_IN}"
+    except LocalEntryNotFoundError as error:
+        reason = first_line(error.__cause__ or error)
+        problem = (
+            f"no such folder, and it is neither cached nor served by the Hub ({reason}). Check the name and the network"
+        )
+    except Exception as error:  # the HTTP client's classes differ between versions of huggingface_hub
+        problem = f"no such folder, and the download failed ({first_line(error)}). Check the name and the network"
+    raise InputError(f"model {name}: {problem}.")

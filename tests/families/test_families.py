@@ -1,0 +1,175 @@
+"""Each fused family against transformers + peft."""
+
+import functools
+import json
+import shutil
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import engine
+from engine.hardware.profile import GpuProfile
+from engine.layers.layer import Block
+from engine.training.model import Model
+from tests.support import reference, tiny
+from tests.support.halves import assert_16_bits_are_accurate
+from tests.support.layouts import merged
+from tests.support.ranks import run_ranks
+from tests.support.reference import assert_same, engine_gradients
+from tests.support.zoo import FUSED
+
+ROWS = tiny.make_rows([3, 19, 9, 27])
+
+
+def gradients(models, rows=ROWS, **settings):
+    results = []
+    for base, adapter in models:
+        model = engine.load(base, init_adapter=adapter, **{"dtype": "fp32"} | settings)
+        assert all(isinstance(block, Block) for block in model.decoder.blocks)
+        results.append((model.forward_backward(rows).item(), engine_gradients(model)))
+    return results
+
+
+@functools.cache
+def peft_gradients(model, rows):
+    return reference.gradients(reference.load(*model), rows)
+
+
+def assert_as_peft(models, by_rank, rows=ROWS):
+    for model, results in zip(models, zip(*by_rank, strict=True), strict=True):
+        loss, expected = peft_gradients(model, tuple(rows))
+        assert [result[0] for result in results] == pytest.approx([loss] * len(results), rel=1e-5)
+        assert_same(merged(result[1] for result in results), expected)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_alone(zoo, name, monkeypatch):
+    monkeypatch.setattr("engine.layers.layer.MLP_CHUNK_TOKENS", 32)
+    assert_as_peft([zoo(name)], [gradients([zoo(name)], recompute=2)])
+
+
+@pytest.mark.parametrize("name", ["phi4", "gemma2", "gemma3"])
+@pytest.mark.slow
+def test_on_the_kernels(zoo, name):
+    rows = tiny.make_rows([3], longest_prompt=1)
+    assert_as_peft([zoo(name)], [gradients([zoo(name)], rows, kernels="triton")], rows)
+
+
+def in_mode(models, mode):
+    return gradients(models, parallel=mode, recompute=1, micro_batch_tokens=40)
+
+
+@pytest.mark.parametrize("mode", ["fsdp", "pipeline"])
+def test_on_two_ranks(zoo, mode):
+    models = list(map(zoo, FUSED))
+    assert_as_peft(models, run_ranks(2, in_mode, models, mode))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize(("dtype", "like"), [("bf16", None), ("fp16", None), ("fp16", "gtx1070")], ids=str)
+def test_in_16_bits(zoo, name, dtype, like):
+    if dtype == "bf16" and not GpuProfile.detect(reference.DEVICE).bf16:
+        pytest.skip("this GPU lacks bf16")
+    assert_16_bits_are_accurate(*zoo(name), dtype, (40, 300, 7), gpu=like and GpuProfile.named(like), recompute=1)
+
+
+@pytest.mark.parametrize("name", ["phi3", "gemma2", "gemma3-with-images"])
+@pytest.mark.parametrize(
+    "keys",
+    [{"lora_target_modules": "all-linear,embed_tokens,lm_head"}, {"train_embeddings": "all"}],
+    ids=["adapted", "trained"],
+)
+def test_stock_peft_takes_over_a_run_that_trained_the_tables(zoo, name, keys, tmp_path):
+    rows = [engine.Example([0, 1, 5, 0, 1, 7, 9]), *ROWS[:2]]  # with the padding token, whose row gets no gradient
+    settings = {"model": zoo(name)[0], "data": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "dtype": "fp32", **keys}
+    settings |= {"optimizer": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "lr_scheduler": "constant"}
+    engine.train(settings | {"output_dir": tmp_path / "run", "max_steps": 2})
+    (line,) = engine.train(settings | {"output_dir": tmp_path / "next", "init_adapter": tmp_path / "run"})
+    loss, expected = reference.gradients(reference.load(settings["model"], tmp_path / "run"), rows)
+    assert line["loss"] == pytest.approx(loss, rel=1e-5)
+    before, after = (load_file(tmp_path / run / "adapter_model.safetensors") for run in ("run", "next"))
+    assert_same({key: (before[key] - after[key]) * 10 for key in expected}, expected, 1e-3)
+
+
+def edited(base, folder, factors=(), **fields):
+    shutil.copytree(base, folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+    weights = load_file(folder / "model.safetensors")
+    for part, factor in factors:
+        weights |= {key: values * factor for key, values in weights.items() if part in key}
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("llama", {"hidden_act": "gelu"}),
+        ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}),
+        ("gemma3", {"attn_logit_softcapping": 2.0}),
+    ],
+)
+def test_a_field_that_the_block_lacks_sends_the_model_to_the_generic_path(zoo, name, fields, tmp_path, said):
+    base, adapter = edited(zoo(name)[0], tmp_path / "base", **fields), zoo(name)[1]
+    model = engine.load(base, init_adapter=adapter, dtype="fp32")
+    (line,) = [line for line in said.messages if "takes the generic path" in line]
+    assert f"config.json has {next(iter(fields))} = " in line
+    model.forward_backward(ROWS)
+    assert_same(engine_gradients(model), reference.gradients(reference.load(base, adapter), ROWS)[1])
+
+
+def test_a_field_that_transformers_ignores_in_this_family(zoo, tmp_path):
+    fields = {"sliding_window": 2, "final_logit_softcapping": 1.0, "query_pre_attn_scalar": 3}
+    models = [(edited(zoo("llama")[0], tmp_path / "base", **fields), zoo("llama")[1])]
+    assert_as_peft(models, [gradients(models)])
+
+
+def test_the_models_own_dropout_is_named(zoo, tmp_path, said):
+    engine.load(edited(zoo("phi3")[0], tmp_path / "base", attention_dropout=0.1, resid_pdrop=0.2))
+    (line,) = [line for line in said.messages if "own dropout is off" in line]
+    assert "attention_dropout = 0.1" in line
+    assert "resid_pdrop = 0.2" in line
+
+
+def on_a_gpu_without_bf16(base, adapter, mode):
+    gpu, decoders, load = GpuProfile.named("gtx1070"), [], Model._load
+    gpu = gpu if torch.cuda.is_available() else replace(gpu, triton_kernels=frozenset())
+
+    def remember(self, plan):
+        assert not any(decoder() for decoder in decoders), "the first load still takes memory"
+        load(self, plan)
+        decoders.append(weakref.ref(self.decoder.blocks[0]))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Model, "_load", remember)
+        model = engine.load(base, init_adapter=adapter, gpu=gpu, parallel=mode, max_length=64)
+    loss, first = model.forward_backward(ROWS).item(), engine_gradients(model)
+    optimizer = engine.Optimizer(model, 1e-2)
+    for _ in range(4):
+        optimizer.step()
+        last = model.forward_backward(ROWS).item()
+    return model.dtype, loss, first, last
+
+
+@pytest.mark.parametrize(
+    ("name", "factors", "dtype", "mode"),
+    [
+        # As in Gemma 3, where the norms after attention and the MLP take the stream beyond 65,504.
+        *(("gemma3", [("post_", 3e4)], torch.float16, mode) for mode in ("auto", "pipeline")),
+        *(("llama", [("up_proj", 1e3), ("down_proj", 1e3)], torch.float32, mode) for mode in ("auto", "fsdp", "zero3")),
+    ],
+)
+def test_a_model_that_overflows_fp16_trains_without_bf16(zoo, name, factors, dtype, mode, tmp_path):
+    base, adapter = edited(zoo(name)[0], tmp_path / "base", factors), zoo(name)[1]
+    assert not reference.logprobs(reference.load(base, adapter).half(), ROWS[1]).isfinite().all()
+    results = run_ranks(1 if mode == "auto" else 2, on_a_gpu_without_bf16, base, adapter, mode)
+    expected_loss, expected = reference.gradients(reference.load(base, adapter), ROWS)
+    for its_dtype, loss, _, last in results:
+        assert its_dtype == dtype
+        assert loss == pytest.approx(expected_loss, rel=1e-2 if dtype == torch.float16 else 1e-5)
+        assert last < 0.98 * loss
+    assert_same(merged(result[2] for result in results), expected, 5e-2 if dtype == torch.float16 else 1e-4)
