@@ -14,7 +14,7 @@ from engine.errors import InputError
 from engine.text import printable
 
 if TYPE_CHECKING:
-    from engine.data.store import Rows
+    from engine.data.token_file import Rows
     from engine.training.dataset import Dataset
 
 SUMMARY = "Show what will be trained on, with the tokens that are trained on highlighted"

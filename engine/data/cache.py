@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from engine import chat, text
-from engine.data.prepare import Preparation, Recipe
-from engine.data.sources import DataSource
-from engine.data.store import Store, write_store
+from engine.data.reading.sources import DataSource
+from engine.data.token_file import Store, write_store
+from engine.data.tokenizing.prepare import Preparation, Recipe
 from engine.errors import InputError, first_line
 from engine.hardware.host import cache_folder
 
@@ -85,7 +85,7 @@ def _remove_unused(folder: Path) -> None:
 def _key(named: Sequence[Sequence[DataSource]], tokenizer: Any, recipe: Recipe) -> str:
     tokenizer("")  # which clears the truncation and padding that an earlier call has left in its state
     core = getattr(tokenizer, "backend_tokenizer", None)
-    code = [*Path(__file__).parent.glob("*.py"), *Path(chat.__file__).parent.glob("*.py"), Path(text.__file__)]
+    code = [*Path(__file__).parent.rglob("*.py"), *Path(chat.__file__).parent.glob("*.py"), Path(text.__file__)]
     facts = [
         [[source.digest for source in sources] for sources in named],
         recipe,

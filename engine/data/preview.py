@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engine.data.example import IGNORED, Example, Pair
-from engine.data.folders import listing
 from engine.data.packing import Group, rows_of
-from engine.data.store import Rows
+from engine.data.reading.folders import listing
+from engine.data.token_file import Rows
 from engine.text import printable
 
 _SHOWN_CHARACTERS = 1500  # of one run of tokens

@@ -12,12 +12,12 @@ from engine.chat.encoder import ChatEncoder
 from engine.config.schema import RunSettings, check
 from engine.config.values import InMemory, PathLike, source_names, with_rows_marked
 from engine.data.cache import cached_store
-from engine.data.counts import TOO_LONG, TRUNCATED
-from engine.data.folders import TRAINING, listing
 from engine.data.packing import Group
-from engine.data.prepare import Recipe
-from engine.data.sources import DataSource, find_sources, from_memory
-from engine.data.store import Rows
+from engine.data.reading.folders import TRAINING, listing
+from engine.data.reading.sources import DataSource, find_sources, from_memory
+from engine.data.token_file import Rows
+from engine.data.tokenizing.counts import TOO_LONG, TRUNCATED
+from engine.data.tokenizing.prepare import Recipe
 from engine.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from engine.hardware.host import available_memory
 from engine.hardware.profile import GIB, KERNEL_NAMES, GpuProfile, choose_dtype, dtype_name
 from engine.hardware.timing import measured_speed
 from engine.kernels.attention import PackedRows, attend
-from engine.kernels.selftest_results import CannotTest, failed_kernels
+from engine.kernels.selftest.results import CannotTest, failed_kernels
 from engine.parallel.links import LinkTest
 from engine.parallel.ranks import Ranks
 from engine.planner.report import describe_links, describe_rate

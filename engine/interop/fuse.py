@@ -18,7 +18,7 @@ from engine.errors import InputError
 from engine.hardware.profile import DTYPES, GpuProfile
 from engine.kernels import Kernels, functions, select_kernels
 from engine.kernels.dropout import Dropout
-from engine.kernels.selftest_results import CannotTest, failed_kernels
+from engine.kernels.selftest.results import CannotTest, failed_kernels
 
 log = logging.getLogger(__name__)
 

@@ -14,13 +14,13 @@ from engine.hardware.profile import KERNEL_NAMES, GpuProfile
 from engine.kernels.fp8 import TorchFp8, TritonFp8
 from engine.kernels.glu import TorchGlu, TritonGlu
 from engine.kernels.glu_lora import TorchGluLora, TritonGluLora
-from engine.kernels.lora import TorchLora, TritonLora
+from engine.kernels.lora.matmuls import TorchLora, TritonLora
+from engine.kernels.lora.staging import TorchStaging, TritonStaging
 from engine.kernels.loss import TorchLoss, TritonLoss
 from engine.kernels.norm import TorchNorm, TritonNorm, _normalize
 from engine.kernels.quant import TorchQuant, TritonQuant
 from engine.kernels.rope import TorchRope, TritonRope
 from engine.kernels.softcap import TorchSoftcap, TritonSoftcap
-from engine.kernels.staging import TorchStaging, TritonStaging
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.kernels.dropout import PAIRED_BITS, Dropout, keep_mask, mask_arguments
 from engine.kernels.glu import TorchGlu, activate
-from engine.kernels.lora import TorchLora, store_thin
+from engine.kernels.lora.matmuls import TorchLora, store_thin
 from engine.kernels.splits import Sum, Tile, cdiv, finish, rank_block
 
 LARGEST_RANK = 32  # beyond it, three sums do not fit the registers

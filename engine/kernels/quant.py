@@ -13,7 +13,7 @@ NF4_BLOCK = 64
 SCALE_BLOCK = 256
 # The kernel reads 32-bit words of eight weights, and a word must not span two rows.
 ROW_MULTIPLE = 8
-TWIN_VALUES = 1 << 24  # that the twin holds in fp32 at a time
+FALLBACK_VALUES = 1 << 24  # that the twin holds in fp32 at a time
 _WORDS, _BYTES = 512, 2048
 
 
@@ -69,7 +69,7 @@ class TorchQuant:
     def decode(self, weight: Nf4 | Int8, out: Tensor) -> None:
         width = out.shape[1]
         # Whole blocks of NF4 in each run of rows.
-        step = max(TWIN_VALUES // width // NF4_BLOCK, 1) * NF4_BLOCK
+        step = max(FALLBACK_VALUES // width // NF4_BLOCK, 1) * NF4_BLOCK
         if isinstance(weight, Int8):
             parts = (each.split(step) for each in (weight.values.view(out.shape), weight.peaks, out))
             for values, peaks, rows in zip(*parts, strict=True):

@@ -8,7 +8,7 @@ from engine.hardware.profile import GpuProfile
 from engine.kernels import wanted_in_triton
 from engine.kernels.attention import padded_tokens
 from engine.kernels.capped_attention import run_shape
-from engine.kernels.quant import TWIN_VALUES
+from engine.kernels.quant import FALLBACK_VALUES
 from engine.layers.head import logit_chunk_rows
 from engine.layers.layer import MLP_CHUNK_TOKENS
 from engine.model.generic.spec import GenericSpec
@@ -45,7 +45,7 @@ class Activations(ABC):
 
     def decoding(self) -> int:
         by_twin = self.job.definition.quantize in ("nf4", "int8") and "quant" not in self.in_triton
-        return by_twin * 14 * min(self.job.spec.largest_matrix, TWIN_VALUES)
+        return by_twin * 14 * min(self.job.spec.largest_matrix, FALLBACK_VALUES)
 
     def head(self) -> int:
         """The labelled tokens' states before and after the norm, and a chunk of logits or the result."""

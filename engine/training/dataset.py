@@ -11,10 +11,10 @@ import numpy as np
 from engine.config.other_defaults import axolotl_warmup
 from engine.config.schema import DeferredValues, RunSettings
 from engine.config.values import MOST_COUNT
-from engine.data.folders import EVALUATION
 from engine.data.packing import rows_of
+from engine.data.reading.folders import EVALUATION
 from engine.data.rows import Named, fit_tokenizer, read_rows, save_template, sources_of
-from engine.data.store import Rows
+from engine.data.token_file import Rows
 from engine.errors import InputError
 from engine.model.definition import ModelDefinition
 from engine.planner.workload import Workload

@@ -10,7 +10,7 @@ from engine.config.schema import ModelSettings
 from engine.errors import InputError
 from engine.hardware.profile import GpuProfile
 from engine.kernels import wanted_in_triton
-from engine.kernels.selftest_results import CannotTest, failed_kernels
+from engine.kernels.selftest.results import CannotTest, failed_kernels
 from engine.model.definition import ModelDefinition
 from engine.parallel.ranks import Ranks
 from engine.runs import identity

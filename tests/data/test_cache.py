@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import engine
-from engine.data import cache, prepare
-from engine.data.workers import parallel_map
+from engine.data import cache
+from engine.data.tokenizing import prepare
+from engine.data.tokenizing.workers import parallel_map
 from tests.support import tiny
 from tests.support.rows import tokens_of
 

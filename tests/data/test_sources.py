@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 import engine
-from engine.data import files
+from engine.data.reading import files
 from tests.support import tiny
 from tests.support.rows import tokens_of
 

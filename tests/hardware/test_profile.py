@@ -7,7 +7,7 @@ from engine.hardware.data_sheets import GPUS
 from engine.hardware.profile import GIB, GpuProfile, choose_dtype, gpus_from
 from engine.hardware.timing import measured_speed
 from engine.kernels import select_kernels
-from engine.kernels.lora import TorchLora, TritonLora
+from engine.kernels.lora.matmuls import TorchLora, TritonLora
 from engine.kernels.norm import TritonNorm
 
 GTX_1070, V100, RTX_3090 = map(GpuProfile.named, ["gtx1070", "v100-16gb", "rtx3090"])

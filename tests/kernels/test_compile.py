@@ -8,6 +8,8 @@ from engine.hardware.profile import GpuProfile
 from tests.support.ranks import ROOT
 
 GPUS = {"gtx1070": (6, 1), "v100-16gb": (7, 0), "t4": (7, 5), "a100-40gb": (8, 0), "h100": (9, 0)}
+# The operations whose kernels are not all in the file of their name.
+FILES = {"lora": ["lora/matmuls", "lora/dropout_matmuls", "splits"], "staging": ["lora/staging"]}
 
 
 def test_every_kernel_in_use_compiles_for_each_generation_within_its_shared_memory():
@@ -16,7 +18,7 @@ def test_every_kernel_in_use_compiles_for_each_generation_within_its_shared_memo
     assert done.returncode == 0, done.stderr
     for name, shared_memory in json.loads(done.stdout).items():
         gpu = GpuProfile.named(name)
-        files = [*gpu.triton_kernels, *(["masked", "splits"] if "lora" in gpu.triton_kernels else [])]
+        files = [file for operation in gpu.triton_kernels for file in FILES.get(operation, [operation])]
         sources = [(ROOT / f"engine/kernels/{file}.py").read_text() for file in files]
         assert gpu.capability == GPUS[name]
         assert set(shared_memory) == {kernel for text in sources for kernel in re.findall(r"(?m)^ +(_\w+)\[", text)}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from engine.kernels.dropout import Dropout, scramble
-from engine.kernels.masked import masked_products
+from engine.kernels.lora.dropout_matmuls import masked_products
 from engine.kernels.splits import Tile
 from tests.support.kernels import DTYPES, assert_accurate, every_version, inset, kernels, poisoned, random
 from tests.support.reference import DEVICE

@@ -11,7 +11,7 @@ from tests.support.kernels import assert_accurate, every_version, kernels, poiso
 @pytest.mark.parametrize("shape", [(24, 40), (100, 448)])
 @pytest.mark.parametrize("nested", [True, False])
 def test_decodes_as_bitsandbytes_does(kind, dtype, shape, nested, monkeypatch):
-    monkeypatch.setattr("engine.kernels.quant.TWIN_VALUES", 1)
+    monkeypatch.setattr("engine.kernels.quant.FALLBACK_VALUES", 1)
     matrix = random(*shape) * random(shape[0], 1).exp()
     # As one row, because bitsandbytes decodes wrongly on the CPU when blocks span rows.
     packed, state = quantize_4bit(matrix.view(1, -1), quant_type="nf4", blocksize=64, compress_statistics=nested)

@@ -6,17 +6,18 @@ import torch
 
 import engine
 from engine.hardware.profile import GIB, GpuProfile
-from engine.kernels import selftest_results
+from engine.kernels.selftest import results as selftest_results
 from tests.support import reference, tiny
 
 GPU = GpuProfile.named("rtx3090")
 # The real self-test, over kernels that fail as they do on old GPUs.
 BROKEN = """
 import os, sys
-from engine.kernels import TritonGlu, TritonRope, selftest
+from engine.kernels import TritonGlu, TritonRope
+from engine.kernels.selftest import compare
 TritonGlu.forward = lambda self, gate, up, out: out.zero_()
 TritonRope.rotate = lambda *_, **__: print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True) or os.abort()
-selftest.main(sys.argv[1:])
+compare.main(sys.argv[1:])
 """
 PRETENDING = """
 import sys

@@ -42,9 +42,10 @@ class Watch:
             "norm": ["_normalize", "_normalize_backward"], "glu": ["_glu", "_glu_backward"],
             "glu_lora": ["_glu_project", "_glu_grads"], "quant": ["_decode_nf4"], "staging": ["_stage"],
         }  # fmt: skip
+        modules = {"lora": "lora.matmuls", "staging": "lora.staging"}
         for file, names in kernels.items():
             for name in names:
-                module = importlib.import_module(f"engine.kernels.{file}")
+                module = importlib.import_module(f"engine.kernels.{modules.get(file, file)}")
                 setattr(module, name, Watched(getattr(module, name), functools.partial(self.on_launch, file, name)))
 
     def on_launch(self, file, name):

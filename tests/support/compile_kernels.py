@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from engine.hardware.profile import GpuProfile, choose_dtype
 from engine.kernels import select_kernels
-from engine.kernels.selftest import exercise
+from engine.kernels.selftest.compare import exercise
 
 
 def compile_for(gpu):

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from engine.config.values import HUB_NAME, InMemory, has_transform
-from engine.data import files
-from engine.data.columns import Columns
-from engine.data.folders import choose_split, files_of, without_duplicates
-from engine.data.memory import as_json_lines, read_memory
-from engine.data.record import Record
+from engine.data.reading import files
+from engine.data.reading.columns import Columns
+from engine.data.reading.folders import choose_split, files_of, without_duplicates
+from engine.data.reading.in_memory import as_json_lines, read_memory
+from engine.data.reading.record import Record
 from engine.errors import InputError, first_line
 from engine.text import no_such_file, open_bytes
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from engine.data.columns import Columns
-from engine.data.csv_rows import read_csv
-from engine.data.json_rows import read_json
-from engine.data.record import MOST_CHARACTERS, Record, data_lines, place_of, too_large
+from engine.data.reading.columns import Columns
+from engine.data.reading.csv_rows import read_csv
+from engine.data.reading.json_rows import read_json
+from engine.data.reading.record import MOST_CHARACTERS, Record, data_lines, place_of, too_large
 from engine.errors import InputError, first_line
 from engine.text import is_utf8_beyond_ascii, open_bytes
 

@@ -18,11 +18,11 @@ from typing import IO, Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.data.counts import Counts
 from engine.data.example import IGNORED, Example, Pair, SplitRow, digest_of
 from engine.data.packing import Group
-from engine.data.prepare import Kept, Preparation
-from engine.data.record import place_of
+from engine.data.reading.record import place_of
+from engine.data.tokenizing.counts import Counts
+from engine.data.tokenizing.prepare import Kept, Preparation
 from engine.errors import InputError
 
 _FIELDS = {

@@ -8,9 +8,9 @@ from typing import Any
 
 from engine.chat.fallbacks import REASONING_KEYS, Message
 from engine.chat.turns import TRAINED
-from engine.data.columns import SELECTS_TOKENS
-from engine.data.json_rows import decode
-from engine.data.record import Written
+from engine.data.reading.columns import SELECTS_TOKENS
+from engine.data.reading.json_rows import decode
+from engine.data.reading.record import Written
 from engine.errors import InputError, suggest
 
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function_call")

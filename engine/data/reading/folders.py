@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
 
-from engine.data.files import ROW_SUFFIXES, TEXT_SUFFIXES, suffix_of
+from engine.data.reading.files import ROW_SUFFIXES, TEXT_SUFFIXES, suffix_of
 from engine.errors import InputError, suggest
 from engine.text import open_bytes
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from engine.data.record import place_of
+from engine.data.reading.record import place_of
 
 TRUNCATED = "lost every token to train on to max_length"
 TOO_LONG = "were over max_length"

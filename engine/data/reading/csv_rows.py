@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from engine.data.columns import Columns, plain_name
-from engine.data.record import MOST_CHARACTERS, Record, data_lines, too_large
+from engine.data.reading.columns import Columns, plain_name
+from engine.data.reading.record import MOST_CHARACTERS, Record, data_lines, too_large
 from engine.errors import InputError
 
 _DELIMITERS = ",;\t|"

@@ -10,9 +10,9 @@ from engine.chat.encoder import ChatEncoder, Conversation, Tokens
 from engine.chat.fallbacks import Message
 from engine.chat.turns import TRAINED
 from engine.config.values import as_variables
-from engine.data.columns import TOKEN_MASKS
 from engine.data.example import IGNORED, Example
-from engine.data.messages import Messages, structure_of, text_of, tools_of, with_system
+from engine.data.reading.columns import TOKEN_MASKS
+from engine.data.tokenizing.messages import Messages, structure_of, text_of, tools_of, with_system
 from engine.errors import InputError
 
 Row = dict[str, Any]

@@ -1,6 +1,6 @@
 """Each Triton kernel against its twin. It runs as a child process, because a compiler that fails may abort.
 
-usage: python -m engine.kernels.selftest DEVICE DTYPE MAJOR MINOR NAME...
+usage: python -m engine.kernels.selftest.compare DEVICE DTYPE MAJOR MINOR NAME...
 """
 
 import sys

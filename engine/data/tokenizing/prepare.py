@@ -8,15 +8,15 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from engine.chat.encoder import ChatEncoder, Tokens
-from engine.data.columns import SHAPES, Columns
-from engine.data.counts import SAME_SIDES, TOO_LONG, TRUNCATED, Counts, Origin
 from engine.data.example import IGNORED
-from engine.data.folders import listing
-from engine.data.messages import Messages
-from engine.data.record import place_of
-from engine.data.shapes import Labeller
-from engine.data.sources import DataSource
-from engine.data.workers import parallel_map
+from engine.data.reading.columns import SHAPES, Columns
+from engine.data.reading.folders import listing
+from engine.data.reading.record import place_of
+from engine.data.reading.sources import DataSource
+from engine.data.tokenizing.counts import SAME_SIDES, TOO_LONG, TRUNCATED, Counts, Origin
+from engine.data.tokenizing.messages import Messages
+from engine.data.tokenizing.shapes import Labeller
+from engine.data.tokenizing.workers import parallel_map
 
 log = logging.getLogger(__name__)
 

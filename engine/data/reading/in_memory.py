@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from engine.data.json_rows import decode
-from engine.data.record import MOST_CHARACTERS, Record, place_of, too_deep, too_large
+from engine.data.reading.json_rows import decode
+from engine.data.reading.record import MOST_CHARACTERS, Record, place_of, too_deep, too_large
 from engine.errors import InputError, first_line
 
 _FRAME_ROWS = 1024  # that are turned into dicts at a time

@@ -18,9 +18,9 @@ import triton
 
 from engine.hardware.host import available_memory, cache_folder
 from engine.hardware.profile import GIB, GpuProfile, dtype_name
-from engine.kernels.selftest import MARK, PASSED, READY
+from engine.kernels.selftest.compare import MARK, PASSED, READY
 
-_CHILD = [sys.executable, "-m", "engine.kernels.selftest"]
+_CHILD = [sys.executable, "-m", "engine.kernels.selftest.compare"]
 _SECONDS = 300
 _MOST_CHILDREN = 3
 _ROOM_FOR_A_CHILD = 2 * GIB  # on the GPU, and on the host
@@ -60,7 +60,7 @@ def _run_children(names: list[str], gpu: GpuProfile, device: torch.device, dtype
         children = []
         for share in (names[first::count] for first in range(count)):
             # From our own folder, so that the child imports this package and nothing of the user's.
-            child = stack.enter_context(Popen(command + share, stdout=PIPE, stderr=PIPE, cwd=Path(__file__).parents[2]))
+            child = stack.enter_context(Popen(command + share, stdout=PIPE, stderr=PIPE, cwd=Path(__file__).parents[3]))
             stack.callback(child.kill)
             children.append((share, child))
         return {name: verdict for share, child in children for name, verdict in _hear(child, share).items()}
@@ -91,7 +91,7 @@ def _memo(gpu: GpuProfile, device: torch.device, dtype: torch.dtype) -> Iterator
         torch.cuda.get_device_name(device) if device.type == "cuda" else os.environ.get("TRITON_INTERPRET"),
         gpu.capability, dtype, torch.__version__, triton.__version__, sys.prefix,
         [shutil.which(compiler) for compiler in (os.environ.get("CC", "cc"), "gcc", "clang")],
-        [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
+        [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))],
     ]  # fmt: skip
     try:
         folder = cache_folder()

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.dropout import Dropout, keep_mask, mask_arguments
-from engine.kernels.masked import masked_products
+from engine.kernels.lora.dropout_matmuls import masked_products
 from engine.kernels.splits import Sum, Tile, cdiv, finish, rank_block
 
 

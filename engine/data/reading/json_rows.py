@@ -7,8 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from engine.data.columns import Columns
-from engine.data.record import MOST_CHARACTERS, MOST_NESTING, Record, Written, data_lines, place_of, too_deep, too_large
+from engine.data.reading.columns import Columns
+from engine.data.reading.record import (
+    MOST_CHARACTERS,
+    MOST_NESTING,
+    Record,
+    Written,
+    data_lines,
+    place_of,
+    too_deep,
+    too_large,
+)
 from engine.errors import InputError
 
 # Byte-order marks are left inside files that were joined. A comma too many between rows changes nothing.

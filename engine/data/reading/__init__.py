@@ -1,0 +1,1 @@
+"""Finds the files and data sets that `data` names, and reads their rows as dicts."""
