@@ -22,7 +22,7 @@ from engine.cli.rank import run_as_rank
 from engine.config.read import from_values
 from engine.config.schema import Config
 from engine.parallel.ranks import join
-from engine.training.loop import run
+from engine.training.loop.train import run
 from engine.training.model import Model
 
 # Too little for the first plan of Llama-3.2-1B, and enough for a leaner one.

@@ -17,15 +17,19 @@ from benchmarks.workers import run_jobs, serve
 CONFIG, BATCH = Path("configs/dpo.yaml"), 8
 # Pairs in a micro-batch, and whether activations are recomputed.
 PEER_SETTINGS = [(1, True), (4, True), (2, False)]
-_IMPORTS = {"lorafleet": ["engine.training.loop"], "trl": ["trl.trainer.dpo_trainer"], "unsloth": ["unsloth", "trl"]}
+_IMPORTS = {
+    "lorafleet": ["engine.training.loop.train"],
+    "trl": ["trl.trainer.dpo_trainer"],
+    "unsloth": ["unsloth", "trl"],
+}
 
 
 def lorafleet(job):
     import torch
 
     from engine.config.read import read_config
-    from engine.training.dataset import Dataset
-    from engine.training.loop import run
+    from engine.training.loop.dataset import Dataset
+    from engine.training.loop.train import run
 
     flags = {"model": job["model"], "data": job["data"], "output_dir": job["folder"], "shuffle": False}
     config = read_config(CONFIG, [f"--{key}={value}" for key, value in flags.items()])

@@ -15,7 +15,7 @@ import torch
 
 import engine
 from benchmarks.shapes import add_model_arguments, model_from
-from engine.training.records import Recorder
+from engine.reporting.recorder import Recorder
 
 STEPS, EPOCH, SAVE_STEPS, AFTER_A_SAVE, ROWS = 300, 50, 120, 30, 4
 

@@ -20,7 +20,7 @@ from pathlib import Path
 def start(model, data):
     from engine.config.schema import Config
     from engine.model.definition import ModelDefinition
-    from engine.training.dataset import Dataset
+    from engine.training.loop.dataset import Dataset
 
     config = Config(model=model, data=data, cache_dir=Path(data).parent)
     definition, began = ModelDefinition.from_settings(config), time.perf_counter()

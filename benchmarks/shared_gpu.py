@@ -20,7 +20,7 @@ from engine.hardware.cuda import limit_allocator
 from engine.hardware.profile import GIB, gpus_from
 from engine.parallel.ranks import join
 from engine.planner.report import as_json
-from engine.training.loop import run
+from engine.training.loop.train import run
 
 MARK = "@result "
 

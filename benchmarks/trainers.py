@@ -12,7 +12,7 @@ from benchmarks import workers
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _IMPORTS = {
-    "lorafleet": ["engine.training.loop"],
+    "lorafleet": ["engine.training.loop.train"],
     "unsloth": ["unsloth"],
     "liger": ["liger_kernel.transformers", "peft"],
     "peft": ["peft"],

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from engine.errors import InputError
     from engine.interop.fuse import fuse
     from engine.interop.shard import shard
+    from engine.training.checkpointing.custom_loop import load_checkpoint, save_checkpoint
     from engine.training.load import load
-    from engine.training.loop import train
+    from engine.training.loop.train import train
     from engine.training.optimizer import Optimizer
-    from engine.training.state import load_checkpoint, save_checkpoint
 
 __all__ = [
     "Example",
@@ -39,11 +39,11 @@ _HOMES = {
     "batches": "data.example",
     "fuse": "interop.fuse",
     "load": "training.load",
-    "load_checkpoint": "training.state",
+    "load_checkpoint": "training.checkpointing.custom_loop",
     "read_examples": "data.rows",
-    "save_checkpoint": "training.state",
+    "save_checkpoint": "training.checkpointing.custom_loop",
     "shard": "interop.shard",
-    "train": "training.loop",
+    "train": "training.loop.train",
 }
 
 

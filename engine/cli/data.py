@@ -15,7 +15,7 @@ from engine.text import printable
 
 if TYPE_CHECKING:
     from engine.data.token_file import Rows
-    from engine.training.dataset import Dataset
+    from engine.training.loop.dataset import Dataset
 
 SUMMARY = "Show what will be trained on, with the tokens that are trained on highlighted"
 
@@ -41,10 +41,10 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _read_and_print(config: Config, count: int, as_json: bool) -> None:
-    import_quickly("engine.training.dataset")
+    import_quickly("engine.training.loop.dataset")
     from engine.model.definition import ModelDefinition
     from engine.runs.adapter import with_newest
-    from engine.training.dataset import Dataset
+    from engine.training.loop.dataset import Dataset
 
     definition = ModelDefinition.from_settings(with_newest(config))
     logging.getLogger("engine.data.rows.counts").disabled = not as_json  # they are in the summary

@@ -18,8 +18,8 @@ def main(folder: str, parent: int) -> None:
 
 
 def _launch(folder: Path) -> None:
-    import_quickly("engine.training.own_ranks")
-    from engine.training.own_ranks import JOB_FILE
+    import_quickly("engine.training.loop.spawned_ranks")
+    from engine.training.loop.spawned_ranks import JOB_FILE
 
     with (folder / JOB_FILE).open("rb") as file:
         Path(file.name).unlink()  # it may hold private rows, and a caller that is killed cleans nothing up
@@ -33,9 +33,9 @@ def _launch(folder: Path) -> None:
 
 
 def _train(config: Any, gpu: Any, folder: Path) -> None:
-    import_quickly("engine.training.loop")
-    from engine.training.loop import run
-    from engine.training.own_ranks import RESULT_FILE
+    import_quickly("engine.training.loop.train")
+    from engine.training.loop.spawned_ranks import RESULT_FILE
+    from engine.training.loop.train import run
 
     history, model = run(config, gpu)
     if model.ranks.rank == 0:

@@ -46,7 +46,7 @@ def run(arguments: Sequence[str]) -> None:
 
 def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> None:
     """For the GPUs here, the ranks measure and plan as those of a run do."""
-    import_quickly("engine.training.loop")
+    import_quickly("engine.training.loop.train")
     from engine.hardware.profile import gpus_from
     from engine.model.definition import ModelDefinition
     from engine.parallel.launch.accelerate import follow_accelerate
@@ -56,8 +56,8 @@ def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> 
     from engine.planner.remedies import check_hardware_keys, make_plan
     from engine.planner.workload import Workload
     from engine.runs.adapter import with_newest
-    from engine.training.dataset import Dataset, batch_size_on
-    from engine.training.machine import Machine
+    from engine.training.loop.dataset import Dataset, batch_size_on
+    from engine.training.setup.cluster import Machine
 
     machine = Machine(join()) if gpu_names is None else None
     gpus = machine.gpus if machine else gpus_from(gpu_names or "")

@@ -31,5 +31,5 @@ def run(arguments: Sequence[str]) -> None:
 
 def _train(config: Config) -> None:
     """Pickling engine.train itself would import the whole engine into the process that only starts the ranks."""
-    import_quickly("engine.training.loop")
+    import_quickly("engine.training.loop.train")
     engine.train(config)

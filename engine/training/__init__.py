@@ -1,1 +1,1 @@
-"""The library's verbs, and the loop that the train command runs."""
+"""The model and the optimizer that take a training step. The subfolders set them up, save them and drive them."""

@@ -39,16 +39,16 @@ from engine.planner.search import Plan
 from engine.planner.workload import Workload
 from engine.reporting.model_card import write_model_card
 from engine.runs import adapter
-from engine.training.batch import by_group, checked_rows, in_pieces, refuse_pairs
-from engine.training.machine import Machine
-from engine.training.objectives import CrossEntropy, CustomLoss, Logprobs, LossFunction
-from engine.training.preflight import (
+from engine.training.loss_scaler import LossScaler
+from engine.training.recovery import Recovery
+from engine.training.setup.cluster import Machine
+from engine.training.setup.rank_checks import (
     check_same_model,
     check_same_weights,
     with_tested_kernels,
 )
-from engine.training.recovery import Recovery
-from engine.training.scaler import LossScaler
+from engine.training.token_losses import CrossEntropy, CustomLoss, Logprobs, LossFunction
+from engine.training.user_batch import by_group, checked_rows, in_pieces, refuse_pairs
 
 log = logging.getLogger(__name__)
 

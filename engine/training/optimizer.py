@@ -14,8 +14,8 @@ from engine.config.schema import OptimizerSettings, check
 from engine.errors import InputError
 from engine.parallel.buffer_sharding import BufferSharding
 from engine.parallel.named_tensors import Piece, fill, gather_named
+from engine.training.adam_moments import read_moments, start_moments, write_moments
 from engine.training.model import Model
-from engine.training.moments import read_moments, start_moments, write_moments
 from engine.weights.bnb import import_bitsandbytes
 
 

@@ -18,7 +18,7 @@ from engine.config.read import from_values
 from engine.config.schema import Config
 from engine.parallel.launch import lifeline, rendezvous
 from engine.parallel.ranks import join
-from engine.training.loop import run
+from engine.training.loop.train import run
 from tests.support import reference, tiny
 from tests.support.hosts import inside, move_to_own_host, shell, two_hosts
 from tests.support.layouts import BATCHES, LEARNING_RATE, assert_same_run, reference_steps, train_steps

@@ -12,7 +12,7 @@ import torch
 import engine
 from engine.layers.layer import Block
 from engine.parallel import heartbeat, ranks
-from engine.training.dataset import Dataset
+from engine.training.loop.dataset import Dataset
 from engine.training.optimizer import Optimizer
 from tests import soak
 from tests.support.ranks import run_ranks, run_to_failure

@@ -14,7 +14,8 @@ import engine
 from engine.config.read import read_config
 from engine.errors import TrainingError
 from engine.runs import checkpoints, folder
-from engine.training import loop, state
+from engine.training.checkpointing import custom_loop
+from engine.training.loop import train
 from engine.training.model import Model
 from tests.support import reference, tiny
 from tests.support.ranks import run_to_failure
@@ -109,7 +110,7 @@ def test_two_runs_cannot_write_one_folder(config, monkeypatch, no_loading):
     ],
 )
 def test_which_checkpoints_stay(config, keys, seconds, kept, monkeypatch):
-    monkeypatch.setattr("engine.training.saver.SECONDS_BETWEEN_SAVES", seconds)
+    monkeypatch.setattr("engine.training.checkpointing.autosave.SECONDS_BETWEEN_SAVES", seconds)
     engine.train(config | keys)
     assert checkpoints_in(config["output_dir"]) == kept
     assert len({path.stat().st_mode for path in contents(config["output_dir"])}) == 1, "all can be shared alike"
@@ -121,7 +122,7 @@ def killed_while_saving(config, step):
         if path.parent.name.endswith(f"checkpoint-{step}"):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    state.save_tensors = save_and_die
+    custom_loop.save_tensors = save_and_die
     engine.train(config)
 
 
@@ -176,10 +177,10 @@ def test_a_later_format_is_not_taken_for_damage(config):
 
 def test_too_little_space_is_found_before_training(config, monkeypatch, no_loading):
     engine.train(config | {"output_dir": (done := config["output_dir"].with_name("done")), "save_steps": 1})
-    assert 2 * (done / "report.html").stat().st_size < loop._REPORT_BYTES
+    assert 2 * (done / "report.html").stat().st_size < train._REPORT_BYTES
     (done / "report.html").unlink()
     used, usage = sum(map(len, contents(done).values())), shutil.disk_usage(done)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(0.95 * used) + loop._REPORT_BYTES))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(0.95 * used) + train._REPORT_BYTES))
     engine.train(config | {"output_dir": done.with_name("fewer"), "save_steps": 1, "save_total_limit": 2})
     no_loading()
     with pytest.raises(engine.InputError, match="GiB free, but the checkpoints and the adapter need"):

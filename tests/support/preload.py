@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
     import bitsandbytes  # noqa: F401
 
     import engine.cli.main
-    import engine.training.loop  # noqa: F401
+    import engine.training.loop.train  # noqa: F401
     import tests.support.layouts
     import tests.support.quick_deepspeed
     import tests.support.quick_interpreter  # noqa: F401

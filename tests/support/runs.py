@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import engine
 from engine.layers.layer import Block
 from engine.parallel.ranks import join
-from engine.training import saver
+from engine.training.checkpointing import autosave
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 from tests.support import tiny
@@ -49,7 +49,7 @@ def train_until(config, step, number=signal.SIGTERM, rank=0):
         assert model.mode.can_retry or threading.current_thread() is threading.main_thread(), "the GPU may be busy"
         return pieces(model)
 
-    saver.LONG_STEP_SECONDS, pieces, Model.pieces = 0, Model.pieces, pieces_outside_a_stop
+    autosave.LONG_STEP_SECONDS, pieces, Model.pieces = 0, Model.pieces, pieces_outside_a_stop
 
     Optimizer.__init__, Block.run_backward = remember, slow_backward
     engine.train(config)

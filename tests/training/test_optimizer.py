@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import engine
-from engine.training.scaler import LossScaler
+from engine.training.loss_scaler import LossScaler
 from tests.support import reference, tiny
 from tests.support.layouts import BATCHES, assert_same_run, changes, reference_steps, train_steps
 

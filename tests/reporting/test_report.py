@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import engine
-from engine.training import report, trackers
+from engine.reporting import report, trackers
 from tests.support import tiny
 from tests.support.ranks import run_ranks
 

@@ -33,7 +33,7 @@ def train_on_own_ranks(config: Config, nproc: int, gpu: GpuProfile | None) -> li
                     f"nproc: the rows cannot be sent to the ranks ({error}). Save them to a file."
                 ) from None
         # The ranks must find the packages that this process has found. The current folder may be another by now.
-        paths = [os.path.abspath(path or Path(__file__).parents[2]) for path in sys.path if isinstance(path, str)]
+        paths = [os.path.abspath(path or Path(__file__).parents[3]) for path in sys.path if isinstance(path, str)]
         code = f"import sys; sys.path[:] = {paths!r}; from engine.cli.job import main; main({folder!r}, {os.getpid()})"
         status, message = _run_and_relay([sys.executable, "-c", code])
         if status == 0:

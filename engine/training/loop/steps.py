@@ -14,12 +14,12 @@ from engine.data.packing import Group, tokens_in
 from engine.errors import TrainingError
 from engine.hardware.profile import GIB
 from engine.parallel.ranks import Ranks
+from engine.reporting.recorder import Metrics, Recorder, as_lines, last_step
 from engine.runs.adapter import publish
 from engine.runs.folder import METRICS_FILE, replace_text
-from engine.training.dataset import Dataset
-from engine.training.records import Metrics, Recorder, as_lines, last_step
-from engine.training.saver import Saver
-from engine.training.watch import Watch
+from engine.training.checkpointing.autosave import Saver
+from engine.training.loop.dataset import Dataset
+from engine.training.loop.stop_watcher import Watch
 
 _FAILED_STEPS_ALLOWED = 3  # in a row
 

@@ -14,11 +14,11 @@ import yaml
 
 from engine.config.values import source_names, without_folders
 from engine.data import preview
+from engine.data.store import Rows
 from engine.hardware.profile import GIB
 from engine.planner.report import describe
 from engine.planner.search import Plan
 from engine.runs.folder import OWN_MARK, REPORT_FILE, replace_own
-from engine.training.dataset import Dataset
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +34,22 @@ _CURVES = {
 
 
 class Report:
-    def __init__(self, folder: Path, steps: int, plan: Plan, data: Dataset, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, steps: int, plan: Plan, train: Rows, held_out: Rows, settings: dict[str, Any]
+    ) -> None:
         """It may be passed on with the adapter, so it has no path, and no rows unless report_rows asks for some."""
         self.path, self.steps, self.plan = folder / REPORT_FILE, steps, plan
         self.peaks: Sequence[int] = ()  # each rank's, in bytes
         self._written, self._has_failed = -math.inf, False
-        self._lengths = preview.histogram(data.train)
-        sources = [without_folders(name) for name in data.train.store.sources]
-        rows = data.train.named(sources)
+        self._lengths = preview.histogram(train)
+        sources = [without_folders(name) for name in train.store.sources]
+        rows = train.named(sources)
         self._fixed = {
             "mark": OWN_MARK,
             "name": folder.resolve().name,
             "layout": describe(plan),
             "settings": yaml.safe_dump(_without_paths(settings), sort_keys=False, allow_unicode=True),
-            "summary": preview.summary(rows, data.held_out),
+            "summary": preview.summary(rows, held_out),
             "samples": preview.samples(rows, plan.job.definition.tokenizer, settings["report_rows"]),
         }
 

@@ -8,7 +8,7 @@ from engine.errors import InputError
 from engine.hardware.profile import dtype_name
 from engine.runs import identity, settings
 from engine.runs.folder import Start
-from engine.training.dataset import Dataset
+from engine.training.loop.dataset import Dataset
 from engine.training.model import Model
 
 # Raise it when the same rows get other tokens or labels, so that stored runs can still go on.

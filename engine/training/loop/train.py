@@ -20,21 +20,21 @@ from engine.parallel.launch.launchers import find_launch, is_restart
 from engine.parallel.ranks import join
 from engine.planner.job import Job
 from engine.reporting.model_card import write_model_card
+from engine.reporting.recorder import Metrics, Recorder, as_lines, last_step, read_history
+from engine.reporting.report import Report
+from engine.reporting.trackers import Trackers, check_trackers
 from engine.runs import adapter, checkpoints, folder, identity, settings
 from engine.runs.folder import Start
-from engine.training.dataset import Dataset
+from engine.training.checkpointing.autosave import Saver, retention_of
+from engine.training.checkpointing.custom_loop import restore
+from engine.training.loop.dataset import Dataset
+from engine.training.loop.resume import check_resumable, has_other_labels, record_of, resolved
+from engine.training.loop.spawned_ranks import train_on_own_ranks
+from engine.training.loop.steps import Steps, awaits_evaluation, planned_batches
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
-from engine.training.own_ranks import train_on_own_ranks
-from engine.training.preflight import SAME_FILES
-from engine.training.records import Metrics, Recorder, as_lines, last_step, read_history
-from engine.training.report import Report
-from engine.training.run_record import check_resumable, has_other_labels, record_of, resolved
-from engine.training.saver import Saver, retention_of
-from engine.training.state import restore
-from engine.training.steps import Steps, awaits_evaluation, planned_batches
+from engine.training.setup.rank_checks import SAME_FILES
 from engine.training.tasks import Dpo, NextToken, eval_batches
-from engine.training.trackers import Trackers, check_trackers
 
 log = logging.getLogger(__name__)
 
@@ -157,7 +157,7 @@ def _run_from(start: Start, config: Config, model: Model, data: Dataset, output:
         log.warning("The tokens differ from the checkpoint's. The run goes on with this version's corrected labels.")
     recorder = None
     if ranks.rank == 0:
-        report = Report(output, steps, model.plan, data, resolved(config, model, data))
+        report = Report(output, steps, model.plan, data.train, data.held_out, resolved(config, model, data))
         recorder = Recorder(report, Trackers(config, optimizer.run, last_step(recorded)), history)
     saver = Saver(config, task, optimizer, record, saved if start.is_own else None)
     Steps(config, data, saver, history, recorder).run()

@@ -10,12 +10,12 @@ from typing import Any
 from engine.config.schema import Config
 from engine.parallel.named_tensors import own_pieces
 from engine.parallel.ranks import Ranks
+from engine.reporting.recorder import Metrics, as_lines
 from engine.runs import checkpoints
 from engine.runs.checkpoints import Retention, Saved
 from engine.runs.folder import METRICS_FILE
+from engine.training.checkpointing.custom_loop import Pieces, Snapshot
 from engine.training.optimizer import Optimizer
-from engine.training.records import Metrics, as_lines
-from engine.training.state import Pieces, Snapshot
 from engine.training.tasks import NextToken
 
 SECONDS_BETWEEN_SAVES = 600

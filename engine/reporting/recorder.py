@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from engine.errors import TrainingError
+from engine.reporting.report import Report
+from engine.reporting.trackers import Trackers
 from engine.runs import checkpoints
 from engine.runs.checkpoints import Saved
 from engine.runs.folder import METRICS_FILE
-from engine.training.report import Report
-from engine.training.trackers import Trackers
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Saving and restoring a model and its optimizer. engine.runs knows the files that this is stored in."""

@@ -1,0 +1,1 @@
+"""What is checked and measured before any weights load."""
