@@ -14,7 +14,7 @@ import yaml
 
 from engine.config.values import source_names, without_folders
 from engine.data import preview
-from engine.data.store import Rows
+from engine.data.token_file import Rows
 from engine.hardware.profile import GIB
 from engine.planner.report import describe
 from engine.planner.search import Plan
