@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from engine.weights.skeleton import build_skeleton, module_name
 from engine.weights.spec import LinearSpec, ModelSpec
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
@@ -46,8 +47,6 @@ FAMILIES = {
     "gemma2": Family((*_LATER_GEMMA, "attn_logit_softcapping"), gemma=True, sandwich=True),
     "gemma3_text": Family(_LATER_GEMMA, head_norms=True, gemma=True, sandwich=True, rope_by_layer=True),
 }
-# Models that also see images, and where their text model is.
-_TEXT_MODELS = {"gemma3": "model.language_model"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +82,7 @@ class BlockSpec(ModelSpec):
 
 
 def why_not_fused(config: Any) -> str | None:
-    text = config.get_text_config() if config.model_type in _TEXT_MODELS else config
+    text = config.get_text_config()
     if (family := FAMILIES.get(text.model_type)) is None:
         return f"its type is {config.model_type}"
     ropes = text.rope_parameters.values() if family.rope_by_layer else [text.rope_parameters]
@@ -96,7 +95,7 @@ def why_not_fused(config: Any) -> str | None:
         "layer_types": set(_read(text, "layer_types") or ()) <= {"full_attention", "sliding_attention"},
         "num_key_value_heads": text.num_attention_heads % text.num_key_value_heads == 0,
         # The class that also sees images leaves this field of its text model out.
-        "final_logit_softcapping": text is config or not text.final_logit_softcapping,
+        "final_logit_softcapping": text is config or not _read(text, "final_logit_softcapping"),
     }
     # Any other field of the class, such as one that a later transformers adds, must be at its default.
     known = {*_UNDERSTOOD, *family.reads, *PreTrainedConfig().to_dict()}
@@ -110,7 +109,10 @@ def why_not_fused(config: Any) -> str | None:
 
 
 def block_spec(config: Any) -> BlockSpec:
-    text, trunk = config.get_text_config(), _TEXT_MODELS.get(config.model_type, "model")
+    text, trunk = config.get_text_config(), "model"
+    if text is not config:
+        skeleton = build_skeleton(config)
+        trunk = module_name(skeleton, skeleton.get_decoder())
     family, hidden, heads, layers = (
         FAMILIES[text.model_type],
         text.hidden_size,
@@ -129,7 +131,7 @@ def block_spec(config: Any) -> BlockSpec:
         kv_heads=text.num_key_value_heads,
         head_dim=head_dim,
         vocab=text.vocab_size,
-        tied=config.tie_word_embeddings,
+        tied=getattr(config, "tie_word_embeddings", False),
         embedding=f"{trunk}.embed_tokens",
         stack=f"{trunk}.layers",
         final_norm=f"{trunk}.norm",

@@ -18,19 +18,23 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def weight_files(folder: Path, single: str) -> list[str]:
-    """The files that hold one format: those that its index lists, or the single one."""
-    index = folder / f"{single}.index.json"
-    if not index.exists():
-        return [single]
-    files = read_json_object(index).get("weight_map")
-    if not isinstance(files, dict) or not files:
-        raise InputError(f"{index} has no weight_map. Copy or download the file again.")
-    return sorted({str(file) for file in files.values()})
+    """The files of the format whose unsharded file is named `single`: the shards that its index lists, or that file."""
+    return sorted({str(file) for file in _read_index(folder, single).values()}) or [single]
+
+
+def stored_keys(folder: Path) -> list[str] | None:
+    """The names of a model's tensors. An index gives them before the weights are downloaded; without one, None."""
+    if any((folder / single).exists() for single in WEIGHT_FILES):
+        return [key for path in weight_paths(folder) for key in TensorFile(path).shapes]
+    for single in WEIGHT_FILES:
+        if index := _read_index(folder, single):
+            return list(index)
+    return None
 
 
 def weight_paths(folder: Path) -> list[Path]:
-    """Saving into a folder leaves the files of an earlier layout there, so only a whole set counts."""
-    begun = []
+    """The files to read. Saving into a folder leaves those of an earlier layout there, so only a whole set counts."""
+    incomplete_sets = []
     for single in WEIGHT_FILES:
         listed = [folder / file for file in weight_files(folder, single)]
         has_single = (folder / single).exists()
@@ -45,10 +49,22 @@ def weight_paths(folder: Path) -> list[Path]:
             return listed
         if has_single:
             return [folder / single]
-        begun += [listed] if any(path.exists() for path in listed) else []
-    if not begun:
+        if any(path.exists() for path in listed):
+            incomplete_sets.append(listed)
+    if not incomplete_sets:
         raise InputError(f"{folder} has no {' or '.join(WEIGHT_FILES)}. Copy or download the model's weights.")
-    return begun[0]  # reading them names the one that is missing
+    return incomplete_sets[0]  # reading them gives an error that names the missing file
+
+
+def _read_index(folder: Path, single: str) -> dict[str, str]:
+    """The file of each tensor. Empty if this format has no index."""
+    index = folder / f"{single}.index.json"
+    if not index.exists():
+        return {}
+    files = read_json_object(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise InputError(f"{index} has no weight_map. Copy or download the file again.")
+    return files
 
 
 def _are_whole(paths: Iterable[Path]) -> bool:
@@ -59,20 +75,21 @@ def _are_whole(paths: Iterable[Path]) -> bool:
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
-    """With the permissions of any new file. safetensors alone would let only the owner read it."""
+    """Write a safetensors file with the permissions of any new file. safetensors lets only the owner read it."""
     path.touch()
     mode = path.stat().st_mode
     save_file(tensors, path, metadata={"format": "pt", **metadata})
-    with suppress(OSError):  # not every file system has them
+    with suppress(OSError):  # not every file system has permissions
         path.chmod(mode)
 
 
 class TensorFile:
-    """A safetensors or torch file. It is mapped anew for each read, so that pages already read are let go."""
+    """A safetensors or torch file. It is mapped anew for each read, so that pages already read are freed."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.metadata = path, dict[str, str]()
-        with self._named_errors():
+        self.path = path
+        self.metadata: dict[str, str] = {}
+        with self._as_input_errors():
             if path.suffix == ".safetensors":
                 with safe_open(path, "pt") as file:
                     self.metadata = file.metadata() or {}
@@ -81,21 +98,21 @@ class TensorFile:
                 self.shapes = {name: tuple(tensor.shape) for name, tensor in self._load_pickled().items()}
 
     def read(self, name: str) -> Tensor:
-        with self._named_errors():
+        with self._as_input_errors():
             if self.path.suffix != ".safetensors":
                 return self._load_pickled()[name]
             with safe_open(self.path, "pt") as file:
                 return file.get_tensor(name)
 
     def first_values(self, names: Iterable[str], count: int) -> dict[str, list[float]]:
-        # An old torch file is read whole, so only once.
-        with self._named_errors():
+        # A torch file in the old format cannot be mapped, so it is loaded once for all names.
+        with self._as_input_errors():
             read = self.read if self.path.suffix == ".safetensors" else self._load_pickled().__getitem__
         return {name: read(name).flatten()[:count].double().tolist() for name in names}
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Mapped, so that only the pages that are looked at are read."""
-        with self._named_errors():
+        """Every tensor with its name. They are memory-mapped, so only the pages that are used are read."""
+        with self._as_input_errors():
             if self.path.suffix != ".safetensors":
                 yield from self._load_pickled().items()
                 return
@@ -107,7 +124,7 @@ class TensorFile:
         return {name: value for name, value in loaded.items() if isinstance(value, Tensor)}
 
     @contextmanager
-    def _named_errors(self) -> Iterator[None]:
+    def _as_input_errors(self) -> Iterator[None]:
         try:
             yield
         except pickle.UnpicklingError:

@@ -1,4 +1,4 @@
-"""From a checkpoint's keys to its modules' parameters, by transformers' own rules.
+"""From a checkpoint's keys to the names of its modules' parameters, by transformers' own conversion rules.
 
 Most keys are the parameters' names. Some lack a prefix or have an older name, and experts are stored one by one but
 run stacked.
@@ -7,44 +7,57 @@ run stacked.
 import copy
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 
+class SourceKey(NamedTuple):
+    """One of the checkpoint's keys that a converted parameter is made from."""
+
+    key: str
+    pattern: str  # the converter's source pattern that matches the key
+
+
 class Renaming:
     def __init__(self, skeleton: Any, keys: Iterable[str]) -> None:
-        self._skeleton, self._expected = skeleton, skeleton.state_dict()
+        self._skeleton = skeleton
+        self._expected = skeleton.state_dict()
         rules = get_model_conversion_mapping(skeleton)
-        renamings, converters = (
-            [r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter)
-        )
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        self.keys: dict[str, str] = {}  # for each name that is stored as it is
-        self.converted: dict[str, list[tuple[str, str]]] = {}  # for each of the others, its keys and their patterns
+
+        # By parameter name: the key of each that is stored as it is, and the keys that each of the others is made from.
+        self.keys: dict[str, str] = {}
+        self.converted: dict[str, list[SourceKey]] = {}
         for key in sorted(keys, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, self._expected)
             if key in self._expected and name not in self._expected:
-                name, pattern = key, None
-            if pattern is None:
+                self.keys[key] = key
+            elif pattern is None:
                 self.keys[name] = key
-                continue
-            first, *others = self._converters[pattern].target_patterns
-            for made in (name, *(name.replace(first, other) for other in others)):
-                self.converted.setdefault(made, []).append((key, pattern))
+            else:
+                # A converter that splits a tensor has several targets, and `name` has the first of them.
+                first, *others = self._converters[pattern].target_patterns
+                for target in (name, *(name.replace(first, other) for other in others)):
+                    self.converted.setdefault(target, []).append(SourceKey(key, pattern))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.keys or name in self.converted
 
     def convert(self, name: str, read: Callable[[str], Tensor]) -> Tensor | None:
-        """None if the parts do not fit together."""
-        parts = self.converted[name]
-        converter = copy.deepcopy(self._converters[parts[0][1]])
-        first = next(other for other, its_parts in self.converted.items() if its_parts == parts)
-        for key, pattern in parts:
-            converter.add_tensor(first, key, pattern, functools.partial(read, key))
+        """Make a converted parameter from its keys. None if they do not give a tensor of its shape."""
+        sources = self.converted[name]
+        converter = copy.deepcopy(self._converters[sources[0].pattern])
+        first_target = next(target for target, its_sources in self.converted.items() if its_sources == sources)
+        for key, pattern in sources:
+            converter.add_tensor(first_target, key, pattern, functools.partial(read, key))
         try:
-            made = converter.convert(first, model=self._skeleton, config=self._skeleton.config)[name]
+            result = converter.convert(first_target, model=self._skeleton, config=self._skeleton.config)[name]
         except RuntimeError:
             return None
-        tensor = made[0] if isinstance(made, list) else made
+        tensor = result[0] if isinstance(result, list) else result
         return tensor if tensor.shape == self._expected[name].shape else None

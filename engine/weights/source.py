@@ -11,15 +11,19 @@ from transformers.models.auto import modeling_auto
 
 from engine.errors import InputError, first_line
 from engine.text import read_json_object
-from engine.weights.files import WEIGHT_FILES, weight_files
+from engine.weights.files import WEIGHT_FILES, stored_keys, weight_files
+from engine.weights.multimodal import default_class_name, is_multimodal
+from engine.weights.renaming import Renaming
+from engine.weights.skeleton import build_skeleton, module_name
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str
+    name: str  # the Hub name, or the folder's absolute path
     folder: Path
     on_hub: bool
 
@@ -32,7 +36,7 @@ class ModelSource:
         return cls(name, _download(name, _SMALL_FILES), on_hub=True)
 
     def fetch_weights(self) -> None:
-        """Only one format: many repositories hold the same weights two or three times."""
+        """Downloads only one format, as many repositories hold the same weights two or three times."""
         if not self.on_hub:
             return
         for single in WEIGHT_FILES:
@@ -49,27 +53,50 @@ class ModelSource:
             is_adapter = (self.folder / "adapter_config.json").exists()
             remedy = "It is an adapter: give it as init_adapter" if is_adapter else "Give a Hugging Face model"
             raise InputError(f"model {self.name} has no config.json. {remedy}.")
-        kind = read_json_object(self.folder / "config.json").get("model_type")
-        if not isinstance(kind, str) or kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        fields = read_json_object(self.folder / "config.json")
+        model_type = fields.get("model_type")
+        if not isinstance(model_type, str) or default_class_name(model_type) is None:
             raise InputError(
-                f"model {self.name}: its type {kind!r} is no causal language model that transformers knows, and a "
-                "model's own code is never run. Use another model, or upgrade transformers."
+                f"model {self.name}: its type {model_type!r} is no causal language model that transformers knows, and "
+                "a model's own code is never run. Use another model, or upgrade transformers."
             )
         try:
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            text_config = config.get_text_config()
         except Exception as error:  # transformers' validators raise classes of their own
             reason = " ".join(str(error).split())[:300]
             raise InputError(f"model {self.name}: config.json is not valid ({reason}). Fix that file.") from None
-        if _sees_ahead(config):
+        if is_multimodal(config) and (config.is_encoder_decoder or text_config.is_encoder_decoder):
+            raise InputError(
+                f"model {self.name} is not causal: its text model is part of an encoder-decoder. "
+                "Use a decoder-only model."
+            )
+        if _is_bidirectional(config):
             raise InputError(
                 f"model {self.name} is not causal: its tokens see those after them. Use a decoder-only model."
             )
         config.name_or_path = self.name
+        if getattr(config, "tie_word_embeddings", False) and not getattr(text_config, "tie_word_embeddings", True):
+            config.tie_word_embeddings = self._is_head_tied(config, is_stated="tie_word_embeddings" in fields)
         return config
+
+    def _is_head_tied(self, config: Any, is_stated: bool) -> bool:
+        """For a multimodal wrapper that ties its LM head, often just by default, although its text config does not.
+
+        transformers then goes by the checkpoint: it ties the head unless one is stored.
+        """
+        keys = stored_keys(self.folder)
+        if keys is None:
+            return is_stated
+        skeleton = build_skeleton(config)
+        head = module_name(skeleton, skeleton.get_output_embeddings())
+        embedding = module_name(skeleton, skeleton.get_input_embeddings())
+        stored = Renaming(skeleton, keys)
+        return not (f"{head}.weight" in stored and f"{embedding}.weight" in stored)
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"))
+    return any((folder / file).exists() for file in _TOKENIZER_FILES)
 
 
 def read_tokenizer(folder: Path) -> Any:
@@ -77,16 +104,17 @@ def read_tokenizer(folder: Path) -> Any:
     if not has_tokenizer(folder):
         raise InputError(f"{folder} has no tokenizer. {remedy}")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Where mistral-common is installed, a tekken.json would give a class that takes no template and no new token.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # the Rust side raises plain Exception
         raise InputError(f"{folder}: the tokenizer does not load ({first_line(error)}). {remedy}") from None
-    # Models that also see images keep it there, for their processor.
+    # Multimodal models may keep their template only in this file, which is their processor's.
     if not tokenizer.chat_template and (folder / "chat_template.json").exists():
         tokenizer.chat_template = read_json_object(folder / "chat_template.json").get("chat_template")
     return tokenizer
 
 
-def _sees_ahead(config: Any) -> bool:
+def _is_bidirectional(config: Any) -> bool:
     text = config.get_text_config()
     is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     return bool(

@@ -6,12 +6,14 @@ import peft
 import torch
 import transformers
 
+from tests.support import tiny
+
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 def load(base, adapter, quantize="none", vocab=None, rounded=torch.float32):
     """Weights are rounded to the type `rounded` before they are quantized."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
+    model = tiny.load_model(base, dtype=torch.float32, attn_implementation="eager")
     if vocab:
         model.resize_token_embeddings(vocab, mean_resizing=False)
     for name, parameter in model.named_parameters() if quantize != "none" else ():

@@ -17,6 +17,17 @@ CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+_SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 192,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
 _CORPUS = (
     "the user asks and the assistant answers: what is the capital of France? Paris is. say hello, hello there! "
     "one two three four five six seven eight nine ten, think first and then reply with a number or a word"
@@ -24,58 +35,70 @@ _CORPUS = (
 
 
 @functools.cache
-def _trained_core():
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+def _trained_bpe_json():
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
     special = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=VOCAB, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
-    core.train_from_iterator([_CORPUS], trainer)
-    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    return core.to_str()
+    bpe.train_from_iterator([_CORPUS], trainer)
+    bpe.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return bpe.to_str()
 
 
 def make_tokenizer(template=CHATML):
     """It adds BOS to plain text, and its pad token is its end token."""
-    core = Tokenizer.from_str(_trained_core())
+    bpe = Tokenizer.from_str(_trained_bpe_json())
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+        tokenizer_object=bpe, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
     )
     assert len(tokenizer) == VOCAB
     return tokenizer
 
 
+def auto_class(config):
+    """AutoModelForCausalLM, or the class of the multimodal wrapper where that has no model for the config."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForMultimodalLM
+
+
+def load_model(folder, **options):
+    return auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
+
+
 def write_model(folder, family="llama", shard_size="1GB", **fields):
-    shape = {
-        "vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3,
-        "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "bos_token_id": 0,
-        "eos_token_id": 1,
-    }  # fmt: skip
-    fields = fields | {"text_config": shape | fields["text_config"]} if "text_config" in fields else shape | fields
+    """With a `text_config` among the fields, it is a multimodal model, which is saved with its towers."""
+    if "text_config" in fields:
+        config = transformers.AutoConfig.for_model(family, **fields | {"text_config": _SHAPE | fields["text_config"]})
+        model_class = transformers.AutoModelForMultimodalLM
+    else:
+        config = transformers.AutoConfig.for_model(family, **_SHAPE | fields)
+        model_class = transformers.AutoModelForCausalLM
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
+    model = model_class.from_config(config)
+    # Norms start at one and biases at zero, which would hide a missing one.
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
-            parameter.data.normal_(float(bool(re.search(r"(norm|ln_)\w*\.weight", name))), 0.2)
-    if (padding := model.get_input_embeddings().padding_idx) is not None:
-        model.get_input_embeddings().weight.data[padding].normal_(0, 0.1)  # it starts at zero, but trained ones are not
+            mean = 1.0 if re.search(r"(norm|ln_)\w*\.weight", name) else 0.0
+            parameter.data.normal_(mean, 0.2)
+    # The padding token's row starts at zero too, but is not zero in trained models.
+    embedding = model.get_input_embeddings()
+    if embedding.padding_idx is not None:
+        embedding.weight.data[embedding.padding_idx].normal_(0, 0.1)
     model.save_pretrained(folder, max_shard_size=shard_size)
     make_tokenizer().save_pretrained(folder)
     return folder
 
 
-def write_adapter(base, folder, **fields):
-    model = transformers.AutoModelForCausalLM.from_pretrained(base)
-    linear = torch.nn.Linear | transformers.Conv1D
-    inner = [name for name, module in model.named_modules() if isinstance(module, linear) and re.search(r"\.\d", name)]
-    if "text_config" in model.config.sub_configs:
-        targets = [name for name in inner if "language_model" in name]
-    else:
-        targets = sorted({name.split(".")[-1] for name in inner} - {"dt_proj", "out_proj"})  # PEFT refuses Mamba's
+def write_adapter(base, folder, model=None, **fields):
+    """PEFT's adapter on the text model's linear layers. `model` is the base, if another class is to load it."""
+    model = model or load_model(base)
     torch.manual_seed(1)
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": targets} | fields)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": _linear_targets(model)} | fields)
     model = peft.get_peft_model(model, config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "lora_embedding_A" in name:
@@ -84,9 +107,22 @@ def write_adapter(base, folder, **fields):
     return folder
 
 
+def _linear_targets(model):
+    in_layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | transformers.Conv1D) and re.search(r"\.\d", name)
+    }
+    if "text_config" in model.config.sub_configs:
+        text_modules = set(model.get_decoder().modules())
+        return [name for name, module in in_layers.items() if module in text_modules]
+    return sorted({name.split(".")[-1] for name in in_layers} - {"dt_proj", "out_proj"})  # PEFT refuses Mamba's
+
+
 def make_rows(targets=(1, 3, 9, 27), seed=0, longest_prompt=6, vocab=VOCAB):
-    """One row for each count of labelled tokens."""
-    random, rows = np.random.default_rng(seed), []
+    """One row for each count of tokens that are trained on."""
+    random = np.random.default_rng(seed)
+    rows = []
     for count in targets:
         prompt = int(random.integers(longest_prompt) + 1)
         ids = random.integers(0, vocab, prompt + count)
