@@ -1,6 +1,5 @@
-"""Tokenizing once: a store is named after all that decides its tokens, so a change of any of it makes a new one."""
+"""The cache of tokenized data. A file's name is a hash of everything that affects its tokens, so none goes stale."""
 
-import fcntl
 import hashlib
 import logging
 import os
@@ -18,26 +17,32 @@ from engine.data.token_file import Store, write_store
 from engine.data.tokenizing.prepare import Preparation, Recipe
 from engine.errors import InputError, first_line
 from engine.hardware.host import cache_folder
+from engine.locks import file_lock
 
 log = logging.getLogger(__name__)
 
 _KEPT_SECONDS = 30 * 24 * 3600  # after the last use
+_PARTIAL_KEPT_SECONDS = 3600  # a partial file that has stopped growing is from a process that was killed
 _PREFIX = "tokens-"
 
 
-def cached_store(named: Sequence[Sequence[DataSource]], tokenizer: Any, recipe: Recipe, cache_dir: str | None) -> Store:
-    names, key = [source.name for sources in named for source in sources], _key(named, tokenizer, recipe)
+def cached_store(
+    source_lists: Sequence[Sequence[DataSource]], tokenizer: Any, recipe: Recipe, cache_dir: str | None
+) -> Store:
+    """The tokens of these sources: from the cache if they are there, and in a temporary file if it is unusable."""
+    names = [source.name for sources in source_lists for source in sources]
+    key = _key(source_lists, tokenizer, recipe)
     try:
         folder = Path(os.path.expanduser(cache_dir)) if cache_dir else cache_folder()
         path = folder / f"{_PREFIX}{key}.bin"
-        return _open(path, names) or _build(path, names, Preparation(named, tokenizer, recipe))
+        return _open(path, names) or _build(path, names, Preparation(source_lists, tokenizer, recipe))
     except OSError as error:
         log.warning(
             "The tokens cannot be cached (%s), so each start makes them anew. Set cache_dir.", first_line(error)
         )
     try:
         with tempfile.TemporaryFile() as file:
-            write_store(file, Preparation(named, tokenizer, recipe))
+            write_store(file, Preparation(source_lists, tokenizer, recipe))
             return Store(file, Path(tempfile.gettempdir()), names)
     except OSError as error:
         raise InputError(
@@ -46,6 +51,7 @@ def cached_store(named: Sequence[Sequence[DataSource]], tokenizer: Any, recipe: 
 
 
 def _open(path: Path, names: Sequence[str]) -> Store | None:
+    """None if the file is missing or damaged. Its time is updated, which keeps it from being removed as unused."""
     with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
         with suppress(OSError):
             os.utime(path)
@@ -55,10 +61,7 @@ def _open(path: Path, names: Sequence[str]) -> Store | None:
 
 def _build(path: Path, names: Sequence[str], preparation: Preparation) -> Store:
     """Of several processes, one does the work and the others wait for it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("ab") as lock:
-        with suppress(OSError):  # some network file systems have no locks, and then each does the work
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with file_lock(path.with_suffix(".lock")):
         if store := _open(path, names):
             return store
         _remove_unused(path.parent)
@@ -70,26 +73,25 @@ def _build(path: Path, names: Sequence[str], preparation: Preparation) -> Store:
                 os.replace(partial, path)
                 return Store(file, path, names)
         finally:
-            for done in (partial, lock.name):
-                Path(done).unlink(missing_ok=True)
+            Path(partial).unlink(missing_ok=True)
 
 
 def _remove_unused(folder: Path) -> None:
     for path in folder.glob(f"{_PREFIX}{'[0-9a-f]' * 32}*"):
+        kept_seconds = _PARTIAL_KEPT_SECONDS if path.suffix == ".partial" else _KEPT_SECONDS
         with suppress(OSError):
-            # A partial file that no longer grows is from a process that was killed.
-            if time.time() - path.stat().st_mtime > (3600 if path.suffix == ".partial" else _KEPT_SECONDS):
+            if time.time() - path.stat().st_mtime > kept_seconds:
                 path.unlink()
 
 
-def _key(named: Sequence[Sequence[DataSource]], tokenizer: Any, recipe: Recipe) -> str:
-    tokenizer("")  # which clears the truncation and padding that an earlier call has left in its state
-    core = getattr(tokenizer, "backend_tokenizer", None)
+def _key(source_lists: Sequence[Sequence[DataSource]], tokenizer: Any, recipe: Recipe) -> str:
+    tokenizer("")  # clears the truncation and padding that an earlier call left in its state, which is hashed
+    backend = getattr(tokenizer, "backend_tokenizer", None)
     code = [*Path(__file__).parent.rglob("*.py"), *Path(chat.__file__).parent.glob("*.py"), Path(text.__file__)]
     facts = [
-        [[source.digest for source in sources] for sources in named],
+        [[source.digest for source in sources] for sources in source_lists],
         recipe,
-        core.to_str() if core else (sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs),
+        backend.to_str() if backend else (sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs),
         [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.chat_template],
         [version(library) for library in ("transformers", "tokenizers", "jinja2")],
         [path.read_bytes() for path in sorted(code)],
