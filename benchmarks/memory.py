@@ -24,7 +24,8 @@ import transformers
 import engine
 from benchmarks.shapes import SHAPES, SMALL_MODEL, write_model
 from benchmarks.shared_gpu import MARK
-from engine.cli.arguments import settings_from
+from engine.cli import train
+from engine.config.read import from_file
 from engine.config.schema import RunSettings
 from engine.hardware.profile import gpus_from
 
@@ -102,7 +103,8 @@ def write_rows(case, settings, options, path):
 def command_for(name, options, flags, folder):
     case = CASES[name]
     arguments = [*case.arguments.split(), f"--model={checkpoint(case.shape, options.models)}", *flags]
-    write_rows(case, settings_from(RunSettings, arguments), options, folder / "rows.jsonl")
+    parsed = train.parser().parse(arguments)
+    write_rows(case, from_file(RunSettings, parsed.config, parsed.keys), options, folder / "rows.jsonl")
     arguments += [f"--data={folder}/rows.jsonl", f"--output_dir={folder}/run", f"--max_steps={case.steps}", *flags]
     ranks = len(gpus_from(case.gpus))
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []

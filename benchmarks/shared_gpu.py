@@ -12,8 +12,9 @@ import sys
 
 import torch
 
-from engine.cli.arguments import settings_from
+from engine.cli import train
 from engine.cli.rank import run_as_rank
+from engine.config.read import from_file
 from engine.config.schema import Config
 from engine.diagnostics.benchmark import planned_peak
 from engine.hardware.cuda import limit_allocator
@@ -31,7 +32,9 @@ def connect_by_loopback():
 
 
 def main(gpus, *arguments):
-    ranks, config = join(), settings_from(Config, arguments)
+    ranks = join()
+    parsed = train.parser().parse(arguments)
+    config = from_file(Config, parsed.config, parsed.keys)
     gpu = gpus_from(gpus)[ranks.rank]
     if ranks.device.type == "cuda":
         limit_allocator(ranks.device, gpu.memory)

@@ -1,44 +1,36 @@
-"""What the commands' arguments have in common."""
+"""The arguments that several commands have."""
 
-from collections.abc import Sequence
-from itertools import takewhile
+import argparse
 from pathlib import Path
 
-from engine.config.read import last_value, read_settings
-from engine.config.schema import S
+from engine.config.flags import FlagParser, last_value
 from engine.errors import InputError
 
+_MAX_NPROC = 99_999
 
-def take_option(arguments: Sequence[str], flag: str, is_list: bool = False) -> tuple[str | None, list[str]]:
-    """The value of a flag that is no config key, and the other arguments."""
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith(f"{flag}=") else [word])]
-    values = []
-    while flag in words:
-        at = words.index(flag)
-        values.append("".join(words[at + 1 : at + 2]))
-        del words[at : at + 2]
+
+def add_config_file(parser: FlagParser) -> None:
+    parser.add_argument("config", nargs="?", type=Path, metavar="CONFIG.yaml", help="A file of `key: value` lines")
+
+
+def add_folder(parser: FlagParser, name: str, help: str) -> None:
+    parser.add_argument(name, type=lambda word: Path(word).expanduser(), metavar=name.upper(), help=help)
+
+
+def add_option(parser: FlagParser, flag: str, metavar: str, help: str) -> None:
+    """An option of the command that is no config key. It collects its values as text, with "" for a missing one."""
+    parser.add_argument(flag, action="append", nargs="?", const="", metavar=metavar, help=help)
+
+
+def read_count(values: list[str] | None, flag: str, allowed: range, remedy: str) -> int | None:
+    """The value of an option from `add_option` as a whole number, or None if it is not given."""
     if not values:
-        return None, words
-    return ",".join(values) if is_list else last_value(flag, values), words
+        return None
+    text = last_value(flag, values)
+    if not text.isdecimal() or len(text) > len(str(allowed.stop)) or int(text) not in allowed:
+        raise InputError(f"{flag}: got {text!r}. {remedy}.")
+    return int(text)
 
 
-def take_nproc(arguments: Sequence[str]) -> tuple[int | None, list[str]]:
-    value, rest = take_option(arguments, "--nproc")
-    if value is not None and not (value.isdecimal() and len(value) < 6 and int(value) > 0):
-        raise InputError(f"--nproc: got {value!r}. Give the number of ranks, 1 or more.")
-    return None if value is None else int(value), rest
-
-
-def settings_from(schema: type[S], arguments: Sequence[str]) -> S:
-    has_file = bool(arguments) and not arguments[0].startswith("--")
-    return read_settings(schema, Path(arguments[0]) if has_file else None, arguments[has_file:])
-
-
-def take_folders(arguments: Sequence[str], command: str, *names: str) -> tuple[list[Path], list[str]]:
-    """The folders that come before the flags, and the flags."""
-    given = list(takewhile(lambda word: not word.startswith("--"), arguments))
-    if len(given) != len(names):
-        raise InputError(
-            f"{command}: got {len(given)} folders. Write `lorafleet {command} {' '.join(names)}`, then flags."
-        )
-    return [Path(word).expanduser() for word in given], list(arguments[len(given) :])
+def read_nproc(options: argparse.Namespace) -> int | None:
+    return read_count(options.nproc, "--nproc", range(1, _MAX_NPROC + 1), "Give the number of ranks, 1 or more")

@@ -1,16 +1,19 @@
 """`lorafleet data`."""
 
+import argparse
 import json
 import logging
+import math
 import os
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from engine.cli.arguments import settings_from, take_nproc, take_option
+from engine.cli.arguments import add_config_file, add_option, read_count, read_nproc
 from engine.cli.rank import import_quickly, on_first_rank
+from engine.config.flags import FlagParser
+from engine.config.read import from_file
 from engine.config.schema import Config
-from engine.errors import InputError
 from engine.text import printable
 
 if TYPE_CHECKING:
@@ -19,25 +22,34 @@ if TYPE_CHECKING:
 
 SUMMARY = "Show what will be trained on, with the tokens that are trained on highlighted"
 
+_SHOWN_ROWS = 3
 _BAR_WIDTH = 40
 
 
-def usage() -> str:
-    return (
-        "usage: lorafleet data [CONFIG.yaml] [--show N] [--json] [--key value ...]\n\n"
-        "It takes the keys of `lorafleet train`, reads no weights, and leaves the tokens in the cache for the run.\n\n"
-        "  --show  How many rows to show (default 3)\n"
-        "  --json  Print each row to train on as a line of JSON, with input_ids and labels. A pair or a split\n"
-        "          conversation takes several, each with its side or piece"
+def parser() -> FlagParser:
+    parser = FlagParser(
+        "lorafleet data [CONFIG.yaml] [--show N] [--json] [--key value ...]",
+        "It takes the keys of `lorafleet train`, reads no weights, and leaves the tokens in the cache for the run.",
+        Config,
     )
+    add_config_file(parser)
+    add_option(parser, "--show", "N", f"How many rows to show (default {_SHOWN_ROWS})")
+    add_option(parser, "--nproc", "N", argparse.SUPPRESS)  # so that a `train` command line works here as it is
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="Print each row to train on as a line of JSON, with input_ids and labels. A pair or a split "
+        "conversation takes several lines, each with its side or piece",
+    )
+    return parser
 
 
 def run(arguments: Sequence[str]) -> None:
-    show, rest = take_option([word for word in arguments if word != "--json"], "--show")
-    if show is not None and not (show.isdecimal() and len(show) < 10):
-        raise InputError(f"--show: got {show!r}. Give a number of rows.")
-    config = settings_from(Config, take_nproc(rest)[1])
-    on_first_rank(lambda: _read_and_print(config, int(show or 3), "--json" in arguments))
+    options = parser().parse(arguments)
+    show = read_count(options.show, "--show", range(10**9), "Give a number of rows")
+    read_nproc(options)
+    config = from_file(Config, options.config, options.keys)
+    on_first_rank(lambda: _read_and_print(config, _SHOWN_ROWS if show is None else show, options.json))
 
 
 def _read_and_print(config: Config, count: int, as_json: bool) -> None:
@@ -47,7 +59,7 @@ def _read_and_print(config: Config, count: int, as_json: bool) -> None:
     from engine.training.loop.dataset import Dataset
 
     definition = ModelDefinition.from_settings(with_newest(config))
-    logging.getLogger("engine.data.rows.counts").disabled = not as_json  # they are in the summary
+    logging.getLogger("engine.data.rows.counts").disabled = not as_json  # the summary repeats the counts
     data = Dataset.read(config, definition)
     try:
         if as_json:
@@ -83,7 +95,7 @@ def _print_rows(data: "Dataset", tokenizer: Any, count: int) -> None:
     has_colour = console.color_system is not None and not console.no_color
 
     def show(*parts: tuple[str, str]) -> None:
-        """Text objects, so that nothing in a row is read as markup."""
+        """Print pairs of text and style. As `Text` objects, nothing in a row is read as rich's markup."""
         console.print(Text.assemble(*((printable(text, console.encoding), style) for text, style in parts)))
 
     def marked(text: str) -> tuple[str, str]:
@@ -95,7 +107,9 @@ def _print_rows(data: "Dataset", tokenizer: Any, count: int) -> None:
         show(*(marked(text) if is_trained else (text, "") for text, is_trained in sample.runs), ("\n", ""))
     bins = preview.histogram(data.train)
     show((f"{'tokens':>17} {'rows':>9}", "bold"))
-    for first, last, rows in bins:
-        bar = "#" * -(-_BAR_WIDTH * rows // max(each[2] for each in bins))
-        show((f"{f'{first:,} - {last:,}':>17} {rows:9,} {bar}", ""))
+    most_rows = max((rows for _, _, rows in bins), default=1)
+    for shortest, longest, rows in bins:
+        lengths = f"{shortest:,} - {longest:,}"
+        bar = "#" * math.ceil(_BAR_WIDTH * rows / most_rows)
+        show((f"{lengths:>17} {rows:9,} {bar}", ""))
     show(("\n" + "\n".join(preview.summary(data.train, data.held_out)), ""))

@@ -25,6 +25,6 @@ def _dispatch(name: str, arguments: Sequence[str]) -> None:
             f"{name}: unknown command.{suggest(name, _COMMANDS)} The commands are: {', '.join(_COMMANDS)}."
         )
     if "-h" in arguments or "--help" in arguments:
-        print(_COMMANDS[name].usage())
+        _COMMANDS[name].parser().print_help()
     else:
         _COMMANDS[name].run(arguments)

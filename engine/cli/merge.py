@@ -2,25 +2,29 @@
 
 from collections.abc import Sequence
 
-from engine.cli.arguments import take_folders
+from engine.cli.arguments import add_folder
 from engine.cli.rank import import_quickly, on_first_rank
-from engine.config.manual import flag_lines
-from engine.config.read import read_settings
+from engine.config.flags import FlagParser
+from engine.config.read import from_file
 from engine.config.schema import MergeSettings
 from engine.signals import interrupting
 
 SUMMARY = "Merge an adapter into its base, as a plain Hugging Face model"
 
 
-def usage() -> str:
-    return f"usage: lorafleet merge RUN_DIR OUT_DIR [--key value ...]\n\n{flag_lines(MergeSettings)}"
+def parser() -> FlagParser:
+    parser = FlagParser("lorafleet merge RUN_DIR OUT_DIR [--key value ...]", SUMMARY, MergeSettings)
+    add_folder(parser, "run_dir", "A run's output_dir, a checkpoint, or any PEFT adapter")
+    add_folder(parser, "out_dir", "A new or empty folder for the merged model")
+    parser.list_keys_in_help()
+    return parser
 
 
 def run(arguments: Sequence[str]) -> None:
-    (folder, out), flags = take_folders(arguments, "merge", "RUN_DIR", "OUT_DIR")
-    settings = read_settings(MergeSettings, None, flags)
+    options = parser().parse(arguments)
+    settings = from_file(MergeSettings, None, options.keys)
     import_quickly("engine.export.merge")
     from engine.export.merge import merge
 
     with interrupting():
-        on_first_rank(lambda: merge(folder, out, settings))
+        on_first_rank(lambda: merge(options.run_dir, options.out_dir, settings))

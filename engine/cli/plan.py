@@ -3,41 +3,50 @@
 import functools
 import json
 import logging
-import textwrap
 from collections.abc import Sequence
 
-from engine.cli.arguments import settings_from, take_nproc, take_option
+from engine.cli.arguments import add_config_file, add_option, read_nproc
 from engine.cli.rank import import_quickly, on_first_rank
 from engine.cli.spawn import run_on_ranks
+from engine.config.flags import FlagParser
+from engine.config.read import from_file
 from engine.config.schema import RunSettings
 from engine.errors import InputError
+from engine.hardware.data_sheets import GPUS
 
 log = logging.getLogger(__name__)
 
 SUMMARY = "Show the layout and each rank's memory, without loading weights"
 
 
-def usage() -> str:
-    from engine.hardware.data_sheets import GPUS
-
-    return (
-        "usage: lorafleet plan [CONFIG.yaml] [--gpus LIST | --nproc N] [--json] [--key value ...]\n\n"
+def parser() -> FlagParser:
+    parser = FlagParser(
+        "lorafleet plan [CONFIG.yaml] [--gpus LIST | --nproc N] [--json] [--key value ...]",
         "It takes the keys of `lorafleet train`. Only --model is needed, and of the model only config.json.\n"
-        "Without data, every row is taken to have max_length tokens. If nothing fits, the status is 2.\n\n"
-        "  --gpus   GPUs that are elsewhere, in rank order, such as v100-16gb,gtx1070x2. By default, those here,\n"
-        "           which are measured. The others are planned from their data sheets:\n"
-        f"{textwrap.fill(', '.join(GPUS), 110, initial_indent=' ' * 11, subsequent_indent=' ' * 11)}\n"
-        "  --nproc  How many of the GPUs here to use\n"
-        "  --json   Print JSON in place of the table"
+        "Without data, every row is taken to have max_length tokens. If nothing fits, the status is 2.",
+        RunSettings,
     )
+    add_config_file(parser)
+    add_option(
+        parser,
+        "--gpus",
+        "LIST",
+        "GPUs to plan for from their data sheets, in rank order, such as v100-16gb,gtx1070x2. By default, this "
+        f"machine's GPUs are measured. The names: {', '.join(GPUS)}",
+    )
+    add_option(parser, "--nproc", "N", "How many of this machine's GPUs to use")
+    parser.add_argument("--json", action="store_true", help="Print JSON in place of the table")
+    return parser
 
 
 def run(arguments: Sequence[str]) -> None:
-    gpu_names, rest = take_option([word for word in arguments if word != "--json"], "--gpus", is_list=True)
-    nproc, rest = take_nproc(rest)
+    options = parser().parse(arguments)
+    gpu_names = ",".join(options.gpus) if options.gpus else None
+    nproc = read_nproc(options)
     if gpu_names is not None and nproc:
         raise InputError("--gpus and --nproc are both given. --gpus sets the rank count, as in gtx1070x5.")
-    work = functools.partial(_print_plan, settings_from(RunSettings, rest), gpu_names, "--json" in arguments)
+    settings = from_file(RunSettings, options.config, options.keys)
+    work = functools.partial(_print_plan, settings, gpu_names, options.json)
     if gpu_names is None:
         run_on_ranks(work, nproc)
     else:
@@ -45,7 +54,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> None:
-    """For the GPUs here, the ranks measure and plan as those of a run do."""
+    """Without `gpu_names`, the ranks measure this machine and plan exactly as a run would."""
     import_quickly("engine.training.loop.train")
     from engine.hardware.profile import gpus_from
     from engine.model.definition import ModelDefinition

@@ -1,41 +1,58 @@
-"""The keys as --help lists them. `python -m engine.config.manual` prints the manual's table."""
+"""The schema's keys, described for --help. `python -m engine.config.manual` prints the table in docs/config.md."""
 
-import textwrap
 import typing
-from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from engine.config.other_keys import COMPUTED, RENAMED
+from engine.config.other_tools.keys import COMPUTED, RENAMED
 from engine.config.schema import Config, Settings
 
-_FIRST = ("model", "data", "eval_data", "val_size", "columns", "max_rows", "output_dir")
+_LISTED_FIRST = ("model", "data", "eval_data", "val_size", "columns", "max_rows", "output_dir")
 
 
-def flag_lines(schema: type[Settings]) -> str:
-    lines = []
-    for key, default, choices, meaning in _keys(schema):
-        note = "; ".join(filter(None, [", ".join(choices), default and f"default {default}"]))
-        text = meaning.replace("`", "") + (f" ({note})" if note else "")
-        lines.append(textwrap.fill(text, 120, initial_indent=f"  --{key:25}", subsequent_indent=" " * 29))
-    return "\n".join(lines)
+class KeyDescription(NamedTuple):
+    name: str
+    default: str  # empty if it has none
+    choices: tuple[str, ...]
+    meaning: str
+
+    def help(self) -> str:
+        notes = []
+        if self.choices:
+            notes.append(", ".join(self.choices))
+        if self.default:
+            notes.append(f"default {self.default}")
+        meaning = self.meaning.replace("`", "")
+        return f"{meaning} ({'; '.join(notes)})" if notes else meaning
+
+
+def describe_keys(schema: type[Settings]) -> list[KeyDescription]:
+    """The required keys come first."""
+    fields = schema.model_fields
+    keys = []
+    for name in sorted(fields, key=lambda name: (not fields[name].is_required(), name not in _LISTED_FIRST)):
+        field = fields[name]
+        choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
+        default = "" if field.is_required() else _as_written(field.default)
+        keys.append(KeyDescription(name, default, choices, field.description or ""))
+    return keys
 
 
 def key_table() -> str:
     lines = ["| Key | Default | Meaning | Other tools' keys |", "|---|---|---|---|"]
-    for key, default, choices, meaning in _keys(Config):
-        others = ", ".join(f"{RENAMED.get(key, '')} {COMPUTED.get(key, '')}".split())
-        values = ", ".join(f"`{choice}`" for choice in choices) + ". " * bool(choices)
-        lines.append(f"| `{key}` | {default} | {values}{meaning} | {others} |")
+    for name, default, choices, meaning in describe_keys(Config):
+        other_names = RENAMED.get(name, "").split() + COMPUTED.get(name, "").split()
+        if choices:
+            meaning = ", ".join(f"`{choice}`" for choice in choices) + f". {meaning}"
+        lines.append(f"| `{name}` | {default} | {meaning} | {', '.join(other_names)} |")
     return "\n".join(lines) + "\n"
 
 
-def _keys(schema: type[Settings]) -> Iterator[tuple[str, str, tuple[str, ...], str]]:
-    fields = schema.model_fields
-    for key in sorted(fields, key=lambda key: (not fields[key].is_required(), key not in _FIRST)):
-        field = fields[key]
-        choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
-        default = "" if field.is_required() or field.default is None else field.default
-        shown = ",".join(default) if isinstance(default, tuple) else str(default).lower().removesuffix(".0")
-        yield key, shown, choices, field.description or ""
+def _as_written(default: Any) -> str:
+    if default is None:
+        return ""
+    if isinstance(default, tuple):
+        return ",".join(default)
+    return str(default).lower().removesuffix(".0")
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ class ModelSettings(Settings):
     )
     kernels: Literal["auto", "triton", "torch"] = Field(
         "auto",
-        description="Triton kernels or their PyTorch twins. `auto` is Triton on a GPU, except where an old GPU is "
+        description="Triton kernels or their PyTorch references. `auto` is Triton on a GPU, except where an old GPU is "
         "slow with it or a kernel fails its self-test",
     )
 
@@ -114,7 +114,7 @@ class OptimizerSettings(Settings):
 
 @dataclass(frozen=True)
 class DeferredValues:
-    """What another tool's config says in terms of the ranks, the data or the tokenizer."""
+    """Parts of another tool's config that can only be applied once the ranks, the data or the tokenizer are known."""
 
     batch_is_per_rank: bool = False
     batch_is_packed: bool = False  # it counts runs of max_length tokens, not rows
@@ -126,7 +126,7 @@ class DeferredValues:
 
 
 class RunSettings(OptimizerSettings, ModelSettings):
-    """A run can be planned without its data."""
+    """`Config` with `data` optional, since a run can be planned without it."""
 
     data: Sources | None = None
     eval_data: Sources | None = Field(None, description="Held-out rows, given as `data` is")
@@ -137,7 +137,8 @@ class RunSettings(OptimizerSettings, ModelSettings):
         (), description="Your data's names for columns, keys and roles, such as `instruction=title,output=body`"
     )
     encoding: Encoding | None = Field(
-        None, description="Of text data files that are not UTF-8 and have no byte-order mark, such as `cp1252`"
+        None,
+        description="The encoding of text data files that are not UTF-8 and have no byte-order mark, such as `cp1252`",
     )
     long_rows: Literal["cut", "drop"] = Field("cut", description="What becomes of a row that is over `max_length`")
     max_rows: Count | None = Field(None, description="Take only the first rows of each source")
@@ -147,14 +148,14 @@ class RunSettings(OptimizerSettings, ModelSettings):
     )
     objective: Literal["auto", "sft", "pretrain", "dpo"] = Field(
         "auto",
-        description="`sft` labels by the row's shape, and takes the chosen side of a pair; `pretrain` labels every "
-        "token; `dpo` needs pairs. `auto` is `dpo` for pairs, else `sft`",
+        description="`sft` trains on the tokens that a row's shape selects, and on the chosen side of a pair; "
+        "`pretrain` trains on every token; `dpo` needs pairs. `auto` is `dpo` for pairs, else `sft`",
     )
     dpo_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="How closely DPO stays to its reference")
     dpo_reference: Literal["start", "base"] = Field(
         "start", description="DPO's reference: the model as the run starts, or the base without `init_adapter`"
     )
-    train_on_inputs: bool = Field(False, description="Label the prompts too")
+    train_on_inputs: bool = Field(False, description="Train on the prompts too")
     chat_template: Location | None = Field(
         None, description="In place of the model's: a Jinja template, its file, `alpaca`, `chatml` or `human_assistant`"
     )
@@ -194,12 +195,14 @@ class Config(RunSettings):
 class ResultSettings(Settings):
     model: Location | None = Field(None, description="The base, if it is not where adapter_config.json says")
     quantize: Literal["auto", "none", "nf4", "int8", "fp8"] = Field(
-        "auto", description="auto is how the base was in training"
+        "auto", description="How the base is quantized. auto is as it was in training"
     )
 
 
 class MergeSettings(ResultSettings):
-    dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field("auto", description="Of the result; auto is the base's")
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field(
+        "auto", description="The merged model's precision. auto is the base's"
+    )
 
 
 class GenerateSettings(ResultSettings):
@@ -226,14 +229,17 @@ def check(schema: type[S], values: Mapping[str, Any], places: Mapping[str, str] 
         return schema.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
         problems = error.errors()
-    key, kind = str(problems[0]["loc"][0]), problems[0]["type"]
+    key = str(problems[0]["loc"][0])
+    kind = problems[0]["type"]
     if kind == "missing":
         about = schema.model_fields[key].description
-        where = " or put it in the config" * issubclass(schema, ModelSettings)
+        where = " or put it in the config" if issubclass(schema, ModelSettings) else ""
         raise InputError(f"{key} is not set. Pass --{key}{where}: {about}.")
     if kind == "value_error":
         raise InputError(f"{place(key)}: {problems[0]['ctx']['error']}.")
-    wanted = " or ".join({p["msg"].removeprefix("Input should be "): 0 for p in problems if p["loc"][0] == key})
+    # A union type has one problem for each of its members.
+    expected = [problem["msg"].removeprefix("Input should be ") for problem in problems if problem["loc"][0] == key]
+    wanted = " or ".join(dict.fromkeys(expected))
     raise InputError(f"{place(key)}: got {str(values[key])[:80]!r}. It should be {wanted}.")
 
 

@@ -19,10 +19,28 @@ ALL_LINEAR = "all-linear"
 MOST_COUNT = 2**31 - 1
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 COLUMN_NAMES = (
-    "instruction", "input", "output", "system", "history", "messages", "tools", "prompt", "completion", "chosen",
-    "rejected", "text", "input_ids", "labels", "attention_mask", "assistant_masks", "completion_mask", "loss_mask",
-    "seq_lengths", "position_ids", "chat_template_kwargs",
-)  # fmt: skip
+    "instruction",
+    "input",
+    "output",
+    "system",
+    "history",
+    "messages",
+    "tools",
+    "prompt",
+    "completion",
+    "chosen",
+    "rejected",
+    "text",
+    "input_ids",
+    "labels",
+    "attention_mask",
+    "assistant_masks",
+    "completion_mask",
+    "loss_mask",
+    "seq_lengths",
+    "position_ids",
+    "chat_template_kwargs",
+)
 MESSAGE_NAMES = ("role", "content", "user", "assistant", "tool", "function_call")
 _COLUMN_SYNONYMS = {"question": "instruction", "answer": "output", "response": "output", "conversations": "messages"}
 
@@ -82,23 +100,23 @@ def has_transform(rows: Any) -> bool:
 
 
 def with_rows_marked(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Before anything compares or prints the values, which a DataFrame would not survive."""
+    """Wrap rows that are given in memory in `InMemory`. Later code compares values, which raises for a DataFrame."""
     marked = dict(values)
     for key in marked.keys() & {"data", "eval_data"}:
         value = marked[key]
         is_list = isinstance(value, list | tuple)
-        if _is_table(value) or (is_list and value and isinstance(value[0], Mapping)):
+        if _is_data_set(value) or (is_list and value and isinstance(value[0], Mapping)):
             marked[key] = InMemory(value, key)
         elif is_list:
             marked[key] = [
-                InMemory(item, f"{key} {number}") if _is_table(item) or isinstance(item, list) else item
+                InMemory(item, f"{key} {number}") if _is_data_set(item) or isinstance(item, list) else item
                 for number, item in enumerate(value, start=1)
             ]
     return marked
 
 
-def _is_table(value: Any) -> bool:
-    """By its attributes, so that neither pandas nor datasets has to be imported."""
+def _is_data_set(value: Any) -> bool:
+    """Whether it is a `datasets.Dataset` or a DataFrame. It goes by attributes, so as not to import either library."""
     return hasattr(type(value), "column_names") or hasattr(type(value), "columns")
 
 
@@ -114,12 +132,13 @@ def _as_columns(value: Any) -> Any:
     if isinstance(value, Mapping):
         value = [f"{ours}={name}" for ours, theirs in value.items() for name in listed(theirs)]
     items = [item for text in listed(value) for item in re.split(r",(?=[^,]*[=:])", str(text).strip("{} "))]
+    known = (*COLUMN_NAMES, *MESSAGE_NAMES)
     pairs = []
     for item in items:
         ours, *theirs = (word.strip(" '\"") for word in re.split("[=:]", item, maxsplit=1))
-        ours, known = _COLUMN_SYNONYMS.get(ours.lower(), ours.lower()), (*COLUMN_NAMES, *MESSAGE_NAMES)
+        ours = _COLUMN_SYNONYMS.get(ours.lower(), ours.lower())
         if ours not in known or not any(theirs):
-            hint = suggest(ours[:40], known) * (ours not in known)
+            hint = "" if ours in known else suggest(ours[:40], known)
             raise ValueError(f"got {item[:80]!r}.{hint} Write OURS=YOURS, where OURS is one of {', '.join(known)}")
         pairs.append(f"{ours}={theirs[0]}")
     return tuple(dict.fromkeys(pairs))
@@ -130,25 +149,31 @@ def as_variables(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return {name: each for item in value for name, each in as_variables(item).items()}
     if isinstance(value, str):
-        is_braced = value.lstrip().startswith("{")
-        value = _loaded(value if is_braced else "{" + re.sub(r"(^|,)\s*(\w+)[=:]\s*", r"\1\2: ", value) + "}")
+        if not value.lstrip().startswith("{"):
+            value = "{" + re.sub(r"(^|,)\s*(\w+)[=:]\s*", r"\1\2: ", value) + "}"
+        value = _parse_mapping(value)
     if not isinstance(value, Mapping):
         raise ValueError(f"got {str(value)[:80]!r}. Write NAME=VALUE, such as enable_thinking=false")
     for name, each in value.items():
         is_name = isinstance(name, str) and name.isascii() and name.isidentifier()
         if not is_name or each in (None, "") or name in ("messages", "tools", "add_generation_prompt"):
-            raise ValueError(f"{str(name)[:40]!r} cannot be set so. Write NAME=VALUE, such as enable_thinking=false")
+            raise ValueError(
+                f"{str(name)[:40]!r} cannot be set this way. Write NAME=VALUE, such as enable_thinking=false"
+            )
     return {name: _typed(each) for name, each in value.items()}
 
 
-def _loaded(text: str) -> Any:
+def _parse_mapping(text: str) -> Any:
+    """Returns the text itself if it cannot be parsed."""
     try:
-        return yaml.load(text, yaml.BaseLoader) if "*" not in text else json.loads(text)  # an alias could be a bomb
+        # A * may be a YAML alias, and nested aliases can expand to billions of values.
+        return json.loads(text) if "*" in text else yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, ValueError, RecursionError):
         return text
 
 
 def _typed(value: Any) -> Any:
+    """With text that spells a boolean or a number turned into one."""
     if isinstance(value, Mapping):
         return {str(key): _typed(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -159,7 +184,7 @@ def _typed(value: Any) -> Any:
 
 
 def without_folders(name: str) -> str:
-    """Of a path or a name on the Hub, for files that users pass on: a path would tell of their machine."""
+    """A name on the Hub as it is, or a path's last part. Files that users share should not reveal their folders."""
     is_on_hub = HUB_NAME.fullmatch(name.partition(":")[0]) and not os.path.exists(name)
     return name if is_on_hub else Path(name).name
 
@@ -178,15 +203,18 @@ def tokens_to_add(setting: Sequence[str] | str) -> list[str]:
 
 
 def source_names(names: Any) -> list[Any]:
-    """The keys data and eval_data. Commas part names too, unless they are in a path that exists."""
+    """The keys data and eval_data. Commas also separate names, unless they are in a path that exists."""
     found: list[Any] = []
     for name in [names] if isinstance(names, str | InMemory) else names:
         if isinstance(name, InMemory):
             found.append(name)
             continue
-        is_list = "," in name and not os.path.exists(os.path.expanduser(name))
+        if "," not in name or os.path.exists(os.path.expanduser(name)):
+            found.append(name)
+            continue
         inner = name[1:-1] if name.startswith("[") and name.endswith("]") else name
-        found += [word.strip(" '\"") for word in inner.split(",") if word.strip(" '\"")] if is_list else [name]
+        words = (word.strip(" '\"") for word in inner.split(","))
+        found += [word for word in words if word]
     return found
 
 
@@ -203,7 +231,10 @@ def _as_trackers(value: Any) -> Any:
 
 
 def listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    """A list of the values in a key that may hold none, one or several."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _refuse_nul(text: str) -> str:
@@ -224,9 +255,9 @@ Location = Annotated[
     BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v),
     AfterValidator(_refuse_nul),
 ]
-ModelSource = Location | InstanceOf[InMemory]
+_Source = Location | InstanceOf[InMemory]
 Sources = Annotated[
-    ModelSource | tuple[ModelSource, ...],
+    _Source | tuple[_Source, ...],
     BeforeValidator(_as_sources),
     PlainSerializer(lambda value: list(map(str, value)) if isinstance(value, tuple) else str(value)),
 ]

@@ -1,28 +1,36 @@
-"""A YAML file as text, lists and mappings. Scalars stay text until the schema reads them, so that 1e-4 is a number
-and a folder called 007 is not. No tag makes an object.
+"""Reading a YAML config into text, lists and mappings.
+
+Scalars stay text until the schema reads them, so that 1e-4 is a number and a folder called 007 is not.
 """
 
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
 from engine.errors import InputError, first_line
 from engine.text import text_lines
 
-_MOST_CHARACTERS, _MOST_NESTING, _MOST_VALUES = 1 << 20, 20, 100_000
+_MAX_CHARACTERS = 1 << 20
+_MAX_DEPTH = 20
+_MAX_VALUES = 100_000
+_CHARACTERS_PER_VALUE = 100  # a long text counts as several values
+_TAG = "tag:yaml.org,2002:"
+_KEY_TAG = "!key"  # marks keys, which stay text even if they are blank or read `null`
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """The values, and each key's place."""
-    text = ""
-    for part in text_lines(path, longest=_MOST_CHARACTERS):
-        text += part
-        if len(text) > _MOST_CHARACTERS:
-            raise InputError(f"{path} is over 1 MiB, too large for a config. Pass a data file as --data.")
+    """The values, and for error messages the file and line of each key."""
+    text = _read_text(path)
     try:
-        _check_size(path, text)
-        root = yaml.compose(text, yaml.SafeLoader)
+        loader = _ConfigLoader(text, path)
+        root = loader.get_single_node()
+        if root is None:
+            return {}, {}
+        if not isinstance(root, yaml.MappingNode):
+            raise InputError(f"{path} is not a config. {_remedy(text)}")
+        values = loader.construct_document(root)
     except InputError:
         raise
     except yaml.MarkedYAMLError as error:
@@ -30,66 +38,83 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         raise InputError(f"{path}, line {line}: {error.problem}. {_remedy(text)}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(f"{path}: {first_line(error)}. Save the config as plain text.") from None
-    if root is None:
-        return {}, {}
-    if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} is not a config. {_remedy(text)}")
-    entries = _entries(path, root)
-    places = {key: f"{path}, line {line}, {key}" for key, (line, _) in entries.items()}
-    return {key: value for key, (_, value) in entries.items()}, places
+    return values, {key.value: f"{loader.place(key)}, {key.value}" for key, _ in root.value}
+
+
+def _read_text(path: Path) -> str:
+    text = ""
+    for part in text_lines(path, longest=_MAX_CHARACTERS):
+        text += part
+        if len(text) > _MAX_CHARACTERS:
+            raise InputError(f"{path} is over 1 MiB, too large for a config. Pass a data file as --data.")
+    return text
 
 
 def _remedy(text: str) -> str:
-    if (at := text.find("\xa0")) >= 0:
-        return f"Line {text.count(chr(10), 0, at) + 1} has a no-break space: replace it with a plain one."
+    before, no_break_space, _ = text.partition("\xa0")
+    if no_break_space:
+        line = before.count("\n") + 1
+        return f"Line {line} has a no-break space: replace it with a plain one."
     return "Write one `key: value` a line."
 
 
-def _check_size(path: Path, text: str) -> None:
-    """Before anything is built: a few aliases of aliases can stand for billions of values."""
-    count, opened = 0, []  # for each open collection: its anchor, the count before it, and its depth so far
-    anchors: dict[str | None, tuple[int, int]] = {}
-    for event in yaml.parse(text, yaml.SafeLoader):
-        size, depth = 0, 0
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count, 1))
-            size, anchors[event.anchor] = 1, (_MOST_VALUES, 0)  # an alias inside it would never end
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before, depth = opened.pop()
-            anchors[anchor] = count - before, depth
-        elif isinstance(event, yaml.NodeEvent):
-            size, depth = anchors.get(event.anchor, (1, 0)) if isinstance(event, yaml.AliasEvent) else (1, 0)
-            if isinstance(event, yaml.ScalarEvent):
-                size, _ = anchors[event.anchor] = 1 + len(event.value) // 100, 0
-        if opened:
-            opened[-1] = (*opened[-1][:2], max(opened[-1][2], depth + 1))
-        count, place = count + size, f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1}"
-        if len(opened) + depth > _MOST_NESTING:
-            raise InputError(f"{place}: it is nested over the limit of {_MOST_NESTING} levels. Flatten it.")
-        if count > _MOST_VALUES:
-            raise InputError(f"{place}: with its aliases, it is over the limit of {_MOST_VALUES:,} values. Use fewer.")
+class _ConfigLoader(yaml.SafeLoader):
+    """Also refuses duplicate keys, and files whose nested aliases would expand to billions of values."""
 
+    # Without constructors, PyYAML ignores tags and builds plain text, lists and dicts.
+    yaml_constructors: ClassVar[dict[Any, Any]] = {}
 
-def _entries(path: Path, node: yaml.MappingNode) -> dict[str, tuple[int, Any]]:
-    merged: dict[str, tuple[int, Any]] = {}
-    own: dict[str, tuple[int, Any]] = {}
-    for key_node, value in node.value:
-        line = key_node.start_mark.line + 1
-        if not isinstance(key_node, yaml.ScalarNode):
-            raise InputError(f"{path}, line {line}: a key is not plain text. Write one `key: value` a line.")
-        key, others = key_node.value.strip(), value.value if isinstance(value, yaml.SequenceNode) else [value]
-        if key == "<<" and all(isinstance(other, yaml.MappingNode) for other in others):
-            merged = {name: entry for other in reversed(others) for name, entry in _entries(path, other).items()}
-        elif key in own:
-            raise InputError(f"{path}, line {line}, {key}: this key is set twice. Keep one.")
+    def __init__(self, text: str, path: Path) -> None:
+        super().__init__(text)
+        self._path = path
+        self._level = 0  # of the node that is being read
+        self._value_count = 0  # so far, with aliases expanded
+        self._sizes: dict[Any, int] = {}  # the values in each finished node
+        self._depths: defaultdict[Any, int] = defaultdict(int)  # the levels below each node
+
+    def place(self, node_or_event: Any) -> str:
+        return f"{self._path}, line {node_or_event.start_mark.line + 1}"
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        self._check_limits(event, self._level)
+        count_before = self._value_count
+        self._level += 1
+        node = super().compose_node(parent, index)
+        self._level -= 1
+        if isinstance(event, yaml.AliasEvent):
+            # An alias inside its own anchor, which is not finished yet, would expand without end.
+            self._value_count += self._sizes.get(node, _MAX_VALUES)
         else:
-            own[key] = line, _plain(path, value)
-    return merged | own
+            characters = len(event.value) if isinstance(event, yaml.ScalarEvent) else 0
+            self._value_count += 1 + characters // _CHARACTERS_PER_VALUE
+            self._sizes[node] = self._value_count - count_before
+        self._check_limits(event, self._level + self._depths[node])
+        self._depths[parent] = max(self._depths[parent], self._depths[node] + 1)
+        return node
 
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node = super().compose_mapping_node(anchor)
+        entries = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{self.place(key)}: a key is not plain text. Write one `key: value` a line.")
+            name = key.value.strip()
+            if name in entries and name != "<<":
+                raise InputError(f"{self.place(key)}, {name}: this key is set twice. Keep one.")
+            tag = f"{_TAG}merge" if name == "<<" else _KEY_TAG
+            entries[name] = (yaml.ScalarNode(tag, name, key.start_mark), value)
+        node.value = list(entries.values())
+        return node
 
-def _plain(path: Path, node: yaml.Node) -> Any:
-    if isinstance(node, yaml.MappingNode):
-        return {key: value for key, (_, value) in _entries(path, node).items()}
-    if isinstance(node, yaml.SequenceNode):
-        return [_plain(path, item) for item in node.value]
-    return None if node.tag == "tag:yaml.org,2002:null" or node.value == "" else node.value
+    def construct_scalar(self, node: Any) -> Any:
+        is_blank = node.tag == f"{_TAG}null" or (node.value == "" and node.tag != _KEY_TAG)
+        return None if is_blank else node.value
+
+    def _check_limits(self, event: Any, depth: int) -> None:
+        if depth > _MAX_DEPTH:
+            raise InputError(f"{self.place(event)}: it is nested over the limit of {_MAX_DEPTH} levels. Flatten it.")
+        if self._value_count > _MAX_VALUES:
+            raise InputError(
+                f"{self.place(event)}: with its aliases, it is over the limit of {_MAX_VALUES:,} values. Use fewer."
+            )

@@ -29,8 +29,11 @@ def test_help_explains_every_key_without_importing_torch():
     [
         (["trian"], "Did you mean 'train'"),
         (["train", "absent.yaml"], "absent.yaml: no such file"),
+        (["train", "--nproc", "2", "absent.yaml"], "absent.yaml: no such file"),
         (["train", "--model", "m", "--data", "d", "--lora_rnak", "8", "--nproc", "3"], "--lora_rnak: unknown key"),
         (["train", "--model", "m", "--data", "d", "--nproc", "0"], "--nproc: got '0'"),
+        (["doctor", "--seconds", "5"], "together with --benchmark"),
+        (["doctor", "--model", "m"], "--model: unexpected argument. Write `lorafleet doctor"),
     ],
 )
 def test_bad_arguments(words, text):

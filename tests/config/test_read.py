@@ -38,6 +38,11 @@ def test_sizes(words):
     assert (config.gpu_memory, config.host_memory) == ((15, 7.5), 2)
 
 
+def test_values_with_dashes_and_equals_signs_are_not_taken_for_flags():
+    config = read_config(None, [*NEEDED, "--add-tokens=<a>", "->", "-h=1", "--output_dir=--out", "--eos_token", "-x"])
+    assert (config.add_tokens, config.output_dir, config.eos_token) == (("<a>", "->", "-h=1"), "--out", "-x")
+
+
 def test_switches_and_shorthands():
     config = read_config(
         None, ["--use_rslora", "--shuffle", "False", "--recompute", "--lora_target_modules", "all-linear", *NEEDED]
@@ -75,6 +80,10 @@ def test_switches_and_shorthands():
         ("model: !!python/object/apply:os.getcwd []", ["--data", "d"], "line 1, model"),
         ("- a", NEEDED, "is not a config"),
         ("", [*NEEDED, "--lora_r"], "--lora_r: no value follows"),
+        ("", ["stray", *NEEDED], "stray: unexpected argument"),
+        ("", [*NEEDED, "--lora_d", "0"], "--lora_d: unknown key"),
+        ("columns: {text: a, text: b}", NEEDED, "line 1, text: this key is set twice"),
+        ("? [a]\n: 1", NEEDED, "line 1: a key is not plain text"),
         ("", [*NEEDED, "--seed", "1", "2"], "--seed: got 2 values"),
     ],
     ids=lambda value: str(value)[:20],
@@ -91,7 +100,7 @@ def test_shipped_configs_are_valid(path):
     assert read_config(path, ["--data", "d"]).output_dir.startswith("outputs/")
 
 
-def test_the_manual_has_the_schema_s_table():
+def test_the_table_of_keys_in_the_docs_matches_the_schema():
     assert key_table() in (Path(__file__).parents[2] / "docs/config.md").read_text(), "run `make docs`"
 
 

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import engine
-from engine.config import other_keys
+from engine.config.other_tools import keys as other_keys
 from engine.config.read import read_config
 from engine.config.schema import Config
 from tests.support import tiny

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from engine.config.other_defaults import axolotl_warmup
+from engine.config.other_tools.defaults import axolotl_warmup
 from engine.config.schema import DeferredValues, RunSettings
 from engine.config.values import MOST_COUNT
 from engine.data.packing import rows_of

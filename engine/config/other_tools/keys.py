@@ -1,7 +1,8 @@
-"""The keys of Axolotl, LLaMA-Factory, TRL, transformers and alpaca-lora that need no more than a table."""
+"""The keys of Axolotl, LLaMA-Factory, TRL, transformers and alpaca-lora that can be handled by looking them up."""
 
 from typing import NamedTuple
 
+# Our key, and the other tools' names for it.
 RENAMED = {
     "model": "model_name_or_path base_model model_name",
     "max_length": "max_seq_length sequence_len cutoff_len max_seq_len",
@@ -27,7 +28,7 @@ RENAMED = {
     "report_project": "mlflow_experiment_name",
 }
 
-# Those that translate.py and other_data.py work out.
+# Our key, and the other tools' keys that translate.py and data.py compute it from.
 COMPUTED = {
     "data": "data_path dataset dataset_name datasets pretraining_dataset dataset_dir dataset_config "
     "dataset_train_split streaming",
@@ -49,6 +50,7 @@ COMPUTED = {
     "report_to": "use_tensorboard use_wandb use_mlflow wandb_project",
 }
 
+# For some of our keys, the other tools' values and ours.
 SPELLINGS = {
     "optimizer": dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "adamw")
     | dict.fromkeys(("paged_adamw_32bit", "paged_adamw"), "adamw")
@@ -57,7 +59,7 @@ SPELLINGS = {
     "dtype": {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"},
 }
 
-# By the reason. A name may end in *.
+# Keys that are ignored, by the reason that the user is given. A name may end in *.
 WITHOUT_EFFECT = {
     "the planner chooses memory and layout; see recompute and parallel": """
         gradient_checkpointing* disable_gradient_checkpointing use_reentrant_gc use_unsloth_gc activation_offloading
@@ -88,17 +90,17 @@ WITHOUT_EFFECT = {
     "the model's own files decide, and its code is never run": """
         model_type tokenizer_type tokenizer_use_fast use_fast_tokenizer trust_remote_code is_llama_derived_model
         is_mistral_derived_model is_qwen_derived_model is_falcon_derived_model resize_vocab""",
-    "it is always so, or only for the other tool": """
+    "this always happens here, or it concerns only the other tool": """
         strict add_eos_token data_seed precompute_ref_log_probs max_prompt_length eot_tokens""",
 }
 
 
 class Fixed(NamedTuple):
-    """Keys that may only have these values, or be off if there are none, because any other changes the result."""
+    """Keys whose value lorafleet cannot change. Any other value is refused, since ignoring it changes the result."""
 
     keys: str
-    allowed: tuple[str, ...]
-    instead: str
+    allowed: tuple[str, ...]  # if empty, the keys must be off
+    explanation: str
 
 
 FIXED = [
@@ -142,10 +144,11 @@ FIXED = [
     ),
     Fixed("model_revision revision_of_model", ("main",), "Download that revision, and give its folder"),
     Fixed("assistant_only_loss completion_only_loss", ("true",), "Set train_on_inputs to train on the prompts too"),
-    Fixed("mask_history", (), "Every answer is trained on, but for those with weight: 0"),
+    Fixed("mask_history", (), "Every answer is trained on, except those with weight: 0"),
     Fixed("default_system default_system_message tool_format", (), "Put that into the rows or the chat template"),
     Fixed("mix_strategy", ("concat",), "Sources are joined and shuffled"),
     Fixed("interleave_probs dataset_exact_deduplication curriculum_sampling", (), "Sources are joined and shuffled"),
+    Fixed("plugins", (), "Other tools' plugins cannot run"),
 ]
 # Axolotl's plugins that only bring kernels.
 HARMLESS_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin")
