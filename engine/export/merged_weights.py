@@ -33,7 +33,7 @@ class MergedWeights:
         """Without `convert_all`, tensors that the adapter leaves alone keep their own type."""
         definition = self.definition = result.definition
         assert definition.stored
-        self.spec, self.adapter, self.checkpoint = definition.spec, definition.stored.file, result.open_weights()
+        self.spec, self.adapter, self.checkpoint = definition.spec, definition.stored, result.open_weights()
         self.dtype, self.convert_all, self.trained_dtype = dtype, convert_all, result.dtype or dtype
         # An adapter on either of two tied tables makes them differ.
         self.tied = self.spec.tied and not set(self.spec.embeddings) & set(definition.modules)
@@ -121,7 +121,7 @@ class MergedWeights:
         step = max(_VALUES_AT_A_TIME // base.shape[1], 1)
         runs = zip(base.split(step), out.split(step), strict=True)
         is_embedding = module == self.spec.embedding
-        if a_name(module, is_embedding) not in self.adapter.shapes:
+        if a_name(module, is_embedding) not in self.adapter:
             for rows, its_out in runs:
                 its_out.copy_(self._rounded(rows, module))
             return out

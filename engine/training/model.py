@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from engine.adapters.peft_files import write_adapter
 from engine.config.schema import ModelSettings
 from engine.config.values import PathLike
 from engine.data.example import Example
@@ -198,7 +197,8 @@ class Model:
 
     def adapter_parameters(self) -> dict[str, nn.Parameter]:
         """The live fp32 As and Bs of the layers that this rank runs, whole, by their names in PEFT's files."""
-        return dict(self.adapters.parameters)
+        key_in_files = self.definition.key_form.key_in_files
+        return {key_in_files(key): parameter for key, parameter in self.adapters.parameters.items()}
 
     def save_adapter(self, folder: PathLike) -> None:
         """Rank 0 writes a PEFT adapter with the tokenizer. No frozen weight is touched."""
@@ -221,21 +221,8 @@ class Model:
     def write_adapter(self, folder: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
         definition = self.definition
         self.tokenizer.save_pretrained(folder)
-        write_adapter(
-            folder,
-            tensors | definition.frozen_tables_to_save(),
-            base=definition.source.name,
-            lora=definition.lora,
-            modules=definition.modules,
-            spec=definition.spec,
-            vocabulary=definition.vocabulary,
-            metadata={
-                "quantize": definition.quantize,
-                "dtype": dtype_name(self.dtype),
-                "weights": self.fingerprint,
-                **metadata,
-            },
-        )
+        recorded = {"quantize": definition.quantize, "dtype": dtype_name(self.dtype), "weights": self.fingerprint}
+        definition.write_adapter(folder, tensors, recorded | metadata)
 
     def keep_dtype(self, name: str) -> None:
         """Before the weights load: `dtype: auto` goes on in the type that a checkpoint was trained in."""
@@ -279,7 +266,7 @@ class Model:
             else BlockDecoder(definition, self.mode.layers, *common, self.plan.job.gpus[self.ranks.rank].attention)
         )
         self.adapters = self.decoder.adapters
-        self.adapters.initialize(self.settings.seed, definition.stored.file.read if definition.stored else None)
+        self.adapters.initialize(self.settings.seed, definition.stored.read if definition.stored else None)
         self.rows = nn.Parameter(self.mode.row_sharding.part(self.decoder.first_rows()).to(self.device, copy=True))
 
     def _overflows(self, sample: Sequence[Group]) -> bool:

@@ -14,6 +14,7 @@ from engine.weights.files import TensorFile, weight_paths
 from engine.weights.renaming import Renaming
 from engine.weights.spec import ModelSpec
 
+# bitsandbytes stores an NF4 weight's shape and block sizes as JSON, in a tensor with this suffix.
 _NF4_STATE = ".quant_state.bitsandbytes__nf4"
 
 
@@ -24,7 +25,7 @@ class BaseWeights:
         self.renaming = Renaming(skeleton, self.files)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.renaming.keys or name in self.renaming.converted
+        return name in self.renaming
 
     def read(self, name: str) -> Tensor:
         if name in self.renaming.keys:
@@ -37,44 +38,51 @@ class BaseWeights:
             )
         return tensor
 
-    def table_key(self, spec: ModelSpec, module: str, rows: int) -> str:
-        """A tied table is saved under either name, or under both."""
-        is_tied = spec.tied or spec.untied_by_adapter
-        key = f"{spec.embedding if is_tied else module}.weight"
-        other = f"{spec.head}.weight"
-        if is_tied and other in self and key not in self:
-            key = other
-        elif is_tied and other in self and not torch.equal(self.read(key), self.read(other)):
-            raise InputError(
-                f"{self.folder}: config.json ties {key} to {other}, but they differ. "
-                "Set tie_word_embeddings to false there."
-            )
-        self.check({key: (rows, spec.hidden)})
-        return key
+    def find_embedding(self, spec: ModelSpec, module: str, rows: int) -> str:
+        """The name to read for the embedding or the LM head. A tied weight is stored under either name, or both."""
+        name = f"{module}.weight"
+        if spec.tied or spec.untied_by_adapter:
+            name = self._find_tied(f"{spec.embedding}.weight", f"{spec.head}.weight")
+        self.check({name: (rows, spec.hidden)})
+        return name
 
     def encoding(self, name: str) -> str:
-        """As a value of the key `quantize`."""
-        return "nf4" if name + _NF4_STATE in self else "int8" if _int8_peaks(name) in self else "none"
+        """How a matrix is stored, as a value of the config key `quantize`."""
+        if name + _NF4_STATE in self:
+            return "nf4"
+        return "int8" if _int8_scales_name(name) in self else "none"
 
     def is_double_quantized(self, name: str) -> bool:
         return name + ".nested_absmax" in self
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Of a tensor that is stored under one key. For a quantized matrix, the shape that it has when decoded."""
+        if self.encoding(name) != "nf4":
+            key = self.renaming.keys[name]
+            return self.files[key].shapes[key]
+        state = self._nf4_state(name)
+        if state["blocksize"] != NF4_BLOCK or state.get("nested_blocksize", SCALE_BLOCK) != SCALE_BLOCK:
+            raise InputError(f"{self.folder}: {name} is not in blocks of {NF4_BLOCK}. Use the unquantized model.")
+        return tuple(state["shape"])
+
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        for name, shape in shapes.items():
+        """Refuse weights that lack one of these tensors, or have it in another shape."""
+        for name, expected in shapes.items():
             if name not in self:
                 raise InputError(f"{self.folder}: the weights lack {name}. Copy or download the whole model again.")
-            if (key := self.renaming.keys.get(name)) is None:
-                continue  # it is checked once it has been put together
-            found = self._nf4_shape(name) if self.encoding(name) == "nf4" else self.files[key].shapes[key]
-            if found != shape:
+            if name not in self.renaming.keys:
+                continue  # it is made from several keys, and `read` checks the result
+            found = self.shape(name)
+            if found != expected:
+                path = self.files[self.renaming.keys[name]].path
                 raise InputError(
-                    f"{self.files[key].path}: {name} is {list(found)}, but config.json implies {list(shape)}. "
+                    f"{path}: {name} is {list(found)}, but config.json implies {list(expected)}. "
                     "Use the config that belongs to these weights."
                 )
 
     def read_quantized(self, name: str) -> Nf4 | Int8:
         if self.encoding(name) == "int8":
-            return Int8(self.read(name), self.read(_int8_peaks(name)))
+            return Int8(self.read(name), self.read(_int8_scales_name(name)))
         packed = self.read(name).flatten().view(torch.uint8)
         weight = Nf4(packed, self.read(name + ".quant_map"), self.read(name + ".absmax"))
         if not self.is_double_quantized(name):
@@ -85,18 +93,25 @@ class BaseWeights:
             offset=torch.tensor([self._nf4_state(name)["nested_offset"]]),
         )
 
+    def _find_tied(self, embedding: str, head: str) -> str:
+        if head not in self:
+            return embedding
+        if embedding not in self:
+            return head
+        if not torch.equal(self.read(embedding), self.read(head)):
+            raise InputError(
+                f"{self.folder}: config.json ties {embedding} to {head}, but they differ. "
+                "Set tie_word_embeddings to false there."
+            )
+        return embedding
+
     def _read_key(self, key: str) -> Tensor:
         return self.files[key].read(key)
 
     def _nf4_state(self, name: str) -> dict:
         return json.loads(self.read(name + _NF4_STATE).numpy().tobytes())
 
-    def _nf4_shape(self, name: str) -> tuple[int, ...]:
-        state = self._nf4_state(name)
-        if (state["blocksize"], state.get("nested_blocksize", SCALE_BLOCK)) != (NF4_BLOCK, SCALE_BLOCK):
-            raise InputError(f"{self.folder}: {name} is not in blocks of {NF4_BLOCK}. Use the unquantized model.")
-        return tuple(state["shape"])
 
-
-def _int8_peaks(name: str) -> str:
+def _int8_scales_name(name: str) -> str:
+    """bitsandbytes stores the largest magnitude of each row beside an int8 weight."""
     return name.removesuffix("weight") + "SCB"

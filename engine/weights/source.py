@@ -18,6 +18,8 @@ from engine.weights.skeleton import build_skeleton, module_name
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# The Tekken format fixes these, but transformers does not set them when it converts a tekken.json.
+_TEKKEN_OPTIONS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -95,6 +97,27 @@ class ModelSource:
         return not (f"{head}.weight" in stored and f"{embedding}.weight" in stored)
 
 
+def stored_quantization(config: Any, wanted: str) -> str | None:
+    """The format of a checkpoint that is quantized already. `wanted` is the config key `quantize`."""
+    quantization = getattr(config, "quantization_config", None)
+    if not quantization:
+        return None
+    if quantization.get("load_in_4bit") and quantization.get("bnb_4bit_quant_type") == "nf4":
+        stored = "nf4"
+    elif quantization.get("load_in_8bit"):
+        stored = "int8"
+    else:
+        raise InputError(
+            f"model {config.name_or_path} is quantized ({quantization.get('quant_method')}), but not to bitsandbytes' "
+            "NF4 or int8. Use its 16-bit version, with quantize: nf4 if memory is short."
+        )
+    if wanted not in ("none", stored):
+        raise InputError(
+            f"quantize: {wanted}, but model {config.name_or_path} is stored in {stored}. Leave quantize out."
+        )
+    return stored
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / file).exists() for file in _TOKENIZER_FILES)
 
@@ -103,9 +126,11 @@ def read_tokenizer(folder: Path) -> Any:
     remedy = "Copy the model's tokenizer files into that folder."
     if not has_tokenizer(folder):
         raise InputError(f"{folder} has no tokenizer. {remedy}")
+    found = [file for file in (*_TOKENIZER_FILES, "tokenizer_config.json") if (folder / file).exists()]
+    options = _TEKKEN_OPTIONS if found == ["tekken.json"] else {}
     try:
         # Where mistral-common is installed, a tekken.json would give a class that takes no template and no new token.
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False, **options)
     except Exception as error:  # the Rust side raises plain Exception
         raise InputError(f"{folder}: the tokenizer does not load ({first_line(error)}). {remedy}") from None
     # Multimodal models may keep their template only in this file, which is their processor's.

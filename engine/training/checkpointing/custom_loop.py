@@ -67,7 +67,9 @@ class Snapshot:
         return checkpoints.write(parent, self.record | dict(record), write_files)
 
     def equals(self, saved: Saved) -> bool:
-        for file, tensors in ((WEIGHTS_FILE, self.weights), (OPTIMIZER_FILE, self.moments)):
+        key_in_files = self.model.definition.key_form.key_in_files
+        weights = {key_in_files(key): tensor for key, tensor in self.weights.items()}
+        for file, tensors in ((WEIGHTS_FILE, weights), (OPTIMIZER_FILE, self.moments)):
             stored = dict(TensorFile(saved.folder / file).tensors())
             if not all(name in stored and torch.equal(stored[name], tensors[name]) for name in tensors):
                 return False
@@ -75,7 +77,11 @@ class Snapshot:
 
 
 def restore(saved: Saved, model: Model, optimizer: Optimizer) -> None:
-    weights: Iterable[tuple[str, Tensor]] = read_on_first(model.ranks, saved.folder / WEIGHTS_FILE)
+    weights_path = saved.folder / WEIGHTS_FILE
+    key_form = model.ranks.on_first(lambda: model.definition.key_form_of(weights_path))
+    weights: Iterable[tuple[str, Tensor]] = (
+        (key_form.key_in_engine(key), tensor) for key, tensor in read_on_first(model.ranks, weights_path)
+    )
     moments: Iterable[tuple[str, Tensor]] = read_on_first(model.ranks, saved.folder / OPTIMIZER_FILE)
     vocabulary = model.definition.vocabulary
     if lacking := set(vocabulary.unlearned) - set(saved.record.get("unlearned", ())):
