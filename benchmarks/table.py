@@ -26,7 +26,7 @@ _PARTS = {
     "attention": "cudnn|flash|fmha",
     "products": "nvjet|gemm|cutlass|splitK",
     "GLU with its LoRA": "_glu",
-    "other LoRA": "_project|_prepare|_masked|_output_grads|_a_grad|_add_dropped|_sum_splits|_stage",
+    "other LoRA": "_project|_prepare_dropout|_dropout_matmuls|_output_grads|_a_grad|_add_dropped|_sum_splits|_stage",
     "norms, RoPE and loss": "_normalize|_rotate|_log_softmax",
     "decoding and FP8's passes": "_decode|_round_rows|_rescale|^_transpose",
     "transfers beside the kernels": "Pinned",

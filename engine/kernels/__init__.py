@@ -1,7 +1,10 @@
-"""One operation a file: a Triton class and its plain PyTorch twin, with the same methods.
+"""One operation in each file: a class that runs it in Triton, and a PyTorch reference with the same methods.
 
-Tensors are `[tokens, features]`, with any row stride and adjacent columns. Results go into tensors that the
-caller gives, so that they can land inside a wider buffer. The token count is never a compile-time constant.
+The reference documents the methods, and is the fallback on GPUs where a kernel is slower or does not work.
+
+Tensors are `[tokens, features]`, with any row stride and contiguous rows. Results go into tensors that the caller
+gives, so that they can land inside a wider buffer. The token count is never a compile-time constant, so that a
+micro-batch of a new length compiles nothing.
 """
 
 from dataclasses import dataclass
@@ -25,6 +28,8 @@ from engine.kernels.softcap import TorchSoftcap, TritonSoftcap
 
 @dataclass(frozen=True)
 class Kernels:
+    """The implementation that was chosen for each operation."""
+
     lora: TritonLora | TorchLora
     rope: TritonRope | TorchRope
     loss: TritonLoss | TorchLoss
@@ -35,10 +40,11 @@ class Kernels:
     quant: TritonQuant | TorchQuant
     softcap: TritonSoftcap | TorchSoftcap
     staging: TritonStaging | TorchStaging
-    in_triton: frozenset[str]
+    in_triton: frozenset[str]  # the names of the fields above that run in Triton
 
 
 def wanted_in_triton(setting: str, gpu: GpuProfile) -> frozenset[str]:
+    """The operations that the config's `kernels` setting runs in Triton on this GPU."""
     possible = KERNEL_NAMES if gpu.fp8 else KERNEL_NAMES - {"fp8"}
     return {"auto": gpu.triton_kernels, "triton": possible, "torch": frozenset[str]()}[setting]
 

@@ -1,7 +1,10 @@
 """Dropout masks that are computed, never stored.
 
-Each token and each column gets a scrambled odd 32-bit key. An element is kept when the product of its two keys,
-which wraps around, reaches a threshold: one multiplication an element, and the same mask on any layout.
+Each token and each column gets a hashed odd 32-bit *key*. An element is kept when its two keys, multiplied with
+wrap-around, reach a threshold. That costs one multiplication per element, and gives the same mask under recompute and
+however the rows are packed or spread over ranks.
+
+Every adapter of the model has a number, its *stream*, which goes into the keys so that adapters get independent masks.
 """
 
 from typing import NamedTuple
@@ -15,14 +18,16 @@ from torch import Tensor
 class Dropout(NamedTuple):
     rate: float
     token_keys: Tensor  # int32: a hash of the seed, the step, the row and the position in it
-    first_stream: int  # of the first adapter; those that share its input take the next ones
+    first_stream: int  # the first adapter's; those that share its input take the next numbers
 
     @property
     def threshold(self) -> int:
+        """The int32 below which a share `rate` of all int32 values lie."""
         return min(round(self.rate * 2**32), 2**32 - 1) - 2**31
 
     @property
     def gain(self) -> float:
+        """The factor for kept elements that leaves the mean unchanged."""
         return 1 / (1 - self.rate)
 
     def mask(self, adapter: int, columns: int) -> Tensor:
@@ -35,7 +40,7 @@ class Dropout(NamedTuple):
 
 
 def scramble(x: Tensor) -> Tensor:
-    """A one-to-one mix of int32 values. The masks make the shifts logical."""
+    """A one-to-one hash of int32 values. The `&` after each shift clears the sign bits that it brings in."""
     x = (x ^ ((x >> 16) & 0xFFFF)) * 0x21F0AAAD
     x = (x ^ ((x >> 15) & 0x1FFFF)) * 0x735A2D97
     return x ^ ((x >> 15) & 0x1FFFF)
@@ -49,7 +54,7 @@ def _scramble(x):
     return x ^ ((x >> 15) & 0x1FFFF)
 
 
-# Assembly works on pairs of values of this size. The interpreter runs none.
+# Our inline assembly takes pairs of values of this many bits. Triton's interpreter runs no assembly, so there it is 0.
 PAIRED_BITS = tl.constexpr(16 if isinstance(_scramble, triton.JITFunction) else 0)
 _DROP_PAIR = tl.constexpr("""{
     .reg .pred drop_low, drop_high;
@@ -80,16 +85,23 @@ def keep_mask(token_keys, columns, stream, threshold):
 
 
 @triton.jit
-def drop(x, products, THRESHOLD: tl.constexpr):
-    """Zero x where its keys' product is below the threshold. The compiler would unpack each pair and pack it again."""
+def drop(x, multiplied_keys, THRESHOLD: tl.constexpr):
+    """Zero x where its multiplied keys are below the threshold.
+
+    16-bit values go through assembly, because the compiler would unpack each pair of them and pack it again.
+    """
     threshold = tl.full(x.shape, THRESHOLD, tl.int32)
     if PAIRED_BITS == x.dtype.primitive_bitwidth:  # noqa: SIM300 (Triton 3.3 needs this order)
-        x = tl.inline_asm_elementwise(_DROP_PAIR, "=r,r,r,r,r,r", [x, products, threshold], x.dtype, True, pack=2)
+        x = tl.inline_asm_elementwise(
+            _DROP_PAIR, "=r,r,r,r,r,r", [x, multiplied_keys, threshold], x.dtype, True, pack=2
+        )
     else:
-        x = tl.where(products >= threshold, x, tl.zeros_like(x))
+        x = tl.where(multiplied_keys >= threshold, x, tl.zeros_like(x))
     return x
 
 
 def mask_arguments(dropout: Dropout | None) -> tuple[Tensor | None, int, int]:
-    """What a kernel passes on to `keep_mask`."""
-    return (dropout.token_keys, dropout.first_stream, dropout.threshold) if dropout else (None, 0, 0)
+    """The token keys, stream and threshold, which a kernel passes on to `keep_mask`."""
+    if dropout is None:
+        return None, 0, 0
+    return dropout.token_keys, dropout.first_stream, dropout.threshold

@@ -1,4 +1,4 @@
-"""Cross-entropy on a chunk of logits, which become their own gradient in place."""
+"""Cross-entropy on a chunk of logits, which are overwritten with their gradient."""
 
 import torch
 import triton
@@ -8,15 +8,16 @@ from torch import Tensor
 from engine.kernels.softcap import tanh
 from engine.kernels.splits import next_power_of_2
 
-# The twin needs the logits in fp32; this many at a time keeps that copy at 64 MiB.
-_TWIN_ELEMENTS = 1 << 24
-# So large that a multiprocessor holds one row at a time. Then the rows under way fit the cache for the second pass.
+# The fallback needs the logits in fp32. This many at a time keeps that copy at 64 MiB.
+_FALLBACK_VALUES = 1 << 24
+# A block this large leaves room for one row on each multiprocessor. Then the rows that are under way fit the cache, and
+# the second pass finds them there.
 _BLOCK = 65536
 
 
 @triton.jit
 def _exp(x):
-    """tl.exp takes three times the instructions, to guard denormals."""
+    """tl.exp takes three times the instructions, to guard against denormals."""
     return tl.exp2(x * 1.4426950408889634)
 
 
@@ -29,15 +30,23 @@ def _capped(logits, CAP: tl.constexpr):
 
 
 @triton.jit
-def _slope(capped, CAP: tl.constexpr):
+def _cap_derivative(capped, CAP: tl.constexpr):
     return 1.0 if CAP is None else 1.0 - capped * capped / (CAP * CAP)
 
 
 @triton.jit
 def _log_softmax_at_target(
-    logits_ptr, targets_ptr, weights_ptr, logprobs_ptr, stride,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr, GRADIENT: tl.constexpr, CAP: tl.constexpr,
-):  # fmt: skip
+    logits_ptr,
+    targets_ptr,
+    weights_ptr,
+    logprobs_ptr,
+    stride,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GRADIENT: tl.constexpr,
+    CAP: tl.constexpr,
+):
+    """One token's log-probability, by an online softmax. With GRADIENT, a second pass writes the logits' gradient."""
     token = tl.program_id(0).to(tl.int64)
     row = logits_ptr + token * stride
     target = tl.load(targets_ptr + token)
@@ -47,10 +56,10 @@ def _log_softmax_at_target(
     peaks = tl.zeros((BLOCK // 8,), tl.float32) + target_logit
     totals = tl.zeros((BLOCK // 8,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
-        inside = start + lanes < VOCAB
-        logits = tl.load(row + start + lanes, inside, float("-inf")).to(tl.float32)
+        mask = start + lanes < VOCAB
+        logits = tl.load(row + start + lanes, mask, float("-inf")).to(tl.float32)
         if CAP is not None:
-            logits = tl.where(inside, _capped(logits, CAP), float("-inf"))
+            logits = tl.where(mask, _capped(logits, CAP), float("-inf"))
         new_peaks = tl.maximum(peaks, tl.max(logits, 1))
         totals = totals * _exp(peaks - new_peaks) + tl.sum(_exp(logits - new_peaks[:, None]), 1)
         peaks = new_peaks
@@ -59,33 +68,36 @@ def _log_softmax_at_target(
     tl.store(logprobs_ptr + token, target_logit - log_total)
     if GRADIENT:
         weight = tl.load(weights_ptr + token)
-        # From the end, which is likeliest to be in the cache still.
+        # Start at the row's end, which is likeliest to be still in the cache.
         for done in range(0, VOCAB, BLOCK):
             columns = (VOCAB - 1) // BLOCK * BLOCK - done + tl.arange(0, BLOCK)
             logits = _capped(tl.load(row + columns, columns < VOCAB, 0.0), CAP)
-            tl.store(row + columns, _exp(logits - log_total) * -weight * _slope(logits, CAP), columns < VOCAB)
-        tl.debug_barrier()  # another thread has just written there
-        tl.store(row + target, (1.0 - _exp(target_logit - log_total)) * weight * _slope(target_logit, CAP))
+            tl.store(row + columns, _exp(logits - log_total) * -weight * _cap_derivative(logits, CAP), columns < VOCAB)
+        # Another thread has just written the target's column, and that write must come first.
+        tl.debug_barrier()
+        tl.store(row + target, (1.0 - _exp(target_logit - log_total)) * weight * _cap_derivative(target_logit, CAP))
 
 
 class TorchLoss:
     def logprobs(
         self, logits: Tensor, targets: Tensor, weights: Tensor | None = None, cap: float | None = None
     ) -> Tensor:
-        """Each target's log-probability. With `weights`, `logits` becomes the gradient of sum(weights * that).
+        """Each target's log-probability.
 
+        With `weights`, `logits` is overwritten with the gradient of `sum(weights * logprobs)`.
         With `cap`, the softmax is that of `cap * tanh(logits / cap)`.
         """
         result = logits.new_empty(len(logits), dtype=torch.float32)
-        step = max(_TWIN_ELEMENTS // logits.shape[1], 1)
-        for start in range(0, len(logits), step):
-            rows = slice(start, start + step)
+        rows_per_chunk = max(_FALLBACK_VALUES // logits.shape[1], 1)
+        for start in range(0, len(logits), rows_per_chunk):
+            rows = slice(start, start + rows_per_chunk)
             capped = logits[rows] if cap is None else (logits[rows].float() / cap).tanh_().mul_(cap)
-            everything, index = capped.log_softmax(1, dtype=torch.float32), targets[rows, None]
-            picked = everything.gather(1, index)
-            result[rows] = picked[:, 0]
+            all_logprobs = capped.log_softmax(1, dtype=torch.float32)
+            index = targets[rows, None]
+            target_logprobs = all_logprobs.gather(1, index)
+            result[rows] = target_logprobs[:, 0]
             if weights is not None:
-                gradient = everything.exp_().neg_().scatter_(1, index, 1 - picked.exp())
+                gradient = all_logprobs.exp_().neg_().scatter_(1, index, 1 - target_logprobs.exp())
                 if cap is not None:
                     gradient *= capped.div_(cap).square_().neg_().add_(1)
                 logits[rows] = gradient.mul_(weights[rows, None])
@@ -100,7 +112,15 @@ class TritonLoss:
         result = logits.new_empty(tokens, dtype=torch.float32)
         block = min(max(next_power_of_2(vocab), 8), _BLOCK)
         _log_softmax_at_target[(tokens,)](
-            logits, targets, result if weights is None else weights, result, logits.stride(0),
-            vocab, block, weights is not None, cap, num_warps=min(max(block // 1024, 1), 16),
-        )  # fmt: skip
+            logits,
+            targets,
+            result if weights is None else weights,
+            result,
+            logits.stride(0),
+            vocab,
+            block,
+            GRADIENT=weights is not None,
+            CAP=cap,
+            num_warps=min(max(block // 1024, 1), 16),
+        )
         return result

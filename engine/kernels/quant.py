@@ -1,4 +1,4 @@
-"""Decoding of bitsandbytes' NF4 and int8 into a buffer of ours."""
+"""Decodes weights from bitsandbytes' NF4 and int8 formats into a buffer that the caller gives."""
 
 from typing import NamedTuple
 
@@ -9,12 +9,16 @@ from torch import Tensor
 
 from engine.kernels.splits import cdiv
 
+# Weights that share a scale.
 NF4_BLOCK = 64
+# With double quantization, scales that share a scale of their own.
 SCALE_BLOCK = 256
 # The kernel reads 32-bit words of eight weights, and a word must not span two rows.
 ROW_MULTIPLE = 8
-FALLBACK_VALUES = 1 << 24  # that the twin holds in fp32 at a time
-_WORDS, _BYTES = 512, 2048
+# How many weights the PyTorch fallback holds in fp32 at a time.
+FALLBACK_VALUES = 1 << 24
+_NF4_WORDS_PER_PROGRAM = 512
+_INT8_VALUES_PER_PROGRAM = 2048
 
 
 class Nf4(NamedTuple):
@@ -48,41 +52,53 @@ def _decode_int8(values_ptr, peaks_ptr, out_ptr, out_stride, WIDTH: tl.constexpr
 
 @triton.jit
 def _decode_nf4(
-    words_ptr, code_ptr, scales_ptr, scale_code_ptr, scale_scales_ptr, offset_ptr, out_ptr, out_stride,
-    WORDS: tl.constexpr, ROW_WORDS: tl.constexpr, BLOCK: tl.constexpr, NESTED: tl.constexpr,
-):  # fmt: skip
+    words_ptr,
+    code_ptr,
+    scales_ptr,
+    scale_code_ptr,
+    scale_scales_ptr,
+    offset_ptr,
+    out_ptr,
+    out_stride,
+    WORDS: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DOUBLE_QUANTIZED: tl.constexpr,
+):
     word = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside = word < WORDS
+    mask = word < WORDS
     block = word // 8
-    if NESTED:
-        scale = tl.load(scale_code_ptr + tl.load(scales_ptr + block, inside, 0).to(tl.int32))
-        scale = scale * tl.load(scale_scales_ptr + block // 256, inside, 0.0) + tl.load(offset_ptr)
+    if DOUBLE_QUANTIZED:
+        scale = tl.load(scale_code_ptr + tl.load(scales_ptr + block, mask, 0).to(tl.int32))
+        scale = scale * tl.load(scale_scales_ptr + block // 256, mask, 0.0) + tl.load(offset_ptr)
     else:
-        scale = tl.load(scales_ptr + block, inside, 0.0)
-    place = tl.arange(0, 8)[None, :]
-    nibbles = (tl.load(words_ptr + word, inside, 0)[:, None] >> ((place ^ 1) * 4)) & 15
+        scale = tl.load(scales_ptr + block, mask, 0.0)
+    in_word = tl.arange(0, 8)[None, :]
+    # A byte's first weight is in its high nibble, so `^ 1` swaps each pair.
+    nibbles = (tl.load(words_ptr + word, mask, 0)[:, None] >> ((in_word ^ 1) * 4)) & 15
     start = (word // ROW_WORDS).to(tl.int64) * out_stride + word % ROW_WORDS * 8
-    tl.store(out_ptr + start[:, None] + place, tl.load(code_ptr + nibbles) * scale[:, None], inside[:, None])
+    tl.store(out_ptr + start[:, None] + in_word, tl.load(code_ptr + nibbles) * scale[:, None], mask[:, None])
 
 
 class TorchQuant:
     def decode(self, weight: Nf4 | Int8, out: Tensor) -> None:
         width = out.shape[1]
-        # Whole blocks of NF4 in each run of rows.
-        step = max(FALLBACK_VALUES // width // NF4_BLOCK, 1) * NF4_BLOCK
+        # A multiple of NF4_BLOCK rows, so that no block of weights spans two chunks.
+        chunk_rows = max(FALLBACK_VALUES // width // NF4_BLOCK, 1) * NF4_BLOCK
         if isinstance(weight, Int8):
-            parts = (each.split(step) for each in (weight.values.view(out.shape), weight.peaks, out))
-            for values, peaks, rows in zip(*parts, strict=True):
+            chunks = (tensor.split(chunk_rows) for tensor in (weight.values.view(out.shape), weight.peaks, out))
+            for values, peaks, rows in zip(*chunks, strict=True):
                 rows.copy_(values * (peaks / 127)[:, None])
             return
         scales = weight.scales
         if weight.scale_code is not None and weight.scale_scales is not None and weight.offset is not None:
-            outer = weight.scale_scales.repeat_interleave(SCALE_BLOCK)[: len(scales)]
-            scales = weight.scale_code[scales.int()] * outer + weight.offset
-        pairs = torch.cartesian_prod(weight.code, weight.code)
-        runs = weight.packed.split(step * width // 2), scales.split(step * width // NF4_BLOCK), out.split(step)
-        for packed, its_scales, rows in zip(*runs, strict=True):
-            values = pairs.index_select(0, packed.int()).flatten()
+            scale_scales = weight.scale_scales.repeat_interleave(SCALE_BLOCK)[: len(scales)]
+            scales = weight.scale_code[scales.int()] * scale_scales + weight.offset
+        weights_of_byte = torch.cartesian_prod(weight.code, weight.code)
+        packed_chunks = weight.packed.split(chunk_rows * width // 2)
+        scale_chunks = scales.split(chunk_rows * width // NF4_BLOCK)
+        for packed, its_scales, rows in zip(packed_chunks, scale_chunks, out.split(chunk_rows), strict=True):
+            values = weights_of_byte.index_select(0, packed.int()).flatten()
             values = torch.nn.functional.pad(values, (0, -len(values) % NF4_BLOCK)).view(-1, NF4_BLOCK)
             rows.copy_(values.mul_(its_scales[:, None]).flatten()[: rows.numel()].view(rows.shape))
 
@@ -91,10 +107,22 @@ class TritonQuant:
     def decode(self, weight: Nf4 | Int8, out: Tensor) -> None:
         if isinstance(weight, Int8):
             rows, width = out.shape
-            _decode_int8[(rows, cdiv(width, _BYTES))](*weight, out, out.stride(0), width, _BYTES)
+            _decode_int8[(rows, cdiv(width, _INT8_VALUES_PER_PROGRAM))](
+                *weight, out, out.stride(0), width, _INT8_VALUES_PER_PROGRAM
+            )
             return
         words = weight.packed.view(torch.int32)
-        _decode_nf4[(cdiv(len(words), _WORDS),)](
-            words, *weight[1:], out, out.stride(0),
-            len(words), out.shape[1] // ROW_MULTIPLE, _WORDS, weight.offset is not None,
-        )  # fmt: skip
+        _decode_nf4[(cdiv(len(words), _NF4_WORDS_PER_PROGRAM),)](
+            words,
+            weight.code,
+            weight.scales,
+            weight.scale_code,
+            weight.scale_scales,
+            weight.offset,
+            out,
+            out.stride(0),
+            len(words),
+            out.shape[1] // ROW_MULTIPLE,
+            _NF4_WORDS_PER_PROGRAM,
+            weight.offset is not None,
+        )

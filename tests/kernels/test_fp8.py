@@ -18,19 +18,24 @@ def rounded(x):
 @pytest.mark.parametrize("fp8", VERSIONS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(37, 80, 208), pytest.param((1111, 4096, 28672), marks=pytest.mark.gpu)], ids=str)
-def test_products_are_those_of_the_rounded_values(fp8, dtype, shape):
-    """The bar is a seventh of what rounding to FP8 itself costs; tensor cores add FP8 products with few digits."""
+def test_matmuls_equal_exact_ones_of_the_rounded_values(fp8, dtype, shape):
+    """The bar is a seventh of what rounding to FP8 itself costs; tensor cores accumulate FP8 in low precision."""
     tokens, inputs, outputs = shape
     matrix = random(outputs, inputs, scale=0.05) * random(outputs, 1).exp()
-    weight, (x, dy) = TorchFp8().round_rows(matrix), (random(tokens, size, dtype=dtype) for size in (inputs, outputs))
-    x[3], dy[3], x[4] = 0, 0, x[4] * 100
+    weight = TorchFp8().round_rows(matrix)
+    x, dy = (random(tokens, size, dtype=dtype) for size in (inputs, outputs))
+    x[3] = 0
+    dy[3] = 0
+    x[4] *= 100
     exact = decode_fp8(weight).double()
     assert 0.01 < error(exact, matrix) < 0.03
-    s, b, a = random(tokens, 32, dtype=dtype), random(outputs, 32, dtype=dtype), random(32, inputs, dtype=dtype)
+    xa = random(tokens, 32, dtype=dtype)
+    b = random(outputs, 32, dtype=dtype)
+    a = random(32, inputs, dtype=dtype)
     for start in (random(outputs, dtype=dtype), inset(random(tokens, outputs, dtype=dtype))):
-        y = fp8.forward(x, weight, Terms(s, b.T, start))
-        expected = rounded(x) @ exact.T + s.double() @ b.double().T + start
+        y = fp8.forward(x, weight, Terms(xa, b.T, start))
+        expected = rounded(x) @ exact.T + xa.double() @ b.double().T + start
         assert max(error(y, expected), error(y[:4], expected[:4])) < 0.005
     expected = rounded(dy * weight.peaks) @ (exact / weight.peaks[:, None])
     assert error(fp8.backward(dy, weight, Terms()), expected) < 0.005
-    assert error(fp8.backward(dy, weight, Terms(s, a)), expected + s.double() @ a.double()) < 0.005
+    assert error(fp8.backward(dy, weight, Terms(xa, a)), expected + xa.double() @ a.double()) < 0.005

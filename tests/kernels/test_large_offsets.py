@@ -10,44 +10,48 @@ from tests.support.reference import error
 
 pytestmark = pytest.mark.gpu
 
-WIDTH, TAIL = 4096, 64
+WIDTH = 4096
+TAIL = 64
 TOKENS = 2**31 // WIDTH + TAIL
 
 
-def norm(k, x, thin):
+def norm(operations, x, narrow):
     weight = x[-1].clone()
-    rstd = k.norm.forward(x, weight, 1e-5, out=x)
-    k.norm.backward(x, x, weight, rstd, out=x, skip=x)
+    rstd = operations.norm.forward(x, weight, 1e-5, out=x)
+    operations.norm.backward(x, x, weight, rstd, out=x, skip=x)
     return x[-TAIL:]
 
 
-def glu(k, x, thin):
+def glu(operations, x, narrow):
     out = x.new_empty(len(x), WIDTH // 2)
-    k.glu.forward(*x.chunk(2, dim=1), out)
-    k.glu.backward(*x.chunk(2, dim=1), out, remake=True)
+    operations.glu.forward(*x.chunk(2, dim=1), out)
+    operations.glu.backward(*x.chunk(2, dim=1), out, remake=True)
     return x[-TAIL:]
 
 
-def rope(k, x, thin):
-    angles = thin.float().repeat(1, 4)
-    k.rope.rotate(*x.unflatten(1, (-1, 128)).split([24, 8], dim=1), angles.cos(), angles.sin(), x)
+def rope(operations, x, narrow):
+    angles = narrow.float().repeat(1, 4)
+    operations.rope.rotate(*x.unflatten(1, (-1, 128)).split([24, 8], dim=1), angles.cos(), angles.sin(), x)
     return x[-TAIL:]
 
 
-def loss(k, x, thin):
-    k.loss.logprobs(x, (thin[:, 0].abs() * 100).long(), thin[:, 1].float())
+def loss(operations, x, narrow):
+    operations.loss.logprobs(x, (narrow[:, 0].abs() * 100).long(), narrow[:, 1].float())
     return x[-TAIL:]
 
 
-def lora(k, x, thin):
-    a, dropout = x[-16:] / 64, Dropout(0.1, thin[:, 0].float().view(torch.int32), 1)
-    s, ds = torch.empty_like(thin), torch.empty_like(thin)
-    da, db = torch.zeros_like(a, dtype=torch.float32), x.new_zeros(WIDTH, 16, dtype=torch.float32)
-    k.lora.project(x, a, s, 16, 1.0, dropout)
-    k.lora.output_grads(x, [slice(0, WIDTH)], thin, a.T.float().contiguous(), ds, db, 1.0)
-    k.lora.a_grad(x, thin, da, 16, dropout)
-    k.lora.add_dropped(x, thin * 16, a, 16, dropout)
-    return torch.cat([(part / part.float().norm()).flatten() for part in (s[-TAIL:], ds[-TAIL:], da, db, x[-TAIL:])])
+def lora(operations, x, narrow):
+    a = x[-16:] / 64
+    dropout = Dropout(0.1, narrow[:, 0].float().view(torch.int32), 1)
+    xa = torch.empty_like(narrow)
+    d_xa = torch.empty_like(narrow)
+    da = torch.zeros_like(a, dtype=torch.float32)
+    db = x.new_zeros(WIDTH, 16, dtype=torch.float32)
+    operations.lora.project(x, a, xa, 16, 1.0, dropout)
+    operations.lora.output_grads(x, [slice(0, WIDTH)], narrow, a.T.float().contiguous(), d_xa, db, 1.0)
+    operations.lora.a_grad(x, narrow, da, 16, dropout)
+    operations.lora.add_dropped(x, narrow * 16, a, 16, dropout)
+    return torch.cat([(part / part.float().norm()).flatten() for part in (xa[-TAIL:], d_xa[-TAIL:], da, db, x[-TAIL:])])
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +64,7 @@ def _room():
 
 @pytest.mark.parametrize("operation", [norm, glu, rope, loss, lora])
 def test_last_rows(operation):
-    tails = random(TAIL, WIDTH, dtype=torch.float16), random(TAIL, 16, dtype=torch.float16)
+    tails = [random(TAIL, WIDTH, dtype=torch.float16), random(TAIL, 16, dtype=torch.float16)]
     wholes = [tail.new_zeros(TOKENS, tail.shape[1]) for tail in tails]
     for whole, tail in zip(wholes, tails, strict=True):
         whole[-TAIL:] = tail

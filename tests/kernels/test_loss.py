@@ -12,10 +12,12 @@ def test_logprobs_and_gradient(kind, dtype, vocab, cap):
         picked = (cap * (logits / cap).tanh() if cap else logits).log_softmax(1).gather(1, targets[:, None])[:, 0]
         return picked, picked, torch.autograd.grad(picked, logits, weights.to(logits.dtype))[0]
 
-    logits, weights = random(9, vocab, dtype=dtype, scale=4) + 20, random(9)
+    logits = random(9, vocab, dtype=dtype, scale=4) + 20
+    weights = random(9)
     targets = torch.randint(vocab, (9,), device=logits.device)
     targets[:2] = torch.tensor([0, vocab - 1])
-    loss, gradient = kernels(kind).loss, inset(logits)
+    loss = kernels(kind).loss
+    gradient = inset(logits)
     alone = loss.logprobs(gradient, targets, cap=cap)
     assert torch.equal(gradient, logits)
     assert_accurate([alone, loss.logprobs(gradient, targets, weights, cap), gradient], formula, logits)

@@ -16,10 +16,16 @@ def test_forward_and_backward(kind, dtype, width, residual):
         return out, dx + skip if residual else dx
 
     x, delta, grad, skip = (random(19, width, dtype=dtype) for _ in range(4))
-    weight, norm = random(width, dtype=dtype), kernels(kind).norm
-    out, dx, total = poisoned(19, width, dtype), poisoned(19, width, dtype), inset(delta if residual else x)
+    weight = random(width, dtype=dtype)
+    norm = kernels(kind).norm
+    out = poisoned(19, width, dtype)
+    dx = poisoned(19, width, dtype)
+    total = inset(delta if residual else x)
     copy = total.contiguous()
-    rstd = norm.forward(inset(x), weight, 1e-2, out, *((total, copy) if residual else ()))
+    if residual:
+        rstd = norm.forward(inset(x), weight, 1e-2, out, total, copy)
+    else:
+        rstd = norm.forward(inset(x), weight, 1e-2, out)
     assert torch.equal(copy, total)
     norm.backward(inset(grad), total, weight, rstd, dx, skip=inset(skip) if residual else None)
     assert_accurate([out, dx], formula, x, delta, grad, skip, weight)

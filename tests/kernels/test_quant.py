@@ -26,8 +26,11 @@ def test_decodes_as_bitsandbytes_does(kind, dtype, shape, nested, monkeypatch):
 def test_int8_is_bitsandbytes_format(kind, dtype, shape):
     matrix = (random(*shape) * random(shape[0], 1).exp()).half()
     values, peaks, _ = int8_vectorwise_quant(matrix)
-    matrix[0], peaks[0], values[0] = 0, 0, 0
-    weight, out = to_int8(matrix), poisoned(*shape, dtype)
+    matrix[0] = 0
+    peaks[0] = 0
+    values[0] = 0
+    weight = to_int8(matrix)
+    out = poisoned(*shape, dtype)
     assert torch.equal(weight.peaks, peaks)
     # bitsandbytes divides in fp16 on the CPU, so some of its values are rounded the other way.
     assert (weight.values - values).abs().max() <= 1

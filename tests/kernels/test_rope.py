@@ -26,15 +26,19 @@ def test_forward_in_place_and_backward_from_any_layout(kind, dtype, heads, kv_he
 
     def formula(x, grad):
         x = x.clone().requires_grad_()
-        tables = (table.repeat(1, 2).to(x.dtype) for table in (cos, sin))
+        cos_and_sin = (half.repeat(1, 2).to(x.dtype) for half in (cos, sin))
         parts = [norm(part, weight) for part, weight in zip(split(x), weights, strict=True)] if normed else split(x)
-        out = torch.cat(apply_rotary_pos_emb(*parts, *tables), dim=1).flatten(1)
+        out = torch.cat(apply_rotary_pos_emb(*parts, *cos_and_sin), dim=1).flatten(1)
         return out, torch.autograd.grad(out, x, grad)[0]
 
-    width, angles = (heads + kv_heads) * head_dim, random(13, rotated // 2, scale=5)
-    cos, sin = angles.cos(), angles.sin()
-    x, grad = random(13, width, dtype=dtype), random(13, width, dtype=dtype)
-    out, dx = inset(x), poisoned(13, width + kv_heads * head_dim, dtype)
+    width = (heads + kv_heads) * head_dim
+    angles = random(13, rotated // 2, scale=5)
+    cos = angles.cos()
+    sin = angles.sin()
+    x = random(13, width, dtype=dtype)
+    grad = random(13, width, dtype=dtype)
+    out = inset(x)
+    dx = poisoned(13, width + kv_heads * head_dim, dtype)
     weights = [random(head_dim, dtype=dtype) for _ in "qk"]
     norms = HeadNorms(*weights, 1e-2, inset(x)) if normed else None
     stored = cos.to(angle_dtype(dtype)), sin.to(angle_dtype(dtype))

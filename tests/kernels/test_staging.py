@@ -8,12 +8,15 @@ from tests.support.kernels import every_version, kernels, poisoned, random
 @pytest.mark.parametrize(
     ("rank", "spans"), [(3, [(0, 50), (50, 61), (61, 72)]), (8, [(0, 50), (61, 72)]), (48, [(50, 61)])], ids=str
 )
-def test_the_staged_product_is_each_adapters_own(kind, dtype, rank, spans):
-    width, spans = -(-len(spans) * rank // 16) * 16, [slice(*span) for span in spans]
+def test_staged_b_times_staged_a_gives_each_adapters_own_update(kind, dtype, rank, spans):
+    width = -(-len(spans) * rank // 16) * 16
+    spans = [slice(*span) for span in spans]
     # Values that every type holds, so that no rounding is excused.
     a = random(len(spans) * rank, 40, scale=9).round()
     bs = [random(rows.stop - rows.start, rank, scale=9).round() for rows in spans]
-    a_out, b_out, expected = poisoned(width, 40, dtype), poisoned(72, width, dtype), a.new_zeros(72, 40)
+    a_out = poisoned(width, 40, dtype)
+    b_out = poisoned(72, width, dtype)
+    expected = a.new_zeros(72, 40)
     for rows, its_a, its_b in zip(spans, a.split(rank), bs, strict=True):
         expected[rows] = its_b @ its_a
     kernels(kind).staging.stage(a, torch.cat(bs), spans, a_out, b_out, with_b=False)

@@ -1,6 +1,6 @@
 """Compiles, with no GPU, the kernels that each of these GPUs would launch. Prints their shared memory as JSON.
 
-usage: python -m tests.support.compile_kernels CARD...
+usage: python -m tests.support.compile_kernels GPU...
 """
 
 import json
@@ -13,11 +13,12 @@ from triton.backends.compiler import GPUTarget
 
 from engine.hardware.profile import GpuProfile, choose_dtype
 from engine.kernels import select_kernels
-from engine.kernels.selftest.compare import exercise
+from engine.kernels.selftest.operations import exercise
 
 
 def compile_for(gpu):
-    target, shared = GPUTarget("cuda", 10 * gpu.capability[0] + gpu.capability[1], 32), {}
+    target = GPUTarget("cuda", 10 * gpu.capability[0] + gpu.capability[1], 32)
+    shared = {}
     # Triton keeps compiled kernels by device, so each target poses as another one.
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: target.arch, get_current_stream=lambda _: 0

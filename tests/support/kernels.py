@@ -1,4 +1,4 @@
-"""The bar for kernels: fp32 equals the formula, and 16 bits err at most twice as much as plain PyTorch does."""
+"""Kernel test helpers. In fp32 a kernel must equal the formula; in 16 bits it may err twice as much as PyTorch."""
 
 import pytest
 import torch
@@ -27,12 +27,13 @@ def random(*shape, dtype=torch.float32, scale=1.0):
 
 
 def inset(values):
-    """A copy inside a larger buffer of NaN, as the block passes its tensors."""
+    """A copy inside a larger buffer of NaN, as a layer passes tensors that have spare columns."""
     buffer = values.new_full((len(values) + 1, values.shape[1] + 16), torch.nan)
     return buffer[:-1, : values.shape[1]].copy_(values)
 
 
 def poisoned(rows, columns, dtype):
+    """An output buffer of NaN, so that any element that a kernel fails to write shows."""
     return inset(torch.full((rows, columns), torch.nan, dtype=dtype, device=DEVICE))
 
 

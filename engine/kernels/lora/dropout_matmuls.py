@@ -1,8 +1,13 @@
-"""s and dA under dropout, where up to three adapters read one input, each through a mask of its own.
+"""The LoRA matmuls that read the input through dropout. Up to three adapters share it, each with a mask of its own.
 
-Both sum the masked input against a thin matrix: s over the columns, and dA over the tokens. A mask treats the two axes
-alike, so one kernel serves both. Three masks take as long to compute as the input takes to read, so the loop holds
-little else: the keys come scrambled from a table, the strides are constants, and usual widths need no bounds.
+    xa = dropout(x) @ A.T       sums over the columns of x, and keeps its tokens
+    dA = d_xa.T @ dropout(x)    sums over the tokens of x, and keeps its columns
+
+A mask treats the two axes alike, so one kernel serves both. It speaks of the *summed* and the *kept* axis of x, and
+calls the other operand (A or d_xa) the *factor*. The PyTorch reference is `TorchLora` in matmuls.py.
+
+Three masks take as long to compute as the input takes to read, so the loop holds little else: the dropout keys are
+hashed beforehand, the strides are constants, and usual widths need no bounds checks.
 """
 
 import torch
@@ -13,120 +18,222 @@ from torch import Tensor
 from engine.kernels.dropout import Dropout, column_key, drop, token_key
 from engine.kernels.splits import Tile, cdiv, rank_block
 
-_PADDING = 128  # a multiple of every tile's sides, so that no read of the keys needs bounds
-_REGISTERS = 255  # or the assembler saves some for a third program on a multiprocessor, and orders the masks worse
+# The keys are padded to a multiple of every tile's sides, so that no read of them needs a bounds check.
+_KEY_PADDING = 128
+# Without this, the assembler saves registers for a third program on each multiprocessor, and schedules the masks worse.
+_REGISTERS = 255
 
 
 @triton.jit(do_not_specialize=["tokens", "stream"])
-def _prepare(
-    table_ptr, keys_ptr, ds_ptr, turned_ptr, table_stride, ds_stride, tokens, stream,
-    COLUMNS: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr, BLOCK_R: tl.constexpr,
-):  # fmt: skip
-    """The table has a row for each adapter: the columns' keys, then the tokens'. ds becomes `[tiles, stack, BLOCK]`."""
-    adapter, within = tl.program_id(1), tl.arange(0, BLOCK)
-    index, tile = tl.program_id(0) * BLOCK + within, tl.program_id(0).to(tl.int64) - COLUMNS // BLOCK
-    rows = tile * BLOCK + within
-    if tile < 0:
+def _prepare_dropout(
+    keys_ptr,
+    token_keys_ptr,
+    d_xa_ptr,
+    transposed_ptr,
+    keys_stride,
+    d_xa_stride,
+    tokens,
+    stream,
+    COLUMNS: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+):
+    """Write a row of dropout keys for each adapter: first the columns' keys, then the tokens'.
+
+    If d_xa is given, also transpose it tile by tile, to `[tiles, adapters * RANK, BLOCK]`.
+    """
+    adapter = tl.program_id(1)
+    in_tile = tl.arange(0, BLOCK)
+    index = tl.program_id(0) * BLOCK + in_tile
+    # Negative in the programs that hash the columns.
+    token_tile = tl.program_id(0).to(tl.int64) - COLUMNS // BLOCK
+    rows = token_tile * BLOCK + in_tile
+    if token_tile < 0:
         keys = column_key(index, stream + adapter)
     else:
-        keys = token_key(tl.load(keys_ptr + rows, rows < tokens, 0), stream + adapter)
-        if ds_ptr is not None:
+        keys = token_key(tl.load(token_keys_ptr + rows, rows < tokens, 0), stream + adapter)
+        if d_xa_ptr is not None:
             for start in tl.static_range(0, RANK, BLOCK_R):
                 ranks = start + tl.arange(0, BLOCK_R)[:, None]
-                ds_at = ds_ptr + rows[None, :] * ds_stride + adapter * RANK + ranks
-                turned_rows = (tile * tl.num_programs(1) + adapter) * RANK + ranks
-                turned_at = turned_ptr + turned_rows * BLOCK + within[None, :]
-                tl.store(turned_at, tl.load(ds_at, (ranks < RANK) & (rows < tokens)[None, :], 0.0), ranks < RANK)
-    tl.store(table_ptr + adapter * table_stride + index, keys)
+                d_xa_ptrs = d_xa_ptr + rows[None, :] * d_xa_stride + adapter * RANK + ranks
+                transposed_rows = (token_tile * tl.num_programs(1) + adapter) * RANK + ranks
+                transposed_ptrs = transposed_ptr + transposed_rows * BLOCK + in_tile[None, :]
+                d_xa = tl.load(d_xa_ptrs, (ranks < RANK) & (rows < tokens)[None, :], 0.0)
+                tl.store(transposed_ptrs, d_xa, ranks < RANK)
+    tl.store(keys_ptr + adapter * keys_stride + index, keys)
 
 
 @triton.jit
-def _load(at, inside, RAGGED: tl.constexpr):
-    return tl.load(at, inside, 0.0) if RAGGED else tl.load(at)
+def _load(ptrs, mask, CHECK_BOUNDS: tl.constexpr):
+    return tl.load(ptrs, mask, 0.0) if CHECK_BOUNDS else tl.load(ptrs)
 
 
 @triton.jit
-def _add_product(total, x, thin, summed_keys_at, kept_keys, THRESHOLD: tl.constexpr):
-    """Only loads and constants may feed a mask, or Triton moves each masked tile through shared memory."""
-    masked = drop(x, tl.load(summed_keys_at)[:, None] * kept_keys[None, :], THRESHOLD)
-    return tl.dot(thin, masked, total, input_precision="ieee")
+def _accumulate(total, x, factor, summed_key_ptrs, kept_keys, THRESHOLD: tl.constexpr):
+    """total + factor @ dropout(x)
+
+    Only loads and constants may feed the mask. Otherwise Triton moves each masked tile through shared memory.
+    """
+    dropped = drop(x, tl.load(summed_key_ptrs)[:, None] * kept_keys[None, :], THRESHOLD)
+    return tl.dot(factor, dropped, total, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _masked_products(
-    x_ptr, thin_ptr, parts_ptr, kept_keys_ptr, summed_keys_ptr, table_stride, tokens,
-    X_STRIDE: tl.constexpr, THIN_STRIDE: tl.constexpr, K: tl.constexpr, RANK: tl.constexpr, ADAPTERS: tl.constexpr,
-    THRESHOLD: tl.constexpr, OVER_TOKENS: tl.constexpr,
-    KEPT: tl.constexpr, SUMMED: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    """A tile of x is `[summed, kept]`, where the result keeps the second axis. A thin one is `[ranks, summed]`."""
-    split, splits, block = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    kept, within = block * KEPT + tl.arange(0, KEPT), tl.arange(0, SUMMED)
+def _dropout_matmuls(
+    x_ptr,
+    factor_ptr,
+    partials_ptr,
+    kept_keys_ptr,
+    summed_keys_ptr,
+    keys_stride,
+    tokens,
+    X_STRIDE: tl.constexpr,
+    FACTOR_STRIDE: tl.constexpr,
+    K: tl.constexpr,
+    RANK: tl.constexpr,
+    ADAPTERS: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    OVER_TOKENS: tl.constexpr,
+    BLOCK_KEPT: tl.constexpr,
+    BLOCK_SUMMED: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """A tile of x is `[summed, kept]`, one of the factor is `[ranks, summed]`, and the result's is `[ranks, kept]`."""
+    split = tl.program_id(0)
+    splits = tl.num_programs(0)
+    block = tl.program_id(1)
+    kept = block * BLOCK_KEPT + tl.arange(0, BLOCK_KEPT)
+    in_tile = tl.arange(0, BLOCK_SUMMED)
     ranks = tl.program_id(2) * BLOCK_R + tl.arange(0, BLOCK_R)
     if OVER_TOKENS:
-        tiles, kept_count, thin_step = tl.cdiv(tokens, SUMMED), K, ADAPTERS * RANK
-        out_at, next_out = parts_ptr + ranks[:, None] * K + kept[None, :], RANK * K
+        tiles = tl.cdiv(tokens, BLOCK_SUMMED)
+        kept_count = K
+        factor_step = ADAPTERS * RANK
+        out_ptrs = partials_ptr + ranks[:, None] * K + kept[None, :]
+        out_adapter_stride = RANK * K
     else:
-        tiles, kept_count, thin_step = (K + SUMMED - 1) // SUMMED, tokens, 1
-        out_at, next_out = parts_ptr + ranks[:, None] + kept[None, :] * (ADAPTERS * RANK), RANK
-    is_kept, is_rank = (kept < kept_count)[None, :], (ranks < RANK)[:, None]
-    RAGGED_X: tl.constexpr = K % (KEPT if OVER_TOKENS else SUMMED) > 0
-    RAGGED_THIN: tl.constexpr = RAGGED_X or RANK % BLOCK_R > 0
+        tiles = (K + BLOCK_SUMMED - 1) // BLOCK_SUMMED
+        kept_count = tokens
+        factor_step = 1
+        out_ptrs = partials_ptr + ranks[:, None] + kept[None, :] * (ADAPTERS * RANK)
+        out_adapter_stride = RANK
+    is_kept = (kept < kept_count)[None, :]
+    is_rank = (ranks < RANK)[:, None]
+    CHECK_X: tl.constexpr = K % (BLOCK_KEPT if OVER_TOKENS else BLOCK_SUMMED) > 0
+    CHECK_FACTOR: tl.constexpr = CHECK_X or RANK % BLOCK_R > 0
+    # Triton has no lists of tensors, so each of the three adapters has variables of its own.
     keys_0 = tl.load(kept_keys_ptr + kept)
-    keys_1 = tl.load(kept_keys_ptr + (1 % ADAPTERS) * table_stride + kept)
-    keys_2 = tl.load(kept_keys_ptr + (2 % ADAPTERS) * table_stride + kept)
-    total_0 = tl.zeros((BLOCK_R, KEPT), tl.float32)
-    total_1, total_2 = total_0, total_0
-    for turn in tl.range(split, tiles, splits, num_stages=STAGES):
+    keys_1 = tl.load(kept_keys_ptr + (1 % ADAPTERS) * keys_stride + kept)
+    keys_2 = tl.load(kept_keys_ptr + (2 % ADAPTERS) * keys_stride + kept)
+    total_0 = tl.zeros((BLOCK_R, BLOCK_KEPT), tl.float32)
+    total_1 = total_0
+    total_2 = total_0
+    for step in tl.range(split, tiles, splits, num_stages=STAGES):
         # Each block of tokens starts at another column, which is 1% faster on an H100.
-        tile = turn if OVER_TOKENS else (turn + splits * block) % tiles
-        start, summed = tl.cast(tile * SUMMED, tl.int64), tile * SUMMED + within
-        # Rows beyond the last repeat it. Their ds is zero, and their s is not stored.
+        tile = step if OVER_TOKENS else (step + splits * block) % tiles
+        start = tl.cast(tile * BLOCK_SUMMED, tl.int64)
+        summed = tile * BLOCK_SUMMED + in_tile
+        # Rows beyond the last token repeat it, which is harmless: their d_xa is zero, and their xa is not stored.
         if OVER_TOKENS:
-            x_at = x_ptr + kept[None, :] + tl.minimum(summed, tokens - 1).to(tl.int64)[:, None] * X_STRIDE
-            in_x, in_thin = is_kept, is_rank
+            x_ptrs = x_ptr + kept[None, :] + tl.minimum(summed, tokens - 1).to(tl.int64)[:, None] * X_STRIDE
+            x_mask = is_kept
+            factor_mask = is_rank
         else:
-            x_at = x_ptr + within[:, None] + tl.minimum(kept, tokens - 1).to(tl.int64)[None, :] * X_STRIDE + start
-            in_x, in_thin = (summed < K)[:, None], is_rank & (summed < K)[None, :]
-        x = _load(x_at, in_x, RAGGED_X)
-        thin_at = thin_ptr + ranks[:, None] * THIN_STRIDE + within[None, :] + start * thin_step
-        keys_at = summed_keys_ptr + start + within
-        total_0 = _add_product(total_0, x, _load(thin_at, in_thin, RAGGED_THIN), keys_at, keys_0, THRESHOLD)
+            x_ptrs = x_ptr + in_tile[:, None] + tl.minimum(kept, tokens - 1).to(tl.int64)[None, :] * X_STRIDE + start
+            x_mask = (summed < K)[:, None]
+            factor_mask = is_rank & (summed < K)[None, :]
+        x = _load(x_ptrs, x_mask, CHECK_X)
+        factor_ptrs = factor_ptr + ranks[:, None] * FACTOR_STRIDE + in_tile[None, :] + start * factor_step
+        key_ptrs = summed_keys_ptr + start + in_tile
+        factor = _load(factor_ptrs, factor_mask, CHECK_FACTOR)
+        total_0 = _accumulate(total_0, x, factor, key_ptrs, keys_0, THRESHOLD)
         if ADAPTERS > 1:
-            thin = _load(thin_at + RANK * THIN_STRIDE, in_thin, RAGGED_THIN)
-            total_1 = _add_product(total_1, x, thin, keys_at + table_stride, keys_1, THRESHOLD)
+            factor = _load(factor_ptrs + RANK * FACTOR_STRIDE, factor_mask, CHECK_FACTOR)
+            total_1 = _accumulate(total_1, x, factor, key_ptrs + keys_stride, keys_1, THRESHOLD)
         if ADAPTERS > 2:
-            thin = _load(thin_at + 2 * RANK * THIN_STRIDE, in_thin, RAGGED_THIN)
-            total_2 = _add_product(total_2, x, thin, keys_at + 2 * table_stride, keys_2, THRESHOLD)
-    out_at += split.to(tl.int64) * kept_count * (ADAPTERS * RANK)
-    tl.store(out_at, total_0, is_rank & is_kept)
+            factor = _load(factor_ptrs + 2 * RANK * FACTOR_STRIDE, factor_mask, CHECK_FACTOR)
+            total_2 = _accumulate(total_2, x, factor, key_ptrs + 2 * keys_stride, keys_2, THRESHOLD)
+    out_ptrs += split.to(tl.int64) * kept_count * (ADAPTERS * RANK)
+    tl.store(out_ptrs, total_0, is_rank & is_kept)
     if ADAPTERS > 1:
-        tl.store(out_at + next_out, total_1, is_rank & is_kept)
+        tl.store(out_ptrs + out_adapter_stride, total_1, is_rank & is_kept)
     if ADAPTERS > 2:
-        tl.store(out_at + 2 * next_out, total_2, is_rank & is_kept)
+        tl.store(out_ptrs + 2 * out_adapter_stride, total_2, is_rank & is_kept)
 
 
-def masked_products(x: Tensor, thin: Tensor, rank: int, dropout: Dropout, tile: Tile, over_tokens: bool) -> Tensor:
-    """Partial sums, without the dropout's gain: of dA over the tokens, where `thin` is ds, or of s, where it is A."""
-    (tokens, k), stack, block = x.shape, thin.shape[1 if over_tokens else 0], rank_block(rank)
-    adapters, columns, rows = stack // rank, cdiv(k, _PADDING) * _PADDING, cdiv(tokens, _PADDING) * _PADDING
+def dropout_matmuls(x: Tensor, factor: Tensor, rank: int, dropout: Dropout, tile: Tile, over_tokens: bool) -> Tensor:
+    """With `over_tokens`, `factor` is d_xa and the result is partial sums of dA. Otherwise they are A and xa.
+
+    The caller multiplies by `dropout.gain`.
+    """
+    tokens, k = x.shape
+    xa_width = factor.shape[1 if over_tokens else 0]
+    adapters = xa_width // rank
     assert adapters <= 3
-    table = x.new_empty(adapters, columns + rows, dtype=torch.int32)
-    axes = (k, tile.columns, table), (tokens, tile.tokens, table[:, columns:])
-    (kept, kept_side, kept_keys), (summed, summed_side, summed_keys) = axes if over_tokens else axes[::-1]
-    if block == 64:
-        summed_side //= 2  # for shared memory
-    turned = thin.new_empty(rows // summed_side * stack, summed_side) if over_tokens else thin
-    _prepare[((columns + rows) // summed_side, adapters)](
-        table, dropout.token_keys, thin if over_tokens else None, turned, columns + rows, thin.stride(0), tokens,
-        dropout.first_stream, columns, rank, summed_side, block,
-    )  # fmt: skip
-    blocks, rank_blocks = cdiv(kept, kept_side), cdiv(rank, block)
-    _, splits = tile.split(cdiv(summed, summed_side), blocks * rank_blocks)
-    parts = x.new_empty((splits, stack, k) if over_tokens else (splits, tokens, stack), dtype=torch.float32)
-    _masked_products[(splits, blocks, rank_blocks)](
-        x, turned, parts, kept_keys, summed_keys, columns + rows, tokens, x.stride(0), turned.stride(0),
-        k, rank, adapters, dropout.threshold, over_tokens, kept_side, summed_side, block, tile.stages,
-        num_warps=tile.warps, maxnreg=_REGISTERS,
-    )  # fmt: skip
-    return parts
+    padded_columns = cdiv(k, _KEY_PADDING) * _KEY_PADDING
+    padded_tokens = cdiv(tokens, _KEY_PADDING) * _KEY_PADDING
+    keys_per_adapter = padded_columns + padded_tokens
+    keys = x.new_empty(adapters, keys_per_adapter, dtype=torch.int32)
+
+    # Each axis of x: its length, a tile's side along it, and its dropout keys.
+    column_axis = (k, tile.columns, keys)
+    token_axis = (tokens, tile.tokens, keys[:, padded_columns:])
+    kept, block_kept, kept_keys = column_axis if over_tokens else token_axis
+    summed, block_summed, summed_keys = token_axis if over_tokens else column_axis
+    block_r = rank_block(rank)
+    if block_r == 64:
+        block_summed //= 2  # or the tiles would not fit shared memory
+
+    # The kernel wants the factor's summed axis contiguous. That of A is, but d_xa must be transposed first.
+    d_xa = None
+    if over_tokens:
+        d_xa = factor
+        kernel_factor = factor.new_empty(padded_tokens // block_summed * xa_width, block_summed)
+        partial_shape = (xa_width, k)
+    else:
+        kernel_factor = factor
+        partial_shape = (tokens, xa_width)
+    _prepare_dropout[(keys_per_adapter // block_summed, adapters)](
+        keys,
+        dropout.token_keys,
+        d_xa,
+        kernel_factor,
+        keys_per_adapter,
+        factor.stride(0),
+        tokens,
+        dropout.first_stream,
+        padded_columns,
+        rank,
+        block_summed,
+        block_r,
+    )
+
+    kept_blocks = cdiv(kept, block_kept)
+    rank_blocks = cdiv(rank, block_r)
+    _, splits = tile.split(cdiv(summed, block_summed), kept_blocks * rank_blocks)
+    partials = x.new_empty((splits, *partial_shape), dtype=torch.float32)
+    _dropout_matmuls[(splits, kept_blocks, rank_blocks)](
+        x,
+        kernel_factor,
+        partials,
+        kept_keys,
+        summed_keys,
+        keys_per_adapter,
+        tokens,
+        x.stride(0),
+        kernel_factor.stride(0),
+        k,
+        rank,
+        adapters,
+        dropout.threshold,
+        over_tokens,
+        block_kept,
+        block_summed,
+        block_r,
+        tile.stages,
+        num_warps=tile.warps,
+        maxnreg=_REGISTERS,
+    )
+    return partials

@@ -1,0 +1,158 @@
+"""Runs each operation on small inputs, so that every one of its kernels is launched with each of its branches."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from engine.kernels import Kernels
+from engine.kernels.dropout import Dropout
+from engine.kernels.fp8 import Terms, TorchFp8
+from engine.kernels.glu_lora import Down, GateUp
+from engine.kernels.quant import Int8, Nf4
+from engine.kernels.rope import HeadNorms, angle_dtype
+
+_TOKENS = 3
+# These are a 7B model's sizes, since a kernel's use of registers and shared memory depends on them.
+_HIDDEN = 4096
+_VOCAB = 32000
+_RANK = 16
+
+# Makes a random tensor of the given shape, on the device and in the type under test.
+Random = Callable[..., Tensor]
+
+
+def _norm(kernels: Kernels, random: Random) -> list[Tensor]:
+    x, delta, grad, out, out_of_sum = (random(_TOKENS, _HIDDEN) for _ in range(5))
+    weight = random(_HIDDEN)
+    copy, dx, dx_with_skip = (torch.empty_like(x) for _ in range(3))
+    rstd = kernels.norm.forward(x, weight, 1e-5, out)
+    kernels.norm.forward(x, weight, 1e-5, out_of_sum, delta, copy)
+    kernels.norm.backward(grad, x, weight, rstd, dx)
+    kernels.norm.backward(grad, x, weight, rstd, dx_with_skip, skip=delta)
+    return [out, out_of_sum, copy, dx, dx_with_skip]
+
+
+def _rope(kernels: Kernels, random: Random) -> list[Tensor]:
+    head_norms = HeadNorms(random(128), random(128), 1e-5, random(_TOKENS, 40 * 128))
+    results = []
+    # A forward pass that rotates part of each head, and a backward pass through norms.
+    for pairs, backward, norms in ((48, False, None), (64, True, head_norms)):
+        heads = random(_TOKENS, 40, 128)
+        angles = random(_TOKENS, pairs).to(angle_dtype(heads.dtype))
+        q, k = heads.split([32, 8], dim=1)
+        out = random(_TOKENS, 48 * 128)
+        kernels.rope.rotate(q, k, angles.cos(), angles.sin(), out, norms, dv=k if backward else None)
+        results.append(out)
+    return results
+
+
+def _glu(kernels: Kernels, random: Random) -> list[Tensor]:
+    gate_up = random(_TOKENS, 2 * _HIDDEN)
+    out = random(_TOKENS, _HIDDEN)
+    grad = random(_TOKENS, _HIDDEN)
+    gate, up = gate_up.chunk(2, dim=1)
+    kernels.glu.forward(gate, up, out)
+    kernels.glu.backward(gate, up, grad, gelu=True, remake=True)
+    return [out, gate_up, grad]
+
+
+def _loss(kernels: Kernels, random: Random) -> list[Tensor]:
+    logits = random(_TOKENS, _VOCAB)
+    weights = random(_TOKENS).float()
+    targets = torch.arange(_TOKENS, device=logits.device) * 15000
+    return [kernels.loss.logprobs(logits, targets), kernels.loss.logprobs(logits, targets, weights, 3.0), logits]
+
+
+def _softcap(kernels: Kernels, random: Random) -> list[Tensor]:
+    scores = random(2, _TOKENS, 2048)
+    grad = random(2, _TOKENS, 2048)
+    first_keys = torch.arange(_TOKENS, dtype=torch.int32, device=grad.device) * 900
+    kernels.softcap.softmax(scores, first_keys, 3.0, grad)
+    return [scores, grad]
+
+
+def _quant(kernels: Kernels, random: Random) -> list[Tensor]:
+    from_nf4 = random(4, _HIDDEN)
+    from_double_quantized = random(4, _HIDDEN)
+    code = random(16).float()
+    packed = (random(2 * _HIDDEN).float() * 1000).int().to(torch.uint8)
+    kernels.quant.decode(Nf4(packed, code, random(256).float()), from_nf4)
+    scale_code, scale_scales, offset = (random(size).float() for size in (256, 1, 1))
+    kernels.quant.decode(Nf4(packed, code, packed[:256], scale_code, scale_scales, offset), from_double_quantized)
+    int8 = Int8(packed.view(torch.int8), random(2).float())
+    from_int8 = random(2, _HIDDEN)
+    kernels.quant.decode(int8, from_int8)
+    return [from_nf4, from_double_quantized, from_int8]
+
+
+def _lora(kernels: Kernels, random: Random) -> list[Tensor]:
+    tokens = 128 + _TOKENS  # a whole tile, and part of another
+    x = random(tokens, 512)
+    a = random(3 * _RANK, 512)
+    b = random(512, _RANK).float()
+    with_dropout = Dropout(0.25, torch.arange(tokens, dtype=torch.int32, device=x.device), 1)
+    results = []
+    for dropout in (None, with_dropout):
+        xa = random(tokens, len(a))
+        da = torch.zeros_like(a, dtype=torch.float32)
+        kernels.lora.project(x, a, xa, _RANK, 0.1, dropout)
+        kernels.lora.a_grad(x, xa, da, _RANK, dropout)
+        results += [xa, da]
+    d_xa = torch.empty_like(xa)
+    db = torch.zeros_like(b)
+    dx = x.clone()
+    kernels.lora.output_grads(x, [slice(0, 384), slice(384, 448), slice(448, 512)], xa, b, d_xa, db, 0.1)
+    kernels.lora.add_dropped(dx, xa, a, _RANK, with_dropout)
+    return [*results, d_xa, db, dx]
+
+
+def _glu_lora(kernels: Kernels, random: Random) -> list[Tensor]:
+    gate_up = random(_TOKENS, 1024)
+    out = random(_TOKENS, 512)
+    grad = random(_TOKENS, 512)
+    a = random(_RANK, 512)
+    b = random(1024, _RANK).float()
+    xa = random(_TOKENS, _RANK)
+    dropout = Dropout(0.25, torch.arange(_TOKENS, dtype=torch.int32, device=a.device), 1)
+    kernels.glu_lora.forward(gate_up, out, a, xa, 0.1, dropout, gelu=False)
+    adapters = GateUp(random(_TOKENS, 2 * _RANK), b, random(_TOKENS, 2 * _RANK), torch.zeros_like(b))
+    down = Down(random(_TOKENS, _RANK), torch.zeros_like(a, dtype=torch.float32), dropout)
+    kernels.glu_lora.backward(gate_up, grad, adapters, down, 0.1, gelu=False)
+    return [out, xa, gate_up, adapters.d_xa, adapters.db, down.da]
+
+
+def _staging(kernels: Kernels, random: Random) -> list[Tensor]:
+    a = random(2 * _RANK, 512).float()
+    b = random(384, _RANK).float()
+    b_out = random(512, 3 * _RANK)
+    a_out = random(3 * _RANK, 512)
+    kernels.staging.stage(a, b, [slice(0, 256), slice(384, 512)], a_out, b_out, with_b=True)
+    return [a_out, b_out]
+
+
+def _fp8(kernels: Kernels, random: Random) -> list[Tensor]:
+    weight = TorchFp8().round_rows(random(256, 256))
+    x = random(_TOKENS, 256)
+    terms = Terms(random(_TOKENS, _RANK), random(_RANK, 256), random(_TOKENS, 256))
+    return [kernels.fp8.forward(x, weight, terms), kernels.fp8.backward(x, weight, Terms())]
+
+
+_OPERATIONS = {
+    "glu_lora": _glu_lora,
+    "fp8": _fp8,
+    "norm": _norm,
+    "rope": _rope,
+    "glu": _glu,
+    "loss": _loss,
+    "quant": _quant,
+    "lora": _lora,
+    "softcap": _softcap,
+    "staging": _staging,
+}
+
+
+def exercise(name: str, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """The results of one operation, on inputs that are always the same."""
+    generator = torch.Generator().manual_seed(0)
+    return _OPERATIONS[name](kernels, lambda *shape: torch.randn(shape, generator=generator).to(device, dtype))
