@@ -65,7 +65,7 @@ def examine_ranks(benchmark_seconds: int | None = None) -> None:
         from engine.diagnostics.benchmark import benchmark
 
         # Logging the plan of each mode would bury the result.
-        logging.getLogger("engine.training.model").setLevel(logging.ERROR)
+        logging.getLogger("engine.training.load").setLevel(logging.ERROR)
         show(f"\nTraining in each mode, for {benchmark_seconds} s in all, not counting the loading.\n")
         # In one piece, so that no library's output lands inside the table.
         show("\n".join(benchmark(ranks, benchmark_seconds)))

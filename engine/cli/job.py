@@ -24,19 +24,20 @@ def _launch(folder: Path) -> None:
     with (folder / JOB_FILE).open("rb") as file:
         Path(file.name).unlink()  # it may hold private rows, and a caller that is killed cleans nothing up
         try:
-            config, nproc, gpu = pickle.load(file)
+            config, nproc = pickle.load(file)
         except (AttributeError, ImportError) as error:
             raise InputError(
                 f"nproc: the rows hold an object that the ranks do not know ({error}). Remove it."
             ) from None
-    run_on_ranks(functools.partial(_train, config, gpu, folder), nproc, resumable=True)
+    run_on_ranks(functools.partial(_train, config, folder), nproc, resumable=True)
 
 
-def _train(config: Any, gpu: Any, folder: Path) -> None:
+def _train(config: Any, folder: Path) -> None:
     import_quickly("engine.training.loop.train")
+    from engine.parallel.ranks import join
     from engine.training.loop.spawned_ranks import RESULT_FILE
     from engine.training.loop.train import run
 
-    history, model = run(config, gpu)
-    if model.ranks.rank == 0:
+    history = run(config).history
+    if join().rank == 0:
         (folder / RESULT_FILE).write_text(json.dumps(history))

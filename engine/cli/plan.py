@@ -32,9 +32,9 @@ def parser() -> FlagParser:
         "--gpus",
         "LIST",
         "GPUs to plan for from their data sheets, in rank order, such as v100-16gb,gtx1070x2. By default, this "
-        f"machine's GPUs are measured. The names: {', '.join(GPUS)}",
+        f"cluster's GPUs are measured. The names: {', '.join(GPUS)}",
     )
-    add_option(parser, "--nproc", "N", "How many of this machine's GPUs to use")
+    add_option(parser, "--nproc", "N", "How many of this cluster's GPUs to use")
     parser.add_argument("--json", action="store_true", help="Print JSON in place of the table")
     return parser
 
@@ -54,7 +54,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> None:
-    """Without `gpu_names`, the ranks measure this machine and plan exactly as a run would."""
+    """Without `gpu_names`, the ranks measure this cluster and plan exactly as a run would."""
     import_quickly("engine.training.loop.train")
     from engine.hardware.profile import gpus_from
     from engine.model.definition import ModelDefinition
@@ -66,10 +66,10 @@ def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> 
     from engine.planner.workload import Workload
     from engine.runs.adapter import with_newest
     from engine.training.loop.dataset import Dataset, batch_size_on
-    from engine.training.setup.cluster import Machine
+    from engine.training.setup.cluster import Cluster
 
-    machine = Machine(join()) if gpu_names is None else None
-    gpus = machine.gpus if machine else gpus_from(gpu_names or "")
+    cluster = Cluster.detect(join()) if gpu_names is None else None
+    gpus = cluster.gpus if cluster else gpus_from(gpu_names or "")
     hardware = follow_accelerate(settings)
 
     def describe_run() -> tuple[ModelDefinition, Workload]:
@@ -79,13 +79,13 @@ def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> 
             log.warning("%s", note)
         if settings.data:
             data = Dataset.read(settings, definition)
-            return definition, data.workload(data.settle(settings, definition, len(gpus)), definition)
+            return definition, data.workload(data.resolve_deferred(settings, definition, len(gpus)), definition)
         sides = 2 if settings.objective == "dpo" else 1
         return definition, Workload.assumed(definition.max_length, batch_size_on(len(gpus), settings), sides)
 
-    if machine:
-        plan = machine.plan(machine.job(hardware, *machine.ranks.per_node_first(describe_run), settings.optimizer))
+    if cluster:
+        plan = cluster.plan(cluster.job(hardware, *cluster.ranks.per_node_first(describe_run), settings.optimizer))
     else:
         plan = make_plan(Job(hardware, *describe_run(), tuple(gpus), len(gpus), settings.optimizer))
-    if not machine or machine.ranks.rank == 0:
+    if not cluster or cluster.ranks.rank == 0:
         print(json.dumps(report.as_json(plan)) if as_json else report.describe(plan), flush=True)

@@ -22,8 +22,10 @@ from engine.parallel.modes.choice import possible_stages
 from engine.parallel.ranks import Ranks
 from engine.planner.memory import MemoryModel
 from engine.planner.workload import Workload
+from engine.training.load import fetch_weights, load_model
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
+from engine.training.setup.model_setup import check_setup, plan_model
 
 _ROWS_A_RANK = 8
 _WARM_UP_STEPS = 2
@@ -93,12 +95,12 @@ def _train(ranks: Ranks, folder: str, mode: str, size: _Size, seconds: float) ->
     before = torch.cuda.memory_reserved() if on_gpu else 0
     stages = possible_stages(LAYERS, ranks.size)[-1] if mode == "pipeline" else "auto"
     settings = {"model": folder, "max_length": size.length, "parallel": mode, "pipeline_stages": stages}
-    model = Model(ModelSettings.model_validate(settings), ranks=ranks)
+    setup = check_setup(ModelSettings.model_validate(settings), ranks=ranks)
     rows = _ROWS_A_RANK * ranks.size
-    plan = model.make_plan(Workload.of([size.length] * rows, rows))
+    plan = plan_model(setup, Workload.of([size.length] * rows, rows))
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    model.load_weights(plan)
+    model = load_model(setup, plan, fetch_weights(setup))
     batch = [Example(ids) for ids in np.random.default_rng(0).integers(size.vocab, size=(rows, size.length))]
     step_seconds = _median_step(model, batch, seconds)
     peak = max(ranks.gather(torch.cuda.max_memory_reserved() - before)) if on_gpu else None

@@ -18,7 +18,7 @@ from engine.kernels.selftest.results import CannotTest, failed_kernels
 from engine.parallel.links import LinkTest
 from engine.parallel.ranks import Ranks
 from engine.planner.report import describe_links, describe_rate
-from engine.training.setup.rank_checks import describe_failures
+from engine.training.setup.kernel_checks import describe_failures
 
 _MOST_RANKS_FOR_ALL_PAIRS = 16
 

@@ -1,5 +1,6 @@
-"""Between each rank's piece of a flat buffer and whole named tensors. It all goes through the host, so it needs
-neither the GPUs' links nor their memory.
+"""Converts between the ranks' slices of a flat buffer and whole named tensors, as files hold them.
+
+Everything goes through the host, so it needs neither the GPUs' links nor their memory.
 """
 
 import math
@@ -18,69 +19,96 @@ from engine.parallel.ranks import Ranks
 from engine.weights.files import TensorFile
 
 
-class Piece(NamedTuple):
-    names: FlatLayout
-    share: BufferSharding
+class _Span(NamedTuple):
+    """Consecutive values of a named tensor, in its flattened order."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    start: int
+    stop: int
+
+
+class LocalSlice(NamedTuple):
+    """What this rank holds of a flat buffer of named tensors. It may begin and end in the middle of a tensor."""
+
+    layout: FlatLayout
+    sharding: BufferSharding
     values: Tensor
-    suffix: str = ""  # of the names
+    suffix: str = ""  # is appended to the layout's names, such as ".exp_avg"
 
-    def runs(self) -> Iterator[tuple[str, tuple[int, ...], int, Tensor]]:
-        """Each tensor that it has some of: the name, the whole shape, and where in it these values start."""
-        first = self.share.index * len(self.values) if self.share.split else 0
-        for name, shape in self.names.shapes.items():
-            start = self.names.starts[name]
-            low, high = max(start, first), min(start + math.prod(shape), first + len(self.values))
-            if low < high:
-                yield name + self.suffix, shape, low - start, self.values[low - first : high - first]
-
-
-def own_pieces(pieces: Iterable[Piece]) -> list[Piece]:
-    """Those that this rank sends, when several hold the same."""
-    return [piece for piece in pieces if piece.share.split or piece.share.index == 0]
+    def spans(self) -> Iterator[tuple[_Span, Tensor]]:
+        """For each tensor that it overlaps, where in that tensor, and a view of those values."""
+        slice_start = self.sharding.index * len(self.values) if self.sharding.split else 0
+        slice_stop = slice_start + len(self.values)
+        for name, shape in self.layout.shapes.items():
+            tensor_start = self.layout.starts[name]
+            start = max(tensor_start, slice_start)
+            stop = min(tensor_start + math.prod(shape), slice_stop)
+            if start < stop:
+                span = _Span(name + self.suffix, shape, start - tensor_start, stop - tensor_start)
+                yield span, self.values[start - slice_start : stop - slice_start]
 
 
-def gather_named(ranks: Ranks, pieces: Sequence[Piece]) -> dict[str, Tensor]:
-    """Host copies on rank 0; nothing on the others."""
-    own = own_pieces(pieces)
-    # A generator, so that only one buffer at a time is on the host twice.
-    copies = (piece._replace(values=piece.values.data.cpu()) for piece in own)
-    by_rank = ranks.gather([(name, shape, at, len(run)) for piece in own for name, shape, at, run in piece.runs()])
+def copy_to_host(slices: Iterable[LocalSlice]) -> list[LocalSlice]:
+    """Copies of what `gather_named` takes from this rank, so that it can run later without the GPU."""
+    return [each._replace(values=each.values.to("cpu", copy=True)) for each in _slices_to_send(slices)]
+
+
+def gather_named(ranks: Ranks, slices: Sequence[LocalSlice]) -> dict[str, Tensor]:
+    """Every rank calls it. Rank 0 gets host copies of the whole tensors, and the others get nothing."""
+    own_slices = _slices_to_send(slices)
+    spans_by_rank = ranks.gather([span for each in own_slices for span, _ in each.spans()])
     if ranks.rank != 0:
-        for piece in copies:
-            for *_, run in piece.runs():
-                dist.send(run, 0, ranks.host_group)
+        for _, values in _spans_on_host(own_slices):
+            dist.send(values, 0, ranks.host_group)
         return {}
-    whole: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor] = {}
 
-    def place(name: str, shape: tuple[int, ...], at: int, count: int) -> Tensor:
-        if name not in whole:
-            whole[name] = torch.empty(shape, dtype=torch.float32, device="cpu")
-        return whole[name].view(-1)[at : at + count]
+    def destination(span: _Span) -> Tensor:
+        if span.name not in tensors:
+            tensors[span.name] = torch.empty(span.shape, dtype=torch.float32, device="cpu")
+        return tensors[span.name].view(-1)[span.start : span.stop]
 
-    for piece in copies:
-        for name, shape, at, run in piece.runs():
-            place(name, shape, at, len(run)).copy_(run)
-    for rank, runs in enumerate(by_rank[1:], start=1):
-        for where in runs:
-            dist.recv(place(*where), rank, ranks.host_group)
-    return whole
+    for span, values in _spans_on_host(own_slices):
+        destination(span).copy_(values)
+    for rank in range(1, ranks.size):
+        for span in spans_by_rank[rank]:
+            dist.recv(destination(span), rank, ranks.host_group)
+    return tensors
 
 
-def fill(pieces: Sequence[Piece], tensors: Iterable[tuple[str, Tensor]], source: str) -> None:
-    wanted = {name: (shape, at, run) for piece in pieces for name, shape, at, run in piece.runs()}
+def fill_slices(slices: Sequence[LocalSlice], tensors: Iterable[tuple[str, Tensor]], source: str) -> None:
+    """Copy this rank's part of the whole `tensors` into its slices. `source` says in an error where they came from."""
+    missing = {span.name: (span, values) for each in slices for span, values in each.spans()}
     for name, tensor in tensors:
-        if name in wanted and tensor.shape == wanted[name][0]:
-            _, at, run = wanted.pop(name)
-            run.data.copy_(tensor.flatten()[at : at + len(run)])
-    for name, (shape, *_) in wanted.items():
-        raise InputError(f"{source} lacks a {name} of {list(shape)}. Use this run's own.")
+        if name not in missing:
+            continue
+        span, values = missing[name]
+        if tensor.shape == span.shape:
+            values.data.copy_(tensor.flatten()[span.start : span.stop])
+            del missing[name]
+    if missing:
+        span, _ = next(iter(missing.values()))
+        raise InputError(f"{source} lacks a {span.name} of {list(span.shape)}. Use this run's own.")
 
 
-def read_on_first(ranks: Ranks, path: Path) -> Iterator[tuple[str, Tensor]]:
-    """A file's fp32 tensors on every rank, one at a time. Only rank 0 needs to see the file."""
+def broadcast_file(ranks: Ranks, path: Path) -> Iterator[tuple[str, Tensor]]:
+    """A file's tensors in fp32 on every rank, one at a time. Only rank 0 needs to see the file."""
     file = TensorFile(path) if ranks.rank == 0 else None
-    for name, shape in ranks.gather(file.shapes if file else {})[0].items():
+    shapes = ranks.gather(file.shapes if file else {})[0]
+    for name, shape in shapes.items():
         tensor = file.read(name).float() if file else torch.empty(shape, dtype=torch.float32, device="cpu")
         if ranks.size > 1:
             dist.broadcast(tensor, 0, ranks.host_group)
         yield name, tensor
+
+
+def _slices_to_send(slices: Iterable[LocalSlice]) -> list[LocalSlice]:
+    """Of ranks that hold the same values, only the first sends them."""
+    return [each for each in slices if each.sharding.split or each.sharding.index == 0]
+
+
+def _spans_on_host(slices: Iterable[LocalSlice]) -> Iterator[tuple[_Span, Tensor]]:
+    """Each slice is copied only when its turn comes, so that the host does not hold all of them twice."""
+    for each in slices:
+        yield from each._replace(values=each.values.data.cpu()).spans()

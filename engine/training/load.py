@@ -1,14 +1,38 @@
-"""`engine.load`: a model for the user's own loop."""
+"""From settings to a complete `Model`: check the setup, plan, fetch the weights, and load them."""
 
+import gc
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
 
 from engine.adapters.lora import Lora
 from engine.config.schema import ModelSettings, check
 from engine.config.values import PathLike
-from engine.hardware.profile import GpuProfile
+from engine.data.example import Example
+from engine.data.packing import Group, rows_of
+from engine.hardware.cuda import limit_allocator
 from engine.model import untrained
+from engine.model.decoder import Decoder
+from engine.model.fused_decoder import BlockDecoder
+from engine.model.generic.decoder import GenericDecoder
+from engine.parallel.modes.choice import Mode, start_mode
+from engine.planner.report import describe
+from engine.planner.search import Plan
 from engine.planner.workload import Workload
 from engine.training.model import Model
+from engine.training.recovery import Recovery
+from engine.training.setup.model_setup import ModelSetup, check_setup, plan_model
+from engine.training.setup.rank_checks import check_same_weights
+from engine.training.trainable import TrainableState
+
+log = logging.getLogger(__name__)
+
+# Shows whether a model overflows fp16, if there are no rows to try yet.
+_SAMPLE_TEXT = "Dear reader,\n\nIn 1873, the harbour froze over. Why? Nobody knows (yet).\n"
 
 
 def load(
@@ -29,9 +53,31 @@ def load(
     recompute: bool | int | str = "auto",
     kernels: str = "auto",
     seed: int = 0,
-    gpu: GpuProfile | None = None,
 ) -> Model:
-    """Load a model with adapters. The arguments are the config keys of those names; `gpu` overrides detection."""
+    """Load a model with adapters, for your own training loop. The arguments are the config keys of those names."""
+    settings = model_settings(
+        model,
+        lora=lora,
+        init_adapter=init_adapter,
+        add_tokens=add_tokens,
+        train_embeddings=train_embeddings,
+        quantize=quantize,
+        parallel=parallel,
+        pipeline_stages=pipeline_stages,
+        dtype=dtype,
+        max_length=max_length,
+        gpu_memory=gpu_memory,
+        host_memory=host_memory,
+        micro_batch_tokens=micro_batch_tokens,
+        recompute=recompute,
+        kernels=kernels,
+        seed=seed,
+    )
+    return load_for_custom_loop(check_setup(settings))
+
+
+def model_settings(model: PathLike, lora: Lora | None = None, **keys: Any) -> ModelSettings:
+    """The arguments of `load`, as checked settings."""
     lora = lora or Lora()
     values = {
         "model": model,
@@ -40,26 +86,89 @@ def load(
         "lora_dropout": lora.dropout,
         "lora_target_modules": lora.target_modules,
         "use_rslora": lora.use_rslora,
-        "init_adapter": init_adapter,
-        "add_tokens": add_tokens,
-        "train_embeddings": train_embeddings,
-        "quantize": quantize,
-        "parallel": parallel,
-        "pipeline_stages": pipeline_stages,
-        "dtype": dtype,
-        "max_length": max_length,
-        "gpu_memory": gpu_memory,
-        "host_memory": host_memory,
-        "micro_batch_tokens": micro_batch_tokens,
-        "recompute": recompute,
-        "kernels": kernels,
-        "seed": seed,
     }
-    loaded = Model(check(ModelSettings, values), gpu)
-    plan = loaded.make_plan(Workload.unknown(loaded.definition.max_length, loaded.ranks.size))
-    # The rows are not known yet. So the template's tokens stand in for them, and each batch is checked for others.
-    loaded.load_weights(plan, tokens=untrained.template_tokens(loaded.definition))
-    if train_embeddings == "auto":
-        control_tokens = list(loaded.tokenizer.get_added_vocab().values())
-        loaded.unlearned = loaded.ranks.on_first(lambda: untrained.unlearned(loaded.definition, control_tokens))
-    return loaded
+    return check(ModelSettings, values | keys)
+
+
+def load_for_custom_loop(setup: ModelSetup) -> Model:
+    """The rows are not known yet, so it plans for the longest, and takes the chat template's tokens to occur."""
+    plan = plan_model(setup, Workload.unknown(setup.definition.max_length, setup.ranks.size))
+    fingerprint = fetch_weights(setup)
+    setup, plan = train_unlearned_tokens(setup, plan, untrained.template_tokens(setup.definition))
+    refused_tokens: list[int] = []
+    if setup.settings.train_embeddings == "auto":
+        control_tokens = list(setup.definition.tokenizer.get_added_vocab().values())
+        refused_tokens = setup.ranks.on_first(lambda: untrained.unlearned(setup.definition, control_tokens))
+    return load_model(setup, plan, fingerprint, refused_tokens=refused_tokens)
+
+
+def fetch_weights(setup: ModelSetup) -> str:
+    """Download the base's weights if need be, and return their fingerprint."""
+    setup.ranks.per_node_first(setup.definition.source.fetch_weights)
+    return check_same_weights(setup.ranks, setup.definition)
+
+
+def train_unlearned_tokens(setup: ModelSetup, plan: Plan, tokens: Sequence[int]) -> tuple[ModelSetup, Plan]:
+    """Also train the embedding rows of those `tokens` that the base has never learned. Its weights must be fetched."""
+    unlearned = setup.ranks.on_first(lambda: untrained.rows_to_train(setup.definition, setup.settings, tokens))
+    if not unlearned:
+        return setup, plan
+    definition = setup.definition.training_too(unlearned)
+    return replace(setup, definition=definition), setup.cluster.plan(replace(plan.job, definition=definition))
+
+
+def load_model(
+    setup: ModelSetup,
+    plan: Plan,
+    fingerprint: str,
+    sample: Sequence[Group] = (),
+    refused_tokens: Sequence[int] = (),
+) -> Model:
+    """Load the weights as planned. `fingerprint` is what `fetch_weights` has returned.
+
+    If `dtype: auto` came to fp16 and the model overflows it on `sample`, it is planned and loaded again in fp32.
+    """
+    model = _build_model(setup, plan, fingerprint, refused_tokens)
+    may_overflow = setup.settings.dtype == "auto" and setup.dtype == torch.float16
+    if not may_overflow or not _overflows(model, sample):
+        return model
+    log.warning("The model's activations overflow fp16, and not every GPU has bf16. It trains in fp32.")
+    model.mode.unload()
+    del model
+    gc.collect()
+    setup = setup.with_dtype(torch.float32)
+    plan = setup.cluster.plan(replace(plan.job, overflows_fp16=True))
+    return _build_model(setup, plan, fingerprint, refused_tokens)
+
+
+def _build_model(setup: ModelSetup, plan: Plan, fingerprint: str, refused_tokens: Sequence[int]) -> Model:
+    ranks = setup.ranks
+    log.info("%s", describe(plan))
+    if ranks.device.type == "cuda" and setup.settings.gpu_memory != "auto":
+        allowed = plan.ranks[ranks.rank].placement.gpu.memory
+        limit_allocator(ranks.device, torch.cuda.memory_allocated(ranks.device) + allowed)
+    mode = start_mode(plan.layout, ranks, setup.definition.spec)
+    decoder = ranks.on_each(lambda: _build_decoder(setup, plan, mode))
+    trainable = ranks.on_each(lambda: TrainableState(setup, mode, decoder))
+    mode.load(decoder)
+    ranks.wait()
+    trainable.refresh_rows()
+    torch.cuda.empty_cache()
+    recovery = Recovery(plan, mode, decoder)
+    return Model(setup, mode, decoder, trainable, recovery, fingerprint, refused_tokens)
+
+
+def _build_decoder(setup: ModelSetup, plan: Plan, mode: Mode) -> Decoder:
+    ranks = setup.ranks
+    if plan.job.is_generic:
+        return GenericDecoder(setup.definition, ranks.size, setup.dtype, ranks.device, setup.kernels)
+    attention = plan.job.gpus[ranks.rank].attention
+    return BlockDecoder(setup.definition, mode.layers, ranks.size, setup.dtype, ranks.device, setup.kernels, attention)
+
+
+def _overflows(model: Model, sample: Sequence[Group]) -> bool:
+    rows = [Example(row.input_ids) for group in sample for row in rows_of(group)]
+    if not rows:
+        ids = model.tokenizer(_SAMPLE_TEXT)["input_ids"][: model.definition.max_length]
+        rows = [Example(np.array(ids) % model.definition.spec.vocab)]
+    return not all(logprobs.isfinite().all() for logprobs in model.logprobs(rows))

@@ -1,4 +1,4 @@
-"""One optimizer step: clip, update, move the schedule and the loss scale."""
+"""One optimizer step: clip the gradient, update the weights, and move the schedule and the loss scale."""
 
 import math
 import uuid
@@ -13,30 +13,33 @@ from engine.adapters.buffer import FLAT_BLOCK, FlatLayout
 from engine.config.schema import OptimizerSettings, check
 from engine.errors import InputError
 from engine.parallel.buffer_sharding import BufferSharding
-from engine.parallel.named_tensors import Piece, fill, gather_named
-from engine.training.adam_moments import read_moments, start_moments, write_moments
+from engine.parallel.named_tensors import LocalSlice, fill_slices, gather_named
+from engine.training.adam_moments import allocate_moments, read_moments, write_moments
 from engine.training.model import Model
 from engine.weights.bnb import import_bitsandbytes
 
+# The final rate of transformers' polynomial schedule, which refuses a peak rate that is not above it.
+_POLYNOMIAL_FINAL_RATE = 1e-7
 
-class _Buffer(NamedTuple):
-    """One flat buffer that trains: the adapters, or the embedding rows."""
+
+class _TrainedBuffer(NamedTuple):
+    """One flat buffer with its own torch optimizer: the adapters, or the trained embedding rows."""
 
     optimizer: torch.optim.Optimizer
-    names: FlatLayout
-    share: BufferSharding
+    layout: FlatLayout
+    sharding: BufferSharding  # of the optimizer's state
     peak_rate: float
 
     @property
     def parameter(self) -> Tensor:
-        """This rank's part. An engine that shards the state puts its own parameter here."""
+        """This rank's part. DeepSpeed replaces the optimizer's parameter with its own, so it is looked up each time."""
         return self.optimizer.param_groups[0]["params"][0]
 
 
 class Optimizer:
     """The arguments are the config keys of those names. A schedule that decays needs `total_steps`.
 
-    Names that docs/library.md does not list are the engine's own.
+    Every rank makes the same calls. Only what docs/library.md lists is public.
     """
 
     def __init__(
@@ -53,27 +56,32 @@ class Optimizer:
         max_grad_norm: float = 1.0,
     ) -> None:
         values = {
-            "optimizer": optimizer, "learning_rate": learning_rate, "embedding_learning_rate": embedding_learning_rate,
-            "lr_scheduler": lr_scheduler, "warmup_steps": warmup_steps, "weight_decay": weight_decay,
+            "optimizer": optimizer,
+            "learning_rate": learning_rate,
+            "embedding_learning_rate": embedding_learning_rate,
+            "lr_scheduler": lr_scheduler,
+            "warmup_steps": warmup_steps,
+            "weight_decay": weight_decay,
             "max_grad_norm": max_grad_norm,
-        }  # fmt: skip
-        self._model, self._settings = model, check(OptimizerSettings, values)
-        self._schedule = _make_schedule(self._settings, total_steps)
-        self._steps = self._updates = 0
-        self._batches = model.batches_seen  # at the last step, as a checkpoint holds no gradient
-        self.run = model.ranks.gather(uuid.uuid4().hex)[0]  # shared by the checkpoints that follow from each other
-        self._norm = math.nan
-        mode, rate, row_rate = model.mode, self._settings.learning_rate, self._settings.embedding_learning_rate
-        self._adapters = _Buffer(self._make(model.adapters.flat), model.adapters.names, mode.adapter_sharding, rate)
-        self._buffers = [self._adapters]
-        if model.decoder.row_names.shapes:
-            row_rate = rate if row_rate is None else row_rate
-            self._buffers.append(_Buffer(self._make(model.rows), model.decoder.row_names, mode.row_sharding, row_rate))
-        # Only just before the update has every engine summed the gradient, so that is where it is clipped.
+        }
+        settings = check(OptimizerSettings, values)
+        self._model = model
+        self._settings = settings
+        self._schedule = _make_schedule(settings, total_steps)
+        self._steps = 0
+        self._updates = 0  # the steps that were not skipped, which Adam's bias correction counts
+        # A checkpoint holds no gradient, so it must not count the batches since the last step.
+        self._batches_at_last_step = model.trainable.batches_seen
+        self._run_id = model.ranks.gather(uuid.uuid4().hex)[0]
+        self._grad_norm = math.nan
+        self._adapters = _adapter_buffer(model, settings)
+        self._rows = _row_buffer(model, settings)
+        self._buffers = [self._adapters, self._rows] if self._rows else [self._adapters]
+        # DeepSpeed sums the gradient only just before the update, so that is where every mode clips it.
         self._adapters.optimizer.register_step_pre_hook(self._clip)
-        self._step_adapters = mode.adopt(self._adapters.optimizer, model.adapters)
+        self._step_adapters = model.mode.adopt(self._adapters.optimizer, model.adapters)
         for buffer in self._buffers:
-            start_moments(buffer.optimizer, buffer.parameter)
+            allocate_moments(buffer.optimizer, buffer.parameter)
 
     @property
     def steps(self) -> int:
@@ -87,33 +95,39 @@ class Optimizer:
 
     def step(self) -> float:
         """Update, clear the gradient, and return its norm before clipping. If 0 or not finite, nothing moves."""
-        model, rows = self._model, self._buffers[1:]
+        model = self._model
         for buffer in self._buffers:
             buffer.optimizer.param_groups[0]["lr"] = buffer.peak_rate * self._schedule(self._steps)
-        for buffer in rows:
-            buffer.parameter.grad = buffer.share.sum(model.decoder.row_gradient)
+        if self._rows:
+            self._rows.parameter.grad = self._rows.sharding.sum(model.decoder.row_gradient)
         model.adapters.attach_gradients()
-        self._norm = math.inf  # stays so if an engine skips the update because it saw an overflow itself
+        # `_clip` sets the norm. It stays infinite if DeepSpeed finds an overflow itself, and skips the update.
+        self._grad_norm = math.inf
         self._step_adapters()
-        for buffer in rows if self._has_gradient else ():
-            buffer.optimizer.step()
-            model.refresh_rows()
-        model.clear_gradient()
-        model.scaler.update(math.isfinite(self._norm))
-        self._steps += 1
-        if self._has_gradient:
+        if self._has_usable_gradient:
+            if self._rows:
+                self._rows.optimizer.step()
+                model.trainable.refresh_rows()
             self._updates += 1
-        self._batches = model.batches_seen
-        return self._norm
+        model.trainable.finish_step(gradient_was_finite=math.isfinite(self._grad_norm))
+        self._steps += 1
+        self._batches_at_last_step = model.trainable.batches_seen
+        return self._grad_norm
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The state in fp32 under `<PEFT name>.<moment>`, whatever holds it. Every rank calls; rank 0 receives."""
+        """The counters, and on rank 0 the moments in fp32 under `<PEFT name>.<moment>`. Every rank calls it."""
         counters = {key: torch.tensor(value) for key, value in self.counters().items()}
-        return gather_named(self._model.ranks, self.pieces()) | counters
+        return gather_named(self._model.ranks, self.local_slices()) | counters
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Take a state from any layout. Every rank passes all of it."""
-        self.restore(state.items(), {key: state[key].item() for key in state if "." not in key})
+        counters = {key: value.item() for key, value in state.items() if "." not in key}
+        self.restore(state.items(), counters, self._run_id)
+
+    @property
+    def run_id(self) -> str:
+        """It is the same in all checkpoints that follow from each other."""
+        return self._run_id
 
     @property
     def kind(self) -> str:
@@ -121,67 +135,93 @@ class Optimizer:
         return self._settings.optimizer.removesuffix("_8bit")
 
     def counters(self) -> dict[str, float]:
-        scaler = self._model.scaler
-        scaling = {"loss_scale": scaler.scale, "good_steps": scaler.good_steps} if scaler.dynamic else {}
-        return {"steps": self._steps, "updates": self._updates, "batches": self._batches, **scaling}
+        """All that a checkpoint needs beside the weights and the moments."""
+        return {
+            "steps": self._steps,
+            "updates": self._updates,
+            "batches": self._batches_at_last_step,
+            **self._model.trainable.loss_scale_counters(),
+        }
 
-    def pieces(self) -> list[Piece]:
+    def local_slices(self) -> list[LocalSlice]:
+        """This rank's part of the moments."""
         return [
-            Piece(buffer.names, buffer.share, values, f".{moment}")
+            LocalSlice(buffer.layout, buffer.sharding, values, suffix=f".{moment}")
             for buffer in self._buffers
             for moment, values in read_moments(buffer.optimizer, buffer.parameter).items()
         ]
 
-    def restore(self, tensors: Iterable[tuple[str, Tensor]], counters: Mapping[str, float]) -> None:
-        model, pieces = self._model, self.pieces()
-        fill(pieces, tensors, "The optimizer state")
-        self._steps, self._updates = int(counters["steps"]), int(counters["updates"])
-        self._batches = model.batches_seen = int(counters["batches"])
+    def restore(self, tensors: Iterable[tuple[str, Tensor]], counters: Mapping[str, float], run_id: str) -> None:
+        """Every rank passes all of the named moments."""
+        slices = self.local_slices()
+        fill_slices(slices, tensors, "The optimizer state")
+        self._steps = int(counters["steps"])
+        self._updates = int(counters["updates"])
+        self._batches_at_last_step = int(counters["batches"])
+        self._run_id = run_id
         for buffer in self._buffers:
-            moments = {piece.suffix[1:]: piece.values for piece in pieces if piece.names is buffer.names}
+            moments = {each.suffix.removeprefix("."): each.values for each in slices if each.layout is buffer.layout}
             write_moments(buffer.optimizer, buffer.parameter, moments, self._updates)
-        if model.scaler.dynamic and "loss_scale" in counters:
-            model.scaler.scale, model.scaler.good_steps = counters["loss_scale"], int(counters["good_steps"])
+        self._model.trainable.restore_counters(counters)
 
     @property
-    def _has_gradient(self) -> bool:
+    def _has_usable_gradient(self) -> bool:
         """Without one, as after an empty batch, momentum and weight decay must not move the weights either."""
-        return 0 < self._norm < math.inf
-
-    def _make(self, parameter: nn.Parameter) -> torch.optim.Optimizer:
-        name, decay = self._settings.optimizer, self._settings.weight_decay
-        if name == "sgd":
-            return torch.optim.SGD([parameter], weight_decay=decay)
-        if name == "adamw":
-            return torch.optim.AdamW([parameter], weight_decay=decay, fused=True)
-        return import_bitsandbytes().optim.AdamW8bit([parameter], weight_decay=decay)
+        return 0 < self._grad_norm < math.inf
 
     def _clip(self, *_: Any) -> None:
+        self._grad_norm = self._measure_grad_norm()
+        limit = self._settings.max_grad_norm
+        for buffer in self._buffers:
+            if not self._has_usable_gradient:
+                buffer.parameter.grad = None  # which makes the optimizer skip it
+            elif 0 < limit < self._grad_norm and buffer.parameter.grad is not None:
+                buffer.parameter.grad.mul_(limit / (self._grad_norm + 1e-6))
+
+    def _measure_grad_norm(self) -> float:
         squares = torch.zeros((), dtype=torch.float64, device=self._model.device)
         for buffer in self._buffers:
             assert buffer.parameter.grad is not None
             # Block by block, because one fp32 sum over millions of values loses digits.
-            blocks = torch.linalg.vector_norm(buffer.parameter.grad.view(-1, FLAT_BLOCK), dim=1)
-            squares += blocks.double().square().sum() / buffer.share.copies
-        # Summed over all ranks even when each has the whole gradient: unlike GPUs may round differently.
-        self._norm = math.sqrt(self._model.ranks.sum(squares).item())
-        limit = self._settings.max_grad_norm
-        for buffer in self._buffers:
-            if not self._has_gradient:
-                buffer.parameter.grad = None
-            elif 0 < limit < self._norm and buffer.parameter.grad is not None:
-                buffer.parameter.grad.mul_(limit / (self._norm + 1e-6))
+            block_norms = torch.linalg.vector_norm(buffer.parameter.grad.view(-1, FLAT_BLOCK), dim=1)
+            squares += block_norms.double().square().sum() / buffer.sharding.copies
+        # It is summed over all ranks even when each has the whole gradient, since different GPUs may round differently.
+        return math.sqrt(self._model.ranks.sum(squares).item())
 
 
-def _make_schedule(settings: OptimizerSettings, total: int | None) -> Callable[[int], float]:
+def _adapter_buffer(model: Model, settings: OptimizerSettings) -> _TrainedBuffer:
+    optimizer = _make_torch_optimizer(settings, model.adapters.flat)
+    return _TrainedBuffer(optimizer, model.adapters.names, model.mode.adapter_sharding, settings.learning_rate)
+
+
+def _row_buffer(model: Model, settings: OptimizerSettings) -> _TrainedBuffer | None:
+    """None if this rank trains no embedding rows."""
+    if not model.decoder.row_names.shapes:
+        return None
+    rate = settings.learning_rate if settings.embedding_learning_rate is None else settings.embedding_learning_rate
+    optimizer = _make_torch_optimizer(settings, model.trainable.rows)
+    return _TrainedBuffer(optimizer, model.decoder.row_names, model.mode.row_sharding, rate)
+
+
+def _make_torch_optimizer(settings: OptimizerSettings, parameter: nn.Parameter) -> torch.optim.Optimizer:
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD([parameter], weight_decay=settings.weight_decay)
+    if settings.optimizer == "adamw":
+        return torch.optim.AdamW([parameter], weight_decay=settings.weight_decay, fused=True)
+    return import_bitsandbytes().optim.AdamW8bit([parameter], weight_decay=settings.weight_decay)
+
+
+def _make_schedule(settings: OptimizerSettings, total_steps: int | None) -> Callable[[int], float]:
     """The fraction of the peak rate at each step, counted from 0."""
     # Hugging Face's "constant" ignores a warm-up, which nobody who sets one wants.
     name = "constant_with_warmup" if settings.lr_scheduler == "constant" else settings.lr_scheduler
-    is_fraction = 0 < settings.warmup_steps < 1
-    if total is None and (is_fraction or name not in ("constant_with_warmup", "inverse_sqrt")):
-        raise InputError(f"total_steps is not set, and this {settings.lr_scheduler} schedule needs it. Pass it.")
-    warmup = math.ceil(settings.warmup_steps * (total or 0)) if is_fraction else int(settings.warmup_steps)
-    # The polynomial schedule reads the peak rate, and needs it above its final rate of 1e-7.
-    peak = settings.learning_rate if settings.learning_rate > 1e-7 else 1.0
-    stand_in = torch.optim.SGD([torch.zeros(1)], lr=peak)
-    return get_scheduler(name, stand_in, warmup, max(total or 0, warmup + 1)).lr_lambdas[0]
+    warmup_is_fraction = 0 < settings.warmup_steps < 1
+    if total_steps is None:
+        if warmup_is_fraction or name not in ("constant_with_warmup", "inverse_sqrt"):
+            raise InputError(f"total_steps is not set, and this {settings.lr_scheduler} schedule needs it. Pass it.")
+        total_steps = 0
+    warmup = math.ceil(settings.warmup_steps * total_steps) if warmup_is_fraction else int(settings.warmup_steps)
+    # transformers makes schedules only for an optimizer, from which the polynomial one reads the peak rate.
+    peak_rate = settings.learning_rate if settings.learning_rate > _POLYNOMIAL_FINAL_RATE else 1.0
+    placeholder = torch.optim.SGD([torch.zeros(1)], lr=peak_rate)
+    return get_scheduler(name, placeholder, warmup, max(total_steps, warmup + 1)).lr_lambdas[0]

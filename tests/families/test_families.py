@@ -13,10 +13,11 @@ from safetensors.torch import load_file, save_file
 import engine
 from engine.hardware.profile import GpuProfile
 from engine.layers.layer import Block
-from engine.training.model import Model
+from engine.training import load
 from tests.support import reference, tiny
 from tests.support.halves import assert_16_bits_are_accurate
 from tests.support.layouts import merged
+from tests.support.other_gpu import load_as
 from tests.support.ranks import run_ranks
 from tests.support.reference import assert_same, engine_gradients
 from tests.support.zoo import FUSED
@@ -136,17 +137,18 @@ def test_the_models_own_dropout_is_named(zoo, tmp_path, said):
 
 
 def on_a_gpu_without_bf16(base, adapter, mode):
-    gpu, decoders, load = GpuProfile.named("gtx1070"), [], Model._load
+    gpu, decoders, build_model = GpuProfile.named("gtx1070"), [], load._build_model
     gpu = gpu if torch.cuda.is_available() else replace(gpu, triton_kernels=frozenset())
 
-    def remember(self, plan):
+    def remember(*arguments):
         assert not any(decoder() for decoder in decoders), "the first load still takes memory"
-        load(self, plan)
-        decoders.append(weakref.ref(self.decoder.blocks[0]))
+        built = build_model(*arguments)
+        decoders.append(weakref.ref(built.decoder.blocks[0]))
+        return built
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Model, "_load", remember)
-        model = engine.load(base, init_adapter=adapter, gpu=gpu, parallel=mode, max_length=64)
+        patch.setattr(load, "_build_model", remember)
+        model = load_as(gpu, base, init_adapter=adapter, parallel=mode, max_length=64)
     loss, first = model.forward_backward(ROWS).item(), engine_gradients(model)
     optimizer = engine.Optimizer(model, 1e-2)
     for _ in range(4):

@@ -8,6 +8,7 @@ import engine
 from engine.hardware.profile import GIB, GpuProfile
 from engine.kernels.selftest import results as selftest_results
 from tests.support import reference, tiny
+from tests.support.other_gpu import load_as
 
 GPU = GpuProfile.named("rtx3090")
 # The real self-test, over kernels that fail as they do on old GPUs.
@@ -43,7 +44,7 @@ def use_child(monkeypatch, code):
 @pytest.mark.slow
 def test_kernels_that_are_wrong_or_abort_run_as_twins_and_the_verdict_is_kept(base, adapter, monkeypatch, caplog):
     use_child(monkeypatch, BROKEN)
-    model, rows = engine.load(base, init_adapter=adapter, dtype="fp32", gpu=GPU), tiny.make_rows([4])
+    model, rows = load_as(GPU, base, init_adapter=adapter, dtype="fp32"), tiny.make_rows([4])
     assert model.kernels.in_triton == GPU.triton_kernels - {"glu", "rope"}
     assert "glu failed: its results are wrong" in caplog.text
     assert "rope failed: it ended the process (Aborted: LLVM ERROR: Cannot select)" in caplog.text
@@ -54,7 +55,7 @@ def test_kernels_that_are_wrong_or_abort_run_as_twins_and_the_verdict_is_kept(ba
 
     use_child(monkeypatch, "print('@selftest ready'); print('@selftest passed')")
     with pytest.raises(engine.InputError, match=r"kernels: triton, but on rank 0 \(rtx3090\): the self-test of glu"):
-        engine.load(base, dtype="fp32", gpu=GPU, kernels="triton")
+        load_as(GPU, base, dtype="fp32", kernels="triton")
     assert selftest_results.failed_kernels(["glu"], GPU, reference.DEVICE, torch.float32, again=True) == {}
 
 
@@ -86,6 +87,6 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
 
 def test_a_child_that_cannot_use_the_gpu_says_nothing_about_the_kernels(base, monkeypatch, caplog):
     use_child(monkeypatch, "raise SystemExit('CUDA-capable device is busy')")
-    assert engine.load(base, dtype="fp32", gpu=GPU).kernels.in_triton == GPU.triton_kernels
+    assert load_as(GPU, base, dtype="fp32").kernels.in_triton == GPU.triton_kernels
     assert "go untested" in caplog.text
     assert "device is busy" in caplog.text

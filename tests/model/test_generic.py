@@ -106,9 +106,9 @@ def test_dropout_does_not_depend_on_the_micro_batches_or_on_recompute(zoo):
 def test_stock_peft_loads_a_run_with_trained_rows(zoo, name, keys, tmp_path):
     model = engine.load(zoo(name)[0], dtype="fp32", **keys)
     rows = [engine.Example([5, len(model.tokenizer) - 1, 7, len(model.tokenizer) - 1])]
-    start = model.rows.detach().clone()
+    start = model.trainable.rows.detach().clone()
     train_steps(model, [rows] * 2)
-    assert not torch.equal(model.rows, start)
+    assert not torch.equal(model.trainable.rows, start)
     model.save_adapter(tmp_path)
     loaded = reference.load(zoo(name)[0], tmp_path, vocab=len(model.tokenizer))
     assert reference.error(model.logprobs(rows)[0], reference.logprobs(loaded, rows[0])) < 1e-5

@@ -32,7 +32,7 @@ def run(bases, starts, layout, folder):
         settings = {} if kind == "targets" else {"add_tokens": NEW, "train_embeddings": kind}
         model = engine.load(bases[tied], init_adapter=starts[tied, kind], dtype="fp32", **settings, **layout)
         model.save_adapter(folder / f"{tied}-{kind}-start")
-        results[tied, kind] = train_steps(model, make_batches(kind)) | {"fp32_rows": len(model.rows)}
+        results[tied, kind] = train_steps(model, make_batches(kind)) | {"fp32_rows": len(model.trainable.rows)}
         model.save_adapter(folder / f"{tied}-{kind}-end")
     return results
 

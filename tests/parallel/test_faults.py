@@ -83,7 +83,7 @@ def overflow_on_one_rank(base, adapter, layout):
     hook = model.decoder.register_forward_pre_hook(poison)
     model.forward_backward(BATCHES[0])
     hook.remove()
-    result = {"norm": optimizer.step(), "scale": model.scaler.scale}
+    result = {"norm": optimizer.step(), "scale": optimizer.counters().get("loss_scale", 1.0)}
     merged([start, reference.engine_weights(model)])
     model.forward_backward(BATCHES[0])
     result |= {"next_norm": optimizer.step(), "weights": reference.engine_weights(model)}

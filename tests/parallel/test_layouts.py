@@ -15,7 +15,8 @@ from benchmarks.traffic import gathers_issued_ahead
 from engine.config.schema import ModelSettings, check
 from engine.planner.search import best_plan
 from engine.planner.workload import Workload
-from engine.training.model import Model
+from engine.training.load import fetch_weights, load_model
+from engine.training.setup.model_setup import check_setup, plan_model
 from engine.weights.base import BaseWeights
 from tests.support import reference, tiny
 from tests.support.layouts import BATCHES, assert_same_run, merged, reference_steps, train_steps
@@ -66,12 +67,14 @@ def test_a_rank_reads_its_share_and_holds_one_layer_more(base, many_files, mode)
 
 def on_two_nodes(base, adapter, tight):
     settings = check(ModelSettings, {"model": base, "init_adapter": adapter, "dtype": "fp32", "parallel": "fsdp"})
-    model, workload = Model(settings), Workload.assumed(40, 8)
+    setup = check_setup(settings)
+    workload = Workload.assumed(40, 8)
     if tight:
-        job = model.make_plan(workload).job
+        job = plan_model(setup, workload).job
         least = best_plan(replace(job, found=tuple(replace(gpu, memory=0) for gpu in job.found))).shortfall
-        model.machine.gpus = [replace(gpu, memory=least) for gpu in job.found]
-    model.load_weights(model.make_plan(workload))
+        gpus = tuple(replace(gpu, memory=least) for gpu in job.found)
+        setup = replace(setup, cluster=replace(setup.cluster, gpus=gpus))
+    model = load_model(setup, plan_model(setup, workload), fetch_weights(setup))
     return train_steps(model) | {"shard_ranks": model.decoder.blocks[0].frozen.device_mesh.mesh.tolist()}
 
 

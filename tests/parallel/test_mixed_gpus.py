@@ -18,12 +18,13 @@ from engine.planner.report import describe
 from engine.weights.base import BaseWeights
 from tests.support import reference, tiny
 from tests.support.layouts import SHORT_BATCHES, assert_same_run, merged, reference_steps, train_steps
+from tests.support.other_gpu import load_as
 from tests.support.ranks import run_ranks, run_to_failure
 
 
 def three_generations(base, adapter):
     gpu = GpuProfile.named(["gtx1070", "v100-16gb", "rtx3090"][join().rank])
-    model = engine.load(base, init_adapter=adapter, gpu=gpu, parallel="pipeline")
+    model = load_as(gpu, base, init_adapter=adapter, parallel="pipeline")
     kernels = {name for name, kernel in vars(model.kernels).items() if type(kernel).__name__.startswith("Triton")}
     result = {"dtype": str(model.dtype), "kernels": kernels, "said": describe(model.plan)}
     return result | {
@@ -48,7 +49,7 @@ def test_capabilities_61_70_and_86_agree_on_fp16_and_say_which_kernels_they_run(
 def one_fast_gpu(base, adapter, mode):
     gpu = GpuProfile.detect(reference.DEVICE)
     gpu = replace(gpu, speed=gpu.speed._replace(flops=[1e9, 2e8][join().rank]))
-    model = engine.load(base, init_adapter=adapter, dtype="fp32", gpu=gpu, parallel=mode)
+    model = load_as(gpu, base, init_adapter=adapter, dtype="fp32", parallel=mode)
     rows = sum(len(micro.groups) for micro in model.mode.split([engine.Example([1] * 9)] * 12, 4096))
     return train_steps(model) | {"share": (len(model.mode.layers), rows)}
 

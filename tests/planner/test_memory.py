@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 import engine
 from engine.config.schema import ModelSettings, check
 from engine.planner.workload import Workload
-from engine.training.model import Model
+from engine.training.load import fetch_weights, load_model
+from engine.training.setup.model_setup import check_setup, plan_model
 from tests.support import tiny
 from tests.support.reference import error
 from tests.support.zoo import FUSED, GENERIC
@@ -40,8 +41,8 @@ def wide(tmp_path_factory):
 
 
 def loaded(model, **keys):
-    unloaded = Model(check(ModelSettings, {"model": model, "dtype": "fp32", "micro_batch_tokens": 1024, **keys}))
-    return unloaded.load_weights(unloaded.make_plan(Workload.of([512, 512], 2)))
+    setup = check_setup(check(ModelSettings, {"model": model, "dtype": "fp32", "micro_batch_tokens": 1024, **keys}))
+    return load_model(setup, plan_model(setup, Workload.of([512, 512], 2)), fetch_weights(setup))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,13 @@ def test_weights_and_training_state(wide, keys):
     state = engine.Optimizer(model).state_dict()
     memory, decoder = model.plan.ranks[0].memory, model.decoder
     assert memory.weights == sum(unit.frozen.nbytes for unit in decoder.units())
-    trained = [model.adapters.flat, model.adapters.gradient, model.rows, decoder.row_values, decoder.row_gradient]
+    trained = [
+        model.adapters.flat,
+        model.adapters.gradient,
+        model.trainable.rows,
+        decoder.row_values,
+        decoder.row_gradient,
+    ]
     assert memory.training == pytest.approx(sum(each.nbytes for each in (*trained, *state.values())), rel=0.005)
 
 

@@ -14,9 +14,8 @@ import engine
 from engine.config.read import read_config
 from engine.errors import TrainingError
 from engine.runs import checkpoints, folder
-from engine.training.checkpointing import custom_loop
+from engine.training.checkpointing import autosave, snapshot
 from engine.training.loop import train
-from engine.training.model import Model
 from tests.support import reference, tiny
 from tests.support.ranks import run_to_failure
 from tests.support.runs import ROWS, adapter_of, checkpoints_in, contents, metrics_of
@@ -24,7 +23,7 @@ from tests.support.runs import ROWS, adapter_of, checkpoints_in, contents, metri
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    return lambda: monkeypatch.setattr(Model, "load_weights", lambda *_, **__: pytest.fail("loaded the weights"))
+    return lambda: monkeypatch.setattr(train, "load_model", lambda *_, **__: pytest.fail("loaded the weights"))
 
 
 def test_a_different_run_is_refused_by_name(config, tmp_path, no_loading):
@@ -122,7 +121,7 @@ def killed_while_saving(config, step):
         if path.parent.name.endswith(f"checkpoint-{step}"):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    custom_loop.save_tensors = save_and_die
+    snapshot.save_tensors = save_and_die
     engine.train(config)
 
 
@@ -177,10 +176,10 @@ def test_a_later_format_is_not_taken_for_damage(config):
 
 def test_too_little_space_is_found_before_training(config, monkeypatch, no_loading):
     engine.train(config | {"output_dir": (done := config["output_dir"].with_name("done")), "save_steps": 1})
-    assert 2 * (done / "report.html").stat().st_size < train._REPORT_BYTES
+    assert 2 * (done / "report.html").stat().st_size < autosave._REPORT_BYTES
     (done / "report.html").unlink()
     used, usage = sum(map(len, contents(done).values())), shutil.disk_usage(done)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(0.95 * used) + train._REPORT_BYTES))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(0.95 * used) + autosave._REPORT_BYTES))
     engine.train(config | {"output_dir": done.with_name("fewer"), "save_steps": 1, "save_total_limit": 2})
     no_loading()
     with pytest.raises(engine.InputError, match="GiB free, but the checkpoints and the adapter need"):

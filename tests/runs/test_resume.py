@@ -15,9 +15,10 @@ import yaml
 import engine
 from engine.cli import merge
 from engine.hardware.profile import GpuProfile
+from engine.objectives.sft import Sft
 from engine.training.model import Model
-from engine.training.tasks import NextToken
 from tests.support import reference, tiny
+from tests.support.other_gpu import train_as
 from tests.support.ranks import run_ranks, run_to_failure
 from tests.support.runs import ROWS, adapter_of, checkpoints_in, contents, metrics_of, stop_after
 
@@ -91,7 +92,7 @@ def test_dpo_keeps_the_starting_model_as_its_reference(base, adapter, tmp_path, 
 
 
 def stop_while_evaluating(config):
-    NextToken.evaluate = lambda *_: signal.raise_signal(signal.SIGTERM) or time.sleep(600)
+    Sft.evaluate = lambda *_: signal.raise_signal(signal.SIGTERM) or time.sleep(600)
     engine.train(config)
 
 
@@ -103,8 +104,8 @@ def test_an_evaluation_that_was_cut_short_is_made_up_for(config):
 
 
 def stop_and_catch(config):
-    evaluate, handler = NextToken.evaluate, signal.getsignal(signal.SIGINT)
-    NextToken.evaluate = lambda *arguments: signal.raise_signal(signal.SIGINT) or time.sleep(1) or evaluate(*arguments)
+    evaluate, handler = Sft.evaluate, signal.getsignal(signal.SIGINT)
+    Sft.evaluate = lambda *arguments: signal.raise_signal(signal.SIGINT) or time.sleep(1) or evaluate(*arguments)
     with pytest.raises(SystemExit) as stopped:
         engine.train(config)
     return stopped.value.code, signal.getsignal(signal.SIGINT) is handler
@@ -120,7 +121,7 @@ def test_a_finished_run_stays_as_it_is_until_it_is_extended(config, monkeypatch)
     history, before = engine.train(config), contents(config["output_dir"])
     (config["output_dir"] / "adapter_model.safetensors").unlink()  # as if killed between the last two writes
     with monkeypatch.context() as patch:
-        patch.setattr(Model, "load_weights", lambda *_, **__: pytest.fail("loaded the weights"))
+        patch.setattr("engine.training.loop.train.load_model", lambda *_, **__: pytest.fail("loaded the weights"))
         assert engine.train(config) == history
     assert contents(config["output_dir"]) == before
     engine.train(config | {"epochs": 3})
@@ -152,12 +153,12 @@ def test_a_run_with_added_tokens_needs_only_its_folder_and_the_base(config, tmp_
 
 def test_dtype_auto_keeps_the_runs_type(config):
     config |= {"dtype": "auto", "kernels": "torch"}
-    engine.train(config | {"max_steps": 1}, gpu=GpuProfile.named("gtx1070"))
-    engine.train(config | {"max_steps": 2}, gpu=GpuProfile.named("h100"))
+    train_as(GpuProfile.named("gtx1070"), config | {"max_steps": 1})
+    train_as(GpuProfile.named("h100"), config | {"max_steps": 2})
     assert json.loads((config["output_dir"] / "checkpoint-2/checkpoint.json").read_text())["dtype"] == "fp16"
-    engine.train(config | {"max_steps": 3, "dtype": "bf16"}, gpu=GpuProfile.named("h100"))
+    train_as(GpuProfile.named("h100"), config | {"max_steps": 3, "dtype": "bf16"})
     with pytest.raises(engine.InputError, match=r"the run is in bf16.*Set fp16 or fp32"):
-        engine.train(config | {"max_steps": 4}, gpu=GpuProfile.named("gtx1070"))
+        train_as(GpuProfile.named("gtx1070"), config | {"max_steps": 4})
 
 
 def test_a_checkpoint_of_format_1(tmp_path):

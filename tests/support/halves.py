@@ -4,6 +4,7 @@ import torch
 
 import engine
 from tests.support import reference, tiny
+from tests.support.other_gpu import load_as
 from tests.support.reference import engine_gradients, error
 
 
@@ -11,7 +12,7 @@ def assert_16_bits_are_accurate(base, adapter, dtype, lengths, quantize="none", 
     torch.manual_seed(0)
     rows = [engine.Example(torch.randint(tiny.VOCAB, (length,))) for length in lengths]
     settings = {"max_length": max(lengths)} | settings
-    model = engine.load(base, init_adapter=adapter, dtype=dtype, gpu=gpu, quantize=quantize, **settings)
+    model = load_as(gpu, base, init_adapter=adapter, dtype=dtype, quantize=quantize, **settings)
     model.forward_backward(rows)
     ours = engine_gradients(model)
 

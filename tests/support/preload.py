@@ -6,7 +6,7 @@ import torch
 
 import engine.parallel.modes.fsdp
 import engine.parallel.modes.pipeline
-import engine.training.model
+import engine.training.load
 
 if not torch.cuda.is_available():
     import bitsandbytes  # noqa: F401

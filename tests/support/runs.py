@@ -14,8 +14,8 @@ import engine
 from engine.layers.layer import Block
 from engine.parallel.ranks import join
 from engine.training.checkpointing import autosave
-from engine.training.model import Model
 from engine.training.optimizer import Optimizer
+from engine.training.trainable import TrainableState
 from tests.support import tiny
 from tests.support.ranks import run_to_failure
 
@@ -45,11 +45,13 @@ def train_until(config, step, number=signal.SIGTERM, rank=0):
             os._exit(20)
         return run_backward(*arguments)
 
-    def pieces_outside_a_stop(model):
-        assert model.mode.can_retry or threading.current_thread() is threading.main_thread(), "the GPU may be busy"
-        return pieces(model)
+    def slices_outside_a_stop(state):
+        assert state._mode.can_retry or threading.current_thread() is threading.main_thread(), "the GPU may be busy"
+        return local_slices(state)
 
-    autosave.LONG_STEP_SECONDS, pieces, Model.pieces = 0, Model.pieces, pieces_outside_a_stop
+    autosave.LONG_STEP_SECONDS = 0
+    local_slices = TrainableState.local_slices
+    TrainableState.local_slices = slices_outside_a_stop
 
     Optimizer.__init__, Block.run_backward = remember, slow_backward
     engine.train(config)

@@ -75,12 +75,12 @@ def test_a_torch_optimizer_on_the_adapter_parameters(model, base, adapter):
 
 def test_fp16_backs_off_until_the_gradient_fits(base, adapter):
     model = engine.load(base, init_adapter=adapter, dtype="fp16")
-    model.scaler.scale, optimizer, norms = 2.0**24, engine.Optimizer(model), []
+    model.trainable._scaler.scale, optimizer, norms = 2.0**24, engine.Optimizer(model), []
     while not norms or not math.isfinite(norms[-1]):
         assert len(norms) < 20
         model.forward_backward(BATCHES[0])
         norms.append(optimizer.step())
-    assert model.scaler.scale == 2.0 ** (26 - 2 * len(norms)) < 2.0**24
+    assert model.trainable._scaler.scale == 2.0 ** (26 - 2 * len(norms)) < 2.0**24
     assert norms[-1] == pytest.approx(reference_steps(reference.load(base, adapter))["norms"][0], rel=0.01)
 
 

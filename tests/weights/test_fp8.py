@@ -8,6 +8,7 @@ import torch
 import engine
 from engine.hardware.profile import GpuProfile
 from tests.support import reference, tiny
+from tests.support.other_gpu import load_as
 from tests.support.ranks import run_ranks
 from tests.support.reference import DEVICE, engine_gradients, error
 
@@ -15,7 +16,8 @@ pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not GpuProfile.detect(
 # Whether a value rounds up or down is chance, and in one batch a few of them can double a small tensor's error.
 BATCHES = [tiny.make_rows([30, 50, 70], seed) for seed in range(4)]
 # On the CPU, the twins stand in for the GPU.
-GPU = {} if DEVICE.type == "cuda" else {"gpu": GpuProfile.named("h100"), "kernels": "torch"}
+GPU = None if DEVICE.type == "cuda" else GpuProfile.named("h100")
+KERNELS = "auto" if DEVICE.type == "cuda" else "torch"
 
 
 def round_activations(module, inputs):
@@ -29,10 +31,10 @@ def round_gradient(module, inputs, output):
 
 
 def gradients(base, adapter, settings):
-    model = engine.load(base, init_adapter=adapter, quantize="fp8", dtype="bf16", **settings, **GPU)
+    model = load_as(GPU, base, init_adapter=adapter, quantize="fp8", dtype="bf16", kernels=KERNELS, **settings)
     found = []
     for rows in BATCHES:
-        model.clear_gradient()
+        model.trainable.clear_gradient()
         model.forward_backward(rows)
         found.append(engine_gradients(model))
     return found
@@ -69,13 +71,15 @@ def test_gradients(zoo, name, ranks, settings):
 
 
 def test_the_plan_has_the_weights_in_8_bits(base):
-    model, dense = (engine.load(base, quantize=quantize, dtype="bf16", **GPU) for quantize in ("fp8", "none"))
+    model, dense = (
+        load_as(GPU, base, quantize=quantize, dtype="bf16", kernels=KERNELS) for quantize in ("fp8", "none")
+    )
     held = sum(unit.frozen.nbytes for unit in model.decoder.units())
     assert held <= model.plan.ranks[0].memory.weights < min(1.05 * held, 0.6 * dense.plan.ranks[0].memory.weights)
 
 
 def test_it_is_refused_on_older_gpus_and_on_the_generic_path(base, zoo):
     with pytest.raises(engine.InputError, match=r"8\.9 or newer, which rtx3090 lacks"):
-        engine.load(base, quantize="fp8", gpu=GpuProfile.named("rtx3090"))
+        load_as(GpuProfile.named("rtx3090"), base, quantize="fp8")
     with pytest.raises(engine.InputError, match="fp8 needs the fused block"):
-        engine.load(zoo("gpt2")[0], quantize="fp8", gpu=GpuProfile.named("rtx4090"))
+        load_as(GpuProfile.named("rtx4090"), zoo("gpt2")[0], quantize="fp8")

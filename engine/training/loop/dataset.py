@@ -11,31 +11,38 @@ import numpy as np
 from engine.config.other_tools.defaults import axolotl_warmup
 from engine.config.schema import DeferredValues, RunSettings
 from engine.config.values import MOST_COUNT
+from engine.data.example import Example
 from engine.data.packing import rows_of
 from engine.data.reading.folders import EVALUATION
 from engine.data.rows import Named, fit_tokenizer, read_rows, save_template, sources_of
 from engine.data.token_file import Rows
 from engine.errors import InputError
 from engine.model.definition import ModelDefinition
+from engine.objectives.registry import choose_objective
 from engine.planner.workload import Workload
 
 log = logging.getLogger(__name__)
 
-R = TypeVar("R", bound=RunSettings)
+SettingsT = TypeVar("SettingsT", bound=RunSettings)
+
+# A share of an epoch or of the run that is above this, or infinite, means "never" just as well.
+_LARGEST_SHARE = 1e9
 
 
 @dataclass(frozen=True)
 class Dataset:
     train: Rows
     held_out: Rows
-    template: Any  # that made the tokens. The tokenizer is left with the one that a server needs
+    # The chat template that made the tokens. The tokenizer is left with the one that a server needs, which may differ.
+    template: Any
 
     @classmethod
     def read(cls, config: RunSettings, definition: ModelDefinition) -> "Dataset":
+        """Read, tokenize and check the rows, or take their tokens from the cache."""
         if config.eval_data and config.val_size:
             raise InputError("eval_data and val_size are both set. Keep one of them.")
-        fit_tokenizer(definition.tokenizer, config)
         tokenizer = definition.tokenizer
+        fit_tokenizer(tokenizer, config)
         template = tokenizer.chat_template
         sources = sources_of(config.data or ())
         rows = read_rows(sources, config, tokenizer, definition.max_length)
@@ -43,69 +50,84 @@ class Dataset:
         if config.eval_data:
             held_out_sources = sources_of(config.eval_data, EVALUATION)
             held_out = read_rows(held_out_sources, config, tokenizer, definition.max_length)
-            _check_held_out(sources, held_out_sources, rows, held_out)
+            _check_not_trained_on(held_out_sources, held_out, sources, rows)
         save_template(tokenizer, config, [rows, held_out])
-        _check(config, [rows, held_out], definition.spec.vocab)
-        if held_out:
-            return cls(rows, held_out, template)
-        count = int(config.val_size) if config.val_size >= 1 else _share_of(len(rows), config.val_size)
-        if count >= len(rows):
-            raise InputError(f"val_size: holding out {count} of {len(rows)} rows leaves none to train on. Lower it.")
-        order = np.random.default_rng(config.seed).permutation(len(rows)) if config.shuffle else np.arange(len(rows))
-        trained, held = np.split(order, [len(rows) - count])
-        return cls(rows[np.sort(trained)], rows[np.sort(held)], template)
+        _check_token_ids([rows, held_out], definition.spec.vocab)
+        _check_fit_for_objective([rows, held_out], config)
+        if not held_out:
+            rows, held_out = _split_off_val_size(rows, config)
+        return cls(rows, held_out, template)
 
     @property
     def has_pairs(self) -> bool:
+        """Either all rows are preference pairs, or none is."""
         return bool(self.train.is_pair[0])
 
     def steps(self, config: RunSettings) -> int:
-        steps = config.max_steps or _share_of(self._steps_an_epoch(config), config.epochs)
+        steps = config.max_steps or _share_of(self._steps_per_epoch(config), config.epochs)
         if steps > MOST_COUNT:
             raise InputError(f"epochs: that makes {steps:,} steps, over the limit of {MOST_COUNT:,}. Lower it.")
         return steps
 
-    def settle(self, config: R, definition: ModelDefinition, ranks: int) -> R:
-        """Work out what another tool's config gives per device, in packed sequences or per epoch."""
-        deferred, size = config._deferred, batch_size_on(ranks, config)
+    def resolve_deferred(self, config: SettingsT, definition: ModelDefinition, ranks: int) -> SettingsT:
+        """Work out what another tool's config gives per device, in packed sequences, or as a share of the steps."""
+        deferred = config._deferred
+        batch_size = batch_size_on(ranks, config)
         if deferred.batch_is_packed:
-            size = max(round(size * definition.max_length / self.train.of_rows("length").mean()), 1)
+            mean_length = self.train.of_rows("length").mean()
+            batch_size = max(round(batch_size * definition.max_length / mean_length), 1)
         if deferred.batch_is_per_rank:
-            log.info("global_batch_size comes to %d. Set that key to get the same run on any number of ranks.", size)
-        config = config.model_copy(update={"global_batch_size": size})
-        spans = [(deferred.share_of_epoch, self._steps_an_epoch(config)), (deferred.share_of_run, self.steps(config))]
-        config = config.model_copy(
-            update={key: _share_of(steps, min(share, 1e9)) for shares, steps in spans for key, share in shares.items()}
-        )
+            log.info(
+                "global_batch_size comes to %d. Set that key to get the same run on any number of ranks.", batch_size
+            )
+        config = config.model_copy(update={"global_batch_size": batch_size})
+
+        step_counts = {}
+        for key, share in deferred.share_of_epoch.items():
+            step_counts[key] = _share_of(self._steps_per_epoch(config), min(share, _LARGEST_SHARE))
+        total_steps = self.steps(config)
+        for key, share in deferred.share_of_run.items():
+            step_counts[key] = _share_of(total_steps, min(share, _LARGEST_SHARE))
+        config = config.model_copy(update=step_counts)
+
         if deferred.has_default_warmup:
             config = config.model_copy(update={"warmup_steps": axolotl_warmup(self.steps(config))})
         config._deferred = DeferredValues()
         return config
 
     def workload(self, config: RunSettings, definition: ModelDefinition) -> Workload:
-        parts = (self.train, self.held_out)
+        """The lengths of all that is packed into micro-batches, and how many of those a batch can have."""
+        splits = (self.train, self.held_out)
         if not self.has_pairs:
             # Each piece of a conversation is packed as a row of its own.
-            lengths = np.concatenate([rows.of_examples("length") for rows in parts])
-            most = np.sort(self.train.sizes)[::-1][: config.global_batch_size].sum()
-            return Workload.of(lengths.tolist(), int(most))
+            lengths = np.concatenate([rows.of_examples("length") for rows in splits])
+            most_pieces = np.sort(self.train.sizes)[::-1][: config.global_batch_size].sum()
+            return Workload.of(lengths.tolist(), int(most_pieces))
         if definition.spec.pads_rows:
-            lengths = 2 * np.concatenate([rows.of_rows("length", np.maximum) for rows in parts])
+            # The shorter side of a pair is padded to the longer one.
+            lengths = 2 * np.concatenate([rows.of_rows("length", np.maximum) for rows in splits])
         else:
-            lengths = np.concatenate([rows.of_rows("length") for rows in parts])
+            lengths = np.concatenate([rows.of_rows("length") for rows in splits])
         return Workload.of(lengths.tolist(), min(config.global_batch_size, len(self.train)), group=2)
 
-    def _steps_an_epoch(self, config: RunSettings) -> int:
+    def _steps_per_epoch(self, config: RunSettings) -> int:
         return math.ceil(len(self.train) / config.global_batch_size)
 
 
 def batch_size_on(ranks: int, config: RunSettings) -> int:
-    """A pipeline that the planner chooses leaves the batch as it is; one that the user asks for is one replica."""
+    """The global batch size, also if another tool's config gives it per device.
+
+    The stages of a pipeline that the user asks for count as one device. A pipeline that the planner chooses does not
+    change the batch.
+    """
     if not config._deferred.batch_is_per_rank:
         return config.global_batch_size
-    stages = (
-        config.pipeline_stages if config.pipeline_stages != "auto" else ranks if config.parallel == "pipeline" else 1
-    )
+    if config.pipeline_stages != "auto":
+        stages = config.pipeline_stages
+    elif config.parallel == "pipeline":
+        stages = ranks
+    else:
+        stages = 1
     return config.global_batch_size * max(ranks // stages, 1)
 
 
@@ -114,31 +136,51 @@ def _share_of(count: int, fraction: float) -> int:
     return math.ceil(Fraction(str(fraction)) * count)
 
 
-def _check_held_out(trained: Named, held: Named, rows: Rows, held_out: Rows) -> None:
+def _split_off_val_size(rows: Rows, config: RunSettings) -> tuple[Rows, Rows]:
+    """The rows to train on and those to hold out, each in the order of the source."""
+    count = int(config.val_size) if config.val_size >= 1 else _share_of(len(rows), config.val_size)
+    if count >= len(rows):
+        raise InputError(f"val_size: holding out {count} of {len(rows)} rows leaves none to train on. Lower it.")
+    order = np.random.default_rng(config.seed).permutation(len(rows)) if config.shuffle else np.arange(len(rows))
+    train_indices, held_out_indices = np.split(order, [len(rows) - count])
+    return rows[np.sort(train_indices)], rows[np.sort(held_out_indices)]
+
+
+def _check_not_trained_on(held_out_sources: Named, held_out: Rows, train_sources: Named, train: Rows) -> None:
     """A loss on rows that are trained on would pass for the model's loss on new ones."""
-    digests = {source.digest for _, sources in trained for source in sources}
-    is_trained = np.isin(held_out.of_rows("digest"), rows.of_rows("digest"))
-    shared = [source.name for _, sources in held for source in sources if source.digest in digests]
-    if shared or is_trained.all():
+    train_digests = {source.digest for _, sources in train_sources for source in sources}
+    shared = [source.name for _, sources in held_out_sources for source in sources if source.digest in train_digests]
+    is_trained_on = np.isin(held_out.of_rows("digest"), train.of_rows("digest"))
+    if shared or is_trained_on.all():
+        name = shared[0] if shared else held_out_sources[0][0]
         raise InputError(
-            f"eval_data: {shared[0] if shared else held[0][0]} is also trained on, so the held-out loss would be the "
-            "training loss. Give other rows, or hold some out with val_size in place of eval_data."
+            f"eval_data: {name} is also trained on, so the held-out loss would be the training loss. "
+            "Give other rows, or hold some out with val_size in place of eval_data."
         )
-    if is_trained.any():
-        log.warning("eval_data: %d of its %d rows are in data too.", is_trained.sum(), len(held_out))
+    if is_trained_on.any():
+        log.warning("eval_data: %d of its %d rows are in data too.", is_trained_on.sum(), len(held_out))
 
 
-def _check(config: RunSettings, parts: list[Rows], vocab: int) -> None:
-    for rows in parts:
+def _check_token_ids(splits: list[Rows], vocab: int) -> None:
+    for rows in splits:
         for group in rows[rows.of_rows("largest", np.maximum) >= vocab]:
             for row in rows_of(group):
                 row.check_vocabulary(vocab)
-    pair = next((rows_of(group)[0] for rows in parts for group in rows[rows.is_pair][:1]), None)
-    single = next((rows_of(group)[0] for rows in parts for group in rows[~rows.is_pair][:1]), None)
-    if single is not None and (pair is not None or config.objective == "dpo"):
-        why = "objective is dpo" if pair is None else f"{pair.place} is a preference pair"
+
+
+def _check_fit_for_objective(splits: list[Rows], config: RunSettings) -> None:
+    pair = _first_example([rows[rows.is_pair] for rows in splits])
+    single = _first_example([rows[~rows.is_pair] for rows in splits])
+    objective = choose_objective(config, has_pairs=pair is not None)
+    if objective.needs_pairs and single is not None:
+        why = f"objective is {objective.name}" if pair is None else f"{pair.place} is a preference pair"
         raise InputError(
             f"{single.place}: it has no chosen and rejected, but {why}. Give pairs only, or set objective: sft."
         )
-    if pair is not None and config.train_on_inputs:
-        raise InputError("train_on_inputs: DPO compares only the answers. Leave it out, or set objective: sft.")
+
+
+def _first_example(splits: list[Rows]) -> Example | None:
+    for rows in splits:
+        for group in rows[:1]:
+            return rows_of(group)[0]
+    return None

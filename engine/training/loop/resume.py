@@ -1,4 +1,4 @@
-"""What a checkpoint says of its run, and whether a run may go on from one."""
+"""What a checkpoint records about its run, and whether another run may go on from it."""
 
 from typing import Any
 
@@ -6,24 +6,30 @@ from engine.config.schema import Config, OptimizerSettings
 from engine.config.values import tokens_to_add
 from engine.errors import InputError
 from engine.hardware.profile import dtype_name
+from engine.objectives.interface import Objective
 from engine.runs import identity, settings
 from engine.runs.folder import Start
 from engine.training.loop.dataset import Dataset
-from engine.training.model import Model
+from engine.training.setup.model_setup import ModelSetup
 
 # Raise it when the same rows get other tokens or labels, so that stored runs can still go on.
 _LABELS_VERSION = 2
+# A run that differs in one of these keys is another run.
+_IDENTITY_KEYS = {"global_batch_size", "shuffle", "seed", "dpo_reference"}
 # These change the numbers but leave a checkpoint usable, so they may differ in a new output_dir.
-_TUNABLE = {*OptimizerSettings.model_fields, "lora_dropout", "dpo_beta"} - {"optimizer"}
+_TUNABLE_KEYS = {*OptimizerSettings.model_fields, "lora_dropout", "dpo_beta"} - {"optimizer"}
 
 
-def resolved(config: Config, model: Model, data: Dataset) -> dict[str, Any]:
-    """The config with what decides the numbers filled in. It runs again on any layout, without its token file."""
-    definition = model.definition
+def resolved_config(config: Config, setup: ModelSetup, data: Dataset) -> dict[str, Any]:
+    """The config, with every value that decides the numbers filled in.
+
+    It gives the same run on any layout, and no longer needs the files that add_tokens and chat_template named.
+    """
+    definition = setup.definition
     new_tokens = definition.tokenizer.convert_ids_to_tokens(list(definition.vocabulary.new))
     has_own_template = config.chat_template and isinstance(data.template, str)
     return config.model_dump(mode="json") | {
-        "dtype": dtype_name(model.dtype),
+        "dtype": dtype_name(setup.dtype),
         "quantize": definition.quantize,
         "lora_r": definition.lora.r,
         "lora_alpha": definition.lora.alpha,
@@ -34,49 +40,53 @@ def resolved(config: Config, model: Model, data: Dataset) -> dict[str, Any]:
     }
 
 
-def record_of(config: Config, model: Model, data: Dataset) -> dict[str, Any]:
-    """All but the base's weights, which may not be downloaded yet."""
-    stored = model.definition.stored
-    of_run = {
-        "init_adapter": identity.of_tensors([stored.file]) if stored else None,
+def run_record(config: Config, setup: ModelSetup, data: Dataset, objective: Objective) -> dict[str, Any]:
+    """The run's part of checkpoint.json. Its identity lacks the base's weights, which may not be downloaded yet."""
+    init_adapter = setup.definition.stored
+    run_identity = {
+        "init_adapter": identity.of_tensors([init_adapter.file]) if init_adapter else None,
         "data": data.train.digest(),
-        "objective": "dpo" if data.has_pairs else "sft",
+        "objective": objective.name,
         "optimizer": config.optimizer.removesuffix("_8bit"),
-        **config.model_dump(include={"global_batch_size", "shuffle", "seed", "dpo_reference"}),
+        **config.model_dump(include=_IDENTITY_KEYS),
     }
     return {
-        "identity": identity.of_adapter(model.definition) | of_run,
-        "settings": config.model_dump(include=_TUNABLE),
-        "config": settings.to_record(resolved(config, model, data)),
+        "identity": identity.of_adapter(setup.definition) | run_identity,
+        "settings": config.model_dump(include=_TUNABLE_KEYS),
+        "config": settings.to_record(resolved_config(config, setup, data)),
         "labels": _LABELS_VERSION,
         "resumed_from": config.resume,
     }
 
 
-def has_other_labels(start: Start, record: dict[str, Any]) -> bool:
-    """Whether the tokens differ from a checkpoint's, and an older way of making them may be the cause."""
-    theirs = start.saved.record if start.saved else record
-    is_older = theirs.get("labels", 1) < _LABELS_VERSION
-    return is_older and theirs["identity"].get("data") not in (None, record["identity"]["data"])
+def has_older_labels(start: Start, record: dict[str, Any]) -> bool:
+    """Whether the tokens differ from the checkpoint's, and an older way of making them may be the cause."""
+    if not start.saved:
+        return False
+    stored = start.saved.record
+    is_older = stored.get("labels", 1) < _LABELS_VERSION
+    return is_older and stored["identity"].get("data") not in (None, record["identity"]["data"])
 
 
-def check_resumable(start: Start, record: dict[str, Any], steps: int) -> None:
+def check_resumable(start: Start, record: dict[str, Any], total_steps: int) -> None:
+    """Raise InputError unless the run of this `record` may go on from the checkpoint of `start`."""
     saved = start.saved
     assert saved
-    ours = dict(record["identity"])
-    if has_other_labels(start, record):
-        del ours["data"]
-    identity.check_same(saved, "identity", ours, "Set that back, or start anew in another output_dir.")
-    elsewhere = f"choose another output_dir, with resume: {saved.folder} to go on from there."
-    if start.is_own and has_other_labels(start, record):
-        raise InputError(
-            f"data: its tokens differ from those of {saved.folder}. An earlier version of lorafleet made those, and "
-            f"this one corrects some labels. If the data and its keys are the same, {elsewhere}"
-        )
+    labels_are_older = has_older_labels(start, record)
+    run_identity = dict(record["identity"])
+    if labels_are_older:
+        del run_identity["data"]
+    identity.check_same(saved, "identity", run_identity, "Set that back, or start anew in another output_dir.")
     if start.is_own:
-        identity.check_same(saved, "settings", record["settings"], f"Set that back; or {elsewhere}")
-    if saved.step > steps:
+        remedy = f"choose another output_dir, with resume: {saved.folder} to go on from there."
+        if labels_are_older:
+            raise InputError(
+                f"data: its tokens differ from those of {saved.folder}. An earlier version of lorafleet made those, "
+                f"and this one corrects some labels. If the data and its keys are the same, {remedy}"
+            )
+        identity.check_same(saved, "settings", record["settings"], f"Set that back; or {remedy}")
+    if saved.step > total_steps:
         raise InputError(
-            f"{saved.folder} is already past the {steps} steps of this run. Raise max_steps or epochs, "
+            f"{saved.folder} is already past the {total_steps} steps of this run. Raise max_steps or epochs, "
             "or choose another output_dir."
         )

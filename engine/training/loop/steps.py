@@ -5,6 +5,8 @@ import resource
 import time
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,118 +15,169 @@ from engine.data.example import batches
 from engine.data.packing import Group, tokens_in
 from engine.errors import TrainingError
 from engine.hardware.profile import GIB
+from engine.objectives.interface import Objective
 from engine.parallel.ranks import Ranks
-from engine.reporting.recorder import Metrics, Recorder, as_lines, last_step
+from engine.reporting.metrics import Metrics, as_json_lines, last_step
+from engine.reporting.recorder import Recorder
 from engine.runs.adapter import publish
 from engine.runs.folder import METRICS_FILE, replace_text
-from engine.training.checkpointing.autosave import Saver
+from engine.training.checkpointing.autosave import Autosaver
 from engine.training.loop.dataset import Dataset
-from engine.training.loop.stop_watcher import Watch
+from engine.training.loop.stop_watcher import StopWatcher
+from engine.training.model import Model
+from engine.training.optimizer import Optimizer
 
-_FAILED_STEPS_ALLOWED = 3  # in a row
+_MOST_CONSECUTIVE_FAILURES = 3
 
 
-def planned_batches(config: Config, data: Dataset, steps: int, epochs: int) -> Iterator[list[Group]]:
-    return islice(batches(data.train, config.global_batch_size, config.seed, config.shuffle, epochs), steps)
+class _PeakMemory(NamedTuple):
+    allocated: int
+    reserved: int
+
+
+def training_batches(config: Config, data: Dataset, epochs: int) -> Iterator[list[Group]]:
+    """The run's batches from its first step on, for at most this many epochs."""
+    all_batches = batches(data.train, config.global_batch_size, config.seed, config.shuffle, epochs)
+    return islice(all_batches, data.steps(config))
 
 
 def awaits_evaluation(config: Config, data: Dataset, history: list[Metrics]) -> bool:
     """Whether the last step is one to evaluate, and has not been. A run may have stopped in between."""
+    if not data.held_out or not history or "eval_loss" in history[-1]:
+        return False
     step = last_step(history)
-    is_due = step == data.steps(config) or (config.eval_steps and step % config.eval_steps == 0)
-    return bool(data.held_out and history and is_due and "eval_loss" not in history[-1])
+    if config.eval_steps and step % config.eval_steps == 0:
+        return True
+    return step == data.steps(config)
 
 
-class Steps:
+class StepLoop:
+    """All that a checkpoint holds changes only inside `changing_state`, so that a signal can save at any time."""
+
     def __init__(
-        self, config: Config, data: Dataset, saver: Saver, history: list[Metrics], recorder: Recorder | None
+        self,
+        config: Config,
+        data: Dataset,
+        model: Model,
+        optimizer: Optimizer,
+        objective: Objective,
+        autosaver: Autosaver,
+        recorder: Recorder | None,
+        history: list[Metrics],
     ) -> None:
-        self.config, self.data, self.saver, self.history, self.total = config, data, saver, history, data.steps(config)
-        self.task, self.optimizer, self.model = saver.task, saver.optimizer, saver.task.model
-        self.recorder = recorder  # on rank 0
-        self.watch = Watch(self.model.ranks, self.model.decoder.passes_run, self._save_and_stop)
-        self.is_finished = False
+        """Only rank 0 has a `recorder`. `history` has the metrics of the steps before this process."""
+        self._config = config
+        self._data = data
+        self._model = model
+        self._optimizer = optimizer
+        self._objective = objective
+        self._autosaver = autosaver
+        self._recorder = recorder
+        self._history = list(history)
+        self._output = Path(config.output_dir).expanduser()
+        self._total_steps = data.steps(config)
+        self._watcher = StopWatcher(model.ranks, model.decoder.passes_run, self._save_and_stop)
+        self._is_finished = False
 
-    def run(self) -> None:
+    def run(self) -> list[Metrics]:
+        """Train to the end and publish the adapter. Returns the metrics of all of the run's steps."""
         try:
-            with self.watch.running():
-                if self.recorder:
-                    self.recorder.open()
-                self._run()
+            with self._watcher.running():
+                if self._recorder:
+                    self._recorder.open()
+                self._take_remaining_steps()
+                self._publish()
         finally:
-            self.saver.close()
-            if self.recorder:
-                self.recorder.close()
+            self._autosaver.close()
+            if self._recorder:
+                self._recorder.close(self._history)
+        return self._history
 
-    def _run(self) -> None:
-        if awaits_evaluation(self.config, self.data, self.history):
+    def _take_remaining_steps(self) -> None:
+        if awaits_evaluation(self._config, self._data, self._history):
             self._evaluate_and_record()
-        failures, planned = 0, planned_batches(self.config, self.data, self.total, epochs=self.total)
-        for batch in islice(planned, self.optimizer.steps, None):
-            failures = 0 if self._step(batch) else failures + 1
+        # An epoch has at least one step, so this many epochs are always enough.
+        all_batches = training_batches(self._config, self._data, epochs=self._total_steps)
+        consecutive_failures = 0
+        for batch in islice(all_batches, self._optimizer.steps, None):
+            succeeded = self._step(batch)
+            consecutive_failures = 0 if succeeded else consecutive_failures + 1
             self._evaluate_and_record()
-            step = self.optimizer.steps
-            ends_unchanged = step == self.total and not any(math.isfinite(line["grad_norm"]) for line in self.history)
-            if failures == _FAILED_STEPS_ALLOWED or ends_unchanged:
+            if consecutive_failures == _MOST_CONSECUTIVE_FAILURES or self._ends_without_update():
                 raise TrainingError(
-                    f"Step {step}: the loss or its gradient keeps being NaN or infinite, so nothing is learned. "
-                    "Lower learning_rate; in fp16, also try more steps, or dtype: bf16 or fp32."
+                    f"Step {self._optimizer.steps}: the loss or its gradient keeps being NaN or infinite, so nothing "
+                    "is learned. Lower learning_rate; in fp16, also try more steps, or dtype: bf16 or fp32."
                 )
-            with self.watch.changing():
-                self.saver.after_step(not failures, self.history, self.total)
-        with self.watch.changing():
-            saved = self.saver.save_now(self.model.ranks, self.history)
-            assert saved
-            self.model.ranks.on_first(lambda: publish(self.saver.folder, saved))
-            self.is_finished = True
+            with self._watcher.changing_state():
+                self._autosaver.after_step(succeeded, self._history, self._total_steps)
 
     def _step(self, batch: list[Group]) -> bool:
-        """Returns whether it was sound."""
-        model, start = self.model, time.perf_counter()
-        learning_rate, can_back_off = self.optimizer.learning_rate, model.scaler.can_back_off
-        loss = self.task.forward_backward(batch).item()
-        with self.watch.changing():
-            grad_norm, tokens, peak = self.optimizer.step(), sum(map(tokens_in, batch)), _peak_once_idle(model.device)
-            self.saver.after_update(time.perf_counter() - start)
-            allocated, reserved = zip(*model.ranks.gather(peak), strict=True)
-            if self.recorder:
-                self.recorder.report.peaks = reserved
+        """Take one step, and return whether it has succeeded."""
+        model = self._model
+        start_time = time.perf_counter()
+        learning_rate = self._optimizer.learning_rate
+        # An fp16 gradient that overflows is routine, as long as the loss scale can still be lowered.
+        may_overflow = model.trainable.can_lower_loss_scale
+        loss = self._objective.forward_backward(model, batch).item()
+        with self._watcher.changing_state():
+            grad_norm = self._optimizer.step()
+            tokens = sum(map(tokens_in, batch))
+            if model.device.type == "cuda":
+                # A stop reads the updated state through another stream.
+                torch.cuda.current_stream(model.device).synchronize()
+            self._autosaver.after_update(time.perf_counter() - start_time)
+            peaks = model.ranks.gather(_peak_memory(model.device))
+            if self._recorder:
+                self._recorder.note_peak_memory([peak.reserved for peak in peaks])
             metrics = {
-                "step": self.optimizer.steps,
+                "step": self._optimizer.steps,
                 "loss": loss,
                 "grad_norm": grad_norm,
                 "learning_rate": learning_rate,
                 "tokens": tokens,
-                "tokens_per_second": tokens / (time.perf_counter() - start),
-                "peak_memory_gib": max(allocated) / GIB,
+                "tokens_per_second": tokens / (time.perf_counter() - start_time),
+                "peak_memory_gib": max(peak.allocated for peak in peaks) / GIB,
             }
-            self.history.append(metrics | self.task.metrics(batch))
-        # An fp16 gradient that overflows is routine: the loss scale backs off.
-        return math.isfinite(loss) and (math.isfinite(grad_norm) or can_back_off)
+            self._history.append(metrics | self._objective.step_metrics(model))
+        return math.isfinite(loss) and (math.isfinite(grad_norm) or may_overflow)
+
+    def _ends_without_update(self) -> bool:
+        is_last_step = self._optimizer.steps == self._total_steps
+        return is_last_step and not any(math.isfinite(line["grad_norm"]) for line in self._history)
 
     def _evaluate_and_record(self) -> None:
-        found = (
-            self.task.evaluate(self.data.held_out) if awaits_evaluation(self.config, self.data, self.history) else {}
-        )
-        with self.watch.changing():
-            self.history[-1] = self.history[-1] | {f"eval_{name}": value for name, value in found.items()}
-            if self.recorder:
-                self.recorder.record(self.history[-1])
+        """Evaluate if that is due, and record the last step's metrics either way."""
+        scores = {}
+        if awaits_evaluation(self._config, self._data, self._history):
+            scores = self._objective.evaluate(self._model, self._data.held_out)
+        with self._watcher.changing_state():
+            # A new dict, since a checkpoint that is being written may hold the old one.
+            self._history[-1] = self._history[-1] | {f"eval_{name}": value for name, value in scores.items()}
+            if self._recorder:
+                self._recorder.record(self._history[-1])
+
+    def _publish(self) -> None:
+        ranks = self._model.ranks
+        with self._watcher.changing_state():
+            saved = self._autosaver.save_now(ranks, self._history)
+            assert saved
+            ranks.on_first(lambda: publish(self._output, saved))
+            self._is_finished = True
 
     def _save_and_stop(self, ranks: Ranks) -> str | None:
-        if self.is_finished:
+        """The watcher's thread calls it on a signal. It returns where the run stands, or None if it is finished."""
+        if self._is_finished:
             return None
-        saved = self.saver.save_now(ranks, self.history)
-        if self.recorder:
-            replace_text(self.saver.folder / METRICS_FILE, as_lines(self.history))
-            self.recorder.close()
+        saved = self._autosaver.save_now(ranks, self._history)
+        if self._recorder:
+            replace_text(self._output / METRICS_FILE, as_json_lines(self._history))
+            self._recorder.close(self._history)
         ranks.wait()
         return f"Run the same command to go on from {saved.folder}." if saved else "No step had been completed."
 
 
-def _peak_once_idle(device: torch.device) -> tuple[int, int]:
-    """Allocated and reserved. The wait lets another stream read the updated state."""
+def _peak_memory(device: torch.device) -> _PeakMemory:
     if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-        return torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,) * 2
+        return _PeakMemory(torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device))
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return _PeakMemory(resident, resident)

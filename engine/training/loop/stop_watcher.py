@@ -1,7 +1,8 @@
 """A thread beside the training, which stops the run on a signal to any rank without waiting for the step to end.
 
-What a checkpoint holds changes only inside `changing`. To stop, the ranks agree on how many such sections to allow;
-once those are done the state stands still, and this thread saves it while the abandoned step runs on.
+What a checkpoint holds changes only inside `changing_state` sections. To stop, the ranks agree on how many such
+sections to allow. Once those are done the state stands still, and this thread saves it while the abandoned step
+runs on.
 """
 
 import signal
@@ -16,90 +17,114 @@ from engine.parallel.heartbeat import Heartbeat
 from engine.parallel.ranks import Ranks
 from engine.signals import listening
 
-_SECONDS_BETWEEN_SWAPS = 0.2
+_SECONDS_BETWEEN_HEARTBEATS = 0.2
+# After a failure the other ranks may never finish, so this rank waits only so long for its thread.
+_JOIN_SECONDS_AFTER_FAILURE = 2
 
 
-class Watch:
+class StopWatcher:
     def __init__(self, ranks: Ranks, progress: Callable[[], int], save: Callable[[Ranks], str | None]) -> None:
-        """`save` gets ranks that only this thread talks through, and says where the run stands, unless it is over."""
-        self._heartbeat, self._progress, self._save = Heartbeat(ranks), progress, save
-        self._changed, self._wake, self._ended = threading.Condition(), threading.Event(), threading.Event()
-        self._entered = self._completed = self._signal = 0
-        self._allowed: int | None = None
-        # Of its own, or a stop's copies would queue behind the abandoned step. By then, making one might wait too.
+        """`progress` returns a count that rises as long as this rank works.
+
+        `save` gets ranks with a process group that only the watching threads use. It returns a sentence on where the
+        run stands, or None if the run is finished anyway.
+        """
+        self._heartbeat = Heartbeat(ranks)
+        self._progress = progress
+        self._save = save
+        # In the default stream, a stop's copies would queue behind the abandoned step. So might making a stream then.
         self._stream = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
-        self._done = False
-        self._ending: BaseException | None = None
+        self._signal = 0  # the number of the last one that this rank has received
+        self._wake = threading.Event()
+        self._closed = threading.Event()
+        # The condition guards the attributes below it.
+        self._condition = threading.Condition()
+        self._sections_entered = 0
+        self._sections_completed = 0
+        self._sections_allowed: int | None = None  # no limit before a signal
+        self._training_has_ended = False
+        self._raised: BaseException | None = None  # by the watching thread
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """The threads raise what ends the run, which the command line catches. So does the next `changing`."""
+        """The threads raise what ends the run, which the command line catches. The next section raises it too."""
         thread = VitalThread(self._watch)
-        VitalThread(lambda: self._heartbeat.listen(self._ended)).start()
-        patience: float | None = 2  # after a failure, the other ranks may never be done
-        with listening(self._note):
+        VitalThread(lambda: self._heartbeat.listen(self._closed)).start()
+        join_seconds: float | None = _JOIN_SECONDS_AFTER_FAILURE
+        with listening(self._on_signal):
             thread.start()
             try:
                 yield
-                patience = None
+                join_seconds = None
             finally:
-                with self._changed:
-                    self._done = True
-                    self._changed.notify_all()
+                with self._condition:
+                    self._training_has_ended = True
+                    self._condition.notify_all()
                 self._wake.set()
-                thread.join(patience)
-                self._ended.set()
+                thread.join(join_seconds)
+                self._closed.set()
         self._heartbeat.close()
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
+    def changing_state(self) -> Iterator[None]:
         """Every rank enters the same sections, each right after a collective, so that none waits long inside."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._ending or self._allowed is None or self._entered < self._allowed)
-            if self._ending:
-                raise self._ending
-            self._entered += 1
+        with self._condition:
+            self._condition.wait_for(lambda: self._raised or self._may_enter_section())
+            if self._raised:
+                raise self._raised
+            self._sections_entered += 1
         yield
-        with self._changed:
-            self._completed += 1
-            self._changed.notify_all()
+        with self._condition:
+            self._sections_completed += 1
+            self._condition.notify_all()
 
-    def _note(self, received: signal.Signals) -> None:
+    def _may_enter_section(self) -> bool:
+        return self._sections_allowed is None or self._sections_entered < self._sections_allowed
+
+    def _on_signal(self, received: signal.Signals) -> None:
         self._signal = received
         self._wake.set()
 
     def _watch(self) -> None:
         try:
-            if (device := self._heartbeat.ranks.device).type == "cuda":
-                torch.cuda.set_device(device)  # a new thread starts on GPU 0
-            while True:
-                self._wake.wait(_SECONDS_BETWEEN_SWAPS)
-                self._wake.clear()
-                done, signals, progress = self._heartbeat.swap(
-                    self._done, self._signal, self._progress() + self._completed
-                )
-                if all(done):
-                    return
-                if any(signals):
-                    return self._stop(signal.Signals(max(signals)))
-                if self._heartbeat.ranks.size > 1:
-                    self._heartbeat.check_progress(progress)
-        except BaseException as ending:
-            with self._changed:
-                self._ending = ending
-                self._changed.notify_all()
+            self._exchange_heartbeats()
+        except BaseException as error:
+            with self._condition:
+                self._raised = error
+                self._condition.notify_all()
             raise
 
+    def _exchange_heartbeats(self) -> None:
+        """It returns when training has ended on every rank, or after a signal to any."""
+        ranks = self._heartbeat.ranks
+        if ranks.device.type == "cuda":
+            torch.cuda.set_device(ranks.device)  # a new thread starts on GPU 0
+        while True:
+            self._wake.wait(_SECONDS_BETWEEN_HEARTBEATS)
+            self._wake.clear()
+            own_progress = self._progress() + self._sections_completed
+            ended, signals, progress = self._heartbeat.swap(self._training_has_ended, self._signal, own_progress)
+            if all(ended):
+                return
+            if any(signals):
+                self._stop(signal.Signals(max(signals)))
+                return
+            if ranks.size > 1:
+                self._heartbeat.check_progress(progress)
+
     def _stop(self, received: signal.Signals) -> None:
-        with self._changed:
-            self._allowed = self._entered
-        allowed = max(self._heartbeat.swap(self._entered)[0])
-        with self._changed:
-            self._allowed = allowed
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._completed == allowed or self._done)
-        if self._completed < allowed:
+        # This rank enters no further section until it is known how far the furthest rank has come.
+        with self._condition:
+            self._sections_allowed = self._sections_entered
+        (entered_by_rank,) = self._heartbeat.swap(self._sections_entered)
+        allowed = max(entered_by_rank)
+        with self._condition:
+            self._sections_allowed = allowed
+            self._condition.notify_all()
+            self._condition.wait_for(lambda: self._sections_completed == allowed or self._training_has_ended)
+        if self._sections_completed < allowed:
             return  # a failure has left the state half changed
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            if standing := self._save(self._heartbeat.ranks):
-                raise Stopped(f"Stopped by {received.name}. {standing}")
+            where_it_stands = self._save(self._heartbeat.ranks)
+        if where_it_stands:
+            raise Stopped(f"Stopped by {received.name}. {where_it_stands}")

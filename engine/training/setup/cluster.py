@@ -1,8 +1,8 @@
-"""The ranks' GPUs and links as measured here, and a plan that holds once NCCL has taken its memory."""
+"""The ranks' GPUs and links, and planning for them so that the plan still holds once NCCL has taken its memory."""
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -20,69 +20,81 @@ from engine.planner.remedies import checked
 from engine.planner.search import Plan, best_plan
 from engine.planner.workload import Workload
 
-# What a rank's libraries and its reading of the checkpoint still take once the plan is made.
+# The host memory that a rank still takes after planning, for its libraries and for reading the weights.
 _HOST_MEMORY_TO_COME = GIB
 # GPUs of one name whose speeds are this close count as equal, so that noise does not split the work unevenly.
-_SAME_SPEED = 0.85
+_SAME_SPEED_RATIO = 0.85
 
 
-class Machine:
-    def __init__(self, ranks: Ranks, given: GpuProfile | None = None) -> None:
-        """A `given` profile stands for this rank's GPU, with its data sheet's memory, speed and link."""
-        self.ranks = ranks
-        self._is_real = given is None
-        self._opened: set[Groups] = set()
+@dataclass(frozen=True)
+class Cluster:
+    """It is the same on every rank, and every rank makes the same calls."""
+
+    ranks: Ranks
+    gpus: tuple[GpuProfile, ...]  # one for each rank
+    is_measured: bool  # if not, memory and link speeds come from the GPUs' data sheets
+    # The layouts whose communicators are open. They stay open, so copies of a cluster share this set.
+    _opened: set[Groups] = field(default_factory=set)
+
+    @classmethod
+    def detect(cls, ranks: Ranks, assumed_gpu: GpuProfile | None = None) -> "Cluster":
+        """Tests and benchmarks pass `assumed_gpu`, to make this rank take the code paths of another GPU."""
         on_gpu = ranks.device.type == "cuda"
-        for problem in filter(None, ranks.gather(check_build(ranks.device) if on_gpu else None)):
-            raise InputError(problem)
+        for problem in ranks.gather(check_build(ranks.device) if on_gpu else None):
+            if problem:
+                raise InputError(problem)
         if on_gpu:
             use_expandable_segments(ranks.device)
-        own = ranks.on_each(lambda: given or GpuProfile.detect(ranks.device, ranks.node_size))
-        self.gpus = _with_like_speeds(ranks.gather(own))
+        own_gpu = ranks.on_each(lambda: assumed_gpu or GpuProfile.detect(ranks.device, ranks.node_size))
+        return cls(ranks, _with_equal_speeds(ranks.gather(own_gpu)), is_measured=assumed_gpu is None)
 
     def job(self, settings: ModelSettings, definition: ModelDefinition, workload: Workload, optimizer: str) -> Job:
+        """The planner's input, with the host's spare memory and the links' speeds as they are measured now."""
         ranks = self.ranks
-        spare = min(ranks.gather(available_memory() - ranks.node_size * _HOST_MEMORY_TO_COME))
-        links = None
-        if ranks.size > 1:
-            # Neighbours' links decide a pipeline's speed, and that of shards within a node.
-            is_flat = settings.parallel != "pipeline" and ranks.node_size == ranks.size
-            with_neighbours = settings.parallel == "auto" or not is_flat
-            links = _link_speeds(ranks, tuple(gpu.name for gpu in self.gpus), with_neighbours)
-            self._opened |= {Groups(ranks.size), Groups(ranks.size, shards=ranks.size)}
-        job = Job(settings, definition, workload, tuple(self.gpus), ranks.node_size, optimizer, spare)
-        return replace(job, links=links) if self._is_real else job
+        spare_host_memory = min(ranks.gather(available_memory() - ranks.node_size * _HOST_MEMORY_TO_COME))
+        job = Job(settings, definition, workload, self.gpus, ranks.node_size, optimizer, spare_host_memory)
+        if ranks.size == 1:
+            return job
+        # The links between neighbouring ranks decide the speed of a pipeline, and that of shards within a node.
+        with_neighbours = settings.parallel in ("auto", "pipeline") or ranks.node_size != ranks.size
+        links = _link_speeds(ranks, self._gpu_names, with_neighbours)
+        self._opened.update([Groups(ranks.size), Groups(ranks.size, shards=ranks.size)])
+        return replace(job, links=links) if self.is_measured else job
 
     def plan(self, job: Job) -> Plan:
-        """A layout is chosen with a reserve for its communicators. Once they are open, the free memory tells."""
-        ranks = self.ranks
+        """What a layout's communicators take is only known once they are open. So it opens them, and plans again."""
         while True:
-            plan = best_plan(self._as_it_is_now(job))
-            if plan.groups in self._opened or ranks.size == 1:
+            plan = best_plan(self._with_current_memory(job))
+            if self.ranks.size == 1 or plan.groups in self._opened:
                 return checked(plan)
-            LinkTest(ranks, [gpu.name for gpu in self.gpus]).open(plan.groups)
+            LinkTest(self.ranks, self._gpu_names).open(plan.groups)
             self._opened.add(plan.groups)
 
-    def _as_it_is_now(self, job: Job) -> Job:
+    @property
+    def _gpu_names(self) -> tuple[str, ...]:
+        return tuple(gpu.name for gpu in self.gpus)
+
+    def _with_current_memory(self, job: Job) -> Job:
         ranks = self.ranks
-        if not self._is_real or ranks.device.type != "cuda":
-            return replace(job, found=tuple(self.gpus))
+        if not self.is_measured or ranks.device.type != "cuda":
+            return replace(job, found=self.gpus)
         torch.cuda.empty_cache()
         ranks.wait()
         free = ranks.gather(free_memory(ranks.device))
-        self.gpus = [replace(gpu, memory=memory) for gpu, memory in zip(self.gpus, free, strict=True)]
-        return replace(job, found=tuple(self.gpus), opened=frozenset(self._opened))
+        gpus = tuple(replace(gpu, memory=memory) for gpu, memory in zip(self.gpus, free, strict=True))
+        return replace(job, found=gpus, opened=frozenset(self._opened))
 
 
 @functools.cache
 def _link_speeds(ranks: Ranks, gpu_names: tuple[str, ...], with_neighbours: bool) -> LinkSpeeds:
-    """Once in a process, and never kept beyond it: networks change."""
+    """They are measured once in a process, and never stored on the disk, because networks change."""
     return LinkTest(ranks, gpu_names).measure(with_neighbours)
 
 
-def _with_like_speeds(gpus: Sequence[GpuProfile]) -> list[GpuProfile]:
-    alike = []
+def _with_equal_speeds(gpus: Sequence[GpuProfile]) -> tuple[GpuProfile, ...]:
+    result = []
     for gpu in gpus:
         fastest = max(other.speed for other in gpus if other.name == gpu.name)
-        alike.append(replace(gpu, speed=fastest) if gpu.speed.flops >= _SAME_SPEED * fastest.flops else gpu)
-    return alike
+        is_close = gpu.speed.flops >= _SAME_SPEED_RATIO * fastest.flops
+        result.append(replace(gpu, speed=fastest) if is_close else gpu)
+    return tuple(result)

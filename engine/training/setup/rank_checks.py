@@ -1,16 +1,8 @@
-"""The quick form of `lorafleet doctor`: what each rank finds out about its hardware and files before it loads."""
+"""Checks that all ranks have the same settings and files. Otherwise they would train on a mix, or hang."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
-
-import torch
 
 from engine.config.schema import ModelSettings
-from engine.errors import InputError
-from engine.hardware.profile import GpuProfile
-from engine.kernels import wanted_in_triton
-from engine.kernels.selftest.results import CannotTest, failed_kernels
 from engine.model.definition import ModelDefinition
 from engine.parallel.ranks import Ranks
 from engine.runs import identity
@@ -18,8 +10,10 @@ from engine.runs.checkpoints import digest
 
 log = logging.getLogger(__name__)
 
-# Paths may differ between nodes, since what they lead to is compared. The others decide nothing that ranks share.
-_OWN_TO_A_RANK = {
+SAME_FILES_REMEDY = "Give every node the same files and the same command."
+
+# Paths may differ, because the files that they lead to are compared. The other keys affect only their own rank.
+_KEYS_THAT_MAY_DIFFER = {
     "model",
     "init_adapter",
     "add_tokens",
@@ -32,54 +26,24 @@ _OWN_TO_A_RANK = {
     "kernels",
     "report_to",
 }
-SAME_FILES = "Give every node the same files and the same command."
 
 
 def check_same_model(ranks: Ranks, settings: ModelSettings, definition: ModelDefinition) -> None:
+    """Compares everything but the base's weights, which may not be downloaded yet."""
     if ranks.size == 1:
         return
-    facts = {f"the key {key}": value for key, value in settings.model_dump(exclude=_OWN_TO_A_RANK).items()}
+    facts = {f"the key {key}": value for key, value in settings.model_dump(exclude=_KEYS_THAT_MAY_DIFFER).items()}
     facts["the model's config.json"] = identity.of_adapter(definition)["model_config"]
     facts["the tokenizer"] = digest(definition.tokenizer.get_vocab())
-    facts["init_adapter"] = definition.stored and [definition.lora, identity.of_weights([definition.stored.file])]
-    ranks.require_same(lambda: facts, SAME_FILES)
+    if definition.stored:
+        facts["init_adapter"] = [definition.lora, identity.of_weights([definition.stored.file])]
+    ranks.require_same(lambda: facts, SAME_FILES_REMEDY)
 
 
 def check_same_weights(ranks: Ranks, definition: ModelDefinition) -> str:
-    """Returns their fingerprint."""
+    """Returns the fingerprint of the base's weights."""
     fingerprint = ranks.on_each(lambda: identity.of_weights(identity.weight_files(definition)))
-    ranks.require_same(lambda: {"the model's weights": fingerprint}, SAME_FILES)
+    ranks.require_same(lambda: {"the model's weights": fingerprint}, SAME_FILES_REMEDY)
     if definition.stored and definition.stored.file.metadata.get("weights", fingerprint) != fingerprint:
         log.warning("init_adapter was trained on other weights than those of %s.", definition.source.name)
     return fingerprint
-
-
-def with_tested_kernels(
-    ranks: Ranks, gpus: Sequence[GpuProfile], settings: ModelSettings, dtype: torch.dtype
-) -> list[GpuProfile]:
-    """The GPUs, less the kernels that fail on them."""
-    gpu, failed, untested = gpus[ranks.rank], {}, None
-    if gpu.capability:
-        try:
-            names = wanted_in_triton(settings.kernels, gpu) - (set() if settings.quantize == "fp8" else {"fp8"})
-            failed = failed_kernels(names, gpu, ranks.device, dtype)
-        except CannotTest as error:  # such as on a GPU in exclusive mode
-            untested = f"Rank {ranks.rank} ({gpu.name}): the kernels go untested, as their test cannot start: {error}."
-    outcomes = ranks.gather((failed, untested))
-    for rank, (its_failed, its_untested) in enumerate(outcomes):
-        if its_untested:
-            log.warning("%s", its_untested)
-        if its_failed:
-            problem = f"rank {rank} ({gpus[rank].name}): {describe_failures(its_failed)}"
-            if settings.kernels == "triton":
-                raise InputError(f"kernels: triton, but on {problem}. Use kernels: auto, which falls back to PyTorch.")
-            log.warning("On %s. PyTorch twins run instead; `lorafleet doctor` tests again.", problem)
-    return [
-        replace(gpu, triton_kernels=gpu.triton_kernels - set(its_failed))
-        for gpu, (its_failed, _) in zip(gpus, outcomes, strict=True)
-    ]
-
-
-def describe_failures(failed: dict[str, str]) -> str:
-    by_reason = {reason: [name for name in failed if failed[name] == reason] for reason in failed.values()}
-    return "; ".join(f"the self-test of {', '.join(names)} failed: {reason}" for reason, names in by_reason.items())

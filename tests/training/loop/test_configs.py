@@ -4,11 +4,11 @@ import math
 
 import pytest
 
-import engine
 from engine.config.read import read_config
 from engine.hardware.profile import gpus_from
 from engine.parallel.ranks import join
 from tests.support import reference, tiny
+from tests.support.other_gpu import train_as
 from tests.support.ranks import ROOT, run_ranks
 
 ROWS = tiny.make_rows([1, 3, 9, 27, 4, 6, 2])
@@ -16,7 +16,7 @@ ROWS = tiny.make_rows([1, 3, 9, 27, 4, 6, 2])
 
 def train(name, gpus, flags):
     config = read_config(ROOT / f"configs/{name}.yaml", flags)
-    return [line["loss"] for line in engine.train(config, gpu=gpus_from(gpus)[join().rank])]
+    return [line["loss"] for line in train_as(gpus_from(gpus)[join().rank], config)]
 
 
 @pytest.mark.parametrize(

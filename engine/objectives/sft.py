@@ -1,0 +1,25 @@
+"""Supervised fine-tuning: cross-entropy, averaged over the tokens that are trained on."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from engine.data.packing import Group
+from engine.objectives.interface import Objective, TrainedModel, eval_batches
+
+
+class Sft(Objective):
+    name = "sft"
+    title = "next token"
+
+    def forward_backward(self, model: TrainedModel, batch: Sequence[Group]) -> Tensor:
+        return model.forward_backward(batch)
+
+    def evaluate(self, model: TrainedModel, held_out: Sequence[Group]) -> dict[str, float]:
+        row_sums = []
+        tokens = 0
+        for batch in eval_batches(held_out):
+            for logprobs in model.logprobs(batch):
+                row_sums.append(logprobs.double().sum().item())
+                tokens += len(logprobs)
+        return {"loss": -sum(row_sums) / tokens}
