@@ -1,4 +1,4 @@
-"""Which chat template a tokenizer has: the model's own, one that the user names, or one for plain completions."""
+"""Chooses a tokenizer's chat template: the model's own, one that the user names, or one for plain completions."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from engine.text import read_text
 
 log = logging.getLogger(__name__)
 
-# For base models, which have none.
+# The default for base models, which have no template.
 ALPACA = (
     "{{ bos_token or '' }}{% for message in messages %}"
     "{% if message.role == 'assistant' %}{{ '### Response:\n' + message.content + eos_token }}"
@@ -33,14 +33,16 @@ _HUMAN_ASSISTANT = (
     "{% endfor %}"
 )
 _BUILT_IN = {"alpaca": ALPACA, "human_assistant": _HUMAN_ASSISTANT}
-# How a template of each family is known. Other tools choose theirs by such names.
-_FAMILY_TAGS = {
+# The template names that other tools' configs use (as patterns), each with a tag that shows that a template is that
+# one.
+_TAG_OF_TEMPLATE_NAME = {
     "chatml|qwen": "<|im_start|>",
     "llama_?3": "<|start_header_id|>",
     "gemma[23]?$": "<start_of_turn>",
     "mistral|llama_?2": "[INST]",
 }
 
+# Wrapped around a template after training on prompt and completion rows. BOS is a placeholder.
 _AS_COMPLETION = (
     "{%- if not use_chat_template -%}{{ BOS }}{%- for message in messages -%}{{ message.content }}"
     "{{ '\n\n' if message.role == 'system' else (eos_token or '') if message.role == 'assistant' else '' }}"
@@ -58,11 +60,11 @@ def set_template(tokenizer: Any, template: str) -> None:
     elif template in (*_BUILT_IN, "default"):
         tokenizer.chat_template = _BUILT_IN.get(template, ALPACA)
     else:
-        _follow_name(tokenizer, template)
+        _set_by_name(tokenizer, template)
 
 
 def for_conversations(tokenizer: Any, has_tools: bool = False) -> str | None:
-    """The Jinja text that conversations go through, also where an earlier run has put plain completions first."""
+    """The Jinja source for conversations, without the wrapper that `as_completion` may have added in an earlier run."""
     if not tokenizer.chat_template:
         return None
     source = tokenizer.get_chat_template(None, [] if has_tools else None)
@@ -72,7 +74,7 @@ def for_conversations(tokenizer: Any, has_tools: bool = False) -> str | None:
 
 
 def as_completion(tokenizer: Any, source: str) -> str:
-    """A template that joins the turns as prompt and completion rows are. `use_chat_template` selects `source`."""
+    """A template that joins turns as prompts and completions are joined. `use_chat_template` selects `source`."""
     adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     start = _AS_COMPLETION.replace("BOS", "bos_token" if adds_bos else "''")
     # Jinja drops the line break that a template ends with.
@@ -80,19 +82,20 @@ def as_completion(tokenizer: Any, source: str) -> str:
 
 
 def rewrite_template(tokenizer: Any, rewrite: Callable[[bool], str]) -> None:
-    """`rewrite` is told whether it is for rows with tools, as some models have a second template for those."""
-    named = tokenizer.chat_template
-    if not isinstance(named, dict):
+    """Replace the template with `rewrite(has_tools)`. Some models have a second template, for rows with tools."""
+    templates = tokenizer.chat_template
+    if not isinstance(templates, dict):
         tokenizer.chat_template = rewrite(False)
-    elif "tool_use" in named:
-        tokenizer.chat_template = named | {"default": rewrite(False), "tool_use": rewrite(True)}
+    elif "tool_use" in templates:
+        tokenizer.chat_template = templates | {"default": rewrite(False), "tool_use": rewrite(True)}
     else:
-        tokenizer.chat_template = named | {"default": rewrite(False)}
+        tokenizer.chat_template = templates | {"default": rewrite(False)}
 
 
-def _follow_name(tokenizer: Any, name: str) -> None:
+def _set_by_name(tokenizer: Any, name: str) -> None:
+    """Follow another tool's name for a template, as far as the model's own template or ChatML can."""
     own = str(tokenizer.chat_template or "")
-    tag = next((tag for family, tag in _FAMILY_TAGS.items() if re.match(family, name)), None)
+    tag = next((tag for pattern, tag in _TAG_OF_TEMPLATE_NAME.items() if re.match(pattern, name)), None)
     if tag and tag in own:
         return
     remedy = "give a Jinja file, such as the chat_template.jinja of that family's instruct model"

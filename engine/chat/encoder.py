@@ -1,6 +1,6 @@
-"""Conversations and plain texts -> token ids, and which of them are trained on.
+"""Tokenizes conversations and plain texts, and labels the tokens that are trained on.
 
-The rule: exactly what the model must write after a generation prompt, through the token that stops it.
+Those are exactly the tokens that the model must write after a generation prompt, up to and including its stop token.
 """
 
 from bisect import bisect_left, bisect_right
@@ -10,34 +10,35 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from engine.chat import choice
+from engine.chat.control_tokens import IGNORED, REASONING_OR_TOOL_TAG, ControlTokens
 from engine.chat.fallbacks import Message
-from engine.chat.pieces import AnswerNotFound, Piece, Splitter
-from engine.chat.template import Refused, Template
-from engine.chat.tokens import IGNORED, REASONING_OR_TOOL_TAG, ControlTokens
+from engine.chat.splitting import AnswerNotFound, ConversationSplitter, Piece
+from engine.chat.template import Template, TemplateRefused
 from engine.chat.turns import TRAINED, in_template_form, needs_of
 from engine.errors import InputError
 
+# A conversation of more turns than this is checked against max_length before all of it is rendered.
 _TURNS_RENDERED_AT_ONCE = 64
 
 Tokens = tuple[list[int], list[int]]  # ids and labels
 
 
 class Conversation(NamedTuple):
-    messages: list[Message]  # an answer whose TRAINED is false is only read
+    messages: list[Message]  # an answer whose TRAINED key is false is context, and is not trained on
     tools: Any = None
     variables: Mapping[str, Any] = {}  # the row's own chat_template_kwargs
 
 
-class Encoded(NamedTuple):
-    pieces: list[Tokens]
-    needs: frozenset[str]  # for `ChatEncoder.save_template`
-    notes: set[str]
+class EncodedConversation(NamedTuple):
+    pieces: list[Tokens]  # one, unless the conversation was split (see splitting.py)
+    needs: frozenset[str]  # what the template had to print, for `ChatEncoder.save_template`
+    notes: set[str]  # what had to be changed or left out, for the user
     is_cut: bool  # whether turns beyond max_length were left out
 
 
 class ChatEncoder:
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any] | None = None) -> None:
-        """`variables` is chat_template_kwargs."""
+        """`variables` are the config's chat_template_kwargs."""
         self.tokenizer = tokenizer
         self.variables = dict(variables or {})
         self.tokens = ControlTokens(tokenizer)
@@ -46,42 +47,47 @@ class ChatEncoder:
         self._adds_eos = tokenizer("a")["input_ids"][-1] == self._eos
         self._templates: dict[str, Template] = {}
 
-    def encode(self, conversation: Conversation, place: str, max_length: int, may_split: bool = True) -> Encoded:
+    def encode(
+        self, conversation: Conversation, place: str, max_length: int, may_split: bool = True
+    ) -> EncodedConversation:
         notes: set[str] = set()
         needs = needs_of(conversation.messages, conversation.tools)
-        with _named_errors(place):
-            template = self._template(bool(conversation.tools), conversation.variables).fitted(needs)
+        with _errors_at(place):
+            template = self._template(bool(conversation.tools), conversation.variables).with_fallbacks(needs)
             messages = in_template_form(conversation.messages, template, self._end_tokens, notes)
             trained = [message.pop(TRAINED, True) and message["role"] == "assistant" for message in messages]
             messages, tools = self._escaped([messages, conversation.tools], notes)
             count = self._turns_within(max_length, template, messages, tools, place)
             answers = [at for at in range(count) if trained[at]]
-            pieces = Splitter(template, messages[:count], tools, notes).pieces(answers, may_split)
+            pieces = ConversationSplitter(template, messages[:count], tools, notes).pieces(answers, may_split)
         tokens = [self._with_labels(piece, place) for piece in pieces]
-        return Encoded(tokens, needs, notes.union(template.notes), count < len(messages))
+        return EncodedConversation(tokens, needs, notes.union(template.notes), count < len(messages))
 
     def encode_prompt(self, messages: list[Message], place: str) -> list[int]:
-        """The ids that a conversation which goes on from here has in training."""
+        """The generation prompt for these messages, with the same ids as it would have in training."""
         source = self.tokenizer.get_chat_template()
-        with _named_errors(place):
+        with _errors_at(place):
             template = Template(self.tokens, source, self.variables)
             if source == choice.for_conversations(self.tokenizer):
-                template = template.fitted(needs_of(messages, None))
+                template = template.with_fallbacks(needs_of(messages, None))
                 messages = self._escaped(messages, set())
             text = template.render(messages, generation_prompt=True)
-        return self.tokens.encode(_whole_characters(text, place)).ids
+        return self.tokens.encode(_valid_unicode(text, place)).ids
 
     def encode_text(self, text: str, place: str, end: bool = True) -> list[int]:
-        """No template: one BOS if the tokenizer adds any, and with `end` one end token."""
-        ids = self.tokenizer(_whole_characters(text, place), return_attention_mask=False, verbose=False)["input_ids"]
+        """Tokenize without a template. The result has one BOS if the tokenizer adds any, and with `end` one EOS."""
+        ids = self.tokenizer(_valid_unicode(text, place), return_attention_mask=False, verbose=False)["input_ids"]
         if ids[:2] == [self._bos, self._bos]:
             ids = ids[1:]
         if self._adds_eos:
             ids = ids[:-1]
         has_end = text.rstrip().endswith(self._end_tokens)
-        return [*ids, self._eos] if end and not has_end and self._eos is not None else ids
+        if end and not has_end and self._eos is not None:
+            return [*ids, self._eos]
+        return ids
 
     def has_been_through_template(self, text: str) -> bool:
+        """Whether the text has the template's turn tokens, as it does if the user has applied the template."""
         found = self.tokens.find(text)
         return bool(found) and not self._turn_tokens.isdisjoint(set(found) - {self.tokenizer.bos_token})
 
@@ -89,11 +95,13 @@ class ChatEncoder:
         return [self.tokens.ids[token] for token in self._stop_tokens]
 
     def save_template(self, needs: Collection[str]) -> None:
-        """Leave on the tokenizer a template that gives the tokens of conversations with these needs."""
-        choice.rewrite_template(self.tokenizer, lambda tools: self._template(tools).fitted(frozenset(needs)).source)
+        """Set the tokenizer's template to one that gives the tokens of conversations with these needs."""
+        choice.rewrite_template(
+            self.tokenizer, lambda tools: self._template(tools).with_fallbacks(frozenset(needs)).source
+        )
 
     def save_completion_template(self) -> None:
-        """Leave on the tokenizer a template that gives the tokens of prompt and completion rows."""
+        """Set the tokenizer's template to one that gives the tokens of prompt and completion rows."""
         choice.rewrite_template(
             self.tokenizer, lambda tools: choice.as_completion(self.tokenizer, self._template(tools).source)
         )
@@ -119,7 +127,10 @@ class ChatEncoder:
 
     @cached_property
     def _kept_as_text(self) -> set[str]:
-        """A token from add_tokens is not special, so it keeps its meaning unless the template has it around turns."""
+        """The control tokens that are tokenized as plain text when a message mentions them.
+
+        A token from add_tokens is not special, so it stays a token unless the template puts it around turns.
+        """
         return {token for token in self.tokens.special | self._turn_tokens if not REASONING_OR_TOOL_TAG.search(token)}
 
     def _escaped(self, value: Any, notes: set[str]) -> Any:
@@ -131,36 +142,37 @@ class ChatEncoder:
     def _turns_within(
         self, max_length: int, template: Template, messages: list[Message], tools: Any, place: str
     ) -> int:
-        """How many messages to render. Templates take quadratic time, and all beyond max_length is cut anyway."""
-        count = _TURNS_RENDERED_AT_ONCE
-        for at in range(count, len(messages) - 1):
-            if at >= count and messages[at]["role"] == "assistant":
-                text = _whole_characters(template.render(messages[:at], tools, generation_prompt=True), place)
+        """How many messages to render. Templates take quadratic time, and what is beyond max_length is cut anyway."""
+        next_check = _TURNS_RENDERED_AT_ONCE
+        for at in range(next_check, len(messages) - 1):
+            if at >= next_check and messages[at]["role"] == "assistant":
+                text = _valid_unicode(template.render(messages[:at], tools, generation_prompt=True), place)
                 if len(text) > max_length and len(self.tokens.encode(text)) > max_length:
                     return at + 1
-                count = 2 * at
+                next_check = 2 * at
         return len(messages)
 
     def _with_labels(self, piece: Piece, place: str) -> Tokens:
-        encoding = self.tokens.encode(_whole_characters(piece.text, place))
+        encoding = self.tokens.encode(_valid_unicode(piece.text, place))
         ids = encoding.ids
         labels = [IGNORED] * len(ids)
-        reach: Any = encoding.token_to_chars
+        character_range: Any = encoding.token_to_chars
         for span in piece.spans:
-            # A token that straddles the prompt's end counts as the answer's, unless it only swallowed its spaces.
-            first = bisect_right(range(len(ids)), span.begin, key=lambda token: reach(token)[1])
-            if first < len(ids) and piece.text[reach(first)[0] : span.begin].strip() in self.tokens.ids:
+            # A token that straddles the prompt's end belongs to the answer, unless it is a control token of the prompt
+            # that has only absorbed the answer's leading spaces.
+            first = bisect_right(range(len(ids)), span.begin, key=lambda token: character_range(token)[1])
+            if first < len(ids) and piece.text[character_range(first)[0] : span.begin].strip() in self.tokens.ids:
                 first += 1
-            last = bisect_left(range(len(ids)), span.end, key=lambda token: reach(token)[0])
+            last = bisect_left(range(len(ids)), span.end, key=lambda token: character_range(token)[0])
             labels[first:last] = ids[first:last]
         return ids, labels
 
 
 @contextmanager
-def _named_errors(place: str) -> Iterator[None]:
+def _errors_at(place: str) -> Iterator[None]:
     try:
         yield
-    except Refused as error:
+    except TemplateRefused as error:
         raise InputError(
             f"{place}: the chat template refuses this row ({error}). Fix the row, or set chat_template."
         ) from None
@@ -171,7 +183,8 @@ def _named_errors(place: str) -> Iterator[None]:
         ) from None
 
 
-def _whole_characters(text: str, place: str) -> str:
+def _valid_unicode(text: str, place: str) -> str:
+    """Return the text, or refuse it if it has a lone surrogate, on which the tokenizer would fail obscurely."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

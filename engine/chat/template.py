@@ -1,4 +1,4 @@
-"""One chat template, and what small probe conversations show of it. No family is known by name."""
+"""One chat template, and what probe conversations show of its behaviour. No template is known by name."""
 
 import datetime
 import re
@@ -7,17 +7,17 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from engine.chat import fallbacks
-from engine.chat.fallbacks import FALLBACKS, SIGN, Fallback, Message, calling, tool_result, turn
-from engine.chat.tokens import ControlTokens, shared_text
+from engine.chat.control_tokens import ControlTokens, shared_prefix_length
+from engine.chat.fallbacks import FALLBACKS, MARKER, Fallback, Message, answer_with_calls, tool_result, turn
 from engine.errors import InputError, first_line
 
-# A template that prints today's date would give other tokens tomorrow, to a resumed run and to a server.
+# Templates get this fixed date. Today's would give a resumed run, or a server, other tokens than training had.
 _DATE = datetime.datetime(2024, 7, 26)
 _PRINTS_DATE = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
 _USER = turn("user")
 
 
-class Refused(Exception):
+class TemplateRefused(Exception):
     """The template raised an error for a conversation."""
 
 
@@ -50,7 +50,7 @@ class Template:
     def __init__(
         self, tokens: ControlTokens, source: str, variables: Mapping[str, Any], notes: Sequence[str] = ()
     ) -> None:
-        """`variables` is chat_template_kwargs. `notes` say which fallbacks `source` has been given."""
+        """`variables` are the chat_template_kwargs. `notes` say which fallbacks `source` has been given."""
         self.tokens = tokens
         self.variables = variables
         self.notes = notes
@@ -58,7 +58,7 @@ class Template:
         self.source = self._body
         if not source.startswith(fallbacks.defaults(variables)):
             self.source = fallbacks.defaults(variables) + self._body
-        self._fitted: dict[frozenset[str], Template] = {}
+        self._with_fallbacks: dict[frozenset[str], Template] = {}
         self._prompt_ends: dict[str, str | None] = {}
         self._ignored_keys: dict[tuple[str, str], bool] = {}
 
@@ -72,120 +72,124 @@ class Template:
                 tokenize=False,
             )
         except Exception as error:  # a template is a program, which may raise anything
-            raise Refused(first_line(error)) from None
+            raise TemplateRefused(first_line(error)) from None
 
-    def fitted(self, needs: frozenset[str]) -> "Template":
-        """With the fallbacks for conversations that have these roles and parts. It is the same for any others."""
-        if needs not in self._fitted:
-            template = self._fitted_to("text")._with_end_token()
+    def with_fallbacks(self, needs: frozenset[str]) -> "Template":
+        """This template with the fallbacks that it lacks for `needs`. It renders other conversations as before."""
+        if needs not in self._with_fallbacks:
+            template = self._with_fallback_for("text")._with_end_token()
             for need in dict.fromkeys(fallback.need for fallback in FALLBACKS):
                 if need in needs:
-                    template = template._fitted_to(need)
+                    template = template._with_fallback_for(need)
             if needs & {"reasoning", self.tags.closing}:
                 template = template._with_thinking_on()
-            self._fitted[needs] = template
-        return self._fitted[needs]
+            self._with_fallbacks[needs] = template
+        return self._with_fallbacks[needs]
 
     @cached_property
     def tags(self) -> ReasoningTags:
         return next((tags for tags in REASONING_TAGS if tags.closing in self.source), REASONING_TAGS[0])
 
     @cached_property
-    def shuts_out_reasoning(self) -> bool:
+    def disables_reasoning(self) -> bool:
         """Whether the generation prompt has closed the reasoning before the model can write any."""
         return (self.prompt_end("user") or "").rstrip().endswith(self.tags.closing)
 
     @cached_property
     def reads_inline_reasoning(self) -> bool:
-        """If not, it puts an empty block of its own before reasoning that opens an answer's text."""
+        """Whether it recognizes reasoning at the start of an answer's text, and adds no empty block before it."""
         answer = turn("assistant", f"{self.tags.opening}a{self.tags.closing}a")
-        return (self._after_sign([turn("user", SIGN), answer]) or "").count(self.tags.closing) < 2
+        return (self._text_after_marker([turn("user", MARKER), answer]) or "").count(self.tags.closing) < 2
 
     @cached_property
     def prints_several_calls(self) -> bool:
-        return self._prints([_USER, calling(SIGN, SIGN)])
+        return self._prints([_USER, answer_with_calls(MARKER, MARKER)])
 
     @cached_property
     def prints_text_beside_call(self) -> bool:
-        return self._prints([_USER, calling("a", content=SIGN)])
+        return self._prints([_USER, answer_with_calls("a", content=MARKER)])
 
     @cached_property
     def takes_text_and_reasoning_beside_call(self) -> bool:
-        return self._after_sign([_USER, calling(SIGN, content="a") | fallbacks.reasoning("a")]) is not None
+        return (
+            self._text_after_marker([_USER, answer_with_calls(MARKER, content="a") | fallbacks.reasoning("a")])
+            is not None
+        )
 
     @cached_property
     def text_ending(self) -> Ending:
-        return self._ending(turn("assistant", SIGN), [_USER, turn("assistant")])
+        return self._ending(turn("assistant", MARKER), [_USER, turn("assistant")])
 
     @cached_property
     def call_ending(self) -> Ending:
-        return self._ending(calling(SIGN), [tool_result("a"), turn("assistant")])
+        return self._ending(answer_with_calls(MARKER), [tool_result("a"), turn("assistant")])
 
     @cached_property
     def turn_end(self) -> re.Pattern[str]:
         """Matches any token that ends an answer."""
-        before_system = self._ending(turn("assistant", SIGN), [turn("system"), _USER, turn("assistant")])
+        before_system = self._ending(turn("assistant", MARKER), [turn("system"), _USER, turn("assistant")])
         ends = {*self.text_ending, *self.call_ending, before_system.earlier}
         return re.compile("|".join(re.escape(end) for end in ends if end) or "(?!)")
 
     @cached_property
     def stop_tokens(self) -> list[str]:
-        """Those that generation must stop at. gpt-oss ends earlier answers with one that it must not."""
+        """The tokens at which generation stops. A token that ends only earlier answers may not be one of them."""
         stops = (ending.last or ending.earlier for ending in (self.text_ending, self.call_ending))
         return list(dict.fromkeys(stop for stop in stops if stop))
 
     @cached_property
     def turn_tokens(self) -> set[str]:
         """The control tokens that stand around plain turns."""
-        return set(self.tokens.find(self._try([_USER, turn("assistant"), _USER], generation_prompt=True) or ""))
+        return set(self.tokens.find(self._try_render([_USER, turn("assistant"), _USER], generation_prompt=True) or ""))
 
     def prompt_end(self, role: str) -> str | None:
         """The text between a turn of this role and the first thing that the model writes."""
         if role not in self._prompt_ends:
-            before = {"tool": [_USER, calling("a")], "assistant": [_USER]}.get(role, [])
-            signed = tool_result(SIGN) if role == "tool" else turn(role, SIGN)
-            self._prompt_ends[role] = self._after_sign([*before, signed], generation_prompt=True)
+            before = {"tool": [_USER, answer_with_calls("a")], "assistant": [_USER]}.get(role, [])
+            marked = tool_result(MARKER) if role == "tool" else turn(role, MARKER)
+            self._prompt_ends[role] = self._text_after_marker([*before, marked], generation_prompt=True)
         return self._prompt_ends[role]
 
     def ignores(self, role: str, key: str, value: Any) -> bool:
-        """Whether a key of a turn changes nothing."""
+        """Whether the template prints a message of this role the same with and without this key."""
         if (role, key) not in self._ignored_keys:
             turns = [turn("system"), _USER, turn("assistant")] if role == "system" else [_USER, turn("assistant")]
             if role == "tool":
-                turns = [_USER, calling("a"), tool_result("a")]
+                turns = [_USER, answer_with_calls("a"), tool_result("a")]
             changed = [each | {key: value} if each["role"] == role else each for each in turns]
-            self._ignored_keys[role, key] = self._try(changed) == self._try(turns)
+            self._ignored_keys[role, key] = self._try_render(changed) == self._try_render(turns)
         return self._ignored_keys[role, key]
 
-    def _fitted_to(self, need: str) -> "Template":
+    def _with_fallback_for(self, need: str) -> "Template":
         for fallback in FALLBACKS:
-            if fallback.need == need and self._lacks(fallback):
+            if fallback.need == need and self._needs_fallback(fallback):
                 inner = self
                 for other in fallback.relies_on:
-                    inner = inner._fitted_to(other)
+                    inner = inner._with_fallback_for(other)
                 # It may have lacked only what this one relies on.
-                if not inner._lacks(fallback):
+                if not inner._needs_fallback(fallback):
                     return inner
-                changed = inner._after(fallback.jinja, fallback.note)
+                changed = inner._prefixed(fallback.jinja, fallback.note)
                 if changed._prints(fallback.probe, fallback.tools):
                     return changed
         return self
 
-    def _lacks(self, fallback: Fallback) -> bool:
+    def _needs_fallback(self, fallback: Fallback) -> bool:
         if fallback.need == "reasoning" and self.tags.closing in self.source:
-            return False  # it has its own way, and what that strips is put back for the last answer
+            # The template handles reasoning itself. What it strips from the last answer, splitting.py puts back.
+            return False
         if fallback.need == "tool":
             # Some print a role that they do not know as if it were the user.
             as_user = [
                 message | {"role": "user"} if message["role"] == "tool" else message for message in fallback.probe
             ]
-            if self._try(as_user) == self._try(fallback.probe):
+            if self._try_render(as_user) == self._try_render(fallback.probe):
                 return True
         return not self._prints(fallback.probe, fallback.tools)
 
     def _with_end_token(self) -> "Template":
-        """A model that is never shown a token at the end of its answers never stops."""
-        closing = self._after_sign([_USER, turn("assistant", SIGN)])
+        """Make sure that answers end with a token. A model that is trained without one never stops."""
+        closing = self._text_after_marker([_USER, turn("assistant", MARKER)])
         if closing is None or self.text_ending.last:
             return self
         if tag := re.match(r"\s*(<[^<>\s]+>)", closing):
@@ -195,29 +199,32 @@ class Template:
             )
         if self.text_ending.earlier or not self.tokens.tokenizer.eos_token:
             return self
-        return self._after(fallbacks.END_TOKEN, "The chat template ends answers with no token, so they get the EOS.")
+        return self._prefixed(
+            fallbacks.EOS_AFTER_ANSWERS, "The chat template ends answers with no token, so they get the EOS."
+        )
 
     def _with_thinking_on(self) -> "Template":
-        if not self.shuts_out_reasoning or self.variables.keys() & {"enable_thinking", "thinking"}:
+        if not self.disables_reasoning or self.variables.keys() & {"enable_thinking", "thinking"}:
             return self
         note = "The rows have reasoning, so the chat template gets enable_thinking: true for them, and is saved so."
-        changed = self._after(fallbacks.THINKING_ON, note)
-        return self if changed.shuts_out_reasoning else changed
+        changed = self._prefixed(fallbacks.THINKING_ON, note)
+        return self if changed.disables_reasoning else changed
 
-    def _after(self, jinja: str, note: str) -> "Template":
+    def _prefixed(self, jinja: str, note: str) -> "Template":
         return Template(self.tokens, jinja + self._body, self.variables, [*self.notes, note] if note else self.notes)
 
     def _ending(self, answer: Message, following: list[Message]) -> Ending:
-        at_end = self._after_sign([_USER, answer]) or ""
-        within = self._after_sign([_USER, answer, *following]) or at_end
+        """Find an answer's end tokens by comparing what follows it at the conversation's end and before more turns."""
+        at_end = self._text_after_marker([_USER, answer]) or ""
+        within = self._text_after_marker([_USER, answer, *following]) or at_end
         # Some templates add the generation prompt without being asked.
-        if self._try([_USER, answer]) == self._try([_USER, answer], generation_prompt=True):
+        if self._try_render([_USER, answer]) == self._try_render([_USER, answer], generation_prompt=True):
             at_end = self._without_header(at_end)
-        shared = shared_text(at_end, within)
+        shared = shared_prefix_length(at_end, within)
         last = self.tokens.find(at_end[shared:])[:1]
         earlier = self.tokens.find(within[shared:])[:1]
         in_both = self.tokens.find(at_end[:shared])
-        # GLM closes no turn: the model stops by opening the next one.
+        # Some templates close no turn: the model stops by opening the next one.
         is_open = not self.text_ending.last if answer.get("tool_calls") else not (in_both or last)
         if is_open:
             is_adjacent = earlier and within[shared:].lstrip().startswith(earlier[0])
@@ -227,27 +234,27 @@ class Template:
         return Ending(next(iter(last), None), next(iter(earlier), None))
 
     def _without_header(self, text: str) -> str:
-        """Cuts off the opening of a further answer, which follows the end token that the user's turn has too."""
+        """Remove an unasked generation prompt: what follows the end token when a user's turn comes before an answer."""
         header = self.prompt_end("user") or ""
-        for token in self.tokens.find(header)[:1]:
-            return text.removesuffix(header.partition(token)[2])
+        if control_tokens := self.tokens.find(header):
+            return text.removesuffix(header.partition(control_tokens[0])[2])
         return text
 
     def _prints(self, messages: list[Message], tools: Any = None) -> bool:
-        return (self._try(messages, tools) or "").count(SIGN) >= _signs_in(messages, tools)
+        return (self._try_render(messages, tools) or "").count(MARKER) >= _count_markers(messages, tools)
 
-    def _after_sign(self, messages: list[Message], generation_prompt: bool = False) -> str | None:
-        _, sign, after = (self._try(messages, None, generation_prompt) or "").partition(SIGN)
-        return after if sign else None
+    def _text_after_marker(self, messages: list[Message], generation_prompt: bool = False) -> str | None:
+        _, marker, after = (self._try_render(messages, None, generation_prompt) or "").partition(MARKER)
+        return after if marker else None
 
-    def _try(self, messages: list[Message], tools: Any = None, generation_prompt: bool = False) -> str | None:
+    def _try_render(self, messages: list[Message], tools: Any = None, generation_prompt: bool = False) -> str | None:
         try:
             return self.render(messages, tools, generation_prompt)
-        except Refused:
+        except TemplateRefused:
             return None
 
 
-def _signs_in(messages: list[Message], tools: Any) -> int:
-    """The same reasoning stands under several keys."""
+def _count_markers(messages: list[Message], tools: Any) -> int:
+    """How many markers a template should print. Reasoning is repeated under several keys, but counts once."""
     once = [{**message, **dict.fromkeys(fallbacks.REASONING_KEYS[1:])} for message in messages]
-    return str([once, tools]).count(SIGN)
+    return str([once, tools]).count(MARKER)

@@ -1,4 +1,4 @@
-"""Messages as the rows have them -> the form in which one template prints them whole."""
+"""Rewrites a row's messages into the form in which a original template prints them without loss."""
 
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
@@ -8,15 +8,16 @@ from engine.chat import fallbacks
 from engine.chat.fallbacks import REASONING_KEYS, Message
 from engine.chat.template import REASONING_TAGS, Template
 
-# A key of an answer that no template sees. With false, the answer is only read.
-TRAINED = "Trained"  # the keys of a row's turns are in lower case
+# An answer with this key set to false is not trained on. No template sees the key. It is capitalized so that it cannot
+# collide with a row's own keys, which are made lower case.
+TRAINED = "Trained"
 _KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", TRAINED}
 
 
 def needs_of(messages: list[Message], tools: Any) -> frozenset[str]:
-    """What a template has to print for this conversation, by the names that the fallbacks have for it.
+    """What a template has to print for this conversation, named as in `Fallback.need`.
 
-    Reasoning inside an answer's text goes by its closing tag.
+    Reasoning inside an answer's text is named by its closing tag.
     """
     needs = {message["role"] for message in messages} - {"user", "assistant"}
     if tools:
@@ -43,22 +44,23 @@ def in_template_form(
         for key in message.keys() - _KNOWN_KEYS:
             if key not in known and template.ignores(role, key, message[key]):
                 notes.add(f"The key {key[:40]!r} of a turn of the {role} is not used.")
-    formed = [
+    rewritten = [
         _answer(message, template, end_tokens, notes) if message["role"] == "assistant" else dict(message)
         for message in messages
     ]
-    if any(len(message.get("tool_calls") or ()) > 1 for message in formed) and not template.prints_several_calls:
+    if any(len(message.get("tool_calls") or ()) > 1 for message in rewritten) and not template.prints_several_calls:
         notes.add("The chat template has one tool call in a turn, so each call gets a turn, followed by its result.")
-        return list(_one_call_a_turn(formed))
-    return formed
+        return list(_one_call_per_turn(rewritten))
+    return rewritten
 
 
-def _answer(given: Message, template: Template, end_tokens: Sequence[str], notes: set[str]) -> Message:
-    answer = {key: value for key, value in given.items() if key not in REASONING_KEYS}
-    answer["content"] = _without_end_token(given["content"], end_tokens)
-    reasoning = _reasoning_of(given)
+def _answer(original: Message, template: Template, end_tokens: Sequence[str], notes: set[str]) -> Message:
+    """The answer with its reasoning where this template looks for it, and without an end token of its own."""
+    answer = {key: value for key, value in original.items() if key not in REASONING_KEYS}
+    answer["content"] = _without_end_token(original["content"], end_tokens)
+    reasoning = _reasoning_of(original)
     inline = template.tags.reasoning_in(answer["content"])
-    if (reasoning or inline) and template.shuts_out_reasoning:
+    if (reasoning or inline) and template.disables_reasoning:
         notes.add("The reasoning is left out, as chat_template_kwargs or the chat template turns thinking off.")
         return answer | {"content": answer["content"].removeprefix(inline).lstrip("\n")}
     if inline and not reasoning and not template.reads_inline_reasoning:
@@ -77,7 +79,7 @@ def _reasoning_of(answer: Message) -> str:
 
 
 def _without_end_token(content: str, end_tokens: Sequence[str]) -> str:
-    """The template writes it."""
+    """The template writes the end token, so one in the data would be doubled. A closing HTML tag like </s> stays."""
     for token in end_tokens:
         is_html = token.startswith("</") and token.replace("/", "", 1) in content
         if content.rstrip().endswith(token) and not is_html:
@@ -85,7 +87,7 @@ def _without_end_token(content: str, end_tokens: Sequence[str]) -> str:
     return content
 
 
-def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
     at = 0
     while at < len(messages):
         message = messages[at]
@@ -97,7 +99,9 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
         results = list(takewhile(lambda later: later["role"] == "tool", messages[at : at + len(calls)]))
         at += len(results)
         order = [call["id"] for call in calls]
-        results.sort(key=lambda result: order.index(id_) if (id_ := result.get("tool_call_id")) in order else 0)
+        results.sort(
+            key=lambda result: order.index(result["tool_call_id"]) if result.get("tool_call_id") in order else 0
+        )
         for number, call in enumerate(calls):
             rest = message if number == 0 else {"role": "assistant", "content": "", TRAINED: message.get(TRAINED, True)}
             yield rest | {"tool_calls": [call]}

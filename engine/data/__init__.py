@@ -1,1 +1,1 @@
-"""Files -> examples -> packed micro-batches."""
+"""Training data: reads rows, tokenizes them into a cached file, and packs each step's examples into micro-batches."""

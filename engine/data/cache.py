@@ -13,7 +13,7 @@ from typing import Any
 
 from engine import chat, text
 from engine.data.reading.sources import DataSource
-from engine.data.token_file import Store, write_store
+from engine.data.token_file import TokenFile, write_token_file
 from engine.data.tokenizing.prepare import Preparation, Recipe
 from engine.errors import InputError, first_line
 from engine.hardware.host import cache_folder
@@ -26,9 +26,9 @@ _PARTIAL_KEPT_SECONDS = 3600  # a partial file that has stopped growing is from 
 _PREFIX = "tokens-"
 
 
-def cached_store(
+def cached_token_file(
     source_lists: Sequence[Sequence[DataSource]], tokenizer: Any, recipe: Recipe, cache_dir: str | None
-) -> Store:
+) -> TokenFile:
     """The tokens of these sources: from the cache if they are there, and in a temporary file if it is unusable."""
     names = [source.name for sources in source_lists for source in sources]
     key = _key(source_lists, tokenizer, recipe)
@@ -42,36 +42,36 @@ def cached_store(
         )
     try:
         with tempfile.TemporaryFile() as file:
-            write_store(file, Preparation(source_lists, tokenizer, recipe))
-            return Store(file, Path(tempfile.gettempdir()), names)
+            write_token_file(file, Preparation(source_lists, tokenizer, recipe))
+            return TokenFile(file, Path(tempfile.gettempdir()), names)
     except OSError as error:
         raise InputError(
             f"cache_dir: the tokens cannot be written ({error.strerror}). Give a folder with room."
         ) from None
 
 
-def _open(path: Path, names: Sequence[str]) -> Store | None:
+def _open(path: Path, names: Sequence[str]) -> TokenFile | None:
     """None if the file is missing or damaged. Its time is updated, which keeps it from being removed as unused."""
     with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
         with suppress(OSError):
             os.utime(path)
-        return Store(file, path, names)
+        return TokenFile(file, path, names)
     return None
 
 
-def _build(path: Path, names: Sequence[str], preparation: Preparation) -> Store:
+def _build(path: Path, names: Sequence[str], preparation: Preparation) -> TokenFile:
     """Of several processes, one does the work and the others wait for it."""
     with file_lock(path.with_suffix(".lock")):
-        if store := _open(path, names):
-            return store
+        if token_file := _open(path, names):
+            return token_file
         _remove_unused(path.parent)
         handle, partial = tempfile.mkstemp(".partial", f"{path.stem}-", path.parent)
         try:
             with open(handle, "w+b") as file:
-                write_store(file, preparation)
+                write_token_file(file, preparation)
                 os.fsync(handle)
                 os.replace(partial, path)
-                return Store(file, path, names)
+                return TokenFile(file, path, names)
         finally:
             Path(partial).unlink(missing_ok=True)
 

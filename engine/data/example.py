@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.chat.tokens import IGNORED
+from engine.chat.control_tokens import IGNORED
 from engine.errors import InputError
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class Example:
         if len(self.labels) != len(self.input_ids):
             raise InputError(
                 f"{place}: {len(self.input_ids)} input_ids but {len(self.labels)} labels. "
-                "Give one label a token, unshifted, with -100 for those to ignore."
+                "Give one label for each token, unshifted, with -100 for those to ignore."
             )
         if self.input_ids.min() < 0 or (self.labels[self.labels != IGNORED] < 0).any():
             raise InputError(f"{place}: a token id is negative. Only labels may be, and only -100.")
@@ -38,7 +38,7 @@ class Example:
 
     @property
     def target_count(self) -> int:
-        """The first token has nothing before it to be predicted from."""
+        """How many tokens are trained on. The first never is, as nothing comes before it to predict it from."""
         return int(np.count_nonzero(self.labels[1:] != IGNORED))
 
     def check_vocabulary(self, size: int) -> None:
@@ -67,11 +67,11 @@ class Pair(tuple[Example, ...]):
 
 
 class SplitRow(tuple[Example, ...]):
-    """The pieces of one conversation. They are in a batch together, but need not share a micro-batch."""
+    """The pieces of a split conversation (see chat/splitting.py). They share a batch, but maybe not a micro-batch."""
 
 
 def digest_of(rows: Iterable[tuple[NDArray[np.int32], NDArray[np.int32]]]) -> str:
-    """Of ids and labels. Checkpoints hold such digests, so it must never change."""
+    """A hash of these rows' ids and labels. Checkpoints store such hashes, so the formula must never change."""
     total = hashlib.sha256()
     for ids, labels in rows:
         total.update(len(ids).to_bytes(8, "little") + ids.astype("<i4").tobytes() + labels.astype("<i4").tobytes())
@@ -81,7 +81,7 @@ def digest_of(rows: Iterable[tuple[NDArray[np.int32], NDArray[np.int32]]]) -> st
 def batches(
     examples: Sequence[T], size: int, seed: int = 0, shuffle: bool = True, epochs: int = 1
 ) -> Iterator[list[T]]:
-    """Each example once an epoch, in the same order on every rank. An epoch's last batch may be short."""
+    """Yield each example once per epoch, in the same order on every rank. An epoch's last batch may be short."""
     if size < 1:
         raise InputError(f"size: got {size}. A batch needs at least one row.")
     count = len(examples)

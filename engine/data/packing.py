@@ -1,6 +1,7 @@
-"""One step's rows -> micro-batches for each replica. Every rank derives the same plan, with no communication."""
+"""Packs one step's rows into micro-batches for each replica. Every rank computes the same plan on its own."""
 
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -16,14 +17,14 @@ Group = Example | tuple[Example, ...]
 class MicroBatch:
     groups: tuple[Group, ...]
     rows: tuple[Example, ...]
-    row_numbers: tuple[int, ...]  # within the step's batch
+    row_numbers: tuple[int, ...]  # each row's position in the step's batch
 
     @property
     def tokens(self) -> int:
         return sum(map(len, self.rows))
 
 
-# More padded tokens than this cost more than another micro-batch does.
+# Padding a micro-batch by more tokens than this costs more time than running another micro-batch.
 MOST_PADDING = 1024
 
 # Stands in for work on a rank that has none but must take part in the others' collectives. It has no target.
@@ -52,9 +53,11 @@ def plan_step(
 ) -> list[list[MicroBatch]]:
     """Share the work among replicas by their speeds, then pack each share into as few micro-batches as fit.
 
-    `attention_parity` is the row length at which attention costs as much as the rest. A group that is over the
-    budget gets a micro-batch of its own. Each replica gets `at_least` that many; with `equal_counts`, which
-    sharded weights need, all get the same number. With `padded`, every row counts as long as its micro-batch's longest.
+    `budget` is the most tokens in a micro-batch. A group that is over it gets a micro-batch of its own.
+    `attention_parity` is the row length at which attention costs as much as the rest of a layer.
+    `at_least` is the fewest micro-batches for a replica. Missing ones are FILLER.
+    `equal_counts` gives all replicas the same number of micro-batches, which sharded weights need.
+    `padded` counts every row as long as the longest in its micro-batch.
     """
     groups = [rows_of(group) for group in batch]
     tokens = [sum(map(len, rows)) for rows in groups]
@@ -68,20 +71,23 @@ def plan_step(
         numbers = tuple(number for index in members for number in range(first_row[index], first_row[index + 1]))
         return MicroBatch(tuple(batch[index] for index in members), rows, numbers)
 
+    def pack(share: list[int], fewest_bins: int) -> list[list[int]]:
+        if padded:
+            return _pack_padded(share, groups, budget, fewest_bins)
+        return _pack(share, tokens, budget, fewest_bins)
+
     shares = _spread(range(len(batch)), costs, speeds)
-
-    def pack(share: list[int], count: int) -> list[list[int]]:
-        return _pack_padded(share, groups, budget, count) if padded else _pack(share, tokens, budget, count)
-
     packed = [pack(share, at_least) for share in shares]
-    while equal_counts and len(counts := {len(bins) for bins in packed}) > 1:
-        packed = [pack(share, max(counts)) for share in shares]
+    while equal_counts and len({len(bins) for bins in packed}) > 1:
+        most_bins = max(map(len, packed))
+        packed = [pack(share, most_bins) for share in shares]
     return [[micro_batch(members) for members in bins] for bins in packed]
 
 
 def _spread(items: Sequence[int], sizes: Sequence[float], speeds: Sequence[float]) -> list[list[int]]:
-    """Largest first, each into the bin that would be done soonest: the emptiest one of some speed."""
+    """Make one bin for each speed. Put each item, the largest first, into the bin that would then finish soonest."""
     bins: list[list[int]] = [[] for _ in speeds]
+    # For each speed, a heap of (load, bin). Only the emptiest bin of a speed can be the best choice.
     loads: dict[float, list[tuple[float, int]]] = {}
     for index, speed in enumerate(speeds):
         loads.setdefault(speed, []).append((0.0, index))
@@ -94,7 +100,9 @@ def _spread(items: Sequence[int], sizes: Sequence[float], speeds: Sequence[float
 
 
 def _pack(items: Sequence[int], tokens: Sequence[int], budget: int, at_least: int) -> list[list[int]]:
-    count = max(at_least, -(-sum(min(tokens[item], budget) for item in items) // budget))
+    """Spread the items evenly over the fewest bins for which that keeps each bin within the budget."""
+    total = sum(min(tokens[item], budget) for item in items)
+    count = max(at_least, math.ceil(total / budget))
     while True:
         bins = _spread(items, tokens, [1.0] * count)
         if all(len(members) == 1 or sum(tokens[item] for item in members) <= budget for members in bins):
@@ -105,15 +113,21 @@ def _pack(items: Sequence[int], tokens: Sequence[int], budget: int, at_least: in
 def _pack_padded(
     items: Sequence[int], groups: Sequence[Sequence[Example]], budget: int, at_least: int
 ) -> list[list[int]]:
-    """Rows of about one length go together."""
+    """Fill the bins in order of length, so that rows of similar length go together and need little padding."""
     longest = {item: max(map(len, groups[item])) for item in items}
     bins: list[list[int]] = []
-    rows = padding = 0
+    # These describe the last bin.
+    padded_length = 0
+    rows = 0
+    padding = 0
     for item in sorted(items, key=lambda item: -longest[item]):
-        length, count = longest[bins[-1][0]] if bins else budget + 1, len(groups[item])
-        rows, padding = rows + count, padding + count * (length - longest[item])
-        if rows * length > budget or padding > MOST_PADDING:
+        count = len(groups[item])
+        rows += count
+        padding += count * (padded_length - longest[item])
+        if not bins or rows * padded_length > budget or padding > MOST_PADDING:
             bins.append([])
-            rows, padding = count, 0
+            padded_length = longest[item]
+            rows = count
+            padding = 0
         bins[-1].append(item)
     return bins + [[] for _ in range(at_least - len(bins))]

@@ -1,5 +1,6 @@
-"""Rows as people look at them: which text is learned, how long the rows are, and what became of them."""
+"""What `lorafleet data` and the report show: which text is trained on, how long the rows are, and what was dropped."""
 
+import math
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -11,44 +12,48 @@ from engine.data.reading.folders import listing
 from engine.data.token_file import Rows
 from engine.text import printable
 
-_SHOWN_CHARACTERS = 1500  # of one run of tokens
+# A longer stretch of text is shown without its middle.
+_SHOWN_CHARACTERS = 1500
 _BINS = 10
 
 
 class Sample(NamedTuple):
     title: str
-    runs: list[tuple[str, bool]]  # text, and whether it is trained on
+    runs: list[tuple[str, bool]]  # the row's text in stretches, each with whether it is trained on
 
 
 def samples(rows: Rows, tokenizer: Any, count: int) -> list[Sample]:
-    """Spread evenly, so that each source may show."""
+    """`count` rows from evenly spaced positions, so that each source has a chance to appear."""
     found = []
-    for group in rows[np.unique(np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int))]:
-        for row, part in zip(rows_of(group), part_names(group), strict=True):
+    positions = np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)
+    for group in rows[np.unique(positions)]:
+        for row, part in zip(rows_of(group), _part_names(group), strict=True):
             place = f"{row.place}, {part}" if part else row.place
             title = f"{printable(place)}: {len(row):,} tokens, {row.target_count:,} trained on"
             found.append(Sample(title, _runs(row, tokenizer)))
     return found
 
 
-def part_names(group: Group) -> list[str]:
+def _part_names(group: Group) -> list[str]:
     if isinstance(group, Pair):
         return ["chosen", "rejected"]
-    return [f"piece {number + 1}" for number in range(len(group))] if isinstance(group, tuple) else [""]
+    if isinstance(group, tuple):
+        return [f"piece {number + 1}" for number in range(len(group))]
+    return [""]
 
 
 def histogram(rows: Rows) -> list[tuple[int, int, int]]:
     """The shortest and the longest length of each bin, and its count. A row counts by its longest example."""
     lengths = rows.of_rows("length", np.maximum)
-    first = int(lengths.min())
-    width = -(-(int(lengths.max()) - first + 1) // _BINS)
-    counts = np.bincount((lengths - first) // width).tolist()
-    return [(first + at * width, first + (at + 1) * width - 1, count) for at, count in enumerate(counts)]
+    shortest = int(lengths.min())
+    width = math.ceil((int(lengths.max()) - shortest + 1) / _BINS)
+    counts = np.bincount((lengths - shortest) // width).tolist()
+    return [(shortest + at * width, shortest + (at + 1) * width - 1, count) for at, count in enumerate(counts)]
 
 
 def summary(train: Rows, held_out: Rows) -> list[str]:
-    sources = train.store.sources
-    counts = train.store.counts
+    sources = train.token_file.sources
+    counts = train.token_file.counts
     tokens = int(train.of_examples("length").sum())
     targets = int(train.of_examples("targets").sum())
     lengths = train.of_rows("length", np.maximum)
@@ -66,17 +71,21 @@ def summary(train: Rows, held_out: Rows) -> list[str]:
 
 def _runs(row: Example, tokenizer: Any) -> list[tuple[str, bool]]:
     is_target = [False, *(row.labels[1:] != IGNORED).tolist()]
-    ids, runs, start = row.input_ids.tolist(), [], 0
+    ids = row.input_ids.tolist()
+    runs = []
+    start = 0
 
     def decoded(begin: int, end: int) -> str:
         return tokenizer.decode(ids[begin:end], skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     for is_trained, run in groupby(is_target):
-        # With the token before it, since a decoder drops the space that a text starts with.
-        end, before = start + len(list(run)), decoded(max(start - 1, 0), start)
+        end = start + len(list(run))
+        # Decode from one token earlier and cut that off, since a decoder drops the space that a text starts with.
+        before = decoded(max(start - 1, 0), start)
         text = decoded(max(start - 1, 0), end)
         text = text[len(before) :] if text.startswith(before) else decoded(start, end)
-        if (hidden := len(text) - _SHOWN_CHARACTERS) > 100:
+        hidden = len(text) - _SHOWN_CHARACTERS
+        if hidden > 100:
             half = _SHOWN_CHARACTERS // 2
             text = f"{text[:half]} [... {hidden:,} more characters ...] {text[-half:]}"
         runs.append((printable(text), is_trained))

@@ -1,4 +1,4 @@
-"""Data of any known format and shape -> examples."""
+"""The entry points for reading data: from what the config names, in any known format, to tokenized rows."""
 
 import logging
 import re
@@ -11,7 +11,7 @@ from engine.chat.choice import for_conversations, set_template
 from engine.chat.encoder import ChatEncoder
 from engine.config.schema import RunSettings, check
 from engine.config.values import InMemory, PathLike, source_names, with_rows_marked
-from engine.data.cache import cached_store
+from engine.data.cache import cached_token_file
 from engine.data.packing import Group
 from engine.data.reading.folders import TRAINING, listing
 from engine.data.reading.sources import DataSource, find_sources, from_memory
@@ -23,9 +23,10 @@ from engine.errors import InputError
 log = logging.getLogger(__name__)
 counts_log = log.getChild("counts")
 
-Named = list[tuple[str, list[DataSource]]]  # the sources behind each name that the user gave
+# Each name that the user gave, with the files or data sets behind it.
+NamedSources = list[tuple[str, list[DataSource]]]
 
-# A program may read conversations with a tokenizer, and completions afterwards.
+# Tokenizers that have read conversations. If a program reads completions with one afterwards, its template must stay.
 _have_read_conversations: WeakSet[Any] = WeakSet()
 
 
@@ -41,10 +42,10 @@ def read_examples(
     encoding: str | None = None,
     cache_dir: PathLike | None = None,
 ) -> list[Group]:
-    """Tokenize what the key `data` can be. Rows left with nothing to learn are dropped, and the counts are logged.
+    """Tokenize anything that the key `data` accepts. Rows with nothing to train on are dropped, and counts are logged.
 
-    A preference pair becomes a tuple of its chosen and its rejected row, and a split conversation one of its pieces.
-    The chat template that gives these tokens stays on the tokenizer, so that it is saved with the adapter.
+    A preference pair becomes a tuple of its chosen and its rejected row, and a split conversation a tuple of its
+    pieces. The chat template that gives these tokens stays on the tokenizer, so that it is saved with the adapter.
     """
     values = {
         "model": "-",
@@ -65,13 +66,15 @@ def read_examples(
 
 
 def fit_tokenizer(tokenizer: Any, settings: RunSettings) -> None:
+    """Give the tokenizer the settings' chat template and end token, and check the settings that depend on it."""
     if settings.chat_template:
         set_template(tokenizer, settings.chat_template)
     if settings.eos_token:
         if settings.eos_token not in tokenizer.get_vocab():
             raise InputError(f"eos_token: the tokenizer has no {settings.eos_token}. List it in add_tokens too.")
         tokenizer.eos_token = settings.eos_token
-    if (wanted := settings._deferred.bos_token) not in (None, tokenizer.bos_token):
+    wanted = settings._deferred.bos_token
+    if wanted not in (None, tokenizer.bos_token):
         raise InputError(
             f"special_tokens: bos_token is {wanted}, but the tokenizer's is {tokenizer.bos_token}. Remove it."
         )
@@ -80,46 +83,52 @@ def fit_tokenizer(tokenizer: Any, settings: RunSettings) -> None:
             log.warning("chat_template_kwargs: %s has no effect, as the chat template never reads it.", name)
 
 
-def sources_of(names: Any, splits: Sequence[str] = TRAINING) -> Named:
+def sources_of(names: Any, splits: Sequence[str] = TRAINING) -> NamedSources:
     return [
         (str(name), [from_memory(name, splits)] if isinstance(name, InMemory) else find_sources(name, splits))
         for name in source_names(names)
     ]
 
 
-def read_rows(named: Named, settings: RunSettings, tokenizer: Any, max_length: int) -> Rows:
+def read_rows(named_sources: NamedSources, settings: RunSettings, tokenizer: Any, max_length: int) -> Rows:
+    """Tokenize the sources, or find them in the cache, and log what was read, truncated and dropped."""
     values = settings.model_dump(include={field.name for field in fields(Recipe)})
     recipe = replace(Recipe(**values), max_length=max_length)
-    store = cached_store([sources for _, sources in named], tokenizer, recipe, settings.cache_dir)
-    counts = store.counts
-    title = ", ".join(name for name, _ in named)
+    token_file = cached_token_file([sources for _, sources in named_sources], tokenizer, recipe, settings.cache_dir)
+    counts = token_file.counts
+    title = ", ".join(name for name, _ in named_sources)
     if not counts.rows:
         raise InputError(f"{title} has no rows. Give a file with one JSON object a line, or a table with a header.")
-    if not len(store.index):
-        is_length = counts.dropped.keys() & {TRUNCATED, TOO_LONG}
-        remedy = "Raise max_length." if is_length else "Give rows with an answer or a text."
+    if not len(token_file.index):
+        are_too_long = counts.dropped.keys() & {TRUNCATED, TOO_LONG}
+        remedy = "Raise max_length." if are_too_long else "Give rows with an answer or a text."
         raise InputError(
             f"{title}: none of the {counts.rows:,} rows can be trained on: "
-            f"{counts.why_dropped(store.sources)}. {remedy}"
+            f"{counts.why_dropped(token_file.sources)}. {remedy}"
         )
-    counts_log.info("Read %s rows from %s.", f"{counts.rows:,}", listing(store.sources))
-    first_with: dict[str, DataSource] = {}
-    for source in (source for _, sources in named for source in sources):
-        if (first := first_with.setdefault(source.digest, source)) is not source:
-            counts_log.warning("%s has the same rows as %s, so they count twice.", source.name, first.name)
-    for remark in filter(None, [counts.losses(store.sources), *counts.remarks(store.sources)]):
+    counts_log.info("Read %s rows from %s.", f"{counts.rows:,}", listing(token_file.sources))
+    _warn_of_duplicates([source for _, sources in named_sources for source in sources])
+    for remark in filter(None, [counts.losses(token_file.sources), *counts.remarks(token_file.sources)]):
         counts_log.warning("%s: %s", title, remark)
-    return Rows(store)
+    return Rows(token_file)
 
 
-def save_template(tokenizer: Any, settings: RunSettings, parts: Sequence[Rows]) -> None:
-    """Leave on the tokenizer the template with which a server builds prompts like those of these rows."""
-    forms = {form for rows in parts for form in rows.store.counts.prompt_forms}
+def _warn_of_duplicates(sources: Sequence[DataSource]) -> None:
+    first_with_digest: dict[str, DataSource] = {}
+    for source in sources:
+        first = first_with_digest.setdefault(source.digest, source)
+        if first is not source:
+            counts_log.warning("%s has the same rows as %s, so they count twice.", source.name, first.name)
+
+
+def save_template(tokenizer: Any, settings: RunSettings, row_sets: Sequence[Rows]) -> None:
+    """Set the tokenizer's template to one with which an inference server builds the same prompts as these rows have."""
+    forms = {form for rows in row_sets for form in rows.token_file.counts.prompt_forms}
     encoder = ChatEncoder(tokenizer, settings.chat_template_kwargs)
     if "chat" in forms:
         if not for_conversations(tokenizer):
             log.warning("The model has no chat template, so rows get the default: ### Instruction, then ### Response.")
-        encoder.save_template({need for rows in parts for need in rows.store.counts.template_needs})
+        encoder.save_template({need for rows in row_sets for need in rows.token_file.counts.template_needs})
         _have_read_conversations.add(tokenizer)
     if "completion" not in forms:
         return

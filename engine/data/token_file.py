@@ -1,7 +1,8 @@
 """Tokenized rows in one file, which every rank maps into memory and reads only as far as it needs.
 
-The file holds the tokens, the index, the counts as JSON, and the sizes of those three. A token that is not trained on
-is stored as its complement. Only a row whose labels are not its own tokens has them stored too, after the tokens.
+The file has four sections: the tokens, an index with an entry for each example, the `Counts` as JSON, and a trailer.
+Labels usually take no room: a token that is not trained on is stored as its bitwise complement, which is negative. Only
+an example whose labels differ from its tokens has them stored as well, after its tokens.
 """
 
 import copy
@@ -22,104 +23,126 @@ from engine.data.example import IGNORED, Example, Pair, SplitRow, digest_of
 from engine.data.packing import Group
 from engine.data.reading.record import place_of
 from engine.data.tokenizing.counts import Counts
-from engine.data.tokenizing.prepare import Kept, Preparation
+from engine.data.tokenizing.prepare import KeptRow, Preparation
 from engine.errors import InputError
 
+# The fields of an index entry, with their struct codes.
 _FIELDS = {
-    "start": "q",
-    "row": "q",
+    "start": "q",  # the example's position in the tokens section
+    "row": "q",  # its row and line in its source, for messages
     "line": "q",
-    "digest": "q",
-    "length": "i",
-    "stored": "i",
-    "targets": "i",
-    "largest": "i",
-    "source": "i",
-    "parts": "i",  # in a row's first example, how many it has; _PAIR for a pair; 0 in the others
+    "digest": "q",  # a hash of its ids and labels
+    "length": "i",  # its number of tokens
+    "stored": "i",  # its number of values in the tokens section: twice the length if its labels are stored
+    "targets": "i",  # how many of its tokens are trained on
+    "largest": "i",  # its largest id
+    "source": "i",  # the number of its file or data set
+    "parts": "i",  # in a row's first example, the row's number of examples, or _PAIR; 0 in the row's other examples
 }
+# Its absolute value is a pair's number of examples.
 _PAIR = -2
+_TOKENS_PER_SCAN = 1 << 22
 _ENTRY = struct.Struct("<" + "".join(_FIELDS.values()))
 _INDEX = np.dtype([(name, f"<{code}") for name, code in _FIELDS.items()])
-_TRAILER = struct.Struct("<4q")  # the three sizes, and the checksum of the index and the counts
+# The other three sections' sizes in bytes, and a checksum of the index and the counts.
+_TRAILER = struct.Struct("<4q")
 
 
-def write_store(file: IO[bytes], preparation: Preparation) -> None:
+def write_token_file(file: IO[bytes], preparation: Preparation) -> None:
     index = bytearray()
-    for tokens, entries in preparation.run(_pack):
+    for tokens, entries in preparation.run(_serialize):
         file.write(tokens)
         index += entries
-    table, counts = np.frombuffer(index, _INDEX), json.dumps(asdict(preparation.counts)).encode()
-    table["start"] = np.cumsum(table["stored"], dtype=np.int64) - table["stored"]
+    index_view = np.frombuffer(index, _INDEX)
+    index_view["start"] = np.cumsum(index_view["stored"], dtype=np.int64) - index_view["stored"]
+    counts = json.dumps(asdict(preparation.counts)).encode()
     trailer = _TRAILER.pack(file.tell(), len(index), len(counts), zlib.crc32(counts, zlib.crc32(index)))
     file.writelines([index, counts, trailer])
     file.flush()
 
 
-def _pack(rows: list[Kept]) -> tuple[bytes, bytes]:
-    """The tokens, and the index without their starts."""
+def _serialize(rows: list[KeptRow]) -> tuple[bytes, bytes]:
+    """These rows' tokens and index entries as bytes. A worker cannot know their `start`, so it leaves that 0."""
     tokens = []
     entries = []
     for (source, row, line), parts, is_pair in rows:
         for number, part in enumerate(parts):
             ids, labels = (np.array(values, dtype="<i4") for values in part)
             is_target = labels != IGNORED
-            stored = (
-                np.concatenate([ids, labels]) if (labels != ids)[is_target].any() else np.where(is_target, ids, ~ids)
-            )
-            sizes = len(ids), len(stored), np.count_nonzero(is_target[1:]), max(ids.max(), labels.max())
+            if (labels != ids)[is_target].any():
+                stored = np.concatenate([ids, labels])
+            else:
+                stored = np.where(is_target, ids, ~ids)
+            if number > 0:
+                parts_field = 0
+            elif is_pair:
+                parts_field = _PAIR
+            else:
+                parts_field = len(parts)
+            digest = _short_digest(ids, labels)
+            targets = np.count_nonzero(is_target[1:])
+            largest = max(ids.max(), labels.max())
             tokens.append(stored.tobytes())
-            count = 0 if number else _PAIR if is_pair else len(parts)
-            entries.append(_ENTRY.pack(0, row, line, _short_digest(ids, labels), *sizes, source, count))
+            entries.append(
+                _ENTRY.pack(0, row, line, digest, len(ids), len(stored), targets, largest, source, parts_field)
+            )
     return b"".join(tokens), b"".join(entries)
 
 
-class Store:
+class TokenFile:
     def __init__(self, file: IO[bytes], path: Path, sources: Sequence[str]) -> None:
-        """Raises ValueError if the file is not whole."""
+        """`sources` are the names of the files and data sets. Raises ValueError if the file is truncated or damaged."""
         self.path = path
         self.sources = sources
         mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        tokens, index, counts, checksum = _TRAILER.unpack(bytes(mapped[-_TRAILER.size :]).rjust(_TRAILER.size, b"\1"))
-        end = tokens + index + counts
-        if end + _TRAILER.size != len(mapped) or zlib.crc32(mapped[tokens:end]) != checksum:
+        # A file that is shorter than a trailer is padded, and then fails the check of its size.
+        trailer = bytes(mapped[-_TRAILER.size :]).rjust(_TRAILER.size, b"\1")
+        tokens_end, index_size, counts_size, checksum = _TRAILER.unpack(trailer)
+        index_end = tokens_end + index_size
+        counts_end = index_end + counts_size
+        if counts_end + _TRAILER.size != len(mapped) or zlib.crc32(mapped[tokens_end:counts_end]) != checksum:
             raise ValueError(f"{path} is damaged")
-        self.tokens = np.frombuffer(mapped[:tokens], "<i4")
-        self.index = np.frombuffer(mapped[tokens : tokens + index], _INDEX)
-        self.counts = Counts(**json.loads(bytes(mapped[tokens + index : end])))
+        self.tokens = np.frombuffer(mapped[:tokens_end], "<i4")
+        self.index = np.frombuffer(mapped[tokens_end:index_end], _INDEX)
+        self.counts = Counts(**json.loads(bytes(mapped[index_end:counts_end])))
 
     def token_ids(self) -> list[int]:
-        """Each id that occurs."""
+        """The distinct token ids in the file."""
         occurs = np.zeros(int(self.index["largest"].max(initial=0)) + 1, dtype=bool)
-        for start in range(0, len(self.tokens), 1 << 22):
-            stored = self.tokens[start : start + (1 << 22)]
+        for start in range(0, len(self.tokens), _TOKENS_PER_SCAN):
+            stored = self.tokens[start : start + _TOKENS_PER_SCAN]
             ids = np.where(stored < 0, ~stored, stored)
             occurs[ids[ids < len(occurs)]] = True
         return np.flatnonzero(occurs).tolist()
 
     def read(self, at: int) -> tuple[NDArray[np.int32], NDArray[np.int32], str]:
+        """An example's ids, its labels, and its place in the data for messages."""
         start, row, line, digest, length, size, _, _, source, _ = self.index[at].item()
         stored = self.tokens[start : start + size]
         if size > length:
-            ids, labels = stored[:length].copy(), stored[length:].copy()
+            ids = stored[:length].copy()
+            labels = stored[length:].copy()
         else:
-            ids, labels = np.where(stored < 0, ~stored, stored), np.where(stored < 0, IGNORED, stored)
+            ids = np.where(stored < 0, ~stored, stored)
+            labels = np.where(stored < 0, IGNORED, stored)
         if _short_digest(ids, labels) != digest:
             raise InputError(f"{self.path}: the cached tokens are damaged. Remove that file, and run again.")
         return ids, labels, place_of(self.sources[source], row, line)
 
 
 class StoredExample(Example):
-    """It reads its tokens when they are first asked for."""
+    """An example that reads its tokens from the file when they are first used."""
 
-    __slots__ = ("_at", "_store")
+    __slots__ = ("_at", "_token_file")
 
-    def __init__(self, store: Store, at: int) -> None:
-        self._store, self._at = store, at
+    def __init__(self, token_file: TokenFile, at: int) -> None:
+        self._token_file = token_file
+        self._at = at
 
     def __getattr__(self, name: str) -> Any:
         if name not in Example.__slots__:
             raise AttributeError(name)
-        for slot, value in zip(Example.__slots__, self._store.read(self._at), strict=True):
+        for slot, value in zip(Example.__slots__, self._token_file.read(self._at), strict=True):
             try:
                 object.__getattribute__(self, slot)  # the caller may have set it
             except AttributeError:
@@ -131,14 +154,18 @@ class StoredExample(Example):
 
 
 class Rows(Sequence[Group]):
-    """Some of a store's rows. Each look makes new examples, so that none outlives its step."""
+    """A selection of a token file's rows. A row is one example, a pair, or the pieces of a split conversation.
 
-    def __init__(self, store: Store, firsts: NDArray[np.intp] | None = None) -> None:
-        self.store = store
-        self.firsts = np.flatnonzero(store.index["parts"]) if firsts is None else firsts
-        parts = store.index["parts"][self.firsts]
+    Each access makes new examples, so that their tokens are freed when their step ends.
+    """
+
+    def __init__(self, token_file: TokenFile, firsts: NDArray[np.intp] | None = None) -> None:
+        """`firsts` are the index entries of the selected rows' first examples. By default, all rows are selected."""
+        self.token_file = token_file
+        self.firsts = np.flatnonzero(token_file.index["parts"]) if firsts is None else firsts
+        parts = token_file.index["parts"][self.firsts]
         self.is_pair = parts == _PAIR
-        self.sizes = np.abs(parts).astype(np.int64)  # in examples
+        self.sizes = np.abs(parts).astype(np.int64)  # each row's number of examples
 
     def __len__(self) -> int:
         return len(self.firsts)
@@ -149,8 +176,8 @@ class Rows(Sequence[Group]):
     def __getitem__(self, at: slice | NDArray[Any]) -> "Rows": ...
     def __getitem__(self, at: Any) -> Any:
         if isinstance(at, slice | np.ndarray):
-            return Rows(self.store, self.firsts[at])
-        examples = [StoredExample(self.store, int(self.firsts[at]) + number) for number in range(self.sizes[at])]
+            return Rows(self.token_file, self.firsts[at])
+        examples = [StoredExample(self.token_file, int(self.firsts[at]) + number) for number in range(self.sizes[at])]
         if len(examples) == 1:
             return examples[0]
         return Pair(examples) if self.is_pair[at] else SplitRow(examples)
@@ -158,28 +185,29 @@ class Rows(Sequence[Group]):
     def __iter__(self) -> Iterator[Group]:
         return map(self.__getitem__, range(len(self)))
 
-    def named(self, sources: Sequence[str]) -> "Rows":
+    def with_source_names(self, sources: Sequence[str]) -> "Rows":
         """The same rows, with other names for the files that they come from."""
-        store = copy.copy(self.store)
-        store.sources = sources
-        return Rows(store, self.firsts)
+        token_file = copy.copy(self.token_file)
+        token_file.sources = sources
+        return Rows(token_file, self.firsts)
 
     def of_examples(self, name: str) -> NDArray[np.int64]:
-        """A field of the index, for each example of each row."""
+        """The index field of this name, for each example of each row."""
         entries = np.repeat(self.firsts - self._starts(), self.sizes) + np.arange(self.sizes.sum())
-        return self.store.index[name][entries].astype(np.int64)
+        return self.token_file.index[name][entries].astype(np.int64)
 
     def of_rows(self, name: str, combine: np.ufunc = np.add) -> NDArray[np.int64]:
-        """The same, combined over each row's examples."""
+        """The index field of this name for each row: the sum over its examples, or what `combine` makes of them."""
         return combine.reduceat(self.of_examples(name), self._starts())
 
     def digest(self) -> str:
-        """Checkpoints hold it, so it must never change for the same tokens."""
-        first = self.store.index["digest"][self.firsts]
+        """A hash of these rows. Checkpoints store it, so the formula must never change."""
+        first = self.token_file.index["digest"][self.firsts]
         others = self.of_rows("digest") - first
         return hashlib.sha256(np.stack([first, others], axis=1).astype("<i8").tobytes()).hexdigest()
 
     def _starts(self) -> NDArray[np.int64]:
+        """Where each row's examples start in the result of `of_examples`."""
         return np.cumsum(self.sizes) - self.sizes
 
 

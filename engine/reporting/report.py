@@ -55,7 +55,7 @@ class Report:
             "speed": ("tokens_per_second", "Tokens per second"),
         }
         self._lengths_plot = _lengths_plot(train)
-        rows = train.named([without_folders(name) for name in train.store.sources])
+        rows = train.with_source_names([without_folders(name) for name in train.token_file.sources])
         self._fixed_fields = {
             "mark": OWN_MARK,
             "name": output.resolve().name,

@@ -35,7 +35,7 @@ CALL = '<|channel|>commentary json<|message|>{"a": 1}<|call|>'
         ("glm4moe", chat("q", "Four."), ["\n<think></think>\nFour.<|user|>"]),
     ],
 )
-def test_all_that_follows_the_generation_prompt_through_its_stop_token(tmp_path, name, messages, expected):
+def test_everything_from_the_generation_prompt_through_the_stop_token_is_trained_on(tmp_path, name, messages, expected):
     tokenizer = real_tokenizer(name)
     (row,) = read(tmp_path, tokenizer, {"messages": messages})
     assert targets(row, tokenizer) == expected
@@ -81,7 +81,7 @@ def test_a_conversation_is_split_only_where_reasoning_would_be_lost(tmp_path):
 
 
 @pytest.mark.parametrize("switch", [{"loss": False}, {"loss_weight": 0}, {"weight": 0.0}, {"train": "false"}])
-def test_an_answer_that_is_switched_off_is_only_read(tmp_path, tokenizer, switch):
+def test_an_answer_that_is_switched_off_is_context_and_not_trained_on(tmp_path, tokenizer, switch):
     (row,) = read(tmp_path, tokenizer, {"messages": [user("q"), answer("one") | switch, *chat("q", "two")]})
     assert targets(row, tokenizer) == ["two<|im_end|>"]
     assert "one" in tokenizer.decode(row.input_ids)
@@ -145,9 +145,8 @@ def test_the_saved_template_gives_the_trained_tokens(tmp_path, template, row, me
     (trained,) = read(tmp_path, tokenizer, row if "prompt" in row else row | {"messages": messages})
     tokenizer.save_pretrained(tmp_path / "saved")
     saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
-    assert saved.apply_chat_template(messages, row.get("tools"), return_dict=True)["input_ids"] == list(
-        trained.input_ids
-    )
+    served_ids = saved.apply_chat_template(messages, row.get("tools"), return_dict=True)["input_ids"]
+    assert served_ids == list(trained.input_ids)
     assert ("be brief" in saved.decode(trained.input_ids)) == (SYSTEM in messages)
 
 
@@ -170,12 +169,15 @@ def test_chat_template_kwargs_are_passed_on_and_saved(tmp_path):
 
 
 @pytest.mark.parametrize("turns", [[user("q"), answer("a", why="hm")], [user("q"), answer("", call("f")), result("r")]])
-def test_the_work_grows_no_faster_than_the_turns(tmp_path, monkeypatch, turns):
+def test_rendering_work_grows_linearly_with_the_turns(tmp_path, monkeypatch, turns):
     rendered = []
     render = Template.render
-    monkeypatch.setattr(
-        Template, "render", lambda *args, **keys: rendered.append(len(args[1])) or render(*args, **keys)
-    )
+
+    def counting_render(template, messages, *args, **kwargs):
+        rendered.append(len(messages))
+        return render(template, messages, *args, **kwargs)
+
+    monkeypatch.setattr(Template, "render", counting_render)
 
     def work(count):
         rendered.clear()

@@ -1,4 +1,7 @@
-"""Every template that TRL ships: the rule holds, and the labels are those of TRL's training copy."""
+"""Under every template that TRL ships, exactly what the model must write is trained on.
+
+Where TRL has a training copy of the template, which marks the answers, the labels are also compared with that.
+"""
 
 import re
 from itertools import groupby
@@ -25,7 +28,7 @@ def without_empty_reasoning(text):
     return re.sub(r"^\s*(<think>)?\s*(</think>)?\s*", "", text)
 
 
-# The deliberate differences: the templates, the reason, and what takes it out of both sides.
+# Where we differ from TRL on purpose: a pattern of templates, the reason, and a function that removes the difference.
 DIFFERENCES = [
     (
         ".*",
@@ -34,7 +37,7 @@ DIFFERENCES = [
     ),
     (
         "qwen3|nemotron|deepseek|olmo3_think|lfm2_2_5|laguna",
-        "Of <think></think>, the model writes what the generation prompt leaves open; the rule checks that. "
+        "Of <think></think>, the model writes what the generation prompt leaves open, which is checked apart. "
         "Earlier answers are trained as a server shows them again, where TRL's copies put the block back.",
         without_empty_reasoning,
     ),
@@ -66,7 +69,7 @@ def trl_targets(tokenizer, template, messages):
     return [tokenizer.decode([id_ for id_, _ in run]) for is_trained, run in runs if is_trained]
 
 
-def assert_the_rule(tokenizer, messages, pieces, lost):
+def assert_trains_on_what_the_model_writes(tokenizer, messages, pieces, lost):
     trained = [text for piece in pieces for text in targets(piece, tokenizer)]
     assert words("Own", trained) == words("Own", messages) - lost
     assert not words("Given", trained)
@@ -84,10 +87,10 @@ def assert_the_rule(tokenizer, messages, pieces, lost):
 
 
 def assert_same_targets(name, ours, theirs):
-    for templates, _, take_out in DIFFERENCES:
+    for templates, _, remove_difference in DIFFERENCES:
         if re.match(templates, name):
-            ours = list(map(take_out, ours))
-            theirs = list(map(take_out, theirs))
+            ours = list(map(remove_difference, ours))
+            theirs = list(map(remove_difference, theirs))
     assert ours == theirs
 
 
@@ -102,9 +105,9 @@ def test_labels(tmp_path, name, said):
         # These read a turn as a call only if it holds no text.
         lost = {"Own1"} if re.fullmatch("llama3_[12]|muse_glimmer.*", name) and kind == "text beside a call" else set()
         assert not lost or "leaves out the text beside a tool call. (1 of the rows" in said.text
-        assert_the_rule(tokenizer, messages, pieces_of(row), lost)
+        assert_trains_on_what_the_model_writes(tokenizer, messages, pieces_of(row), lost)
         theirs = trl_targets(tokenizer, training_copy(name), messages) if training_copy(name) else []
-        # Where TRL refuses or loses a part of the conversation, the rule has shown that we do not.
+        # Where TRL refuses or loses a part of the conversation, the check above has shown that we do not.
         if words("Own", theirs) == words("Own", messages):
             assert_same_targets(name, [text for piece in pieces_of(row) for text in targets(piece, tokenizer)], theirs)
             compared.add(kind)

@@ -16,8 +16,9 @@ ROWS = [{"question": "say one", "answer": "one"}, {"question": "say two", "answe
 
 @pytest.fixture
 def builds(monkeypatch):
-    calls, write = [], cache.write_store
-    monkeypatch.setattr(cache, "write_store", lambda *arguments: calls.append(write(*arguments)))
+    calls = []
+    write = cache.write_token_file
+    monkeypatch.setattr(cache, "write_token_file", lambda *arguments: calls.append(write(*arguments)))
     return calls
 
 
@@ -40,11 +41,14 @@ def test_tokens_are_made_once_with_the_same_counts_and_template(tmp_path, data, 
 
 @pytest.mark.parametrize("change", ["data", "tokenizer", "end token", "template", "length", "labels", "columns"])
 def test_a_change_makes_new_tokens(tmp_path, data, tokenizer, change):
-    before, times = tokens_of(data, tokenizer, cache_dir=tmp_path / "cache"), data.stat()
+    before = tokens_of(data, tokenizer, cache_dir=tmp_path / "cache")
+    times = data.stat()
     settings = {
-        "template": {"chat_template": "alpaca"}, "length": {"max_length": 20}, "labels": {"train_on_inputs": True},
+        "template": {"chat_template": "alpaca"},
+        "length": {"max_length": 20},
+        "labels": {"train_on_inputs": True},
         "columns": {"columns": {"text": "question"}},
-    }.get(change, {})  # fmt: skip
+    }.get(change, {})
     if change == "data":
         data.write_text(data.read_text().replace("one", "ten"))
         os.utime(data, ns=(times.st_atime_ns, times.st_mtime_ns))
@@ -54,6 +58,16 @@ def test_a_change_makes_new_tokens(tmp_path, data, tokenizer, change):
         tokenizer.eos_token = "<|im_end|>"
     after = tokens_of(data, tokenizer, cache_dir=tmp_path / "cache", **settings)
     assert before != after == tokens_of(data, tokenizer, cache_dir=tmp_path / "empty", **settings)
+
+
+def test_a_change_of_the_code_in_a_subfolder_makes_new_tokens(tmp_path, data, tokenizer, builds, monkeypatch):
+    source_file = tmp_path / "package" / "tokenizing" / "shapes.py"
+    source_file.parent.mkdir(parents=True)
+    monkeypatch.setattr(cache, "__file__", str(tmp_path / "package" / "cache.py"))
+    for code in ("old", "old", "new"):
+        source_file.write_text(code)
+        tokens_of(data, tokenizer, cache_dir=tmp_path / "cache")
+    assert len(builds) == 2
 
 
 def test_a_damaged_cache_is_never_trained_on(tmp_path, data, tokenizer):
@@ -82,7 +96,7 @@ def test_only_long_unused_tokens_are_removed(tmp_path, data, tokenizer):
     assert [path.exists() for path in (old, recent, foreign)] == [False, True, True]
 
 
-def test_examples_are_the_caller_s_to_change_and_to_send(data, tokenizer):
+def test_the_caller_may_change_and_pickle_examples_without_touching_the_cache(data, tokenizer):
     first, second = engine.read_examples(data, tokenizer)
     first.labels[:] = -100
     second.labels = second.labels[:0]

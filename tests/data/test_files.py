@@ -25,20 +25,22 @@ ROWS = [
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def table(rows=ROWS, delimiter=",", header=None, **dialect):
-    writer = csv.writer(out := io.StringIO(), delimiter=delimiter, lineterminator="\n", **dialect)
+def as_csv(rows=ROWS, delimiter=",", header=None, **dialect):
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=delimiter, lineterminator="\n", **dialect)
     writer.writerows([header or rows[0], *(row.values() for row in rows)])
     return out.getvalue()
 
 
-def binary(writer, rows=ROWS):
-    data, out = pyarrow.Table.from_struct_array(pyarrow.array(rows)), io.BytesIO()
+def as_arrow(writer, rows=ROWS):
+    data = pyarrow.Table.from_struct_array(pyarrow.array(rows))
+    out = io.BytesIO()
     with writer(out, data.schema) as file:
         file.write_table(data)
     return out.getvalue()
 
 
-CSV = table()
+CSV = as_csv()
 SAVED = {
     "array.jsonl": json.dumps(ROWS, indent=2),
     "array on one line.json": json.dumps(ROWS),
@@ -55,25 +57,25 @@ SAVED = {
     "key case.jsonl": LINES.replace('"instruction"', '"Instruction "'),
     "joined files.jsonl": "".join("\ufeff" + line for line in LINES.splitlines(keepends=True)),
     "plain.csv": CSV,
-    "plain.tsv": table(delimiter="\t"),
-    "tabs.csv": table(delimiter="\t"),
-    "semicolons.csv": table(delimiter=";"),
-    "sep line.csv": "sep=;\n" + table(delimiter=";"),
-    "unusual sep line.csv": "sep=~\n" + table(delimiter="~"),
-    "all quoted.csv": table(quoting=csv.QUOTE_ALL),
-    "header case.csv": table(header=[" Instruction", "INPUT ", "Output"]),
+    "plain.tsv": as_csv(delimiter="\t"),
+    "tabs.csv": as_csv(delimiter="\t"),
+    "semicolons.csv": as_csv(delimiter=";"),
+    "sep line.csv": "sep=;\n" + as_csv(delimiter=";"),
+    "unusual sep line.csv": "sep=~\n" + as_csv(delimiter="~"),
+    "all quoted.csv": as_csv(quoting=csv.QUOTE_ALL),
+    "header case.csv": as_csv(header=[" Instruction", "INPUT ", "Output"]),
     "spaces.csv": "".join(
         ", ".join('"' + c.replace('"', '""') + '"' for c in r) + "\n" for r in csv.reader(io.StringIO(CSV))
     ),
     "blank rows.csv": "\n" + CSV.replace("hello\n", "hello\n\n,,\n") + " \n",
     "title.csv": "Training data, second try,\ntext\n,,\n" + CSV,
-    "index column.csv": table([{"": number, **row, " ": ""} for number, row in enumerate(ROWS)]),
-    "joined files.csv": table(ROWS[:2]) + "\ufeff" + table(ROWS[2:]),
-    "excel unicode.tsv": table(delimiter="\t").encode("utf-16"),
-    "rows.parquet": binary(parquet.ParquetWriter),
-    "stream.arrow": binary(ipc.new_stream),
-    "file.arrow": binary(ipc.new_file),
-    "rows.parquet.gz": gzip.compress(binary(parquet.ParquetWriter)),
+    "index column.csv": as_csv([{"": number, **row, " ": ""} for number, row in enumerate(ROWS)]),
+    "joined files.csv": as_csv(ROWS[:2]) + "\ufeff" + as_csv(ROWS[2:]),
+    "excel unicode.tsv": as_csv(delimiter="\t").encode("utf-16"),
+    "rows.parquet": as_arrow(parquet.ParquetWriter),
+    "stream.arrow": as_arrow(ipc.new_stream),
+    "file.arrow": as_arrow(ipc.new_file),
+    "rows.parquet.gz": gzip.compress(as_arrow(parquet.ParquetWriter)),
 }
 for suffix, clean in {"jsonl": LINES, "csv": CSV}.items():
     SAVED |= {f"{name}.{suffix}": clean.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")}
@@ -140,8 +142,8 @@ def test_conversations_in_cells_and_in_columns_of_structs(tmp_path, tokenizer):
 
     rows = [calling({"a": 1.5}), calling({"b": "c"}), {"messages": chat("q", "a")}]
     clean = read(tmp_path / "clean.json", tokenizer, json.dumps(rows))
-    assert read(tmp_path / "a.parquet", tokenizer, binary(parquet.ParquetWriter, rows)) == clean
-    assert read(tmp_path / "a.csv", tokenizer, table([{"messages": json.dumps(r["messages"])} for r in rows])) == clean
+    assert read(tmp_path / "a.parquet", tokenizer, as_arrow(parquet.ParquetWriter, rows)) == clean
+    assert read(tmp_path / "a.csv", tokenizer, as_csv([{"messages": json.dumps(r["messages"])} for r in rows])) == clean
 
 
 def test_one_column_keeps_its_commas(tmp_path, tokenizer):
@@ -151,9 +153,8 @@ def test_one_column_keeps_its_commas(tmp_path, tokenizer):
 
 def test_plain_text_is_one_document_and_none_of_it_is_lost(tmp_path, tokenizer):
     short = "[Chapter 1]\n\none, two\nthree\n"
-    assert read(tmp_path / "a.txt", tokenizer, short) == read(
-        tmp_path / "a.json", tokenizer, json.dumps({"text": short})
-    )
+    as_one_row = read(tmp_path / "a.json", tokenizer, json.dumps({"text": short}))
+    assert read(tmp_path / "a.txt", tokenizer, short) == as_one_row
     book = "one two three\n\n" * 20_000 + "four " * 70_000
     learned = [token for ids, _ in read(tmp_path / "book.txt", tokenizer, book) for token in ids[1:]]
     assert tokenizer.decode(learned, skip_special_tokens=True) == book
@@ -190,11 +191,15 @@ HUGE = "a" * (17 << 20)
         ("jsonl", LINES + f'{{"text": "{HUGE}"}}', "line 9: the row is over the limit of 16 MiB"),
         ("jsonl.gz", gzip.compress(f'{{"text": "{HUGE}'.encode(), 1) * 500, "line 1: the row is over the limit"),
         ("csv", f"text\n{HUGE}", "line 2: the row is over the limit"),
-        ("parquet", binary(parquet.ParquetWriter, [{"text": "a"}, {"text": HUGE}]), "row 2: the row is over the limit"),
+        (
+            "parquet",
+            as_arrow(parquet.ParquetWriter, [{"text": "a"}, {"text": HUGE}]),
+            "row 2: the row is over the limit",
+        ),
         ("jsonl", json.dumps(ROWS).encode("utf-16-le"), "UTF-16 without a byte-order mark"),
         ("jsonl", LINES.encode("utf-16-le"), "line 1: the text is not valid UTF-8.*encoding"),
         ("txt", LINES, r"starts like rows. Rename it to end in \.jsonl"),
-        ("txt", table(delimiter="\t").encode("utf-16"), r"starts like rows. Rename it to end in \.tsv"),
+        ("txt", as_csv(delimiter="\t").encode("utf-16"), r"starts like rows. Rename it to end in \.tsv"),
         ("jsonl.zst", b"(\xb5/\xfd", "unpack it"),
         ("jsonl", '{"input_ids": [5, 6]}\n' * 16 + '{"input_ids": [5,\n' + '{"input_ids": [5, 6]}\n' * 3, "line 17: "),
         ("jsonl", '{"input_ids": [5,\n' + '{"input_ids": [5, 6]}\n' * 3, "line 1: "),
@@ -210,13 +215,13 @@ HUGE = "a" * (17 << 20)
         ("csv", CSV + 'a,,"never closed\nb,,c\n', "line 11: not valid CSV"),
         ("csv", "text,text\na,b\n", "line 1: two columns are called 'text'"),
         ("csv", "title,body\na,b\n", "line 1: no header with a known column.*are: title, body"),
-        ("parquet", binary(parquet.ParquetWriter)[:-9], "cannot be read"),
+        ("parquet", as_arrow(parquet.ParquetWriter)[:-9], "cannot be read"),
         ("xlsx", b"PK\x03\x04", "save it as CSV"),
         ("pkl", pickle.dumps(ROWS), "a pickle"),
     ],
     ids=lambda value: ascii(value[-20:]),
 )
-def test_a_broken_file_is_named_with_its_place(tmp_path, tokenizer, suffix, content, message):
+def test_the_error_for_a_broken_file_gives_its_name_and_the_place(tmp_path, tokenizer, suffix, content, message):
     with pytest.raises(engine.InputError, match=f"rows.{suffix}.*{message}"):
         read(tmp_path / f"rows.{suffix}", tokenizer, content)
 

@@ -34,7 +34,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form(tmp_path, tokenizer, form):
+def test_each_form_gives_the_tokens_of_a_file(tmp_path, tokenizer, form):
     assert tokens_of(FORMS[form](ROWS), tokenizer) == tokens_of(tiny.write_jsonl(tmp_path / "a.jsonl", ROWS), tokenizer)
 
 
@@ -68,12 +68,12 @@ def test_the_cache_follows_a_list_that_is_changed(tokenizer):
         (datasets.Dataset.from_list(ROWS).to_iterable_dataset(), "is a stream"),
     ],
 )
-def test_refusals(tokenizer, rows, message):
+def test_bad_rows_are_refused(tokenizer, rows, message):
     with pytest.raises(engine.InputError, match=message):
         engine.read_examples(rows, tokenizer)
 
 
-def test_a_run_goes_on_from_rows_in_any_form_and_stores_none(short_base, tmp_path):
+def test_a_run_resumes_from_the_same_rows_in_another_form_and_stores_none_of_them(short_base, tmp_path):
     config = {"model": short_base, "output_dir": tmp_path, "eval_data": [{"text": "held out"}]}
     engine.train(config | {"data": pandas.DataFrame(ROWS)})
     history = engine.train(config | {"data": ROWS, "max_steps": 2})

@@ -77,9 +77,10 @@ def test_tokenized_rows_are_taken_as_they_are(tmp_path, tokenizer):
 
 def test_a_long_text_is_split_and_each_token_is_a_target_once(tmp_path, tokenizer):
     row = {"text": "one two three four five six seven eight nine ten"}
-    (whole,), pieces = read(tmp_path, tokenizer, row), read(tmp_path, tokenizer, row, max_length=5)
-    assert max(map(len, pieces)) == 5
-    assert [label for piece in pieces for label in piece.labels[1:]] == whole.labels[1:].tolist()
+    (whole,) = read(tmp_path, tokenizer, row)
+    windows = read(tmp_path, tokenizer, row, max_length=5)
+    assert max(map(len, windows)) == 5
+    assert [label for window in windows for label in window.labels[1:]] == whole.labels[1:].tolist()
 
 
 def test_truncation_is_counted_or_refused(tmp_path, tokenizer, caplog):
@@ -97,9 +98,8 @@ def test_truncation_is_counted_or_refused(tmp_path, tokenizer, caplog):
 def test_a_template_from_a_file_and_templates_that_fail(tmp_path, tokenizer):
     (tmp_path / "inst.jinja").write_text(INST)
     row = {"messages": chat("q", "one")}
-    assert targets(read(tmp_path, tokenizer, row, chat_template=str(tmp_path / "inst.jinja"))[0], tokenizer) == [
-        " one</s>"
-    ]
+    example = read(tmp_path, tokenizer, row, chat_template=str(tmp_path / "inst.jinja"))[0]
+    assert targets(example, tokenizer) == [" one</s>"]
     with pytest.raises(engine.InputError, match=r"row 1: the chat template refuses this row \(no\)"):
         read(tmp_path, tokenizer, row, chat_template="{{ raise_exception('no') }}")
     with pytest.raises(engine.InputError, match="drops or rewrites an answer"):

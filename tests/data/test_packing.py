@@ -14,7 +14,7 @@ ROWS = st.integers(1, 60).map(lambda length: engine.Example([1] * length))
     st.integers(0, 4),
     st.booleans(),
 )
-def test_a_plan_holds_each_row_once_within_the_budget(batch, speeds, budget, at_least, equal):
+def test_a_plan_has_each_row_once_within_the_budget(batch, speeds, budget, at_least, equal):
     plan = plan_step(batch, speeds, budget, 100.0, at_least, equal)
     real = [micro for share in plan for micro in share if micro.groups]
     numbered = sorted(

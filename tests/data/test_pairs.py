@@ -5,7 +5,8 @@ from tests.support import tiny
 
 EARLIER = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "there"}]
 PROMPT = [{"role": "system", "content": "think"}, *EARLIER, {"role": "user", "content": "say one"}]
-GOOD, BAD = {"role": "assistant", "content": "one"}, {"role": "assistant", "content": "one two"}
+GOOD = {"role": "assistant", "content": "one"}
+BAD = {"role": "assistant", "content": "one two"}
 
 
 def sharegpt(message):
@@ -16,7 +17,7 @@ def read(row, tokenizer, tmp_path, max_length=2048):
     return engine.read_examples(tiny.write_jsonl(tmp_path / "rows.jsonl", [row]), tokenizer, max_length)
 
 
-def labelled(example, tokenizer):
+def trained_text(example, tokenizer):
     return tokenizer.decode(example.labels[example.labels != -100])
 
 
@@ -39,11 +40,11 @@ def labelled(example, tokenizer):
         },
     ],
 )
-def test_conversations_are_labelled_on_the_last_answer_alone(row, tokenizer, tmp_path):
+def test_only_the_last_answer_of_a_conversation_is_trained_on(row, tokenizer, tmp_path):
     (pair,) = read(row, tokenizer, tmp_path)
     for example, answer in zip(pair, (GOOD, BAD), strict=True):
         assert example.input_ids.tolist() == tokenizer.apply_chat_template([*PROMPT, answer], return_dict=False)
-        assert labelled(example, tokenizer) == answer["content"] + "<|im_end|>"
+        assert trained_text(example, tokenizer) == answer["content"] + "<|im_end|>"
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def test_conversations_are_labelled_on_the_last_answer_alone(row, tokenizer, tmp
 def test_text_gets_no_template(row, tokenizer, tmp_path):
     (pair,) = read(row, tokenizer, tmp_path)
     assert [tokenizer.decode(example.input_ids) for example in pair] == ["<s>say one</s>", "<s>say two</s>"]
-    assert [labelled(example, tokenizer).strip() for example in pair] == ["one</s>", "two</s>"]
+    assert [trained_text(example, tokenizer).strip() for example in pair] == ["one</s>", "two</s>"]
 
 
 def test_a_pair_is_cut_or_dropped_whole(tokenizer, tmp_path):
@@ -74,6 +75,6 @@ def test_a_pair_is_cut_or_dropped_whole(tokenizer, tmp_path):
         ({"prompt": PROMPT, "chosen": [1], "rejected": [BAD]}, "chosen should be a list of"),
     ],
 )
-def test_refusals(row, message, tokenizer, tmp_path):
+def test_bad_pairs_are_refused(row, message, tokenizer, tmp_path):
     with pytest.raises(engine.InputError, match=message):
         read(row, tokenizer, tmp_path)

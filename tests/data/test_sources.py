@@ -19,8 +19,10 @@ def clean(tmp_path, tokenizer):
 
 
 def test_folders_globs_and_lists(tmp_path, tokenizer, clean):
-    (folder := tmp_path / "my [data]" / "b").mkdir(parents=True)
-    first, second = tiny.write_jsonl(folder.parent / "a.jsonl", ROWS[:2]), folder / "c.parquet"
+    folder = tmp_path / "my [data]" / "b"
+    folder.mkdir(parents=True)
+    first = tiny.write_jsonl(folder.parent / "a.jsonl", ROWS[:2])
+    second = folder / "c.parquet"
     datasets.Dataset.from_list(ROWS[2:]).to_parquet(second.open("wb"))
     for other in ("README.md", "notes.txt", ".a.jsonl", "dataset_info.json"):
         (folder.parent / other).write_text("not rows")
@@ -29,8 +31,9 @@ def test_folders_globs_and_lists(tmp_path, tokenizer, clean):
     assert engine.read_examples(folder.parent, tokenizer)[2].place == f"{second}, row 1"
 
 
-def test_a_folder_s_test_split_is_not_trained_on(tmp_path, tokenizer, clean):
-    (folder := tmp_path / "splits").mkdir()
+def test_the_test_split_of_a_folder_is_not_trained_on(tmp_path, tokenizer, clean):
+    folder = tmp_path / "splits"
+    folder.mkdir()
     tiny.write_jsonl(folder / "train-00001.jsonl", ROWS[:4])
     tiny.write_jsonl(folder / "test.jsonl", ROWS[4:])
     assert (tokens_of(folder, tokenizer), tokens_of(f"{folder}:test", tokenizer)) == (clean[:4], clean[4:])
@@ -44,10 +47,8 @@ def test_saved_data_sets(tmp_path, tokenizer, clean):
     whole.with_format("numpy").save_to_disk(tmp_path / "one", num_shards=2)
     whole.train_test_split(2, shuffle=False).save_to_disk(tmp_path / "two")
     assert tokens_of(tmp_path / "one", tokenizer) == clean
-    assert (tokens_of(tmp_path / "two", tokenizer), tokens_of(f"{tmp_path}/two:test", tokenizer)) == (
-        clean[:4],
-        clean[4:],
-    )
+    assert tokens_of(tmp_path / "two", tokenizer) == clean[:4]
+    assert tokens_of(f"{tmp_path}/two:test", tokenizer) == clean[4:]
     with pytest.raises(engine.InputError, match=r"no split tset. Did you mean 'test'.*train, test"):
         tokens_of(f"{tmp_path}/two:tset", tokenizer)
 
@@ -61,13 +62,13 @@ def test_saved_data_sets(tmp_path, tokenizer, clean):
         (f"a:{'b' * 99}/c", "no such file"),
     ],
 )
-def test_refusals(tokenizer, name, message):
+def test_a_name_that_gives_no_readable_file_is_refused(tokenizer, name, message):
     with pytest.raises(engine.InputError, match=message):
         engine.read_examples(name, tokenizer)
 
 
 def folder_of(tmp_path, names):
-    """Each file has the row of its number."""
+    """A folder with these files, in which file i holds ROWS[i]."""
     for number, name in enumerate(names):
         (tmp_path / "rows" / name).parent.mkdir(parents=True, exist_ok=True)
         tiny.write_jsonl(tmp_path / "rows" / name, ROWS[number : number + 1])
@@ -85,7 +86,7 @@ def folder_of(tmp_path, names):
         (["training_data/train-00000-of-00001.jsonl"], ["training_data/test-00000-of-00001.jsonl"]),
     ],
 )
-def test_each_file_of_a_folder_is_used_or_named(tmp_path, tokenizer, clean, said, used, left_out):
+def test_each_file_of_a_folder_is_used_or_logged_as_left_out(tmp_path, tokenizer, clean, said, used, left_out):
     folder = folder_of(tmp_path, used + left_out)
     assert tokens_of(folder, tokenizer) == clean[: len(used)]
     assert f"Read {len(used)} rows from {', '.join(str(folder / name) for name in used)}." in said.text
@@ -117,14 +118,17 @@ def test_no_file_is_read_twice(tmp_path, tokenizer, clean, said):
 
 @pytest.mark.parametrize("kind", ["folder", "saved", "copy", "other format"])
 def test_the_training_rows_are_refused_as_held_out_rows(base, tmp_path, kind):
-    data = held_out = folder_of(tmp_path, ["train.jsonl"])
+    data = folder_of(tmp_path, ["train.jsonl"])
+    held_out = data
     if kind == "saved":
-        datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(data := tmp_path / "saved")
+        data = tmp_path / "saved"
+        datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(data)
         held_out = data
     if kind == "copy":
         held_out = shutil.copy(data / "train.jsonl", tmp_path / "test.jsonl")
     if kind == "other format":
-        datasets.Dataset.from_list(ROWS[:1]).to_parquet(held_out := tmp_path / "test.parquet")
+        held_out = tmp_path / "test.parquet"
+        datasets.Dataset.from_list(ROWS[:1]).to_parquet(held_out)
     with pytest.raises(engine.InputError, match=r"eval_data: .* is also trained on"):
         engine.train({"model": base, "data": data, "eval_data": held_out, "output_dir": tmp_path / "outputs/run"})
     assert not (tmp_path / "outputs").exists()

@@ -1,4 +1,4 @@
-"""Faults of tokens and labels, over the five styles of chat template."""
+"""Tokens and labels are right under each of five styles of chat template."""
 
 import json
 
@@ -19,15 +19,17 @@ def learned(example, tokenizer):
 
 
 @each_style
-def test_targets_are_the_answers_and_their_end_tokens_which_also_pad(tmp_path, style):
-    tokenizer, end = styled_tokenizer(style), STYLES[style][1]
+def test_answers_and_their_end_tokens_are_trained_on_although_that_token_also_pads(tmp_path, style):
+    tokenizer = styled_tokenizer(style)
+    end = STYLES[style][1]
     assert tokenizer.pad_token_id == tokenizer.eos_token_id == tokenizer.convert_tokens_to_ids(end)
     turns = chat("say hello", "say hello", "assistant\nsay hello", "assistant\nsay hello")
     (example,) = read(tmp_path, tokenizer, {"messages": turns})
     assert learned(example, tokenizer) == [f"say hello{end}", f"assistant\nsay hello{end}"]
     assert example.input_ids.tolist() == tokenizer.apply_chat_template(turns, return_dict=True)["input_ids"]
     assert tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    assert example.input_ids.tolist().count(tokenizer.bos_token_id) == ("bos_token" in STYLES[style][0])
+    expected_bos_count = 1 if "bos_token" in STYLES[style][0] else 0
+    assert example.input_ids.tolist().count(tokenizer.bos_token_id) == expected_bos_count
 
 
 @each_style
@@ -46,10 +48,11 @@ def test_truncation_is_counted_or_refused(tmp_path, style, said):
 
 @each_style
 def test_tool_calls_are_learned_and_results_are_not(tmp_path, style):
-    tokenizer, end = styled_tokenizer(style), STYLES[style][1]
+    tokenizer = styled_tokenizer(style)
+    end = STYLES[style][1]
     turns = [("human", CALL), ("function_call", CALL), ("observation", "seven"), ("gpt", "one"), ("human", "more")]
     turns += [("function_call", CALL)]
-    shared = {"conversations": [{"from": who, "value": text} for who, text in turns], "tools": json.dumps([TOOL])}
+    sharegpt_row = {"conversations": [{"from": who, "value": text} for who, text in turns], "tools": json.dumps([TOOL])}
     function = {"name": "add", "arguments": '{"a": 1.5, "b": "é"}'}
     first, last = (
         {"role": "assistant", "content": None, "tool_calls": [{"id": id_, "type": "function", "function": function}]}
@@ -58,7 +61,7 @@ def test_tool_calls_are_learned_and_results_are_not(tmp_path, style):
     result = {"role": "tool", "tool_call_id": "c00001000", "content": "seven"}
     messages = [*chat(CALL), first, result, *chat("", "one", "more")[1:], last]
     example, same = read(
-        tmp_path, tokenizer, shared, {"messages": messages, "tools": [{"type": "function", "function": TOOL}]}
+        tmp_path, tokenizer, sharegpt_row, {"messages": messages, "tools": [{"type": "function", "function": TOOL}]}
     )
     assert (example.input_ids.tolist(), example.labels.tolist()) == (same.input_ids.tolist(), same.labels.tolist())
     forms = {
@@ -73,7 +76,8 @@ def test_tool_calls_are_learned_and_results_are_not(tmp_path, style):
 
 @each_style
 def test_a_system_message_is_kept_and_an_answer_of_weight_0_is_not_learned(tmp_path, style):
-    tokenizer, turns = styled_tokenizer(style), chat("q", "one", "q", "two")
+    tokenizer = styled_tokenizer(style)
+    turns = chat("q", "one", "q", "two")
     turns[1]["weight"] = 0
     (example,) = read(tmp_path, tokenizer, {"messages": [{"role": "system", "content": "be brief"}, *turns]})
     assert "be brief" in tokenizer.decode(example.input_ids)

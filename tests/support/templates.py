@@ -1,4 +1,4 @@
-"""Chat templates in the styles of five families, each with the habit that trips labellers up."""
+"""Chat templates in the styles of five families, each with a quirk that makes its answers hard to find."""
 
 from tests.support import tiny
 
@@ -62,5 +62,6 @@ def styled_tokenizer(style):
     template, end = STYLES[style]
     tokenizer = tiny.make_tokenizer(template)
     tokenizer.add_tokens(_TOKENS.split(), special_tokens=True)
-    tokenizer.eos_token = tokenizer.pad_token = end
+    tokenizer.eos_token = end
+    tokenizer.pad_token = end
     return tokenizer

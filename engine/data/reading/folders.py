@@ -1,4 +1,4 @@
-"""The files of a folder that belong to one split. Every other file is named, with the reason."""
+"""Finds a folder's files that belong to one split. Every file that is left out is logged, with the reason."""
 
 import logging
 import os
@@ -13,21 +13,24 @@ from engine.text import open_bytes
 
 log = logging.getLogger(__name__)
 
+# The names of the splits to take when the user names none, the preferred one first.
 TRAINING = ("train", "training")
 EVALUATION = ("validation", "valid", "val", "eval", "dev", "test")
 
+# For each kind of split, the words that stand for it in a file's name.
 _SPLIT_WORDS = {
     "train": re.compile(r"train(ing)?(set|data|split)?"),
     "validation": re.compile(r"(val|valid|validate|validation|eval|evaluation|dev|holdout|heldout)(s|set|data|split)?"),
     "test": re.compile(r"test(ing)?(s|set|data|split)?"),
 }
+# Words in a file's name that say nothing about its content.
 _FILLERS = {"set", "data", "split", "of", "gz", *(suffix[1:] for suffix in ROW_SUFFIXES | TEXT_SUFFIXES)}
 _NOT_DATA = re.compile(r"(readme|license|dataset_infos?|dataset_dict)(\.\w+)?|state\.json", re.IGNORECASE)
 _MOST_NAMED = 20
 
 
 def files_of(folder: Path, split: str | None, splits: Sequence[str]) -> list[Path]:
-    """`splits` are those to take, the best first, if `split` is not given."""
+    """The files of `split` or, if that is None, of the first of `splits` that the folder has."""
     left_out: dict[Path, str] = {}
     names = _walk(folder, left_out)
     suffixes = ROW_SUFFIXES if any(suffix_of(name) in ROW_SUFFIXES for name in names) else TEXT_SUFFIXES
@@ -47,15 +50,16 @@ def files_of(folder: Path, split: str | None, splits: Sequence[str]) -> list[Pat
         chosen = choose_split(str(folder), [name for name in by_split if name], split, splits)
         for other in by_split.keys() - {chosen}:
             left_out |= dict.fromkeys(by_split[other], f"in the split {other}" if other else "in no split")
-    _name_left_out(str(folder), left_out)
+    _log_left_out(str(folder), left_out)
     return without_duplicates(str(folder), [folder / name for name in names if name not in left_out])
 
 
 def without_duplicates(title: str, paths: list[Path]) -> list[Path]:
-    """Leaves out a link to a file that is there too, and a file's own .gz."""
+    """Leave out links to files that are listed too, and compressed copies of listed files."""
     left_out = {}
     seen: set[Path] = set()
     listed = set(paths)
+    # Real files come first, so that it is the link that is left out.
     for path in sorted(paths, key=lambda path: any(part.is_symlink() for part in (path, *path.parents))):
         if path.resolve() in seen:
             left_out[path] = "a link to a file that is read"
@@ -64,14 +68,14 @@ def without_duplicates(title: str, paths: list[Path]) -> list[Path]:
                 raise InputError(f"{path} differs from {path.stem} beside it. Remove one, or list the files to use.")
             left_out[path] = "the packed copy of a file that is read"
         seen.add(path.resolve())
-    _name_left_out(title, left_out)
+    _log_left_out(title, left_out)
     return [path for path in paths if path not in left_out]
 
 
 def choose_split(name: str, present: Sequence[str], asked: str | None, preferred: Sequence[str]) -> str:
     wanted = [asked] if asked else list(preferred)
-    # The only split will do, unless it is one that must not be trained on.
-    if not asked and len(present) == 1 and (preferred != TRAINING or _family(present[0]) in (None, "train")):
+    # If there is only one split, take it, unless that would mean training on validation or test data.
+    if not asked and len(present) == 1 and (preferred != TRAINING or _split_kind(present[0]) in (None, "train")):
         wanted.append(present[0])
     if chosen := next((split for split in wanted if split in present), None):
         return chosen
@@ -82,11 +86,13 @@ def choose_split(name: str, present: Sequence[str], asked: str | None, preferred
 
 
 def listing(names: Sequence[object]) -> str:
+    """The names joined by commas for a message, with only a count for the rest of a long list."""
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(map(str, names[:_MOST_NAMED])) + more
 
 
 def _walk(folder: Path, left_out: dict[Path, str]) -> list[Path]:
+    """The folder's files at any depth, relative to it. Those that cannot be data are added to `left_out`."""
     found = []
     for root, folders, files in os.walk(folder, followlinks=True):
         inside = Path(root).relative_to(folder)
@@ -105,30 +111,34 @@ def _walk(folder: Path, left_out: dict[Path, str]) -> list[Path]:
 
 
 def _split_of(folder: Path, name: Path, asked: str | None) -> str | None:
-    """A file that is called only by a split is in that one. Else its name and its folders' must agree."""
-    families: set[str] = set()
+    """The split that a file's path names, if any.
+
+    A name that says nothing but the split, such as test.jsonl, decides. Otherwise the folders above the file count too,
+    and must not contradict it.
+    """
+    kinds: set[str] = set()
     for part in reversed(name.parts):
         text = re.sub("(?<=[a-z])(?=[A-Z])", " ", part).lower()
         words = re.findall("[a-z]+", re.sub(r"(h[eo]ld)[ _-]out", r"\1out", text))
-        if asked and not families and re.search(rf"(?<![a-z]){re.escape(asked.lower())}(?![a-z])", part.lower()):
+        if asked and not kinds and re.search(rf"(?<![a-z]){re.escape(asked.lower())}(?![a-z])", part.lower()):
             return asked
-        families |= {family for word in words if (family := _family(word))}
-        if len(families) > 1 and "train" in families:
+        kinds |= set(filter(None, map(_split_kind, words)))
+        if len(kinds) > 1 and "train" in kinds:
             raise InputError(
-                f"{folder / name} is named for both {' and '.join(sorted(families))}. "
+                f"{folder / name} is named for both {' and '.join(sorted(kinds))}. "
                 "List the files to use, or give a glob."
             )
-        if families and all(_family(word) or word in _FILLERS for word in words):
+        if kinds and all(_split_kind(word) or word in _FILLERS for word in words):
             break
-    family = min(families, default=None)
-    return asked if asked and family and _family(asked) == family else family
+    kind = min(kinds, default=None)
+    return asked if asked and kind and _split_kind(asked) == kind else kind
 
 
-def _family(word: str) -> str | None:
-    return next((family for family, pattern in _SPLIT_WORDS.items() if pattern.fullmatch(word)), None)
+def _split_kind(word: str) -> str | None:
+    return next((kind for kind, pattern in _SPLIT_WORDS.items() if pattern.fullmatch(word)), None)
 
 
-def _name_left_out(title: str, left_out: dict[Path, str]) -> None:
+def _log_left_out(title: str, left_out: dict[Path, str]) -> None:
     for reason in dict.fromkeys(left_out.values()):
         names = [name for name, its_reason in left_out.items() if its_reason == reason]
         log.warning("%s: left out, as %s: %s.", title, reason, listing(names))

@@ -1,4 +1,4 @@
-"""Rows that a program holds: a list of dicts, or a DataFrame. They are read as the same rows in a JSON file are."""
+"""Reads a list of dicts or a DataFrame. The rows go through JSON, so they give the same tokens as in a file."""
 
 import datetime
 import decimal
@@ -10,7 +10,8 @@ from engine.data.reading.json_rows import decode
 from engine.data.reading.record import MOST_CHARACTERS, Record, place_of, too_deep, too_large
 from engine.errors import InputError, first_line
 
-_FRAME_ROWS = 1024  # that are turned into dicts at a time
+# How many rows of a DataFrame are converted to dicts at a time.
+_FRAME_ROWS = 1024
 
 
 def read_memory(name: str, rows: Any) -> Iterator[Record]:
@@ -19,7 +20,10 @@ def read_memory(name: str, rows: Any) -> Iterator[Record]:
 
 
 def as_json_lines(name: str, rows: Any) -> Iterator[str]:
-    for number, row in enumerate(_frame_rows(name, rows) if hasattr(type(rows), "columns") else rows, start=1):
+    is_data_frame = hasattr(type(rows), "columns")
+    if is_data_frame:
+        rows = _frame_rows(name, rows)
+    for number, row in enumerate(rows, start=1):
         place = place_of(name, number, 0)
         if not isinstance(row, Mapping):
             raise InputError(f'{place}: got a {type(row).__name__}. A row is a dict, such as {{"text": "..."}}.')
@@ -39,9 +43,9 @@ def _frame_rows(name: str, frame: Any) -> Iterator[dict[str, Any]]:
         yield from frame.iter_rows(named=True)
         return
     if frame.columns.has_duplicates:
-        twice = frame.columns[frame.columns.duplicated()][0]
-        raise InputError(f"{name}: two columns are called {twice!r}. Rename one.")
-    # One missing value makes floats of a column of whole numbers, and 1 would be learned as 1.0.
+        repeated = frame.columns[frame.columns.duplicated()][0]
+        raise InputError(f"{name}: two columns are called {repeated!r}. Rename one.")
+    # pandas makes a column of integers float if one value is missing. Undo that, or 1 would be trained as "1.0".
     floats = frame.select_dtypes("float")
     is_whole = floats.isna().any() & (floats.fillna(0) % 1 == 0).all() & (floats.fillna(0).abs() < 2**53).all()
     frame = frame.astype(dict.fromkeys(floats.columns[is_whole], "Int64"))
@@ -57,5 +61,5 @@ def _as_json(value: Any) -> Any:
         return dict(value)
     if isinstance(value, datetime.date | decimal.Decimal):
         return str(value)
-    # No text, so it is refused if its column is used.
+    # A dict is not text, so this is harmless in an unused column, and is refused in one that is used.
     return {"type": type(value).__name__}

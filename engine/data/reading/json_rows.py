@@ -1,4 +1,4 @@
-"""JSON lines, an array of rows, or an object around one list of rows."""
+"""Reads JSON files: JSON lines, an array of rows, or an object that wraps one list of rows."""
 
 import json
 import re
@@ -11,8 +11,8 @@ from engine.data.reading.columns import Columns
 from engine.data.reading.record import (
     MOST_CHARACTERS,
     MOST_NESTING,
+    DecimalText,
     Record,
-    Written,
     data_lines,
     place_of,
     too_deep,
@@ -20,14 +20,14 @@ from engine.data.reading.record import (
 )
 from engine.errors import InputError
 
-# Byte-order marks are left inside files that were joined. A comma too many between rows changes nothing.
+# What is skipped between rows. Concatenated files have byte-order marks inside, and a stray comma is harmless.
 _BETWEEN_ROWS = " \t\n\ufeff,"
 _NEXT_VALUE = re.compile(f"[^{_BETWEEN_ROWS}]")
 
 
 def read_json(path: Path, encoding: str | None, columns: Columns) -> Iterator[Record]:
-    first = next((text for line in data_lines(path, encoding) if (text := line.strip(_BETWEEN_ROWS))), "")
-    read = _one_value_a_line if first.startswith("{") and first.endswith("}") else _streamed
+    first = _first_line(path, encoding)
+    read = _json_lines if first.startswith("{") and first.endswith("}") else _json_stream
     rows = ((line, row) for line, value in read(path, encoding) for row in _unwrapped(value, columns))
     for number, (line, row) in enumerate(rows, start=1):
         if not isinstance(row, dict):
@@ -44,7 +44,13 @@ def decode(text: str, place: str) -> Any:
     return value
 
 
-def _one_value_a_line(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+def _first_line(path: Path, encoding: str | None) -> str:
+    """The first line that is not blank, stripped."""
+    lines = (line.strip(_BETWEEN_ROWS) for line in data_lines(path, encoding))
+    return next(filter(None, lines), "")
+
+
+def _json_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(data_lines(path, encoding), start=1):
         if len(line) > MOST_CHARACTERS:
             raise too_large(f"{path}, line {number}")
@@ -55,16 +61,17 @@ def _one_value_a_line(path: Path, encoding: str | None) -> Iterator[tuple[int, A
             raise _invalid(path, number, error) from None
 
 
-def _streamed(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    """The values of an array one at a time, since json.load would hold gigabytes; or objects over several lines."""
+def _json_stream(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """Yield an array's values, or objects that span lines, each with its line. `json.load` could need gigabytes."""
     lines = data_lines(path, encoding)
     text = ""
     at = 0
     line = 1
-    array_line = 0  # while inside an array
+    array_line = 0  # the line on which the current array starts; 0 outside an array
     while True:
-        # Any row within the limit is whole in the text.
-        if len(text) - at <= MOST_CHARACTERS and (more := _take(lines, 2 * MOST_CHARACTERS)):
+        # Read far enough ahead that the next row is all in `text`, unless it is over the limit.
+        more = _take(lines, 2 * MOST_CHARACTERS) if len(text) - at <= MOST_CHARACTERS else ""
+        if more:
             text = text[at:] + more
             at = 0
         found = _NEXT_VALUE.search(text, at)
@@ -74,8 +81,11 @@ def _streamed(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
             break
         if start > at:
             at = start
-        elif text[at] == ("]" if array_line else "["):
-            array_line = 0 if array_line else line
+        elif text[at] == "[" and not array_line:
+            array_line = line
+            at += 1
+        elif text[at] == "]" and array_line:
+            array_line = 0
             at += 1
         else:
             value, end = _value_at(text, at, path, line)
@@ -87,10 +97,13 @@ def _streamed(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
 
 
 def _take(lines: Iterator[str], size: int) -> str:
+    """Whole lines, until they have `size` characters or run out."""
     taken = []
-    while size > 0 and (line := next(lines, "")):
+    for line in lines:
         taken.append(line)
         size -= len(line)
+        if size <= 0:
+            break
     return "".join(taken)
 
 
@@ -100,16 +113,18 @@ def _value_at(text: str, start: int, path: Path, line: int) -> tuple[Any, int]:
     except json.JSONDecodeError as error:
         end = len(text) if error.msg.startswith("Unterminated") else error.pos
         if end - start <= MOST_CHARACTERS:
-            # A row that is written on one line is at fault, although it is noticed on a later one.
-            is_spread = text[start : text.find("\n", start)].rstrip().endswith(("{", "["))
-            raise _invalid(path, line + text.count("\n", start, error.pos) if is_spread else line, error) from None
+            # If a row is written on one line, that line is at fault, even if the parser notices only on a later one.
+            spans_lines = text[start : text.find("\n", start)].rstrip().endswith(("{", "["))
+            if spans_lines:
+                line += text.count("\n", start, error.pos)
+            raise _invalid(path, line, error) from None
     if end - start > MOST_CHARACTERS:
         raise too_large(f"{path}, line {line}")
     return value, end
 
 
 def _unwrapped(value: Any, columns: Columns) -> list[Any]:
-    """The rows in such as {"version": 1, "data": [...]}."""
+    """The rows inside a wrapper such as {"version": 1, "data": [...]}, or else the value itself as the only row."""
     if isinstance(value, dict) and not columns.knows_any(value):
         lists = [each for each in value.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
         if len(lists) == 1 and columns.knows_any(lists[0][0]):
@@ -147,13 +162,17 @@ def _is_deeper(value: Any, levels: int) -> bool:
     return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
+def _dict_of_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A dict, but a repeated key raises KeyError, where `json` would silently keep its last value."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
         raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return found
 
 
 # pandas writes NaN for a missing value.
 _DECODER = json.JSONDecoder(
-    parse_float=Written, parse_constant=lambda word: None if word == "NaN" else Written(word), object_pairs_hook=_object
+    parse_float=DecimalText,
+    parse_constant=lambda word: None if word == "NaN" else DecimalText(word),
+    object_pairs_hook=_dict_of_unique_keys,
 )

@@ -1,4 +1,4 @@
-"""A row as a file holds it, and the limits on it."""
+"""A row as it is read from a file, how messages name its place, and the limits on its size."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,8 +11,8 @@ MOST_CHARACTERS = 16 << 20
 MOST_NESTING = 100
 
 
-class Written(str):
-    """A decimal as the file spells it: an answer of 1.50 is not 1.5."""
+class DecimalText(str):
+    """A JSON decimal that is kept as the file spells it, since an answer of 1.50 must not be trained as 1.5."""
 
 
 class Record(NamedTuple):
@@ -28,7 +28,9 @@ def data_lines(path: Path, encoding: str | None, longest: int = MOST_CHARACTERS 
 def place_of(source: str, row: int, line: int) -> str:
     if not row:
         return f"{source}, line {line}"
-    return f"{source}, row {row}" + (f" (line {line})" if line not in (0, row) else "")
+    if line in (0, row):
+        return f"{source}, row {row}"
+    return f"{source}, row {row} (line {line})"
 
 
 def too_large(place: str) -> InputError:

@@ -1,4 +1,4 @@
-"""What `data` names -> the files and data sets behind it."""
+"""Finds the files and data sets behind a value of `data`: a path, a folder, a glob, a Hub name, or rows in memory."""
 
 import glob
 import hashlib
@@ -20,13 +20,16 @@ from engine.errors import InputError, first_line
 from engine.text import no_such_file, open_bytes
 
 _SLICE = r"[\w.-]+(?:\[[-\d%:]*\])?"
+# NAME[:SUBSET][:SPLIT], where a split may be written as the datasets library takes it: train[:10%]+test.
 _WITH_SPLIT = re.compile(rf"([^:]+)(?::([\w.-]+))??(?::({_SLICE}(?:\+{_SLICE})*))?")
 
 
 @dataclass
 class DataSource:
+    """One file, or one `datasets.Dataset`."""
+
     name: str
-    dataset: Any = None  # of the datasets library; without one, `name` is a file
+    dataset: Any = None  # if None, `name` is the path of a file
 
     def records(self, encoding: str | None, columns: Columns) -> Iterator[Record]:
         if self.dataset is None:
@@ -35,12 +38,12 @@ class DataSource:
 
     @cached_property
     def digest(self) -> str:
-        """Of the content: times of change are too coarse, and copying a file alters them."""
+        """A hash of the content. Modification times would not do: they are too coarse, and copying alters them."""
         self._stamp = self._current_stamp()
         return self._current_digest()
 
     def check_unchanged(self) -> None:
-        """The tokens are cached under `digest`, so they must be of that content."""
+        """Call this after reading. The tokens are cached under `digest`, so they must come from that content."""
         if self.dataset is None and (self.digest, self._stamp) != (self._current_digest(), self._current_stamp()):
             raise InputError(f"{self.name} changed while it was read. Run again when it is no longer being written.")
 
@@ -61,7 +64,7 @@ class DataSource:
         return total.hexdigest()
 
     def _current_stamp(self) -> tuple[int, ...]:
-        """It shows a change that was undone."""
+        """The file's inode and change time. They reveal even a change that was undone, which the hash cannot."""
         if self.dataset is not None:
             return ()
         with open_bytes(Path(self.name), unpack=False) as file:
@@ -70,7 +73,7 @@ class DataSource:
 
 
 class PythonRows(DataSource):
-    """Its `dataset` is a list of dicts, or a DataFrame."""
+    """A source whose `dataset` is a list of dicts, or a DataFrame."""
 
     def records(self, encoding: str | None, columns: Columns) -> Iterator[Record]:
         return read_memory(self.name, self.dataset)
@@ -82,32 +85,32 @@ class PythonRows(DataSource):
         return total.hexdigest()
 
 
-def from_memory(given: InMemory, splits: Sequence[str]) -> DataSource:
-    rows = given.rows
+def from_memory(data: InMemory, splits: Sequence[str]) -> DataSource:
+    rows = data.rows
     if isinstance(rows, dict):  # a DatasetDict
-        rows = rows[choose_split(given.name, list(rows), None, splits)]
+        rows = rows[choose_split(data.name, list(rows), None, splits)]
     if not hasattr(rows, "__len__"):
-        raise InputError(f"{given.name} is a stream, and the rows are read twice. Pass list(stream.take(COUNT)).")
+        raise InputError(f"{data.name} is a stream, and the rows are read twice. Pass list(stream.take(COUNT)).")
     # Arrow is quicker, but would bypass a data set's transform.
     if hasattr(type(rows), "with_format") and not has_transform(rows):
         shown = rows.column_names if rows.format["output_all_columns"] else rows.format["columns"]
-        return DataSource(given.name, rows.select_columns(shown))
-    return PythonRows(given.name, rows.to_pylist() if hasattr(type(rows), "to_pylist") else rows)
+        return DataSource(data.name, rows.select_columns(shown))
+    return PythonRows(data.name, rows.to_pylist() if hasattr(type(rows), "to_pylist") else rows)
 
 
 def find_sources(name: str, splits: Sequence[str]) -> list[DataSource]:
-    """`splits` are those to take, the best first, where there are several and the name gives none."""
+    """If the data has several splits and the name gives none, the first of `splits` that it has is taken."""
     if re.fullmatch("<.* in memory>", name):
         raise InputError(f"{name}: the run was given these rows by a program. Pass them to engine.train again.")
-    whole = os.path.expanduser(name)
-    if os.path.exists(whole):
-        return _local(Path(whole), None, splits)
+    expanded = os.path.expanduser(name)
+    if os.path.exists(expanded):
+        return _local(Path(expanded), None, splits)
     parts = _WITH_SPLIT.fullmatch(name) if len(name) < 500 else None
     base, subset, split = parts.groups() if parts else (name, None, None)
     if subset is None and os.path.exists(os.path.expanduser(base)):
         return _local(Path(base).expanduser(), split, splits)
     if glob.has_magic(base):
-        matches = [Path(match) for match in sorted(glob.glob(whole, recursive=True)) if os.path.isfile(match)]
+        matches = [Path(match) for match in sorted(glob.glob(expanded, recursive=True)) if os.path.isfile(match)]
         if not matches:
             raise InputError(f"{name}: no file matches. Check the pattern; relative ones start from {Path.cwd()}.")
         return [DataSource(str(path)) for path in without_duplicates(name, matches)]
@@ -130,14 +133,17 @@ def _local(path: Path, split: str | None, splits: Sequence[str]) -> list[DataSou
 
 
 def _from_disk(path: Path, split: str | None, splits: Sequence[str]) -> DataSource:
-    import datasets  # it takes a second, and most runs read plain files
+    import datasets  # imported late: it takes a second, and most runs read plain files
 
     try:
         saved = datasets.load_from_disk(path)
     except Exception as error:  # it raises whatever its JSON and Arrow readers do
         raise InputError(f"{path}: the data set does not load ({first_line(error)}). Save it again.") from None
-    chosen = choose_split(str(path), list(saved) if isinstance(saved, dict) else ["train"], split, splits)
-    return DataSource(f"{path}:{chosen}", saved[chosen]) if isinstance(saved, dict) else DataSource(str(path), saved)
+    if isinstance(saved, dict):
+        chosen = choose_split(str(path), list(saved), split, splits)
+        return DataSource(f"{path}:{chosen}", saved[chosen])
+    choose_split(str(path), ["train"], split, splits)  # refuses a split that a single data set cannot have
+    return DataSource(str(path), saved)
 
 
 def _from_hub(name: str, repository: str, subset: str | None, split: str | None, splits: Sequence[str]) -> DataSource:

@@ -1,4 +1,4 @@
-"""A row of each shape -> token ids and labels."""
+"""Tokenizes and labels one row, according to its shape (see `SHAPES` in reading/columns.py)."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -12,33 +12,33 @@ from engine.chat.turns import TRAINED
 from engine.config.values import as_variables
 from engine.data.example import IGNORED, Example
 from engine.data.reading.columns import TOKEN_MASKS
-from engine.data.tokenizing.messages import Messages, structure_of, text_of, tools_of, with_system
+from engine.data.tokenizing.messages import MessageParser, structure_of, text_of, tools_of, with_system
 from engine.errors import InputError
 
-Row = dict[str, Any]
+RowValues = dict[str, Any]
 
 
-class Encoded(NamedTuple):
+class TokenizedRow(NamedTuple):
     parts: list[Tokens]  # a pair's two sides, a conversation's pieces, or the documents of a row of tokens
     prompt_form: str | None = None  # how a server has to build its prompts: "chat" or "completion"
-    needs: frozenset[str] = frozenset()  # of the chat template
+    needs: frozenset[str] = frozenset()  # what the chat template must be able to print
     notes: frozenset[str] = frozenset()
-    is_cut: bool = False
+    is_cut: bool = False  # whether turns beyond max_length were left out
 
 
-class Labeller:
-    def __init__(self, chat: ChatEncoder, messages: Messages, max_length: int, chosen_only: bool) -> None:
+class RowTokenizer:
+    def __init__(self, chat: ChatEncoder, messages: MessageParser, max_length: int, chosen_only: bool) -> None:
         self.chat = chat
         self.messages = messages
         self.max_length = max_length
         self.pair_sides = ("chosen",) if chosen_only else ("chosen", "rejected")
 
-    def label(self, shape: str, row: Row, place: str) -> Encoded:
+    def tokenize(self, shape: str, row: RowValues, place: str) -> TokenizedRow:
         if shape == "tokens":
-            return Encoded(_from_ids(row, place))
+            return TokenizedRow(_from_ids(row, place))
         if shape == "text":
             ids = self.chat.encode_text(text_of(row, "text", place), place)
-            return Encoded([(ids, ids)])
+            return TokenizedRow([(ids, ids)])
         if shape == "conversation":
             return self._chat([], [self.messages.prompt_of(row, place)], row, place)
         if shape == "instruction":
@@ -53,16 +53,16 @@ class Labeller:
         plain = self._plain(row, sides, place)
         return plain._replace(parts=plain.parts[: len(self.pair_sides)])
 
-    def _chat(self, prompt: list[Message], endings: list[list[Message]], row: Row, place: str) -> Encoded:
-        """Only the answers in the endings are trained on."""
+    def _chat(self, prompt: list[Message], endings: list[list[Message]], row: RowValues, place: str) -> TokenizedRow:
+        """Tokenize the prompt followed by each ending. Only the answers in the endings are trained on."""
         prompt = [message | {TRAINED: False} for message in prompt]
         tools = tools_of(row, place)
         variables = _variables_of(row, place)
         conversations = [Conversation([*prompt, *ending], tools, variables) for ending in endings]
         sides = [self.chat.encode(each, place, self.max_length, may_split=len(endings) == 1) for each in conversations]
         parts = [piece for side in sides for piece in side.pieces]
-        return Encoded(
-            _from_the_same_token(parts) if len(sides) > 1 else parts,
+        return TokenizedRow(
+            _align_first_labels(parts) if len(sides) > 1 else parts,
             "chat",
             frozenset().union(*(side.needs for side in sides)),
             frozenset().union(*(side.notes for side in sides)),
@@ -70,14 +70,10 @@ class Labeller:
         )
 
     def _prompt_and_answers(
-        self, row: Row, sides: Sequence[str], place: str
+        self, row: RowValues, sides: Sequence[str], place: str
     ) -> tuple[list[Message], list[list[Message]]]:
-        answers = [
-            self.messages.of(row[side], place, side)
-            if isinstance(row[side], list | dict)
-            else [{"role": "assistant", "content": text_of(row, side, place)}]
-            for side in sides
-        ]
+        """The prompt's messages, and for each of the columns `sides` the messages that follow it."""
+        answers = [self._answer(row, side, place) for side in sides]
         if isinstance(row.get("prompt"), list):
             row = row | {"messages": row["prompt"]}
         elif "prompt" in row and "instruction" not in row:
@@ -85,55 +81,68 @@ class Labeller:
         has_prompt = bool(row.keys() & {"messages", "instruction"})
         if len(sides) > 1 and all(answer[0]["role"] != "assistant" for answer in answers):
             # Each side is a whole conversation, so the prompt is what they share.
-            said = "".join(message["content"] for answer in answers for message in answer)
-            given = self.messages.prompt_of(row | {"system": None}, place) if has_prompt else []
-            if all(message["content"].strip() in said for message in given):
+            all_text = "".join(message["content"] for answer in answers for message in answer)
+            own_prompt = self.messages.prompt_of(row | {"system": None}, place) if has_prompt else []
+            if all(message["content"].strip() in all_text for message in own_prompt):
                 answers = [with_system(row, answer, place) for answer in answers]
-                shared = _shared_start([answer[:-1] for answer in answers])
+                shared = _common_prefix_length([answer[:-1] for answer in answers])
                 return answers[0][:shared], [answer[shared:] for answer in answers]
-            if given[-1]["role"] == "user":
+            if own_prompt[-1]["role"] == "user":
                 raise InputError(f"{place}: its prompt is not the one that chosen and rejected start with. Remove one.")
         if not has_prompt:
             raise InputError(f"{place}: prompt is missing. Fix or remove the row.")
         return self.messages.prompt_of(row, place), answers
 
-    def _plain(self, row: Row, sides: Sequence[str], place: str) -> Encoded:
+    def _answer(self, row: RowValues, column: str, place: str) -> list[Message]:
+        if isinstance(row[column], list | dict):
+            return self.messages.parse(row[column], place, column)
+        return [{"role": "assistant", "content": text_of(row, column, place)}]
+
+    def _plain(self, row: RowValues, sides: Sequence[str], place: str) -> TokenizedRow:
         """Plain text gets no template. Without a prompt, the tokens that both sides start with are the prompt."""
         if "input" in row:
             raise InputError(f"{place}: cannot tell how prompt and input join. Call the prompt instruction.")
         has_prompt = row.get("prompt") is not None
         prompt = text_of(row, "prompt", place) if has_prompt else ""
-        prompt = f"{text_of(row, 'system', place)}\n\n{prompt}" if row.get("system") else prompt
+        if row.get("system"):
+            prompt = f"{text_of(row, 'system', place)}\n\n{prompt}"
         whole = [self.chat.encode_text(prompt + text_of(row, side, place), place) for side in sides]
         # The prompt's last token may have merged with an answer's first, and then counts as the answer's.
-        starts = (
-            [*whole, self.chat.encode_text(prompt, place, end=False)] if has_prompt else [ids[:-1] for ids in whole]
-        )
-        shared = _shared_start(starts)
+        if has_prompt:
+            shared = _common_prefix_length([*whole, self.chat.encode_text(prompt, place, end=False)])
+        else:
+            shared = _common_prefix_length([ids[:-1] for ids in whole])
         parts = [(ids, [IGNORED] * shared + ids[shared:]) for ids in whole]
         if not prompt:
-            return Encoded(parts)
-        return Encoded(parts, "chat" if self.chat.has_been_through_template(prompt) else "completion")
+            return TokenizedRow(parts)
+        return TokenizedRow(parts, "chat" if self.chat.has_been_through_template(prompt) else "completion")
 
 
-def _shared_start(sequences: Sequence[Sequence[Any]]) -> int:
-    columns = enumerate(zip(*sequences, strict=False))
-    return next((at for at, (first, *rest) in columns if rest != [first] * len(rest)), min(map(len, sequences)))
+def _common_prefix_length(sequences: Sequence[Sequence[Any]]) -> int:
+    """The length of the sequences' common prefix."""
+    for position, items in enumerate(zip(*sequences, strict=False)):
+        if items.count(items[0]) < len(items):
+            return position
+    return min(map(len, sequences))
 
 
-def _from_the_same_token(sides: list[Tokens]) -> list[Tokens]:
-    """The prompt's last token may have merged with the start of only one side's answer."""
+def _align_first_labels(sides: list[Tokens]) -> list[Tokens]:
+    """Make both sides of a pair start their labels at the same position.
+
+    They differ by one if the prompt's last token has merged with the start of only one side's answer.
+    """
     firsts = [next((at for at, label in enumerate(labels) if label != IGNORED), None) for _, labels in sides]
     if firsts[0] is None or firsts[1] is None or abs(firsts[0] - firsts[1]) != 1:
         return sides
     first = min(firsts[0], firsts[1])
-    if sides[0][0][:first] == sides[1][0][:first]:
+    (chosen_ids, _), (rejected_ids, _) = sides
+    if chosen_ids[:first] == rejected_ids[:first]:
         for ids, labels in sides:
             labels[first] = ids[first]
     return sides
 
 
-def _variables_of(row: Row, place: str) -> dict[str, Any]:
+def _variables_of(row: RowValues, place: str) -> dict[str, Any]:
     try:
         return as_variables(row["chat_template_kwargs"]) if row.get("chat_template_kwargs") else {}
     except ValueError as error:
@@ -141,12 +150,13 @@ def _variables_of(row: Row, place: str) -> dict[str, Any]:
 
 
 def _as_messages_if_json(value: Any, place: str, key: str) -> Any:
+    """Decode text that is a JSON list of messages. Any other text stays text, even if it is valid JSON."""
     is_json = isinstance(value, str) and value.lstrip("[ \n").startswith(('{"role":', '{"from":', '{"content":'))
     return structure_of(value, place, key) if is_json and value.startswith("[") else value
 
 
-def _from_ids(row: Row, place: str) -> list[Tokens]:
-    """One part for each document."""
+def _from_ids(row: RowValues, place: str) -> list[Tokens]:
+    """The ids and labels of each document in a row that is tokenized already, without its padding."""
     row = {key: structure_of(value, place, key) for key, value in row.items()}
     example = Example(row["input_ids"], row.get("labels"), place)
     labels = example.labels
@@ -159,15 +169,15 @@ def _from_ids(row: Row, place: str) -> list[Tokens]:
     return [(example.input_ids[real].tolist(), labels[real].tolist()) for real in documents if len(real)]
 
 
-def _mask(row: Row, key: str, place: str) -> Any:
+def _mask(row: RowValues, key: str, place: str) -> Any:
     mask = row.get(key) or [1] * len(row["input_ids"])
     if not isinstance(mask, list) or len(mask) != len(row["input_ids"]) or any(each not in (0, 1) for each in mask):
         raise InputError(f"{place}: {key} should hold a 0 or a 1 for each token. Fix it or leave it out.")
     return np.array(mask, dtype=bool)
 
 
-def _document_starts(row: Row, place: str) -> list[int]:
-    """With the row's length at the end."""
+def _document_starts(row: RowValues, place: str) -> list[int]:
+    """Where each packed document starts, followed by the row's length."""
     length = len(row["input_ids"])
     if lengths := row.get("seq_lengths"):
         are_counts = isinstance(lengths, list) and all(isinstance(each, int) and each > 0 for each in lengths)

@@ -1,4 +1,4 @@
-"""A map over all cores. The workers are forked, so they import nothing and a user's script needs no main guard."""
+"""A parallel `map`. Its workers are forked, so they import nothing and a user's script needs no `__main__` guard."""
 
 import gc
 import multiprocessing
@@ -18,16 +18,23 @@ from engine.errors import TrainingError
 T = TypeVar("T")
 R = TypeVar("R")
 
-_ALONE = 2  # items that are done before workers are worth starting
-_MOST_WORKERS = 16  # as many as one reader keeps busy
+# Small data is done before workers would have started, so this many items are mapped in this process first.
+_ITEMS_BEFORE_WORKERS = 2
+# The one process that reads the rows cannot keep more workers busy.
+_MOST_WORKERS = 16
 
-_function: Any = None  # in a worker
+# Set in each worker. It is inherited through the fork, so it need not be picklable.
+_function: Any = None
 
 
 def parallel_map(function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
-    """In order, with only a few items under way at a time."""
+    """Results come in the items' order. Only a few items are in flight at a time, which bounds the memory."""
     count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    yield from map(function, islice(items, None if count < 2 or multiprocessing.current_process().daemon else _ALONE))
+    # A daemon process may not have children.
+    if count < 2 or multiprocessing.current_process().daemon:
+        yield from map(function, items)
+        return
+    yield from map(function, islice(items, _ITEMS_BEFORE_WORKERS))
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _become_worker, (function, os.getpid()))
     waiting: deque[Future[R]] = deque()
     try:
@@ -45,18 +52,19 @@ def parallel_map(function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
 def _become_worker(function: Callable[[Any], Any], parent: int) -> None:
     global _function
     _function = function
-    gc.freeze()  # the parent's garbage may hold CUDA tensors
+    gc.freeze()  # the parent's garbage may hold CUDA tensors, which a forked process must not free
+    # The parent handles signals, and shuts the workers down.
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for ignored in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(ignored, signal.SIG_IGN)
 
-    def follow() -> None:
+    def exit_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
-    threading.Thread(target=follow, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 def _work(item: Any) -> Any:

@@ -14,7 +14,7 @@ from engine.config.values import MOST_COUNT
 from engine.data.example import Example
 from engine.data.packing import rows_of
 from engine.data.reading.folders import EVALUATION
-from engine.data.rows import Named, fit_tokenizer, read_rows, save_template, sources_of
+from engine.data.rows import NamedSources, fit_tokenizer, read_rows, save_template, sources_of
 from engine.data.token_file import Rows
 from engine.errors import InputError
 from engine.model.definition import ModelDefinition
@@ -146,7 +146,9 @@ def _split_off_val_size(rows: Rows, config: RunSettings) -> tuple[Rows, Rows]:
     return rows[np.sort(train_indices)], rows[np.sort(held_out_indices)]
 
 
-def _check_not_trained_on(held_out_sources: Named, held_out: Rows, train_sources: Named, train: Rows) -> None:
+def _check_not_trained_on(
+    held_out_sources: NamedSources, held_out: Rows, train_sources: NamedSources, train: Rows
+) -> None:
     """A loss on rows that are trained on would pass for the model's loss on new ones."""
     train_digests = {source.digest for _, sources in train_sources for source in sources}
     shared = [source.name for _, sources in held_out_sources for source in sources if source.digest in train_digests]

@@ -144,7 +144,7 @@ class _Run:
         steps_left = self.total_steps - last_step(history)
         ranks.on_first(lambda: check_disk_space(self.config, plan.job, self.output, steps_left))
         if not saved:
-            setup, plan = train_unlearned_tokens(setup, plan, self.data.train.store.token_ids())
+            setup, plan = train_unlearned_tokens(setup, plan, self.data.train.token_file.token_ids())
         model = load_model(setup, plan, fingerprint, sample=self.data.train[:2])
         return RunResult(self._train(model, record, history), model)
 
