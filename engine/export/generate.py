@@ -9,36 +9,48 @@ import peft
 import torch
 import transformers
 
+from engine.adapters.targets import short_name, short_names
 from engine.chat.encoder import ChatEncoder
 from engine.config.schema import GenerateSettings
 from engine.errors import InputError
-from engine.export.result import Result
+from engine.export.result import RunResult
 from engine.hardware.profile import GpuProfile, choose_dtype
 from engine.text import printable
 from engine.weights.bnb import import_bitsandbytes
 from engine.weights.skeleton import exact_attention
 
+# Dividing the logits by a lower temperature would overflow, and would choose the likeliest token anyway.
+_LOWEST_TEMPERATURE = 1e-6
+
 
 def generate(folder: Path, settings: GenerateSettings) -> None:
     """Prints the answer as it comes."""
-    result = Result.open(folder, settings)
+    result = RunResult.open(folder, settings)
     ids = _prompt_ids(result, settings)
-    room = (result.definition.spec.positions or 1 << 62) - len(ids)
-    if not ids or room < 1:
+    max_new_tokens = settings.max_new_tokens
+    if positions := result.definition.spec.positions:
+        max_new_tokens = min(max_new_tokens, positions - len(ids))
+    if not ids or max_new_tokens < 1:
         raise InputError(f"--prompt has {len(ids)} tokens, which this model cannot continue. Change its length.")
-    model, ends = _load(result), result.generation_config()["eos_token_id"]
-    # Dividing the logits by less would overflow, and choose the likeliest token anyway.
-    is_sampled = settings.temperature > 1e-6
-    options = {"do_sample": True, "temperature": settings.temperature} if is_sampled else {"do_sample": False}
+    model = _add_adapter(_load_base(result), result)
+    stop_ids = result.generation_config()["eos_token_id"] or []
+    sampling: dict[str, Any] = {"do_sample": False}
+    if settings.temperature > _LOWEST_TEMPERATURE:
+        sampling = {"do_sample": True, "temperature": settings.temperature}
     torch.manual_seed(settings.seed)
     prompt = torch.tensor([ids], device=model.device)
     model.generate(
-        input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=min(settings.max_new_tokens, room),
-        eos_token_id=ends, pad_token_id=(ends or [0])[0], streamer=_Printer(result.tokenizer, ends or []), **options,
-    )  # fmt: skip
+        input_ids=prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=max_new_tokens,
+        eos_token_id=stop_ids or None,
+        pad_token_id=stop_ids[0] if stop_ids else 0,
+        streamer=_Printer(result.tokenizer, stop_ids),
+        **sampling,
+    )
 
 
-def _prompt_ids(result: Result, settings: GenerateSettings) -> list[int]:
+def _prompt_ids(result: RunResult, settings: GenerateSettings) -> list[int]:
     tokenizer = result.tokenizer
     if settings.raw or not tokenizer.chat_template:
         if settings.system:
@@ -50,48 +62,64 @@ def _prompt_ids(result: Result, settings: GenerateSettings) -> list[int]:
     return ChatEncoder(tokenizer).encode_prompt(messages, "--prompt")
 
 
-def _load(result: Result) -> Any:
-    definition, indices = result.definition, range(torch.cuda.device_count())
-    gpus = [GpuProfile.detect(device) for device in [torch.device("cuda", n) for n in indices] or [torch.device("cpu")]]
-    dtype = choose_dtype("auto", gpus)
-    # transformers has no fp32 stream to keep Gemma within fp16.
-    if dtype == torch.float16 and torch.float32 in (definition.spec.stream_dtype(dtype), result.dtype):
-        dtype = torch.float32
-    options: dict[str, Any] = {"device_map": "auto"} if indices else {}
-    # fp8 and int8 are left out: their products need newer GPUs, and bitsandbytes' for int8 is not ours.
+def _load_base(result: RunResult) -> Any:
+    definition = result.definition
+    dtype = _choose_dtype(result)
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": exact_attention(definition.config)}
+    options |= definition.base_options()
+    if torch.cuda.device_count():
+        options["device_map"] = "auto"
+    # fp8 and int8 load unquantized: their matmuls need newer GPUs, and bitsandbytes' int8 matmul rounds its input too.
     if definition.quantize == "nf4" and not definition.already_quantized:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
     result.open_weights()
-    import_bitsandbytes()  # before PEFT does
+    import_bitsandbytes()  # before PEFT imports it, which could download a kernel
     transformers.utils.logging.set_verbosity_error()
-    with tempfile.TemporaryDirectory() as base:
+    auto_class = getattr(transformers, definition.key_form.auto_class)
+    with tempfile.TemporaryDirectory() as base_only:
         # transformers would also apply any adapter whose files lie beside the weights.
         for path in definition.source.folder.iterdir():
             if not path.name.startswith("adapter_"):
-                Path(base, path.name).symlink_to(path)
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            base,
-            dtype=dtype,
-            attn_implementation=exact_attention(definition.config),
-            trust_remote_code=False,
-            **options,
-        )
+                Path(base_only, path.name).symlink_to(path)
+        model = auto_class.from_pretrained(base_only, trust_remote_code=False, **options)
     if definition.vocabulary.size != definition.vocabulary.stored:
         model.resize_token_embeddings(definition.vocabulary.size, mean_resizing=False)
-    return peft.PeftModel.from_pretrained(model, result.folder).eval()
+    return model
+
+
+def _choose_dtype(result: RunResult) -> torch.dtype:
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
+    dtype = choose_dtype("auto", [GpuProfile.detect(device) for device in devices])
+    # Where fp16 overflows, training holds the hidden state in fp32, or everything. transformers can only do the latter.
+    needs_fp32 = torch.float32 in (result.definition.spec.stream_dtype(dtype), result.dtype)
+    return torch.float32 if dtype == torch.float16 and needs_fp32 else dtype
+
+
+def _add_adapter(base: Any, result: RunResult) -> Any:
+    key_form = result.definition.key_form
+    key_mapping = key_form.key_mapping()
+    if not key_mapping:
+        return peft.PeftModel.from_pretrained(base, result.folder).eval()
+    # key_mapping renames the tensors, but not the modules that the config names.
+    config = peft.PeftConfig.from_pretrained(result.folder)
+    config.target_modules = {key_form.name_in_auto_class(module) for module in result.definition.modules}
+    config.modules_to_save = short_names(config.modules_to_save or ()) or None
+    if isinstance(config.trainable_token_indices, dict):
+        config.trainable_token_indices = {short_name(name): ids for name, ids in config.trainable_token_indices.items()}
+    return peft.PeftModel.from_pretrained(base, result.folder, config=config, key_mapping=key_mapping).eval()
 
 
 class _Printer(transformers.TextStreamer):
     """Shows added tokens, but no end token, and no character that would steer the terminal."""
 
-    def __init__(self, tokenizer: Any, ends: list[int]) -> None:
+    def __init__(self, tokenizer: Any, stop_ids: list[int]) -> None:
         super().__init__(tokenizer, skip_prompt=True)
-        self.ends = ends
+        self.stop_ids = stop_ids
 
     def put(self, value: torch.Tensor) -> None:
-        if self.next_tokens_are_prompt or value.item() not in self.ends:
+        if self.next_tokens_are_prompt or value.item() not in self.stop_ids:
             super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:

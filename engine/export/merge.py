@@ -3,10 +3,9 @@
 import copy
 import json
 import logging
-import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,8 @@ import torch
 
 from engine.config.schema import MergeSettings
 from engine.errors import InputError, first_line
-from engine.export.merged_weights import Entry, MergedWeights
-from engine.export.result import Result
+from engine.export.merged_weights import LazyTensor, MergedWeights
+from engine.export.result import RunResult
 from engine.hardware.profile import DTYPES, dtype_name
 from engine.runs.checkpoints import is_write_error
 from engine.runs.folder import locked
@@ -26,12 +25,14 @@ log = logging.getLogger(__name__)
 
 _LARGEST_SHARD = 2 << 30
 _STAGING = ".partial-merge"
-# transformers does not write these. llama.cpp converts some families only with tokenizer.model.
+# Saving the config and the tokenizer does not write these. llama.cpp converts some models only with tokenizer.model,
+# and the others belong to a multimodal model's processor.
 _COPIED_FILES = (
     "tokenizer.model",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "processor_config.json",
+    "audio_tokenizer_config.json",
 )
 
 
@@ -39,9 +40,8 @@ def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
     """`out` appears whole or not at all."""
     if out.exists() and (not out.is_dir() or set(os.listdir(out)) - {_STAGING}):
         raise InputError(f"{out} exists already. Choose a new or empty folder.")
-    result = Result.open(folder, settings)
-    stored = result.definition.config.dtype
-    dtype = DTYPES.get(settings.dtype) or (stored if stored in DTYPES.values() else torch.float32)
+    result = RunResult.open(folder, settings)
+    dtype = DTYPES.get(settings.dtype) or _stored_dtype(result.definition.config)
     weights = MergedWeights(result, dtype, convert_all=settings.dtype != "auto")
     try:
         with _staged(out.resolve()) as partial:
@@ -53,8 +53,15 @@ def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
         raise InputError(
             f"{out} cannot be written ({first_line(error)}). Free some space, or choose another."
         ) from None
-    base = "" if (stored := result.definition.quantize) == "none" else f" decoded from {stored.replace('nf4', 'NF4')},"
-    log.info("Merged into the base,%s in %s: %s", base, dtype_name(dtype), out)
+    quantize = result.definition.quantize
+    decoded = "" if quantize == "none" else f" decoded from {quantize.replace('nf4', 'NF4')},"
+    log.info("Merged into the base,%s in %s: %s", decoded, dtype_name(dtype), out)
+
+
+def _stored_dtype(config: Any) -> torch.dtype:
+    """Some multimodal configs have it only in their text config."""
+    dtype = config.dtype or config.get_text_config().dtype
+    return dtype if dtype in DTYPES.values() else torch.float32
 
 
 @contextmanager
@@ -72,7 +79,7 @@ def _staged(out: Path) -> Iterator[Path]:
             if not exists:
                 partial.rename(out)
                 return
-            # Without config.json, nothing loads it.
+            # config.json moves last, as nothing loads a folder without it.
             for name in sorted(os.listdir(partial), key=lambda name: name == "config.json"):
                 (partial / name).rename(out / name)
         finally:
@@ -80,31 +87,51 @@ def _staged(out: Path) -> Iterator[Path]:
 
 
 def _write_weights(folder: Path, weights: MergedWeights) -> None:
-    limit = min(max(file.path.stat().st_size for file in weights.checkpoint.files.values()), _LARGEST_SHARD)
-    shards: list[list[Entry]] = []
-    size, total, index = math.inf, 0, dict[str, str]()
-    for entry in weights.entries():
-        if (size := size + entry.values * weights.dtype.itemsize) > limit:
-            shards.append([])
-            size = entry.values * weights.dtype.itemsize
-        shards[-1].append(entry)
+    largest_in_base = max(file.path.stat().st_size for file in weights.base.files.values())
+    most_values = min(largest_in_base, _LARGEST_SHARD) // weights.dtype.itemsize
+    shards = _split_into_shards(weights.tensors(), most_values)
+    if len(shards) == 1:
+        _write_shard(folder / "model.safetensors", shards[0])
+        return
+    total_bytes = 0
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        tensors = {entry.key: entry.make().contiguous() for entry in shard}
-        save_tensors(tensors, folder / name)
-        total, index = total + sum(tensor.nbytes for tensor in tensors.values()), index | dict.fromkeys(tensors, name)
-        del tensors
-        log.info("Wrote %s", name)
-    if len(shards) > 1:
-        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": index})
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        total_bytes += _write_shard(folder / name, shard)
+        weight_map |= {tensor.key: name for tensor in shard}
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    _write_json(folder / "model.safetensors.index.json", index)
 
 
-def _write_settings(folder: Path, result: Result, weights: MergedWeights) -> None:
-    config, source = copy.deepcopy(result.definition.config), result.definition.source.folder
+def _split_into_shards(tensors: Iterable[LazyTensor], most_values: int) -> list[list[LazyTensor]]:
+    """A tensor that is larger than a shard gets one of its own."""
+    shards: list[list[LazyTensor]] = []
+    room = 0
+    for tensor in tensors:
+        if not shards or tensor.numel > room:
+            shards.append([])
+            room = most_values
+        shards[-1].append(tensor)
+        room -= tensor.numel
+    return shards
+
+
+def _write_shard(path: Path, shard: list[LazyTensor]) -> int:
+    """Returns the bytes of its tensors."""
+    tensors = {tensor.key: tensor.make().contiguous() for tensor in shard}
+    save_tensors(tensors, path)
+    log.info("Wrote %s", path.name)
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def _write_settings(folder: Path, result: RunResult, weights: MergedWeights) -> None:
+    source = result.definition.source.folder
+    config = copy.deepcopy(result.definition.config)
     config.get_text_config().vocab_size = result.definition.vocabulary.size
-    for each in (config, config.get_text_config()):
-        vars(each).pop("quantization_config", None)
-        each.dtype, each.tie_word_embeddings = weights.dtype, weights.tied
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+        part.dtype = weights.dtype
+        part.tie_word_embeddings = weights.tied
     config.save_pretrained(folder)
     _write_json(folder / "generation_config.json", result.generation_config())
     for name in _COPIED_FILES:

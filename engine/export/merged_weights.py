@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.adapters.lora import a_name, b_name
 from engine.errors import InputError
-from engine.export.result import Result
+from engine.export.result import RunResult
 from engine.export.rounding import round_stochastically
 from engine.kernels.fp8 import Fp8, decode_fp8
 from engine.kernels.quant import Int8, Nf4, TorchQuant
@@ -22,128 +22,167 @@ from engine.weights.store import ENCODERS, encoding_for
 _VALUES_AT_A_TIME = 1 << 18
 
 
-class Entry(NamedTuple):
+class LazyTensor(NamedTuple):
     key: str
-    values: int
+    numel: int
     make: Callable[[], Tensor]
 
 
 class MergedWeights:
-    def __init__(self, result: Result, dtype: torch.dtype, convert_all: bool) -> None:
-        """Without `convert_all`, tensors that the adapter leaves alone keep their own type."""
-        definition = self.definition = result.definition
-        assert definition.stored
-        self.spec, self.adapter, self.checkpoint = definition.spec, definition.stored, result.open_weights()
-        self.dtype, self.convert_all, self.trained_dtype = dtype, convert_all, result.dtype or dtype
-        # An adapter on either of two tied tables makes them differ.
-        self.tied = self.spec.tied and not set(self.spec.embeddings) & set(definition.modules)
+    def __init__(self, result: RunResult, dtype: torch.dtype, convert_all: bool) -> None:
+        """Without `convert_all`, tensors that the adapter leaves alone keep their own dtype."""
+        self.definition = result.definition
+        self.spec = result.definition.spec
+        self.adapter = result.adapter
+        self.base = result.open_weights()
+        self.dtype = dtype
+        self.convert_all = convert_all
+        self.training_dtype = result.dtype or dtype
+        # An adapter on the embedding or on the LM head makes the two differ.
+        self.tied = self.spec.tied and not set(self.spec.embeddings) & set(self.definition.modules)
 
-    def entries(self) -> Iterator[Entry]:
+    def tensors(self) -> Iterator[LazyTensor]:
         """Under the base's own keys, which other programs expect."""
-        spec, checkpoint, keys = self.spec, self.checkpoint, self.checkpoint.renaming.keys
-        tables, changed = [f"{table}.weight" for table in spec.embeddings], dict(self._changed_matrices())
-        for table, name in zip(spec.embeddings[: 2 - self.tied], tables, strict=False):
-            yield Entry(keys.get(name, name), spec.vocab * spec.hidden, functools.partial(self._table, table))
+        spec = self.spec
+        for module in [spec.embedding] if self.tied else spec.embeddings:
+            make = functools.partial(self._merge_embedding, module)
+            yield LazyTensor(self._key(f"{module}.weight"), spec.vocab * spec.hidden, make)
+        changed = dict(self._layer_matrices())
+        changed |= {name: tensor for name, tensor in self._other_quantized_matrices() if name not in changed}
         yield from changed.values()
-        # A matrix that is put together from several keys cannot be taken apart again, so it keeps its module's name.
-        converted = checkpoint.renaming.converted
-        used = {key for name in changed for key, _ in converted.get(name, ())}
-        for name, parts in converted.items():
-            if name not in changed and parts[0][0] in used:
-                values = sum(math.prod(checkpoint.files[key].shapes[key]) for key, _ in parts)
-                yield Entry(name, values, functools.partial(self._unchanged, checkpoint.read, name))
-        used |= {key for name, key in keys.items() if name in tables or _weight_of(name) in changed}
-        for key, file in checkpoint.files.items():
-            if key not in used:
-                yield Entry(key, math.prod(file.shapes[key]), functools.partial(self._unchanged, file.read, key))
+        yield from self._unchanged_tensors(replaced={*changed, *(f"{module}.weight" for module in spec.embeddings)})
 
-    def _changed_matrices(self) -> Iterator[tuple[str, Entry]]:
+    def _layer_matrices(self) -> Iterator[tuple[str, LazyTensor]]:
+        """Those that have an adapter or were quantized in training, with their parameters' names."""
         adapted = set(self.definition.modules)
-        for layer, products in enumerate(self.spec.linears):
-            for joined in products.values():
-                for part, rows in joined.outputs.items():
-                    module = f"{self.spec.layer_name(layer)}.{part}"
-                    name = joined.parameter(module)
-                    if module in adapted or self._encoding(name, joined) != "none":
-                        make = functools.partial(self._matrix, module, joined, rows)
-                        yield name, Entry(self.checkpoint.renaming.keys.get(name, name), rows * joined.inputs, make)
+        for layer, linears in enumerate(self.spec.linears):
+            for linear in linears.values():
+                for name_in_layer, rows in linear.outputs.items():
+                    module = f"{self.spec.layer_name(layer)}.{name_in_layer}"
+                    name = linear.parameter(module)
+                    if module in adapted or self._encoding(name, linear) != "none":
+                        make = functools.partial(self._merge_matrix, module, linear, rows)
+                        yield name, LazyTensor(self._key(name), rows * linear.inputs, make)
 
-    def _encoding(self, name: str, joined: LinearSpec) -> str:
+    def _other_quantized_matrices(self) -> Iterator[tuple[str, LazyTensor]]:
+        """A checkpoint may have quantized more, such as a vision tower, and the merged model has no quantization."""
+        for name, key in self.base.renaming.keys.items():
+            if name.endswith(".weight") and self.base.encoding(name) != "none":
+                yield name, LazyTensor(key, math.prod(self.base.shape(name)), functools.partial(self._decode, name))
+
+    def _unchanged_tensors(self, replaced: set[str]) -> Iterator[LazyTensor]:
+        """All that the base has beside the parameters named in `replaced`."""
+        renaming = self.base.renaming
+        used_keys = {source.key for name in replaced for source in renaming.converted.get(name, ())}
+        # Converting keys to parameters cannot be undone. So once a key is used, all its parameters are written.
+        for name, sources in renaming.converted.items():
+            if name not in replaced and sources[0].key in used_keys:
+                numel = sum(math.prod(self.base.files[source.key].shapes[source.key]) for source in sources)
+                yield LazyTensor(name, numel, functools.partial(self._copy, self.base.read, name))
+        used_keys |= {key for name, key in renaming.keys.items() if _without_quantization_suffix(name) in replaced}
+        for key, file in self.base.files.items():
+            if key not in used_keys:
+                yield LazyTensor(key, math.prod(file.shapes[key]), functools.partial(self._copy, file.read, key))
+
+    def _key(self, name: str) -> str:
+        """The base's key for a parameter. One that has no key of its own there keeps its name."""
+        return self.base.renaming.keys.get(name, name)
+
+    def _encoding(self, name: str, linear: LinearSpec) -> str:
         if self.definition.already_quantized:
-            return self.checkpoint.encoding(name)
-        return encoding_for(self.definition.quantize, joined)
+            return self.base.encoding(name)
+        return encoding_for(self.definition.quantize, linear)
 
-    def _unchanged(self, read: Callable[[str], Tensor], name: str) -> Tensor:
+    def _copy(self, read: Callable[[str], Tensor], name: str) -> Tensor:
         tensor = read(name)
-        return self._rounded(tensor, name) if self.convert_all and tensor.is_floating_point() else tensor
+        return self._round(tensor, name) if self.convert_all and tensor.is_floating_point() else tensor
 
-    def _matrix(self, module: str, joined: LinearSpec, rows: int) -> Tensor:
-        name = joined.parameter(module)
-        if (encoding := self._encoding(name, joined)) == "none":
-            return joined.as_stored(self._updated(module, joined.as_matrix(self.checkpoint.read(name))))
-        # The adapter has learned to correct the decoded weights, so those are its base.
+    def _decode(self, name: str) -> Tensor:
+        decoded = torch.empty(self.base.shape(name), dtype=self.dtype)
+        TorchQuant().decode(self.base.read_quantized(name), decoded)
+        return decoded
+
+    def _merge_matrix(self, module: str, linear: LinearSpec, rows: int) -> Tensor:
+        return linear.as_stored(self._add_update(module, self._matrix_as_in_training(module, linear, rows)))
+
+    def _matrix_as_in_training(self, module: str, linear: LinearSpec, rows: int) -> Tensor:
+        """A quantized matrix is decoded, since the decoded weights are what the adapter has learned to correct."""
+        name = linear.parameter(module)
+        encoding = self._encoding(name, linear)
+        if encoding == "none":
+            return linear.as_matrix(self.base.read(name))
         weight: Nf4 | Int8 | Fp8
         if self.definition.already_quantized:
-            weight = self.checkpoint.read_quantized(name)
+            weight = self.base.read_quantized(name)
         else:
             # On a GPU if there is one, as in training: bitsandbytes' CPU code need not round alike.
-            matrix = self.checkpoint.read(name).to("cuda" if torch.cuda.is_available() else "cpu", self.trained_dtype)
-            encoded = ENCODERS[encoding](joined.as_matrix(matrix))
+            matrix = self.base.read(name).to("cuda" if torch.cuda.is_available() else "cpu", self.training_dtype)
+            encoded = ENCODERS[encoding](linear.as_matrix(matrix))
             parts: list[Any] = [part if part is None else part.cpu() for part in encoded]
             weight = type(encoded)(*parts)
         if isinstance(weight, Fp8):
-            return self._updated(module, decode_fp8(weight))
-        TorchQuant().decode(weight, decoded := torch.empty(rows, joined.inputs, dtype=self.trained_dtype))
-        return joined.as_stored(self._updated(module, decoded))
+            return decode_fp8(weight)
+        decoded = torch.empty(rows, linear.inputs, dtype=self.training_dtype)
+        TorchQuant().decode(weight, decoded)
+        return decoded
 
-    def _table(self, module: str) -> Tensor:
-        trained = self.definition.vocabulary.trained
+    def _merge_embedding(self, module: str) -> Tensor:
+        """The embedding or the LM head, with its adapter or its trained rows."""
         owner = self.spec.embedding if self.spec.tied else module
-        base = self.definition.table_reader(self.checkpoint, owner)()
+        frozen = self.definition.table_reader(self.base, owner)()
         out = torch.zeros(self.spec.vocab, self.spec.hidden, dtype=self.dtype)
-        self._updated(module, base, out[: len(base)])
+        self._add_update(module, frozen, out[: len(frozen)])
+        trained = self.definition.vocabulary.trained
         if not trained:
             return out
-        stored = self.definition.stored
-        assert stored
-        # Read in place if possible, since they may be the whole matrix.
-        values = stored.read_rows(owner) if stored.trained_rows() == trained else None
+        # They may be the whole matrix, so they are read in place if the file has exactly these rows.
+        values = self.adapter.read_rows(owner) if self.adapter.trained_rows() == trained else None
         if values is None:
-            values = self.definition.first_rows(owner, base)
-        step = max(_VALUES_AT_A_TIME // self.spec.hidden, 1)
-        generator = _generator(owner)
-        for ids, exact in zip(torch.tensor(trained).split(step), values.split(step), strict=True):
-            out[ids] = self._rounded(exact.float(), module, generator)
+            values = self.definition.first_rows(owner, frozen)
+        step = _rows_at_a_time(out)
+        generator = _seeded_generator(owner)
+        for ids, rows in zip(torch.tensor(trained).split(step), values.split(step), strict=True):
+            out[ids] = self._round(rows.float(), module, generator)
         return out
 
-    def _updated(self, module: str, base: Tensor, out: Tensor | None = None) -> Tensor:
-        out = torch.empty(base.shape, dtype=self.dtype) if out is None else out
-        step = max(_VALUES_AT_A_TIME // base.shape[1], 1)
-        runs = zip(base.split(step), out.split(step), strict=True)
+    def _add_update(self, module: str, frozen: Tensor, out: Tensor | None = None) -> Tensor:
+        """`frozen` plus the update of the module's adapter, if it has one, in the merged model's dtype."""
+        if out is None:
+            out = torch.empty(frozen.shape, dtype=self.dtype)
+        step = _rows_at_a_time(frozen)
+        chunks = zip(frozen.split(step), out.split(step), strict=True)
         is_embedding = module == self.spec.embedding
         if a_name(module, is_embedding) not in self.adapter:
-            for rows, its_out in runs:
-                its_out.copy_(self._rounded(rows, module))
+            for rows, out_rows in chunks:
+                out_rows.copy_(self._round(rows, module))
             return out
-        a, b = (self.adapter.read(name(module, is_embedding)).float() for name in (a_name, b_name))
-        left, right = (a.T, b.T) if is_embedding else (b, a)
-        generator = _generator(module)
-        for (rows, its_out), its_left in zip(runs, left.split(step), strict=True):
-            its_out.copy_(self._rounded(rows + its_left @ right * self.definition.lora.scale, module, generator))
+        a = self.adapter.read(a_name(module, is_embedding)).float()
+        b = self.adapter.read(b_name(module, is_embedding)).float()
+        # The update is BA, and its transpose for an embedding, whose weight has a row for each input.
+        left = a.T if is_embedding else b
+        right = b.T if is_embedding else a
+        generator = _seeded_generator(module)
+        for (rows, out_rows), left_rows in zip(chunks, left.split(step), strict=True):
+            out_rows.copy_(self._round(rows + left_rows @ right * self.definition.lora.scale, module, generator))
         return out
 
-    def _rounded(self, exact: Tensor, name: str, generator: torch.Generator | None = None) -> Tensor:
+    def _round(self, exact: Tensor, name: str, generator: torch.Generator | None = None) -> Tensor:
+        """Stochastically with a `generator`, and otherwise to the nearest value."""
         rounded = round_stochastically(exact, self.dtype, generator) if generator else exact.to(self.dtype)
         if self.dtype == torch.float16 and (rounded.isinf() & exact.isfinite()).any():
             raise InputError(f"--dtype: {name} has values that are too large for fp16. Use bf16 or fp32.")
         return rounded
 
 
-def _generator(module: str) -> torch.Generator:
-    """So that the same merge gives the same bytes."""
+def _rows_at_a_time(matrix: Tensor) -> int:
+    return max(_VALUES_AT_A_TIME // matrix.shape[1], 1)
+
+
+def _seeded_generator(module: str) -> torch.Generator:
+    """The seed is fixed, so that the same merge gives the same bytes."""
     return torch.Generator().manual_seed(zlib.crc32(module.encode()))
 
 
-def _weight_of(name: str) -> str:
-    """A quantized weight comes with further keys."""
+def _without_quantization_suffix(name: str) -> str:
+    """bitsandbytes stores a quantized weight's scales and settings under further keys. This gives the weight's."""
     return re.sub(r"\.(SCB|weight_format|weight\..+)$", ".weight", name)

@@ -1,4 +1,4 @@
-"""A trained adapter, with the base that it belongs to."""
+"""The result of a run, as `merge` and `generate` take it: a trained adapter, with the base that it belongs to."""
 
 import logging
 from contextlib import suppress
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from engine.adapters.peft_files import CONFIG_FILE, WEIGHTS_FILE
+from engine.adapters.peft_reader import StoredAdapter
 from engine.chat.encoder import ChatEncoder
 from engine.config.schema import ModelSettings, ResultSettings, check
 from engine.errors import InputError
@@ -26,15 +27,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Result:
+class RunResult:
     folder: Path
     definition: ModelDefinition
     tokenizer: Any
-    dtype: torch.dtype | None  # that it was trained in, if we trained it
-    is_base_given: bool
+    dtype: torch.dtype | None  # that it was trained in, if lorafleet trained it
+    is_base_given: bool  # by --model, and not by the adapter's config
 
     @classmethod
-    def open(cls, folder: Path, settings: ResultSettings) -> "Result":
+    def open(cls, folder: Path, settings: ResultSettings) -> "RunResult":
         folder = adapter.newest(folder)
         if not (folder / CONFIG_FILE).is_file():
             raise InputError(
@@ -50,43 +51,53 @@ class Result:
                 check(ModelSettings, {"model": base, "init_adapter": folder, "quantize": quantize})
             )
         except InputError as error:
-            moved = str(error).startswith(f"model {base}:") and not settings.model
-            hint = " If the base has moved, pass it as --model." * moved
-            raise InputError(str(error).removeprefix("init_adapter: ") + hint) from None
+            message = str(error).removeprefix("init_adapter: ")
+            if message.startswith(f"model {base}:") and not settings.model:
+                message += " If the base has moved, pass it as --model."
+            raise InputError(message) from None
         tokenizer = read_tokenizer(folder) if has_tokenizer(folder) else definition.tokenizer
         return cls(folder, definition, tokenizer, DTYPES.get(recorded.get("dtype", "")), bool(settings.model))
 
+    @property
+    def adapter(self) -> StoredAdapter:
+        assert self.definition.stored
+        return self.definition.stored
+
     def generation_config(self) -> dict[str, Any]:
-        """The base's, stopping also at the token that ended the answers in training, which a base model's does not."""
-        path, text = self.definition.source.folder / "generation_config.json", self.definition.config.get_text_config()
-        names = ("bos_token_id", "eos_token_id", "pad_token_id")
-        config = read_json_object(path) if path.exists() else {name: getattr(text, name, None) for name in names}
+        """The base's, but it also stops at the token that ended the answers in training. A base model's would not."""
+        path = self.definition.source.folder / "generation_config.json"
+        if path.exists():
+            config = read_json_object(path)
+        else:
+            text = self.definition.config.get_text_config()
+            config = {name: getattr(text, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         config.pop("_from_model_config", None)
-        known = config.get("eos_token_id")
-        ends = [*(known if isinstance(known, list) else [known]), self.tokenizer.eos_token_id]
+        in_base = config.get("eos_token_id")
+        stop_ids = list(in_base) if isinstance(in_base, list) else [in_base]
+        stop_ids.append(self.tokenizer.eos_token_id)
         if self.tokenizer.chat_template:
             with suppress(InputError):
-                ends += ChatEncoder(self.tokenizer).stop_ids()
-        return config | {"eos_token_id": list(dict.fromkeys(end for end in ends if end is not None)) or None}
+                stop_ids += ChatEncoder(self.tokenizer).stop_ids()
+        return config | {"eos_token_id": list(dict.fromkeys(id_ for id_ in stop_ids if id_ is not None)) or None}
 
     def open_weights(self) -> BaseWeights:
-        """It names a missing or damaged tensor, where transformers would fill in random values."""
-        source, spec = self.definition.source, self.definition.spec
+        """Refuses a base with a missing or damaged tensor, which transformers would fill with random values."""
+        source = self.definition.source
+        spec = self.definition.spec
         source.fetch_weights()
-        checkpoint = BaseWeights(source.folder, build_skeleton(self.definition.config))
+        base = BaseWeights(source.folder, build_skeleton(self.definition.config))
         for layer in range(spec.layers):
-            check_layer(checkpoint, spec, layer)
-        if not self._has_own_base():
+            check_layer(base, spec, layer)
+        if not self._was_trained_on_base():
             problem = f"The weights of {source.name} differ from those that {self.folder} was trained on"
             if not self.is_base_given:
                 raise InputError(f"{problem}. Pass the right base as --model, or this one if you mean it.")
             log.warning("%s, so the result is not the model that was trained.", problem)
-        return checkpoint
+        return base
 
-    def _has_own_base(self) -> bool:
-        """As far as the adapter, or else its run's checkpoint, tells."""
-        assert self.definition.stored
-        if fingerprint := self.definition.stored.file.metadata.get("weights"):
+    def _was_trained_on_base(self) -> bool:
+        """By the fingerprint in the adapter, or else in its run's checkpoint. True if neither has one."""
+        if fingerprint := self.adapter.file.metadata.get("weights"):
             return fingerprint == identity.of_weights(identity.weight_files(self.definition))
         for folder in [self.folder, *checkpoints.listed(self.folder)]:
             with suppress(checkpoints.Damaged):

@@ -124,6 +124,14 @@ class ModelDefinition:
         trained = sorted({*self.vocabulary.trained, *unlearned})
         return replace(self, vocabulary=replace(self.vocabulary, trained=trained, unlearned=tuple(unlearned)))
 
+    def base_options(self) -> dict[str, Any]:
+        """What transformers' `from_pretrained` needs beside the base's name, to load the model that was trained."""
+        # A wrapper's config may tie a head that the checkpoint stores. PEFT, or resizing, would then tie it after all.
+        can_tie = is_multimodal(self.config) and hasattr(self.config, "tie_word_embeddings")
+        if can_tie and not self.spec.tied and not self.spec.untied_by_adapter:
+            return {"tie_word_embeddings": False}
+        return {}
+
     def key_form_of(self, adapter_file: Path) -> KeyForm:
         """A custom loop may load a checkpoint without the init_adapter whose form of keys it has kept."""
         return KeyForm.of_keys(self.config, self.spec, TensorFile(adapter_file).shapes)

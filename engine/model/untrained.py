@@ -1,4 +1,7 @@
-"""Base models ship with tokens that only their instruct versions have learned. No adapter can tell those apart."""
+"""Tokens that the base has never learned, such as the control tokens of its instruct version.
+
+Their embedding rows are near zero, so no adapter can tell them apart. The rows themselves have to train.
+"""
 
 import logging
 from collections.abc import Collection, Iterable
@@ -17,21 +20,22 @@ log = logging.getLogger(__name__)
 
 _NEAR_ZERO = 0.01  # of a typical row's norm
 _ROWS_AT_A_TIME = 1024
-_NAMED_TOKENS = 8
+_NAMED_TOKENS = 8  # in one message
 
 
 def rows_to_train(definition: ModelDefinition, settings: ModelSettings, occurring: Iterable[int]) -> list[int]:
-    """Those that `train_embeddings: auto` adds for these tokens, and for any in add_tokens that the base has."""
+    """The unlearned ones among these tokens and those of add_tokens, if `train_embeddings: auto` trains them."""
     tokenizer = definition.tokenizer
     listed = tokenizer.convert_tokens_to_ids(tokens_to_add(settings.add_tokens))
-    if not (tokens := unlearned(definition, {*occurring, *listed})):
+    tokens = unlearned(definition, {*occurring, *listed})
+    if not tokens:
         return []
     problem = f"The base has never learned {names_of(definition, tokens)}: their embedding rows are near zero."
     if settings.train_embeddings != "auto":
         log.warning("%s With train_embeddings: %s they stay so.", problem, settings.train_embeddings)
         return []
     spec = definition.spec
-    if any(table in definition.modules for table in spec.embeddings):
+    if any(module in definition.modules for module in spec.embeddings):
         raise InputError(
             f"{problem} PEFT cannot store trained rows together with an adapter on the embedding or the LM head. "
             "Take that out of lora_target_modules, or set train_embeddings: none to leave the rows as they are."
@@ -48,17 +52,17 @@ def rows_to_train(definition: ModelDefinition, settings: ModelSettings, occurrin
 
 
 def unlearned(definition: ModelDefinition, tokens: Collection[int]) -> list[int]:
-    """Those of these tokens that have a near-zero row in the embedding or the LM head, which nothing trains."""
+    """Those of these tokens whose row in the embedding or the LM head is near zero, and is not trained in this run."""
     spec = definition.spec
     vocabulary = definition.vocabulary
     if vocabulary.all_trained:
         return []
     frozen = set(tokens) - {*vocabulary.trained, *_only_padding(definition)}
-    checkpoint = BaseWeights(definition.source.folder, build_skeleton(definition.config))
+    base = BaseWeights(definition.source.folder, build_skeleton(definition.config))
     found: set[int] = set()
-    for module in spec.embeddings[:1] if spec.tied else spec.embeddings:
+    for module in [spec.embedding] if spec.tied else spec.embeddings:
         if module not in definition.modules:
-            found.update(_near_zero(definition.table_reader(checkpoint, module)(), frozen))
+            found.update(_near_zero(definition.table_reader(base, module)(), frozen))
     return sorted(found)
 
 
@@ -67,26 +71,31 @@ def template_tokens(definition: ModelDefinition) -> list[int]:
     tokenizer = definition.tokenizer
     template = str(tokenizer.chat_template or "")
     named = [id_ for token, id_ in tokenizer.get_added_vocab().items() if token in template]
-    return [*named, tokenizer.eos_token_id] if "eos_token" in template and tokenizer.eos_token else named
+    if "eos_token" in template and tokenizer.eos_token:
+        named.append(tokenizer.eos_token_id)
+    return named
 
 
 def names_of(definition: ModelDefinition, tokens: list[int]) -> str:
+    """The first few of these tokens, for a message."""
     names = definition.tokenizer.convert_ids_to_tokens(tokens[:_NAMED_TOKENS])
     more = f" and {len(tokens) - len(names):,} more" if len(tokens) > len(names) else ""
     return ", ".join(name or f"token {id_}" for name, id_ in zip(names, tokens, strict=False)) + more
 
 
 def _only_padding(definition: ModelDefinition) -> list[int]:
-    """Its row is zero by design, and matters only if the token has another use."""
+    """The padding token, unless it has another use. Its row is zero by design, and then does not matter."""
     padding = definition.spec.padding_id
     has_other_use = padding in (definition.tokenizer.eos_token_id, *template_tokens(definition))
     return [] if padding is None or has_other_use else [padding]
 
 
-def _near_zero(table: Tensor, tokens: Collection[int]) -> list[int]:
-    typical = table[:: max(len(table) // _ROWS_AT_A_TIME, 1)].float().norm(dim=1).median()
-    ids = torch.tensor(sorted(token for token in tokens if token < len(table)), dtype=torch.int64, device="cpu")
+def _near_zero(weight: Tensor, tokens: Collection[int]) -> list[int]:
+    sample = weight[:: max(len(weight) // _ROWS_AT_A_TIME, 1)]
+    typical_norm = sample.float().norm(dim=1).median()
+    ids = torch.tensor(sorted(token for token in tokens if token < len(weight)), dtype=torch.int64, device="cpu")
     found = []
-    for some in ids.split(_ROWS_AT_A_TIME):
-        found += some[table[some].float().norm(dim=1) < _NEAR_ZERO * typical].tolist()
+    for chunk in ids.split(_ROWS_AT_A_TIME):
+        norms = weight[chunk].float().norm(dim=1)
+        found += chunk[norms < _NEAR_ZERO * typical_norm].tolist()
     return found

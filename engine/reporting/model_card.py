@@ -8,43 +8,100 @@ from typing import Any
 
 import yaml
 
+from engine.adapters.targets import short_names
 from engine.config.values import without_folders
 from engine.model.definition import ModelDefinition
 from engine.runs.folder import MODEL_CARD_FILE, OWN_MARK, replace_own
 from engine.text import printable
+from engine.weights.multimodal import CAUSAL_LM_CLASS
 
 log = logging.getLogger(__name__)
 
+_MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$!#\n]|(?<![^\W_])_")  # an underscore inside a word is harmless
+_FOLDER = '"PATH_OF_THIS_FOLDER"'
+
 
 def write_model_card(folder: Path, definition: ModelDefinition, facts: Mapping[str, Any]) -> None:
-    """A README.md that is not ours stays as it is."""
-    source, lora = definition.source, definition.lora
-    # The Hub refuses a model card whose base is a path.
-    head = {"base_model": source.name} if source.on_hub else {}
-    about = head | {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "lorafleet"]}
-    rows = {
-        "Base model": without_folders(source.name),
-        "Base stored as": definition.quantize.replace("none", "unquantized"),
-        "Rank": lora.r,
-        "Alpha": lora.alpha,
-        "Modules": ", ".join(dict.fromkeys(name.split(".")[-1] for name in definition.modules)),
-        "Added tokens": len(definition.vocabulary.new),
-        **facts,
-    }
-    table = "".join(f"| {name} | {_as_text(str(value))} |\n" for name, value in rows.items())
-    text = (
-        f"---\n{yaml.safe_dump(about, sort_keys=False)}---\n{OWN_MARK}\n\n# {_as_text(folder.resolve().name)}\n\n"
-        f"A LoRA adapter, trained with lorafleet.\n\n| | |\n|---|---|\n{table}\n## Use\n\n```python\n"
-        "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer\n\n"
-        'model = AutoPeftModelForCausalLM.from_pretrained("PATH_OF_THIS_FOLDER")\n'
-        'tokenizer = AutoTokenizer.from_pretrained("PATH_OF_THIS_FOLDER")\n```\n'
-    )
+    """`facts` are further rows of its table. A README.md that lorafleet has not written stays as it is."""
+    sections = [
+        f"---\n{yaml.safe_dump(_metadata(definition), sort_keys=False)}---\n{OWN_MARK}",
+        f"# {_escape(folder.resolve().name)}",
+        "A LoRA adapter, trained with lorafleet.",
+        _table({**_settings(definition), **facts}),
+        "## Use",
+        "\n".join(["```python", *_loading_code(definition), "```"]),
+    ]
     try:
-        replace_own(folder / MODEL_CARD_FILE, text)
+        replace_own(folder / MODEL_CARD_FILE, "\n\n".join(sections) + "\n")
     except OSError as error:  # the adapter is whole without it
         log.warning("%s is not written: %s.", folder / MODEL_CARD_FILE, error.strerror)
 
 
-def _as_text(text: str) -> str:
-    """Nothing in it is Markdown or HTML."""
-    return re.sub(r"[\\`*\[\]<>|&~$!#\n]|(?<![^\W_])_", lambda found: f"&#{ord(found[0])};", printable(text))
+def _metadata(definition: ModelDefinition) -> dict[str, Any]:
+    # The Hub refuses a model card whose base is a path.
+    base = {"base_model": definition.source.name} if definition.source.on_hub else {}
+    return base | {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "lorafleet"]}
+
+
+def _settings(definition: ModelDefinition) -> dict[str, Any]:
+    return {
+        "Base model": without_folders(definition.source.name),
+        "Base stored as": definition.quantize.replace("none", "unquantized"),
+        "Rank": definition.lora.r,
+        "Alpha": definition.lora.alpha,
+        "Modules": ", ".join(short_names(definition.modules)),
+        "Added tokens": len(definition.vocabulary.new),
+    }
+
+
+def _table(rows: Mapping[str, Any]) -> str:
+    return "\n".join(["| | |", "|---|---|", *(f"| {name} | {_escape(str(value))} |" for name, value in rows.items())])
+
+
+def _loading_code(definition: ModelDefinition) -> list[str]:
+    key_form = definition.key_form
+    if key_form.auto_class == CAUSAL_LM_CLASS and not key_form.key_mapping():
+        lines = [
+            "from peft import AutoPeftModelForCausalLM",
+            "from transformers import AutoTokenizer",
+            "",
+            f"model = AutoPeftModelForCausalLM.from_pretrained({_FOLDER})",
+        ]
+    else:
+        lines = _loading_in_two_steps(definition)
+    return [*lines, f"tokenizer = AutoTokenizer.from_pretrained({_FOLDER})"]
+
+
+def _loading_in_two_steps(definition: ModelDefinition) -> list[str]:
+    """The base, then the adapter. AutoPeftModelForCausalLM has no class for this base, or one with other keys."""
+    key_form = definition.key_form
+    vocabulary = definition.vocabulary
+    base_options = "".join(f", {name}={value!r}" for name, value in definition.base_options().items())
+    lines = [
+        "from peft import PeftConfig, PeftModel",
+        f"from transformers import {key_form.auto_class}, AutoTokenizer",
+        "",
+        f"config = PeftConfig.from_pretrained({_FOLDER})",
+        f"base = {key_form.auto_class}.from_pretrained(config.base_model_name_or_path{base_options})",
+    ]
+    if vocabulary.size != vocabulary.stored:
+        lines.append(f"base.resize_token_embeddings({vocabulary.size}, mean_resizing=False)")
+    key_mapping = key_form.key_mapping()
+    if not key_mapping:
+        return [*lines, f"model = PeftModel.from_pretrained(base, {_FOLDER})"]
+    pattern, replacement = next(iter(key_mapping.items()))
+    entries = ", ".join(f'r"{old}": "{new}"' for old, new in key_mapping.items())
+    return [
+        "import re",
+        "",
+        *lines,
+        "# The adapter was trained on a class that has other names for the text model's modules.",
+        f'config.target_modules = {{re.sub(r"{pattern}", "{replacement}", name) for name in config.target_modules}}',
+        f"key_mapping = {{{entries}}}",
+        f"model = PeftModel.from_pretrained(base, {_FOLDER}, config=config, key_mapping=key_mapping)",
+    ]
+
+
+def _escape(text: str) -> str:
+    """So that nothing in it is read as Markdown or HTML."""
+    return _MARKDOWN_SIGNS.sub(lambda found: f"&#{ord(found[0])};", printable(text))

@@ -1,7 +1,9 @@
-"""Running one of transformers' models without its head, and a trial run that shows whether that trains it rightly."""
+"""Running one of transformers' models without its LM head, and a trial run that shows whether it can train that way."""
 
 import functools
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,74 +15,102 @@ from engine.model.generic.spec import unsupported
 from engine.weights.spec import ModelSpec
 from engine.weights.store import Scratch
 
+# What the model gets as logits in the trial run. The first value shows their scale, and the last their soft cap.
 _PROBE = (2.0**-10, -1.0, 8.0, 64.0, 2.0**20)
+# Two rows that differ only in their last token.
+_TRIAL_IDS = ((0, 1), (0, 2))
+# In a causal model their first hidden states differ only by rounding: by less than this share of what the last ones do.
+_LARGEST_LEAK = 0.02
 
 
 def up_to_head(model: Any, spec: ModelSpec, ids: Tensor, logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The head's input, and what the model makes of `logits`, which it gets in place of the head's output."""
-    head, seen = model.get_submodule(spec.head), []
-    stand_in = ids.new_zeros(1, 1, len(head.weight), dtype=torch.float32) if logits is None else logits.clone()
+    """Returns the LM head's input, and what the model makes of `logits` when it gets them as the head's output."""
+    head = model.get_submodule(spec.head)
+    head_output = ids.new_zeros(1, 1, len(head.weight), dtype=torch.float32) if logits is None else logits.clone()
+    head_inputs = []
 
-    def take(hidden: Tensor) -> Tensor:
-        seen.append(hidden)
-        return stand_in
+    def record_input(hidden: Tensor) -> Tensor:
+        head_inputs.append(hidden)
+        return head_output
 
-    head.forward = take
-    routers = {"output_router_logits": False} if hasattr(model.config, "output_router_logits") else {}
-    output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True, **routers)
-    return seen.pop(), output.logits
+    head.forward = record_input
+    options = {"output_router_logits": False} if hasattr(model.config, "output_router_logits") else {}
+    output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True, **options)
+    return head_inputs.pop(), output.logits
 
 
 @torch.no_grad()
 def try_out(model: Any, definition: ModelDefinition, scratch: Scratch) -> tuple[float, float | None]:
-    """On random matrices, so before the real ones are read. Returns the scale and the cap of the logits."""
-    spec, name, device, called = definition.spec, definition.source.name, scratch.device, set[str]()
-    generator = torch.Generator(device).manual_seed(0)
-    for matrix in scratch.buffers.values():
-        matrix.normal_(0, matrix.shape[1] ** -0.5, generator=generator)
-    table = torch.randn(3, spec.hidden, generator=generator, dtype=scratch.dtype, device=device)
-    model.get_submodule(spec.embedding).forward = lambda ids: table[ids]
-    probe = torch.zeros(1, 1, definition.vocabulary.stored, dtype=torch.float32, device=device)
+    """Refuse a model that would train wrongly, and return the scale and the soft cap of its logits.
+
+    It runs on random matrices, so before the real ones are read.
+    """
+    spec = definition.spec
+    name = definition.source.name
+    _use_random_weights(model, spec, scratch)
+    probe = torch.zeros(1, 1, definition.vocabulary.stored, dtype=torch.float32, device=scratch.device)
     probe[0, 0, : len(_PROBE)] = torch.tensor(_PROBE)
-    inner = [module for module in definition.modules if module not in spec.embeddings]
-    hooks = [model.get_submodule(each).register_forward_hook(functools.partial(_note, called, each)) for each in inner]
+    targets = [module for module in definition.modules if module not in spec.embeddings]
     try:
-        hidden, logits = up_to_head(model, spec, torch.tensor([[0, 1], [0, 2]], device=device), probe)
-    except Exception as error:  # each architecture raises what it likes
+        with _recording_calls(model, targets) as called:
+            hidden, logits = up_to_head(model, spec, torch.tensor(_TRIAL_IDS, device=scratch.device), probe)
+    except Exception as error:  # each architecture raises its own classes
         if memory_shortage(error):
             raise
         raise unsupported(name, f"its forward fails here ({type(error).__name__}: {first_line(error)})") from None
-    for hook in hooks:
-        hook.remove()
-    # In fp16, NaN may also be an overflow, which is dealt with once the weights are there.
-    if hidden.shape != (2, 2, spec.hidden) or (hidden.isnan().any() and scratch.dtype != torch.float16):
+
+    # In fp16, NaN may also be an overflow, which is dealt with once the real weights are loaded.
+    has_read_placeholder = hidden.isnan().any() and scratch.dtype != torch.float16
+    if hidden.shape != (2, 2, spec.hidden) or has_read_placeholder:
         raise unsupported(name, "it does not use its embedding and its head as plain modules")
-    first, second = (hidden[0] - hidden[1]).float().norm(dim=1)
-    if first > 0.02 * second:
+    first_difference, last_difference = (hidden[0] - hidden[1]).float().norm(dim=1)
+    if first_difference > _LARGEST_LEAK * last_difference:
         raise unsupported(name, "its tokens see those after them")
-    # An expert that is a module of its own may just not have been picked.
-    if idle := [module for module in inner if module not in called and not re.search(r"experts?\W", module)]:
-        raise InputError(
-            f"lora_target_modules: the model never calls {idle[0]}, so an adapter there would not train. "
-            f"Name only modules that it calls, such as {_within_layer(spec, min(called, default=spec.head))}."
-        )
-    return _fit_logits(name, probe.flatten(), logits.flatten().float())
+    _check_all_called(spec, targets, called)
+    return _find_scale_and_cap(name, probe.flatten(), logits.flatten().float())
 
 
-def _fit_logits(name: str, probe: Tensor, found: Tensor) -> tuple[float, float | None]:
-    if found.shape == probe.shape:
-        scale, cap = (found[0] / probe[0]).item(), found[len(_PROBE) - 1].item()
-        if torch.allclose(found, probe * scale):
+def _use_random_weights(model: Any, spec: ModelSpec, scratch: Scratch) -> None:
+    generator = torch.Generator(scratch.device).manual_seed(0)
+    for matrix in scratch.buffers.values():
+        matrix.normal_(0, matrix.shape[1] ** -0.5, generator=generator)
+    embedding = torch.randn(3, spec.hidden, generator=generator, dtype=scratch.dtype, device=scratch.device)
+    model.get_submodule(spec.embedding).forward = lambda ids: embedding[ids]
+
+
+@contextmanager
+def _recording_calls(model: nn.Module, modules: Sequence[str]) -> Iterator[set[str]]:
+    """Gives a set, which collects those of these modules that are called with an input that an adapter can read."""
+    called: set[str] = set()
+
+    def record(module: str, _: nn.Module, inputs: Any, output: Any) -> None:
+        if inputs:
+            called.add(module)
+
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(model.get_submodule(module).register_forward_hook(functools.partial(record, module)))
+        yield called
+
+
+def _check_all_called(spec: ModelSpec, targets: Sequence[str], called: set[str]) -> None:
+    for module in targets:
+        # An expert that is a module of its own may just not have been picked by the router.
+        if module not in called and not re.search(r"experts?\W", module):
+            example = re.sub(rf"^{re.escape(spec.stack)}\.\d+\.", "", min(called, default=spec.head))
+            raise InputError(
+                f"lora_target_modules: the model never calls {module}, so an adapter there would not train. "
+                f"Name only modules that it calls, such as {example}."
+            )
+
+
+def _find_scale_and_cap(name: str, probe: Tensor, logits: Tensor) -> tuple[float, float | None]:
+    """`logits` is what the model has made of `probe`."""
+    if logits.shape == probe.shape:
+        scale = (logits[0] / probe[0]).item()
+        cap = logits[len(_PROBE) - 1].item()
+        if torch.allclose(logits, probe * scale):
             return scale, None
-        if torch.allclose(found, cap * torch.tanh(probe * scale / cap)):
+        if torch.allclose(logits, cap * torch.tanh(probe * scale / cap)):
             return scale, cap
     raise unsupported(name, "it does more to its logits than scale and cap them")
-
-
-def _within_layer(spec: ModelSpec, module: str) -> str:
-    return re.sub(rf"^{re.escape(spec.stack)}\.\d+\.", "", module)
-
-
-def _note(called: set[str], module: str, _: nn.Module, inputs: Any, output: Any) -> None:
-    if inputs:
-        called.add(module)
