@@ -19,22 +19,24 @@ from benchmarks.shapes import SMALL_MODEL
 from benchmarks.trainers import TARGETS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-MAX_LENGTH, LEARNING_RATE = 512, 2e-4
+MAX_LENGTH = 512
+LEARNING_RATE = 2e-4
 
 
 def summed_loss(model, rows):
-    """Padded on the right, where causal attention needs no mask."""
+    """The rows are padded on the right, so causal attention needs no mask."""
     ids = pad_sequence([torch.tensor(row.input_ids).long() for row in rows], batch_first=True)
     labels = pad_sequence([torch.tensor(row.labels).long() for row in rows], batch_first=True, padding_value=-100)
     return model(input_ids=ids.to(DEVICE), labels=labels.to(DEVICE), num_items_in_batch=1, use_cache=False).loss
 
 
 def fit(model, rows, size, steps, learning_rate, dtype, warmup=0):
-    """Return tokens per second, leaving out the first step."""
+    """Train in a plain PyTorch loop. Returns tokens per second, leaving out the first step."""
     parameters = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, learning_rate, weight_decay=0.0, fused=True)
     schedule = transformers.get_scheduler("linear", optimizer, warmup, steps)
-    tokens, seconds = [], []
+    tokens = []
+    seconds = []
     for batch in islice(engine.batches(rows, size, shuffle=False, epochs=steps), steps):
         start = time.perf_counter()
         # Padding would change shapes at every step, and cuDNN's attention plans each shape anew.
@@ -56,11 +58,9 @@ def attention_without_cudnn():
 
 
 def pretrain(source, text_file, steps, folder):
-    """A stand-in with the model's shape and tokenizer, for machines that cannot fetch its weights."""
-    tokenizer, config = (
-        transformers.AutoTokenizer.from_pretrained(source),
-        transformers.AutoConfig.from_pretrained(source),
-    )
+    """Pretrain a stand-in with the model's shape and tokenizer, for machines that cannot fetch its weights."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    config = transformers.AutoConfig.from_pretrained(source)
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     fit(model, engine.read_examples(text_file, tokenizer, MAX_LENGTH), 16, steps, 5e-4, "bf16", warmup=steps // 10)
@@ -85,34 +85,45 @@ def held_out_loss(base, adapter, rows):
 
 def compare(arguments, folder):
     torch.manual_seed(0)
-    base, size, steps = arguments.model, arguments.batch, arguments.steps
+    base = arguments.model
+    size = arguments.batch
+    steps = arguments.steps
     if arguments.pretrain_on:
         base = pretrain(base, arguments.pretrain_on, arguments.pretrain_steps, folder / "base")
     rows = engine.read_examples(arguments.data, transformers.AutoTokenizer.from_pretrained(base), MAX_LENGTH)
-    rows, held_out = rows[: -arguments.held_out], rows[-arguments.held_out :]
+    held_out = rows[-arguments.held_out :]
+    rows = rows[: -arguments.held_out]
     config = peft.LoraConfig(r=16, lora_alpha=16, target_modules=TARGETS, task_type="CAUSAL_LM")
-    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(
-        folder / "start"
-    )
+    start = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+    start.save_pretrained(folder / "start")
+    del start
 
     settings = {
-        "model": base, "data": arguments.data, "init_adapter": folder / "start", "val_size": arguments.held_out,
-        "shuffle": False, "global_batch_size": size, "max_steps": steps, "learning_rate": LEARNING_RATE,
-        "max_length": MAX_LENGTH, "dtype": arguments.dtype,
-    }  # fmt: skip
+        "model": base,
+        "data": arguments.data,
+        "init_adapter": folder / "start",
+        "val_size": arguments.held_out,
+        "shuffle": False,
+        "global_batch_size": size,
+        "max_steps": steps,
+        "learning_rate": LEARNING_RATE,
+        "max_length": MAX_LENGTH,
+        "dtype": arguments.dtype,
+    }
     model = load_peft(base, folder / "start", arguments.dtype)
     speeds = {"peft": fit(model, rows, size, steps, LEARNING_RATE, arguments.dtype)}
     model.save_pretrained(folder / "peft")
     for quantize in arguments.quantize:
         name = f"lorafleet-{quantize}"
         timed = engine.train(settings | {"quantize": quantize, "output_dir": folder / name})[1:]
-        speeds[name] = sum(line["tokens"] for line in timed) / sum(
-            line["tokens"] / line["tokens_per_second"] for line in timed
-        )
+        seconds = sum(line["tokens"] / line["tokens_per_second"] for line in timed)
+        speeds[name] = sum(line["tokens"] for line in timed) / seconds
 
-    before, falls = held_out_loss(base, folder / "start", held_out), {}
+    before = held_out_loss(base, folder / "start", held_out)
+    falls = {}
     for name, speed in speeds.items():
-        falls[name] = before - (after := held_out_loss(base, folder / name, held_out))
+        after = held_out_loss(base, folder / name, held_out)
+        falls[name] = before - after
         ratio = falls[name] / falls["peft"]
         print(f"{name:15} held-out loss {before:.4f} -> {after:.4f}, {ratio:.4f} of PEFT's fall, {speed:,.0f} tokens/s")
 

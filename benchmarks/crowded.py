@@ -27,7 +27,8 @@ from engine.training.model import Model
 
 # Too little for the first plan of Llama-3.2-1B, and enough for a leaner one.
 _LEFT_GIB = {"pipeline": 3, "fsdp": 5}
-_TAKING = """
+# The other process: it takes all but argv[1] GiB of the GPU, and holds that until its stdin closes.
+_OTHER_PROCESS = """
 import sys, torch
 taken = torch.empty(torch.cuda.mem_get_info()[0] - int(float(sys.argv[1]) * 2**30), dtype=torch.uint8, device="cuda")
 print("taken", flush=True)
@@ -36,7 +37,7 @@ sys.stdin.read()
 
 
 def train(model, mode, left):
-    """`left` is how many GiB the other process leaves free, if there is one."""
+    """`left` is how many GiB the other process leaves free. With None, there is no other process."""
     ranks = join()
     rows = [{"input_ids": ids} for ids in np.random.default_rng(0).integers(1000, size=(16, 2048))]
     check_memory = Model.check_memory
@@ -45,7 +46,7 @@ def train(model, mode, left):
         def check_beside_another_process(self):
             ranks.wait()
             if left and ranks.rank == 0:
-                command = [sys.executable, "-c", _TAKING, str(left)]
+                command = [sys.executable, "-c", _OTHER_PROCESS, str(left)]
                 other = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
                 assert other.stdout.readline() == b"taken\n"
             ranks.wait()

@@ -1,4 +1,4 @@
-"""configs/dpo.yaml on a file of preference pairs, beside TRL's and Unsloth's DPOTrainer on the same token ids.
+"""Times configs/dpo.yaml on preference pairs, beside TRL's and Unsloth's DPOTrainer on the same token ids.
 
 lorafleet trains on the whole file, held to 12 GiB. The peers have the whole GPU, and try several settings. Speeds are
 over the same few steps after the first, count no padding, and include the reference model's pass.
@@ -14,7 +14,8 @@ from pathlib import Path
 
 from benchmarks.workers import run_jobs, serve
 
-CONFIG, BATCH = Path("configs/dpo.yaml"), 8
+CONFIG = Path("configs/dpo.yaml")
+BATCH = 8
 # Pairs in a micro-batch, and whether activations are recomputed.
 PEER_SETTINGS = [(1, True), (4, True), (2, False)]
 _IMPORTS = {
@@ -34,7 +35,8 @@ def lorafleet(job):
     flags = {"model": job["model"], "data": job["data"], "output_dir": job["folder"], "shuffle": False}
     config = read_config(CONFIG, [f"--{key}={value}" for key, value in flags.items()])
     metrics, model = run(config)
-    timed, pairs = metrics[1 : job["steps"]], Dataset.read(config, model.definition).train
+    timed = metrics[1 : job["steps"]]
+    pairs = Dataset.read(config, model.definition).train
     start = time.perf_counter()
     for step in range(1, job["steps"]):
         model.logprobs(pairs[step * BATCH : (step + 1) * BATCH])
@@ -48,6 +50,12 @@ def peer(job):
     return [_peer_run(job, *setting) for setting in PEER_SETTINGS]
 
 
+def measure(job):
+    """Each run is its setting in words, its seconds, its reserved bytes and its first loss."""
+    runs = lorafleet(job) if job["trainer"] == "lorafleet" else peer(job)
+    return {"runs": runs}
+
+
 def _peer_run(job, pairs, recompute):
     import datasets
     import torch
@@ -56,13 +64,14 @@ def _peer_run(job, pairs, recompute):
 
     from benchmarks.trainers import peer_model
 
-    stamps, on_gpu = [], torch.cuda.is_available()
+    step_ends = []
+    on_gpu = torch.cuda.is_available()
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
             if on_gpu:
                 torch.cuda.synchronize()
-            stamps.append(time.perf_counter())
+            step_ends.append(time.perf_counter())
 
     class Trainer(trl.DPOTrainer):
         def _prepare_dataset(self, dataset, *_, **__):
@@ -73,14 +82,28 @@ def _peer_run(job, pairs, recompute):
 
     gc.collect()
     torch.cuda.empty_cache()
-    kind = "none" if not recompute else "offload" if job["trainer"] == "unsloth" else "all"
+    if not recompute:
+        kind = "none"
+    elif job["trainer"] == "unsloth":
+        kind = "offload"
+    else:
+        kind = "all"
     model = peer_model(job | {"quantize": "nf4", "recompute": kind, "dropout": 0.0, "length": 1024})
     model.warnings_issued = {}  # older versions of TRL expect it
     settings = trl.DPOConfig(
-        output_dir=job["folder"], per_device_train_batch_size=pairs, gradient_accumulation_steps=BATCH // pairs,
-        max_steps=job["steps"], learning_rate=5e-6, bf16=on_gpu, gradient_checkpointing=recompute, max_length=1024,
-        logging_steps=1, save_strategy="no", report_to=[], disable_tqdm=True,
-    )  # fmt: skip
+        output_dir=job["folder"],
+        per_device_train_batch_size=pairs,
+        gradient_accumulation_steps=BATCH // pairs,
+        max_steps=job["steps"],
+        learning_rate=5e-6,
+        bf16=on_gpu,
+        gradient_checkpointing=recompute,
+        max_length=1024,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
     rows = datasets.Dataset.from_list(json.loads(Path(job["ids"]).read_text()))
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
     trainer = Trainer(model=model, args=settings, train_dataset=rows, processing_class=tokenizer, callbacks=[Clock()])
@@ -91,14 +114,14 @@ def _peer_run(job, pairs, recompute):
     setting = f"{pairs} x {BATCH // pairs} pairs, {'checkpointed' if recompute else 'nothing recomputed'}"
     return (
         setting,
-        stamps[-1] - stamps[0],
+        step_ends[-1] - step_ends[0],
         torch.cuda.max_memory_reserved(),
         float(trainer.state.log_history[0]["loss"]),
     )
 
 
 def as_trl_row(pair):
-    """Under the column names of both older and newer versions."""
+    """A pair's token ids, under the column names of both older and newer versions of TRL."""
     start = min(int((row.labels != -100).argmax()) for row in pair)
     chosen, rejected = (row.input_ids.tolist() for row in pair)
     parts = {"prompt": chosen[:start], "chosen": chosen[start:], "rejected": rejected[start:]}
@@ -118,7 +141,9 @@ def main():
     parser.add_argument("data", help="preference pairs, such as LLaMA-Factory's dpo_en_demo.json")
     parser.add_argument("--trainers", nargs="+", choices=_IMPORTS, default=list(_IMPORTS))
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--unsloth-python", default=sys.executable, help="of an environment with the TRL that it pins")
+    parser.add_argument(
+        "--unsloth-python", default=sys.executable, help="a Python with Unsloth and the TRL that it pins"
+    )
     arguments = parser.parse_args()
     model = model_from(arguments).resolve()
     torch.cuda.empty_cache()
@@ -142,6 +167,6 @@ def main():
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--worker"]:
-        serve(_IMPORTS, lambda job: {"runs": (lorafleet if job["trainer"] == "lorafleet" else peer)(job)})
+        serve(_IMPORTS, measure)
     else:
         main()

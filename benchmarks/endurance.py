@@ -9,6 +9,7 @@ import random
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -17,7 +18,20 @@ import engine
 from benchmarks.shapes import add_model_arguments, model_from
 from engine.reporting.recorder import Recorder
 
-STEPS, EPOCH, SAVE_STEPS, AFTER_A_SAVE, ROWS = 300, 50, 120, 30, 4
+STEPS = 300
+EPOCH = 50
+SAVE_STEPS = 120
+STEPS_TIMED_AFTER_SAVE = 30
+ROWS = 4
+
+
+class Sample(NamedTuple):
+    """Taken at the end of a step."""
+
+    time: float
+    allocated_gib: float
+    reserved_gib: float
+    host_gib: float
 
 
 def main():
@@ -25,11 +39,14 @@ def main():
     add_model_arguments(parser)
     parser.add_argument("--length", type=int, default=1024)
     arguments = parser.parse_args()
-    model, generator, seen, record = model_from(arguments), random.Random(0), {}, Recorder.record
+    model = model_from(arguments)
+    generator = random.Random(0)
+    samples = {}
+    record = Recorder.record
 
     def sample(recorder, metrics):
-        memory = torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), psutil.Process().memory_info().rss
-        seen[metrics["step"]] = time.perf_counter(), *(size / 2**30 for size in memory)
+        memory = [torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), psutil.Process().memory_info().rss]
+        samples[metrics["step"]] = Sample(time.perf_counter(), *(size / 2**30 for size in memory))
         record(recorder, metrics)
 
     Recorder.record = sample
@@ -42,14 +59,17 @@ def main():
         size = sum(path.stat().st_size for path in Path(folder, f"run/checkpoint-{STEPS}").iterdir())
     print("| Step | Allocated GiB | Reserved GiB | Host GiB |\n|---|---|---|---|")
     for step in (1, *range(EPOCH, STEPS + 1, EPOCH)):
-        print(f"| {step} | {' | '.join(f'{each:.3f}' for each in seen[step][1:])} |")
+        print(f"| {step} | {' | '.join(f'{each:.3f}' for each in samples[step][1:])} |")
 
     def seconds_after(step):
-        return seen[step + AFTER_A_SAVE][0] - seen[step][0]
+        return samples[step + STEPS_TIMED_AFTER_SAVE].time - samples[step].time
 
-    for step in range(SAVE_STEPS, STEPS - AFTER_A_SAVE, SAVE_STEPS):
-        saving, plain = seconds_after(step), seconds_after(step - EPOCH)
-        print(f"Saving {size >> 20} MiB at step {step} cost {saving - plain:.2f} s ({saving:.2f} - {plain:.2f})")
+    for step in range(SAVE_STEPS, STEPS - STEPS_TIMED_AFTER_SAVE, SAVE_STEPS):
+        saving = seconds_after(step)
+        not_saving = seconds_after(step - EPOCH)
+        print(
+            f"Saving {size >> 20} MiB at step {step} cost {saving - not_saving:.2f} s ({saving:.2f} - {not_saving:.2f})"
+        )
 
 
 if __name__ == "__main__":

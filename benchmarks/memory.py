@@ -1,5 +1,7 @@
-"""Planned against measured memory, for whole runs at full size. Ranks share one GPU, each held to a smaller one's
-memory and code paths, so this shows what fits and not how fast it is. The status is 1 if a plan is off its bounds.
+"""Compares planned with measured memory, for whole runs at full size.
+
+The ranks share one GPU, each limited to a smaller GPU's memory and code paths. So this shows what fits, and not how
+fast it is. The exit status is 1 if a plan is below the measured peak, or more than 10% above it.
 """
 
 import argparse
@@ -29,7 +31,8 @@ from engine.config.read import from_file
 from engine.config.schema import RunSettings
 from engine.hardware.profile import gpus_from
 
-ADDED_TOKENS, MOST_ABOVE = 8000, 1.10
+ADDED_TOKENS = 8000
+LARGEST_RATIO = 1.10
 RANK_MODULE = "benchmarks.shared_gpu"
 
 
@@ -37,7 +40,7 @@ class Case(NamedTuple):
     shape: str
     gpus: str
     arguments: str
-    rows: str = "full"  # of max_length; "mixed" lengths up to it; or "alpaca"
+    rows: str = "full"  # "full": all of max_length; "mixed": random lengths up to it; or "alpaca"
     steps: int = 3
 
 
@@ -56,7 +59,7 @@ CASES = {
     "8b-3060": Case("llama-3-8b", "rtx3060", "--quantize nf4 --lora_dropout 0.05 --global_batch_size 8", "mixed"),
     "8b-r64": Case("llama-3-8b", "rtx4090", "--lora_r 64 --max_length 1024", "mixed"),
     "7b-t4": Case("mistral-7b", "t4", "--quantize nf4 --max_length 8192 --global_batch_size 2", "mixed"),
-    "7b-twins": Case("llama-7b", "gtx1080ti", "--quantize nf4 --kernels torch --global_batch_size 4", "mixed"),
+    "7b-torch": Case("llama-7b", "gtx1080ti", "--quantize nf4 --kernels torch --global_batch_size 4", "mixed"),
     "1b-1070": Case("llama-3.2-1b", "gtx1070", "--max_length 8192 --lora_dropout 0.05 --global_batch_size 4", "mixed"),
     "1b-short": Case("llama-3.2-1b", "rtx3060", "--max_length 128 --global_batch_size 256", "mixed"),
     "1b-fsdp": Case("llama-3.2-1b", "rtx3060x2", "--parallel fsdp --global_batch_size 4", "mixed", 2),
@@ -73,13 +76,16 @@ CASES = {
 
 
 def checkpoint(shape, folder):
+    """A checkpoint of this shape, with a made-up tokenizer that is as large as its vocabulary."""
     words = {f"w{number}": number for number in range(SHAPES[shape]["vocab_size"])}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
-    return write_model(shape, folder / f"{shape}-words", transformers.PreTrainedTokenizerFast(tokenizer_object=core))
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    return write_model(shape, folder / f"{shape}-words", transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
 
 
 def write_rows(case, settings, options, path):
-    vocab, length, generator = SHAPES[case.shape]["vocab_size"], settings.max_length, random.Random(0)
+    vocab = SHAPES[case.shape]["vocab_size"]
+    length = settings.max_length
+    generator = random.Random(0)
     if case.rows == "alpaca" and options.alpaca:
         # Real lengths and labels. The ids are folded into this shape's vocabulary.
         examples = engine.read_examples(
@@ -94,7 +100,10 @@ def write_rows(case, settings, options, path):
         ]
     else:
         count = settings.global_batch_size * case.steps
-        lengths = [length, *(length if case.rows == "full" else generator.randint(8, length) for _ in range(count - 1))]
+        if case.rows == "full":
+            lengths = [length] * count
+        else:
+            lengths = [length, *(generator.randint(8, length) for _ in range(count - 1))]
         # Each row starts with BOS, as real ones do.
         rows = [{"input_ids": [1, *generator.choices(range(vocab), k=each - 1)]} for each in lengths]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -116,21 +125,21 @@ def command_for(name, options, flags, folder):
 
 
 def host_memory(process):
-    """Of a process and its children, with shared pages counted once: all of it, and what is not a file's cache."""
+    """GiB that a process and its children use, with shared pages counted once: in all, and without mapped files."""
     sizes = dict.fromkeys(("Pss", "Pss_File"), 0)
     with suppress(psutil.Error):
         for member in [process, *process.children(recursive=True)]:
             with suppress(OSError):
-                for key, kib in re.findall(
-                    r"(Pss|Pss_File): +(\d+)", Path(f"/proc/{member.pid}/smaps_rollup").read_text()
-                ):
+                rollup = Path(f"/proc/{member.pid}/smaps_rollup").read_text()
+                for key, kib in re.findall(r"(Pss|Pss_File): +(\d+)", rollup):
                     sizes[key] += int(kib) / 2**20
     return sizes["Pss"], sizes["Pss"] - sizes["Pss_File"]
 
 
 def measure(name, options, flags):
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        start, samples = time.monotonic(), [(0, 0)]
+        start = time.monotonic()
+        samples = [(0, 0)]
         process = psutil.Popen(command_for(name, options, flags, Path(folder)), stdout=log, stderr=log)
         while process.poll() is None:
             samples.append(host_memory(process))
@@ -147,9 +156,10 @@ def room_for(name):
 
 
 def measure_all(names, options, flags):
-    """As many cases at once as the GPU holds."""
+    """Run as many cases at once as the GPU holds."""
     total = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
-    running, changed = [], threading.Condition()
+    running = []
+    changed = threading.Condition()
 
     def when_there_is_room(name):
         size = room_for(name)
@@ -176,23 +186,25 @@ def main():
     parser.add_argument("--alpaca", type=Path, help="a file of Alpaca rows; without it, their lengths are random")
     parser.add_argument("--tokenizer", default=SMALL_MODEL, help="for the Alpaca rows")
     options, flags = parser.parse_known_args()
-    results, all_hold = measure_all(options.cases, options, flags), True
+    results = measure_all(options.cases, options, flags)
+    all_hold = True
     print("| Case | Mode | Tokens | Planned GiB | Reserved GiB | Ratio |\n|---|---|---|---|---|---|")
     for name, result in zip(options.cases, results, strict=True):
         if result is None:
             print(f"| {name} | failed |")
             all_hold = False
             continue
-        ranks, plan = result["ranks"], result["plan"]
+        ranks = result["ranks"]
+        plan = result["plan"]
         ratios = [rank["planned"] / max(rank["reserved"], 1e-3) for rank in ranks]
-        most = (
-            math.inf if name == "generic" else MOST_ABOVE
-        )  # transformers' layers are only estimated, on the high side
-        all_hold &= 1 <= min(ratios) <= max(ratios) <= most and not any(rank["retried"] for rank in ranks)
+        # The memory of transformers' own layers is only estimated, on the high side.
+        largest_ratio = math.inf if name == "generic" else LARGEST_RATIO
+        if min(ratios) < 1 or max(ratios) > largest_ratio or any(rank["retried"] for rank in ranks):
+            all_hold = False
         columns = [[f"{rank[key]:.2f}" for rank in ranks] for key in ("planned", "reserved")]
         cells = [", ".join(column) for column in (*columns, [f"{ratio:.3f}" for ratio in ratios])]
         print(f"| {name} | {plan['parallel']} | {plan['micro_batch_tokens']:,} | {' | '.join(cells)} |")
-    sys.exit(not all_hold)
+    sys.exit(0 if all_hold else 1)
 
 
 if __name__ == "__main__":

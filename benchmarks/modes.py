@@ -1,4 +1,4 @@
-"""What each parallel mode costs by itself: forced on with one rank, against the plain path."""
+"""The overhead of each parallel mode: it is forced on with one rank, and compared with ddp, which then adds none."""
 
 import argparse
 
@@ -20,15 +20,15 @@ def main():
     model = model_from(arguments)
     torch.cuda.empty_cache()
     common = {"trainer": "lorafleet", "quantize": arguments.quantize, "recompute": "none"}
-    print(f"{'mode':10}{'tokens/s':>9}{'peak GiB':>10}{'first loss':>12}  of the plain path")
-    plain = None
+    print(f"{'mode':10}{'tokens/s':>9}{'peak GiB':>10}{'first loss':>12}  of ddp")
+    ddp_speed = None
     for result in run_jobs([common | {"parallel": mode} for mode in ["ddp", *arguments.modes]], arguments, model):
         if "error" in result:
             print("{parallel:10}failed: {error}".format(**result), flush=True)
             continue
-        plain = plain or result["tokens_per_second"]
+        ddp_speed = ddp_speed or result["tokens_per_second"]
         line = "{parallel:10}{tokens_per_second:9,.0f}{peak_gib:10.1f}{first_loss:12.4f}".format(**result)
-        print(f"{line}  {result['tokens_per_second'] / plain:.1%}", flush=True)
+        print(f"{line}  {result['tokens_per_second'] / ddp_speed:.1%}", flush=True)
 
 
 if __name__ == "__main__":

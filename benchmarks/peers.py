@@ -1,7 +1,7 @@
 """lorafleet beside Unsloth, Liger + PEFT and plain PEFT: whole optimizer steps on the same tokens and GPU."""
 
 import argparse
-from itertools import product
+import itertools
 
 import torch
 
@@ -23,7 +23,7 @@ def main():
     torch.cuda.empty_cache()
 
     jobs = []
-    for quantize, recompute, trainer in product(arguments.quantize, arguments.recompute, arguments.trainers):
+    for quantize, recompute, trainer in itertools.product(arguments.quantize, arguments.recompute, arguments.trainers):
         if quantize == "int8" and trainer != "lorafleet":
             continue
         # Unsloth has two kinds of checkpointing, and either may be its best.

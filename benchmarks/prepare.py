@@ -3,7 +3,8 @@
 usage: python -m benchmarks.prepare ALPACA.json [--model NAME]
 
 The rows are those of the file, numbered so that no two are equal. A start is what `train` does with its data before
-it loads weights, in a new process. The time leaves out the imports, which would flatter the ratio; the memory has them.
+it loads weights, in a new process. The time leaves out the imports, which would flatter the ratio. The memory includes
+them.
 """
 
 import argparse
@@ -23,25 +24,35 @@ def start(model, data):
     from engine.training.loop.dataset import Dataset
 
     config = Config(model=model, data=data, cache_dir=Path(data).parent)
-    definition, began = ModelDefinition.from_settings(config), time.perf_counter()
+    definition = ModelDefinition.from_settings(config)
+    began = time.perf_counter()
     rows = Dataset.read(config, definition)
-    rows.workload(config, definition), rows.train.digest()
+    rows.workload(config, definition)
+    rows.train.digest()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(json.dumps([time.perf_counter() - began, peak, int(rows.train.of_rows("length").sum())]))
+
+
+def write_rows(path, rows, count, as_array):
+    opening, separator, closing = ("[", ",", "]") if as_array else ("", "\n", "")
+    with path.open("w") as file:
+        file.write(opening)
+        for number, row in enumerate(islice(cycle(rows), count)):
+            if number > 0:
+                file.write(separator)
+            file.write(json.dumps(row | {"instruction": f"{number}. {row['instruction']}"}))
+        file.write(closing)
 
 
 def measure(model, rows, count, as_array):
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "rows.json")
-        with data.open("w") as file:
-            file.write("[" * as_array)
-            for number, row in enumerate(islice(cycle(rows), count)):
-                line = json.dumps(row | {"instruction": f"{number}. {row['instruction']}"})
-                file.write(("," if as_array else "\n") * bool(number) + line)
-            file.write("]" * as_array)
+        write_rows(data, rows, count, as_array)
         command = [sys.executable, "-c", f"from benchmarks.prepare import start; start({model!r}, {str(data)!r})"]
-        (first, peak, tokens), (second, again, _) = (json.loads(subprocess.check_output(command)) for _ in range(2))
-    print(f"| {count:,} | {tokens:,} | {first:.1f} s | {peak:.2f} GiB | {second:.1f} s | {again:.2f} GiB |", flush=True)
+        first, peak, tokens = json.loads(subprocess.check_output(command))
+        second, second_peak, _ = json.loads(subprocess.check_output(command))
+    cells = f"{count:,} | {tokens:,} | {first:.1f} s | {peak:.2f} GiB | {second:.1f} s | {second_peak:.2f} GiB"
+    print(f"| {cells} |", flush=True)
     return first
 
 
@@ -54,9 +65,8 @@ def main():
     arguments = parser.parse_args()
     rows = json.loads(arguments.data.read_text(encoding="utf-8"))
     print("| rows | tokens | first start | peak | second start | peak |\n|---|---|---|---|---|---|")
-    few, many = (
-        measure(arguments.model, rows, count, arguments.array) for count in (arguments.rows // 10, arguments.rows)
-    )
+    few = measure(arguments.model, rows, arguments.rows // 10, arguments.array)
+    many = measure(arguments.model, rows, arguments.rows, arguments.array)
     print(f"Ten times the rows take {many / few:.1f} times as long.")
 
 

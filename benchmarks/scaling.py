@@ -6,6 +6,7 @@ figures out from one GPU's step and the bytes that docs/parallel.md gives, for l
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -17,46 +18,72 @@ import torch
 
 from benchmarks.shapes import SHAPES, add_model_arguments, model_from
 
-ROWS, LENGTH, RANK, MODES = 4, 2048, 16, ("ddp", "fsdp", "pipeline")
+ROWS = 4
+LENGTH = 2048
+RANK = 16
+MODES = ("ddp", "fsdp", "pipeline")
 _WARM_UP_STEPS = 3
 
 
 def measured(model, mode, ranks, arguments):
-    steps, random = _WARM_UP_STEPS + arguments.steps, np.random.default_rng(0)
+    steps = _WARM_UP_STEPS + arguments.steps
+    random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         rows = random.integers(3, arguments.largest_id, (steps * ROWS * ranks, arguments.length)).tolist()
         Path(folder, "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
         keys = {
-            "model": model, "data": f"{folder}/rows.jsonl", "cache_dir": folder, "output_dir": f"{folder}/run",
-            "parallel": mode, "nproc": ranks, "global_batch_size": ROWS * ranks, "max_length": arguments.length,
-        }  # fmt: skip
+            "model": model,
+            "data": f"{folder}/rows.jsonl",
+            "cache_dir": folder,
+            "output_dir": f"{folder}/run",
+            "parallel": mode,
+            "nproc": ranks,
+            "global_batch_size": ROWS * ranks,
+            "max_length": arguments.length,
+        }
         subprocess.run([sys.executable, "-m", "engine", "train", *(f"--{k}={v}" for k, v in keys.items())], check=True)
         lines = Path(folder, "run/metrics.jsonl").read_text().splitlines()[_WARM_UP_STEPS:]
     return statistics.median(json.loads(line)["tokens_per_second"] for line in lines)
 
 
 def estimated(mode, ranks, arguments):
-    """Llama-3-8B in bf16. fsdp shards inside a node, and a pipeline stays inside one, with a row a micro-batch."""
-    shape, compute, node = SHAPES["llama-3-8b"], ROWS * LENGTH / arguments.estimate, min(ranks, arguments.node_size)
-    hidden, wide, layers = shape["hidden_size"], shape["intermediate_size"], shape["num_hidden_layers"]
-    matrices = [(hidden, hidden)] * 2 + [(hidden, hidden // 4)] * 2 + [(hidden, wide)] * 3
-    gradient, head = 4 * layers * RANK * sum(map(sum, matrices)), 2 * shape["vocab_size"] * hidden
-    frozen = 2 * layers * sum(rows * columns for rows, columns in matrices) + head
-    link, network, nodes = arguments.link * 1e9, arguments.network * 1e9, ranks // node
-    seconds = 2 * gradient * (nodes - 1) / nodes / network
+    """Tokens/s for Llama-3-8B in bf16. fsdp and pipelines stay inside a node. A pipeline's micro-batch is a row."""
+    shape = SHAPES["llama-3-8b"]
+    hidden = shape["hidden_size"]
+    layers = shape["num_hidden_layers"]
+    matrices = [(hidden, hidden)] * 2 + [(hidden, hidden // 4)] * 2 + [(hidden, shape["intermediate_size"])] * 3
+    gradient_bytes = 4 * layers * RANK * sum(map(sum, matrices))
+    layer_bytes = 2 * sum(rows * columns for rows, columns in matrices)
+    head_bytes = 2 * shape["vocab_size"] * hidden
+    frozen_bytes = layers * layer_bytes + head_bytes
+
+    per_node = min(ranks, arguments.node_size)
+    nodes = ranks // per_node
+    link = arguments.link * 1e9
+    network = arguments.network * 1e9
+    compute_seconds = ROWS * LENGTH / arguments.estimate
+
+    # The gradient's all-reduce between nodes.
+    seconds = 2 * gradient_bytes * (nodes - 1) / nodes / network
     if mode == "pipeline":
         # Whole layers cannot be shared out evenly beside the head, and the pipeline fills and drains once.
-        slowest = min(
-            max(-(-(layers - last) // (node - 1)), last + head / ((frozen - head) / layers))
-            for last in range(1, layers)
+        head_in_layers = head_bytes / layer_bytes
+        slowest_stage = min(
+            max(math.ceil((layers - in_last_stage) / (per_node - 1)), in_last_stage + head_in_layers)
+            for in_last_stage in range(1, layers)
         )
-        share, count = slowest / (layers * frozen / (frozen - head)), ROWS * node
-        seconds += (count + node - 1) * (compute / ROWS * share + 2 * 2 * LENGTH * hidden / link)
+        stage_seconds = compute_seconds / ROWS * slowest_stage / (layers + head_in_layers)
+        send_seconds = 2 * 2 * LENGTH * hidden / link
+        micro_batches = ROWS * per_node
+        seconds += (micro_batches + per_node - 1) * (stage_seconds + send_seconds)
     else:
-        gathers = 2 * frozen * (node - 1) / node / link if mode == "fsdp" else 0
-        seconds += (
-            max(compute / (arguments.fsdp_share if gathers else 1), gathers) + 2 * gradient * (node - 1) / node / link
-        )
+        share_sent = (per_node - 1) / per_node
+        if mode == "fsdp" and per_node > 1:
+            # The weights are gathered for forward and again for backward, while the layers compute.
+            seconds += max(compute_seconds / arguments.fsdp_share, 2 * frozen_bytes * share_sent / link)
+        else:
+            seconds += compute_seconds
+        seconds += 2 * gradient_bytes * share_sent / link
     return ranks * ROWS * LENGTH / seconds
 
 
@@ -73,20 +100,22 @@ def main():
     parser.add_argument("--link", type=float, default=120, help="GB/s that a GPU can send inside a node")
     parser.add_argument("--network", type=float, default=3, help="GB/s that a node can send")
     parser.add_argument("--node-size", type=int, default=8)
-    parser.add_argument("--fsdp-share", type=float, default=0.97, help="from benchmarks.modes")
+    parser.add_argument("--fsdp-share", type=float, default=0.97, help="fsdp's speed over ddp's, from benchmarks.modes")
     arguments = parser.parse_args()
     most = 64 if arguments.estimate else torch.cuda.device_count()
     counts = arguments.ranks or [2**power for power in range(1, most.bit_length())]
     if not counts:
         sys.exit("Measuring needs two GPUs. Pass --estimate, or --ranks for CPU ranks.")
     model = None if arguments.estimate else arguments.model or model_from(arguments)
-    one, lines = arguments.estimate or measured(model, "ddp", 1, arguments), []
+    one_gpu = arguments.estimate or measured(model, "ddp", 1, arguments)
+    lines = []
     for ranks in counts:
-        speeds = [
-            measured(model, m, ranks, arguments) if model else estimated(m, ranks, arguments) for m in arguments.modes
-        ]
-        lines.append(f"| {ranks} | " + " | ".join(f"{speed / one:.1f}" for speed in speeds) + " |")
-    print(f"{'Measured' if model else 'Estimated'} speed over one GPU's {one:,.0f} tokens/s")
+        if model:
+            speeds = [measured(model, mode, ranks, arguments) for mode in arguments.modes]
+        else:
+            speeds = [estimated(mode, ranks, arguments) for mode in arguments.modes]
+        lines.append(f"| {ranks} | " + " | ".join(f"{speed / one_gpu:.1f}" for speed in speeds) + " |")
+    print(f"{'Measured' if model else 'Estimated'} speed over one GPU's {one_gpu:,.0f} tokens/s")
     print(f"| GPUs | {' | '.join(arguments.modes)} |", *lines, sep="\n")
 
 

@@ -18,8 +18,13 @@ _HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "rms_norm_eps": 1
 _LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 131072, "rope_theta": 5e5, **_HEADS}
 SHAPES = {
     "llama-3-8b": _LLAMA_3 | _WIDE,
-    "llama-3.2-1b": _LLAMA_3
-    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "llama-3.2-1b": {
+        **_LLAMA_3,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "tie_word_embeddings": True,
+    },
     "llama-7b": {
         "model_type": "llama",
         "vocab_size": 32000,
@@ -60,24 +65,31 @@ SHAPES = {
 
 
 def write_model(shape, folder, tokenizer):
-    """One file a layer. A folder that is already complete is left alone."""
+    """Write a checkpoint of this shape, with one file per layer. A folder that is already complete is left alone."""
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     config = transformers.AutoConfig.for_model(**SHAPES[shape], dtype="bfloat16")
-    skeleton, device = build_skeleton(config), "cuda" if torch.cuda.is_available() else "cpu"
-    config.architectures, by_layer = [type(skeleton).__name__], {}
+    skeleton = build_skeleton(config)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    config.architectures = [type(skeleton).__name__]
+    by_layer = {}
     for name, parameter in skeleton.named_parameters():
         if name not in skeleton.all_tied_weights_keys:
-            by_layer.setdefault("".join(re.findall(r"\.\d+\.", name)[:1]), {})[name] = parameter.shape
+            layer_number = re.search(r"\.\d+\.", name)
+            by_layer.setdefault(layer_number[0] if layer_number else "", {})[name] = parameter.shape
     files = list(by_layer.values())
     names = [f"model-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1)]
 
     def write_file(number):
-        generator, tensors = torch.Generator(device).manual_seed(number), {}
+        generator = torch.Generator(device).manual_seed(number)
+        tensors = {}
         for name, size in files[number].items():
-            values = torch.full(size, float("bias" not in name), dtype=torch.bfloat16, device=device)
-            tensors[name] = (values.normal_(0, 0.02, generator=generator) if len(size) > 1 else values).cpu()
+            # Matrices are random, norms' weights are 1, and biases are 0.
+            values = torch.full(size, 0.0 if "bias" in name else 1.0, dtype=torch.bfloat16, device=device)
+            if len(size) > 1:
+                values.normal_(0, 0.02, generator=generator)
+            tensors[name] = values.cpu()
         save_file(tensors, folder / names[number], metadata={"format": "pt"})
 
     with ThreadPoolExecutor(4) as pool:

@@ -1,6 +1,6 @@
 """Seconds from the command to the end of step 1, in NF4 on Alpaca rows, with empty caches and then with full ones.
 
-Empty are the caches of Triton, Inductor, CUDA, Unsloth and lorafleet. The weights are in the page cache both times.
+The caches are those of Triton, Inductor, CUDA, Unsloth and lorafleet. The weights are in the page cache both times.
 """
 
 import argparse
@@ -25,18 +25,25 @@ def seconds_to_step_1(trainer, job, caches, output):
     done = output / "metrics.jsonl"
     output.mkdir()
     flags = [f"--{key}={job[key]}" for key in ("model", "data", "quantize")]
-    ours = ["engine", "train", *flags, f"--output_dir={output}", f"--global_batch_size={job['rows']}", "--nproc=1"]
-    command = [
-        sys.executable,
-        "-m",
-        *(ours if trainer == "lorafleet" else ["benchmarks.trainers", "--worker", trainer, "--as-it-is"]),
-    ]
+    if trainer == "lorafleet":
+        module = [
+            "engine",
+            "train",
+            *flags,
+            f"--output_dir={output}",
+            f"--global_batch_size={job['rows']}",
+            "--nproc=1",
+        ]
+    else:
+        module = ["benchmarks.trainers", "--worker", trainer, "--plain-imports"]
+    command = [sys.executable, "-m", *module]
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
     env = os.environ | {name: str(caches / name) for name in _CACHES} | {"PYTHONPATH": path}
     with tempfile.TemporaryFile("w+") as log:
-        start, pipes = time.perf_counter(), {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "text": True}
+        start = time.perf_counter()
+        pipes = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "text": True}
         process = subprocess.Popen(command, cwd=caches, env=env, start_new_session=True, **pipes)
-        print(json.dumps(job | {"signal": str(done)}), file=process.stdin, flush=True)
+        print(json.dumps(job | {"step_1_file": str(done)}), file=process.stdin, flush=True)
         while not (done.exists() and done.stat().st_size):
             if process.poll() is not None:
                 log.seek(0)
@@ -57,7 +64,8 @@ def main():
     model = model_from(arguments).resolve()
     for trainer in arguments.trainers:
         with tempfile.TemporaryDirectory() as name:
-            folder, tokenizer = Path(name), transformers.AutoTokenizer.from_pretrained(model)
+            folder = Path(name)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(model)
             data = write_ids(arguments.data, tokenizer, None, folder / "ids.jsonl")
             job = USUAL | NF4 | {"trainer": trainer, "model": str(model), "data": data, "rows": 8, "padding_free": True}
             cold, warm = (seconds_to_step_1(trainer, job, folder, folder / run) for run in ("cold", "warm"))

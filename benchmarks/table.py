@@ -19,12 +19,17 @@ from benchmarks import trainers, workers
 from benchmarks.shapes import add_model_arguments, write_model
 
 USUAL = {"shape": "llama-3-8b", "rows": 4, "length": 2048, "quantize": "none", "recompute": "none", "dropout": 0.0}
-NF4, DROPOUT, OFFLOAD = {"quantize": "nf4"}, {"dropout": 0.05}, {"recompute": "offload"}
-_CONTEXT_GIB = 1  # which gpu_memory includes, and torch's figures do not
-_GAPS_GIB = 0.25  # that the planner leaves unallocated at least
+NF4 = {"quantize": "nf4"}
+DROPOUT = {"dropout": 0.05}
+OFFLOAD = {"recompute": "offload"}
+# gpu_memory includes CUDA's context, and torch's figures do not.
+_CONTEXT_GIB = 1
+# The planner leaves at least this much unallocated, for the allocator's fragmentation.
+_GAPS_GIB = 0.25
+# For the profile: each part of a step, with a pattern for its kernels' names. The first that matches counts.
 _PARTS = {
     "attention": "cudnn|flash|fmha",
-    "products": "nvjet|gemm|cutlass|splitK",
+    "matmuls": "nvjet|gemm|cutlass|splitK",
     "GLU with its LoRA": "_glu",
     "other LoRA": "_project|_prepare_dropout|_dropout_matmuls|_output_grads|_a_grad|_add_dropped|_sum_splits|_stage",
     "norms, RoPE and loss": "_normalize|_rotate|_log_softmax",
@@ -37,7 +42,7 @@ _PARTS = {
 class Setting(NamedTuple):
     job: dict
     peers: tuple[dict, ...] = ({},)  # Unsloth's ways to run it; the fastest counts
-    is_capped: bool = False  # to what the leanest of those has allocated, and to what it has reserved
+    is_capped: bool = False  # whether lorafleet gets only as much memory as the leanest of those used
 
 
 SETTINGS = {
@@ -63,7 +68,8 @@ def write_ids(data, tokenizer, count, path):
 
 def plan_jobs(arguments, folder):
     """For each setting, Unsloth's jobs and then ours."""
-    tokenizer, planned = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer), {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer)
+    planned = {}
     for name in arguments.settings:
         job = USUAL | {"steps": arguments.steps} | SETTINGS[name].job
         job["model"] = str(write_model(job["shape"], arguments.models / job["shape"], tokenizer).resolve())
@@ -79,9 +85,8 @@ def describe(result):
     if "error" in result:
         return f"failed: {result['error']}"
     memory = "{peak_gib:.1f} GiB allocated, {reserved_gib:.1f} reserved".format(**result)
-    return "{tokens_per_second:,.0f} ({memory}; loss {first_loss:.3f} to {last_loss:.3f})".format(
-        memory=memory, **result
-    )
+    loss = "{first_loss:.3f} to {last_loss:.3f}".format(**result)
+    return f"{result['tokens_per_second']:,.0f} ({memory}; loss {loss})"
 
 
 def print_profile(result):
@@ -93,13 +98,16 @@ def print_profile(result):
 
 
 def run(arguments, folder):
-    planned, done, table = plan_jobs(arguments, folder), {}, {}
+    planned = plan_jobs(arguments, folder)
+    done = {}
+    table = {}
     queue = list({json.dumps(job): job for jobs in planned.values() for job in jobs}.values())
     results = workers.run_jobs(trainers.__name__, queue)
 
     def result_of(job):
         """A job that two settings share runs once."""
-        if (key := json.dumps(job)) not in done:
+        key = json.dumps(job)
+        if key not in done:
             done[key] = next(results)
         return done[key]
 
@@ -111,9 +119,12 @@ def run(arguments, folder):
         if SETTINGS[name].is_capped:
             caps = [min(result["reserved_gib"], result["peak_gib"] + _GAPS_GIB) for result in theirs]
             job["gpu_memory"] = min(caps, default=arguments.cap) + _CONTEXT_GIB
-        table[name] = {"lorafleet": (ours := result_of(job)), "unsloth": theirs}
-        best = max((result["tokens_per_second"] for result in theirs if "error" not in ours), default=None)
-        ratio = f"  ratio {ours['tokens_per_second'] / best:.3f}" if best else ""
+        ours = result_of(job)
+        table[name] = {"lorafleet": ours, "unsloth": theirs}
+        ratio = ""
+        if theirs and "error" not in ours:
+            best = max(result["tokens_per_second"] for result in theirs)
+            ratio = f"  ratio {ours['tokens_per_second'] / best:.3f}"
         print(f"{name:15} lorafleet  {describe(ours)}{ratio}", flush=True)
         if ours.get("kernels"):
             print_profile(ours)

@@ -19,7 +19,9 @@ from engine.parallel.ranks import join
 
 def formula(model, batch):
     """Bytes sent by all ranks together."""
-    ranks, decoder, mode = model.ranks.size, model.decoder, model.mode
+    ranks = model.ranks.size
+    decoder = model.decoder
+    mode = model.mode
     if mode.name == "pipeline":
         return 2 * (ranks - 1) * sum(map(len, batch)) * decoder.spec.hidden * model.dtype.itemsize
     sent = 2 * (ranks - 1) * model.adapters.flat.nbytes
@@ -45,11 +47,12 @@ def counted(model, step):
 
 
 def gathers_issued_ahead(step, layers):
-    """From a profile: of the passes that follow another layer's, how many had their gather issued before it ran."""
+    """How many layers had their weights' gather issued before the previous layer ran, and how many could have."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step()
     order = [*range(layers), *reversed(range(layers))]
-    gathers, passes = {layer: [] for layer in order}, []
+    gathers = {layer: [] for layer in order}
+    passes = []
     for event in sorted(profile.events(), key=lambda event: event.time_range.start):
         if found := re.fullmatch(r"FSDP::all_gather \(blocks\.(\d+)\)", event.name):
             gathers[int(found[1])].append(event.time_range.start)
@@ -69,7 +72,8 @@ def measure(folder, mode, batch):
         optimizer.step()
 
     step()
-    sent, expected = counted(model, step), formula(model, batch)
+    sent = counted(model, step)
+    expected = formula(model, batch)
     line = f"{mode:10}{sent / 1e6:12,.1f}{expected / 1e6:12,.1f}{sent / expected:8.3f}"
     if mode == "fsdp":
         line += "   gathers issued a layer ahead: {} of {}".format(

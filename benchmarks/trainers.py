@@ -1,4 +1,4 @@
-"""One trainer's whole steps, timed."""
+"""Times one trainer's whole optimizer steps. The other benchmarks run this module as a worker (see workers.py)."""
 
 import json
 import statistics
@@ -25,10 +25,15 @@ def lorafleet_step(job):
     import engine
 
     model = engine.load(
-        job["model"], lora=engine.Lora(r=16, dropout=job["dropout"]), quantize=job["quantize"], dtype="bf16",
-        recompute=job["recompute"], max_length=job["length"], parallel=job.get("parallel", "auto"),
+        job["model"],
+        lora=engine.Lora(r=16, dropout=job["dropout"]),
+        quantize=job["quantize"],
+        dtype="bf16",
+        recompute=job["recompute"],
+        max_length=job["length"],
+        parallel=job.get("parallel", "auto"),
         gpu_memory=job.get("gpu_memory", "auto"),
-    )  # fmt: skip
+    )
     optimizer = engine.Optimizer(model, learning_rate=1e-4)
 
     def step(ids):
@@ -74,7 +79,7 @@ def peer_step(job):
 
 
 def peer_model(job):
-    return (_unsloth_model if job["trainer"] == "unsloth" else _peft_model)(job)
+    return _unsloth_model(job) if job["trainer"] == "unsloth" else _peft_model(job)
 
 
 def _unsloth_model(job):
@@ -83,13 +88,21 @@ def _unsloth_model(job):
 
     checkpointing = {"none": False, "all": True, "offload": "unsloth"}[job["recompute"]]
     model, _ = FastLanguageModel.from_pretrained(
-        job["model"], max_seq_length=job["length"], dtype=torch.bfloat16, load_in_4bit=job["quantize"] == "nf4",
-        use_gradient_checkpointing=checkpointing, load_in_fp8=job["quantize"] == "fp8",
-    )  # fmt: skip
-    return FastLanguageModel.get_peft_model(
-        model, r=16, lora_alpha=16, lora_dropout=job["dropout"], target_modules=TARGETS,
+        job["model"],
+        max_seq_length=job["length"],
+        dtype=torch.bfloat16,
+        load_in_4bit=job["quantize"] == "nf4",
         use_gradient_checkpointing=checkpointing,
-    )  # fmt: skip
+        load_in_fp8=job["quantize"] == "fp8",
+    )
+    return FastLanguageModel.get_peft_model(
+        model,
+        r=16,
+        lora_alpha=16,
+        lora_dropout=job["dropout"],
+        target_modules=TARGETS,
+        use_gradient_checkpointing=checkpointing,
+    )
 
 
 def _peft_model(job):
@@ -101,13 +114,17 @@ def _peft_model(job):
     if job["trainer"] == "liger":
         from liger_kernel.transformers import AutoLigerKernelForCausalLM as loader
     nf4 = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.bfloat16,
-    )  # fmt: skip
+    )
     model = loader.from_pretrained(
-        job["model"], dtype=torch.bfloat16, device_map={"": 0 if torch.cuda.is_available() else "cpu"},
+        job["model"],
+        dtype=torch.bfloat16,
+        device_map={"": 0 if torch.cuda.is_available() else "cpu"},
         quantization_config=nf4 if job["quantize"] == "nf4" else None,
-    )  # fmt: skip
+    )
     if job["recompute"] != "none":
         model.gradient_checkpointing_enable({"use_reentrant": False})
     config = peft.LoraConfig(r=16, lora_alpha=16, lora_dropout=job["dropout"], target_modules="all-linear")
@@ -122,10 +139,13 @@ def _peft_model(job):
 def measure(job):
     import torch
 
+    is_ours = job["trainer"] == "lorafleet"
     if "data" in job:
-        return (lorafleet_run if job["trainer"] == "lorafleet" else unsloth_run)(job)
-    step = (lorafleet_step if job["trainer"] == "lorafleet" else peer_step)(job)
-    generator, times, losses = torch.Generator().manual_seed(0), [], []
+        return lorafleet_run(job) if is_ours else unsloth_run(job)
+    step = lorafleet_step(job) if is_ours else peer_step(job)
+    generator = torch.Generator().manual_seed(0)
+    times = []
+    losses = []
     for number in range(_WARM_UP_STEPS + job["steps"]):
         ids = torch.randint(3, 32000, (job["rows"], job["length"]), generator=generator)
         if number == _WARM_UP_STEPS:
@@ -162,14 +182,16 @@ def lorafleet_run(job):
     import engine
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
-        metrics, has_ended = Path(folder, "metrics.jsonl"), threading.Event()
+        metrics = Path(folder, "metrics.jsonl")
+        has_ended = threading.Event()
 
-        def warm():
+        def end_of_warm_up():
             while not has_ended.wait(0.005):
                 if metrics.exists() and metrics.read_text().count("\n") >= _WARM_UP_STEPS:
                     return metrics.stat().st_mtime
 
-        start, config = pool.submit(warm), {key: job[key] for key in ("model", "data", "quantize")}
+        start = pool.submit(end_of_warm_up)
+        config = {key: job[key] for key in ("model", "data", "quantize")}
         try:
             history = engine.train(config | {"output_dir": folder, "global_batch_size": job["rows"], "shuffle": False})
         finally:
@@ -184,14 +206,14 @@ def unsloth_run(job):
     import transformers
     import trl
 
-    stamps = []
+    step_ends = []
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
             torch.cuda.synchronize()
-            stamps.append(time.perf_counter())
-            if "signal" in job:
-                Path(job["signal"]).write_text("step 1\n")
+            step_ends.append(time.perf_counter())
+            if "step_1_file" in job:
+                Path(job["step_1_file"]).write_text("step 1\n")
 
     class InOrder(trl.SFTTrainer):
         def _get_train_sampler(self, *_, **__):
@@ -199,11 +221,22 @@ def unsloth_run(job):
 
     with tempfile.TemporaryDirectory() as folder:
         settings = trl.SFTConfig(
-            folder, per_device_train_batch_size=job["rows"], gradient_accumulation_steps=1, num_train_epochs=1,
-            learning_rate=2e-4, optim="adamw_torch_fused", bf16=True, max_length=job["length"], logging_steps=1,
-            gradient_checkpointing=False, padding_free=job["padding_free"], report_to="none", save_strategy="no",
-            dataset_num_proc=1, warmup_steps=0,
-        )  # fmt: skip
+            folder,
+            per_device_train_batch_size=job["rows"],
+            gradient_accumulation_steps=1,
+            num_train_epochs=1,
+            learning_rate=2e-4,
+            optim="adamw_torch_fused",
+            bf16=True,
+            max_length=job["length"],
+            logging_steps=1,
+            gradient_checkpointing=False,
+            padding_free=job["padding_free"],
+            report_to="none",
+            save_strategy="no",
+            dataset_num_proc=1,
+            warmup_steps=0,
+        )
         rows = datasets.Dataset.from_list([json.loads(line) for line in Path(job["data"]).read_text().splitlines()])
         tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
         trainer = InOrder(
@@ -215,7 +248,7 @@ def unsloth_run(job):
         )
         trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    return _run_result(job, stamps[-1] - stamps[_WARM_UP_STEPS - 1], losses)
+    return _run_result(job, step_ends[-1] - step_ends[_WARM_UP_STEPS - 1], losses)
 
 
 def _run_result(job, seconds, losses):

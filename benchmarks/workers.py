@@ -15,20 +15,20 @@ _MARK = "@benchmark "
 
 
 def run_jobs(module, jobs):
-    """Yield each job with its result, or with an "error". All import at once; then one at a time has the GPU.
+    """Yield each job with its result, or with an "error".
 
-    A job may be changed until its turn comes.
+    All workers import at once, and then use the GPU one at a time. The caller may change a job until it starts.
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     commands = [[job.get("python", sys.executable), "-m", module, "--worker", job["trainer"]] for job in jobs]
     workers = [subprocess.Popen(command, **pipes) for command in commands]
     try:
-        greetings = [_next_message(worker) for worker in workers]
-        for job, worker, message in zip(jobs, workers, greetings, strict=True):
+        ready_messages = [_next_message(worker) for worker in workers]
+        for job, worker, message in zip(jobs, workers, ready_messages, strict=True):
             if "error" not in message:
                 print(json.dumps(job), file=worker.stdin, flush=True)
                 message = _next_message(worker)
-            worker.kill()  # its helper processes could keep a polite exit waiting
+            worker.kill()  # a normal exit could wait for its child processes
             worker.wait()
             yield job | message
     finally:
@@ -47,9 +47,13 @@ def _next_message(worker):
 
 
 def serve(imports, measure):
+    """A worker's main function. `imports` has each trainer's modules, and `measure` turns a job into its result."""
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+    # Unsloth collects garbage a dozen times while it loads. That takes seconds, unless `import_quickly` has hidden the
+    # libraries' objects from the collector.
+    import_module = importlib.import_module if "--plain-imports" in sys.argv else import_quickly
     for module in imports[sys.argv[2]]:
-        # Unsloth's loading collects garbage a dozen times, which takes seconds unless the libraries are left out.
-        (importlib.import_module if "--as-it-is" in sys.argv else import_quickly)(module)
+        import_module(module)
     print(_MARK + "{}", flush=True)
-    print(_MARK + json.dumps(measure(json.loads(input()))), flush=True)
+    job = json.loads(input())
+    print(_MARK + json.dumps(measure(job)), flush=True)

@@ -27,7 +27,7 @@ def main():
     base = transformers.AutoModelForCausalLM.from_pretrained(config["model"], dtype="float32")
     before = answer(base, tokenizer)
 
-    shutil.rmtree(config["output_dir"], ignore_errors=True)  # the last demo's
+    shutil.rmtree(config["output_dir"], ignore_errors=True)  # or the run would resume the last demo
     subprocess.run([sys.executable, "-m", "engine", "train", CONFIG, "--nproc", "1"], check=True)
 
     after = answer(peft.PeftModel.from_pretrained(base, config["output_dir"]), tokenizer)
