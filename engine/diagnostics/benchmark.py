@@ -1,4 +1,4 @@
-"""`lorafleet doctor --benchmark`: a random model trains in each mode, and the plan is held against what happened."""
+"""`lorafleet doctor --benchmark`: train a random model in each mode, and compare the plan with the measurements."""
 
 import gc
 import importlib.util
@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,86 +28,45 @@ from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 from engine.training.setup.model_setup import check_setup, plan_model
 
-_ROWS_A_RANK = 8
+_ROWS_PER_RANK = 8
 _WARM_UP_STEPS = 2
-_FEWEST_STEPS = 3
-_ALONE = "one rank"
+_FEWEST_TIMED_STEPS = 3
 
 
-class _Size(NamedTuple):
+class _Shape(NamedTuple):
     hidden: int
     vocab: int
-    length: int
+    row_length: int
 
 
-class _Result(NamedTuple):
+class _Measurement(NamedTuple):
     tokens_per_second: float
     planned_tokens_per_second: float
-    peak: int | None  # of the fullest rank; a CPU has no allocator to ask
+    peak: int | None  # bytes on the fullest rank, or None on a CPU, which has no allocator to ask
     planned_peak: int
 
 
 def benchmark(ranks: Ranks, seconds: float) -> Iterator[str]:
     """The lines of a Markdown table, the same on every rank. The modes share the `seconds`."""
-    size = _size_for(ranks.gather(GpuProfile.detect(ranks.device, ranks.node_size)))
+    shape = _shape_for(ranks.gather(GpuProfile.detect(ranks.device, ranks.node_size)))
     modes = _modes(ranks.size)
+    seconds_each = seconds / (len(modes) + 1)
     yield (
-        f"A random Llama of {LAYERS} layers, {size.hidden:,} wide; r=16; {_ROWS_A_RANK} rows of {size.length:,} tokens "
-        f"for each rank and step; ranks: {ranks.size}, with {ranks.node_size} on each node."
+        f"A random model of {LAYERS} layers, {shape.hidden:,} wide; r=16; {_ROWS_PER_RANK} rows of "
+        f"{shape.row_length:,} tokens for each rank and step; ranks: {ranks.size}, with {ranks.node_size} on each node."
     )
     yield ""
     yield "| Mode | Tokens/s | Planned | Against one rank | Peak GiB | Planned |"
     yield "|---|---|---|---|---|---|"
-    with tempfile.TemporaryDirectory() as own:
-        # One copy for each node.
-        folder = next(filter(os.path.isdir, ranks.gather(own)))
-        ranks.on_each(lambda: write_random_model(Path(own), size.hidden, size.vocab) if folder == own else None)
-        each = seconds / (len(modes) + 1)
-        alone = ranks.on_first(lambda: _train(Ranks(0, 1, 0, ranks.device), folder, "ddp", size, each))
-        yield _line(_ALONE, alone, alone)
+    with _random_model_on_each_node(ranks, shape) as folder:
+        one_rank = Ranks(rank=0, size=1, local_rank=0, device=ranks.device)
+        baseline = ranks.on_first(lambda: _measure(one_rank, folder, "ddp", shape, seconds_each))
+        yield _table_row("one rank", baseline, baseline)
         for mode in modes:
             try:
-                yield _line(mode, _train(ranks, folder, mode, size, each), alone)
+                yield _table_row(mode, _measure(ranks, folder, mode, shape, seconds_each), baseline)
             except InputError as error:  # such as when it does not fit
                 yield f"| {mode} | {str(error).replace(folder, 'random')} | | | | |"
-        ranks.wait()
-
-
-def _size_for(gpus: list[GpuProfile]) -> _Size:
-    if gpus[0].capability is None:
-        return _Size(128, 1024, 64)
-    # Wide enough that the GPU, and not Python, sets the pace.
-    return _Size(4096 if min(gpu.memory for gpu in gpus) > 10 * GIB else 2048, 32000, 1024)
-
-
-def _modes(ranks: int) -> list[str]:
-    if ranks == 1:
-        return []
-    pipeline = ["pipeline"] if possible_stages(LAYERS, ranks)[-1] > 1 else []
-    zero = ["zero1", "zero2", "zero3"] if importlib.util.find_spec("deepspeed") else []
-    return ["ddp", "fsdp", *pipeline, *zero]
-
-
-def _train(ranks: Ranks, folder: str, mode: str, size: _Size, seconds: float) -> _Result:
-    on_gpu = ranks.device.type == "cuda"
-    gc.collect()  # the mode before
-    if on_gpu:
-        torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved() if on_gpu else 0
-    stages = possible_stages(LAYERS, ranks.size)[-1] if mode == "pipeline" else "auto"
-    settings = {"model": folder, "max_length": size.length, "parallel": mode, "pipeline_stages": stages}
-    setup = check_setup(ModelSettings.model_validate(settings), ranks=ranks)
-    rows = _ROWS_A_RANK * ranks.size
-    plan = plan_model(setup, Workload.of([size.length] * rows, rows))
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    model = load_model(setup, plan, fetch_weights(setup))
-    batch = [Example(ids) for ids in np.random.default_rng(0).integers(size.vocab, size=(rows, size.length))]
-    step_seconds = _median_step(model, batch, seconds)
-    peak = max(ranks.gather(torch.cuda.max_memory_reserved() - before)) if on_gpu else None
-    model.mode.unload()
-    tokens = rows * size.length
-    return _Result(tokens / step_seconds, tokens / model.plan.seconds, peak, max(ranks.gather(planned_peak(model))))
 
 
 def planned_peak(model: Model) -> int:
@@ -117,24 +77,93 @@ def planned_peak(model: Model) -> int:
     return MemoryModel(model.plan.job, plan.placement, plan.budget).estimate(plan.kept, plan.offloaded).peak
 
 
-def _median_step(model: Model, batch: list[Example], seconds: float) -> float:
-    optimizer = Optimizer(model, 1e-5)
-    times: list[float] = []
-    while len(times) < _WARM_UP_STEPS + _FEWEST_STEPS or sum(times[_WARM_UP_STEPS:]) < seconds:
+def _shape_for(gpus: list[GpuProfile]) -> _Shape:
+    if gpus[0].capability is None:
+        return _Shape(hidden=128, vocab=1024, row_length=64)
+    # Wide enough that the GPU, and not Python, sets the pace.
+    hidden = 4096 if min(gpu.memory for gpu in gpus) > 10 * GIB else 2048
+    return _Shape(hidden=hidden, vocab=32000, row_length=1024)
+
+
+def _modes(rank_count: int) -> list[str]:
+    if rank_count == 1:
+        return []
+    modes = ["ddp", "fsdp"]
+    if possible_stages(LAYERS, rank_count)[-1] > 1:
+        modes.append("pipeline")
+    if importlib.util.find_spec("deepspeed"):
+        modes += ["zero1", "zero2", "zero3"]
+    return modes
+
+
+@contextmanager
+def _random_model_on_each_node(ranks: Ranks, shape: _Shape) -> Iterator[str]:
+    """Yields the model's folder. Ranks that can see each other's temporary folders share the first one's."""
+    with tempfile.TemporaryDirectory() as own_folder:
+        folder = next(filter(os.path.isdir, ranks.gather(own_folder)))
+
+        def write_if_own() -> None:
+            if folder == own_folder:
+                write_random_model(Path(folder), shape.hidden, shape.vocab)
+
+        ranks.on_each(write_if_own)
+        yield folder
+        ranks.wait()  # so that no rank deletes what another still reads
+
+
+def _measure(ranks: Ranks, folder: str, mode: str, shape: _Shape, seconds: float) -> _Measurement:
+    on_gpu = ranks.device.type == "cuda"
+    gc.collect()  # frees the model of the mode before
+    reserved_before = 0
+    if on_gpu:
+        torch.cuda.empty_cache()
+        reserved_before = torch.cuda.memory_reserved()
+    stages = possible_stages(LAYERS, ranks.size)[-1] if mode == "pipeline" else "auto"
+    keys = {"model": folder, "max_length": shape.row_length, "parallel": mode, "pipeline_stages": stages}
+    setup = check_setup(ModelSettings.model_validate(keys), ranks=ranks)
+    rows = _ROWS_PER_RANK * ranks.size
+    plan = plan_model(setup, Workload.of([shape.row_length] * rows, rows))
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()  # planning has tested the links, which is not part of a run's peak
+    model = load_model(setup, plan, fetch_weights(setup))
+
+    token_ids = np.random.default_rng(0).integers(shape.vocab, size=(rows, shape.row_length))
+    step_seconds = _median_step_seconds(model, [Example(ids) for ids in token_ids], seconds)
+    peak = max(ranks.gather(torch.cuda.max_memory_reserved() - reserved_before)) if on_gpu else None
+    model.mode.unload()
+    return _Measurement(
+        tokens_per_second=token_ids.size / step_seconds,
+        planned_tokens_per_second=token_ids.size / model.plan.seconds,
+        peak=peak,
+        planned_peak=max(ranks.gather(planned_peak(model))),
+    )
+
+
+def _median_step_seconds(model: Model, batch: list[Example], seconds: float) -> float:
+    optimizer = Optimizer(model, learning_rate=1e-5)
+
+    def timed_step() -> float:
+        """Every rank returns the slowest one's time, so that all take the same number of steps."""
         start = time.perf_counter()
         model.forward_backward(batch)
         optimizer.step()
-        times.append(max(model.ranks.gather(time.perf_counter() - start)))
-    return statistics.median(times[_WARM_UP_STEPS:])
+        return max(model.ranks.gather(time.perf_counter() - start))
+
+    for _ in range(_WARM_UP_STEPS):
+        timed_step()
+    times: list[float] = []
+    while len(times) < _FEWEST_TIMED_STEPS or sum(times) < seconds:
+        times.append(timed_step())
+    return statistics.median(times)
 
 
-def _line(mode: str, result: _Result, alone: _Result) -> str:
+def _table_row(name: str, measured: _Measurement, baseline: _Measurement) -> str:
     cells = [
-        mode,
-        f"{result.tokens_per_second:,.0f}",
-        f"{result.planned_tokens_per_second:,.0f}",
-        f"{result.tokens_per_second / alone.tokens_per_second:.2f}x",
-        "-" if result.peak is None else f"{result.peak / GIB:.2f}",
-        f"{result.planned_peak / GIB:.2f}",
+        name,
+        f"{measured.tokens_per_second:,.0f}",
+        f"{measured.planned_tokens_per_second:,.0f}",
+        f"{measured.tokens_per_second / baseline.tokens_per_second:.2f}x",
+        "-" if measured.peak is None else f"{measured.peak / GIB:.2f}",
+        f"{measured.planned_peak / GIB:.2f}",
     ]
     return f"| {' | '.join(cells)} |"

@@ -1,7 +1,8 @@
-"""A Llama with random weights, on the disk. Speed and memory do not depend on the values."""
+"""Writes a model with random weights for the benchmark. Speed and memory do not depend on the values."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -15,7 +16,7 @@ _HEAD_SIZE = 128
 
 
 def write_random_model(folder: Path, hidden: int, vocab: int) -> None:
-    """Its layers have the proportions of Llama 3's."""
+    """Its layers have the proportions of a typical model of 8B parameters."""
     config = transformers.LlamaConfig(
         vocab_size=vocab,
         hidden_size=hidden,
@@ -25,15 +26,21 @@ def write_random_model(folder: Path, hidden: int, vocab: int) -> None:
         num_key_value_heads=max(hidden // _HEAD_SIZE // 4, 1),
         dtype="bfloat16",
     )
+    config.save_pretrained(folder)
+    _write_weights(folder, config)
+    one_token = Tokenizer(models.WordLevel({"<unk>": 0}, unk_token="<unk>"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=one_token).save_pretrained(folder)
+
+
+def _write_weights(folder: Path, config: Any) -> None:
+    """One file for each tensor, since a safetensors file cannot hold tensors that share their memory."""
     shapes = {name: parameter.shape for name, parameter in build_skeleton(config).named_parameters()}
     # Drawing is slower than writing, so all matrices share their values. The seed makes every node's the same.
     values = torch.empty(max(shape.numel() for shape in shapes.values()), dtype=torch.bfloat16, device="cpu")
-    values.normal_(0, hidden**-0.5, generator=torch.Generator().manual_seed(0))
-    files = {name: f"model-{number}.safetensors" for number, name in enumerate(shapes)}
+    values.normal_(0, config.hidden_size**-0.5, generator=torch.Generator().manual_seed(0))
+    file_names = {name: f"model-{number}.safetensors" for number, name in enumerate(shapes)}
     for name, shape in shapes.items():
-        tensor = values[: shape.numel()].view(shape) if len(shape) > 1 else torch.ones(shape, dtype=values.dtype)
-        save_tensors({name: tensor}, folder / files[name])
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    config.save_pretrained(folder)
-    core = Tokenizer(models.WordLevel({"<unk>": 0}, unk_token="<unk>"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
+        is_matrix = len(shape) > 1
+        tensor = values[: shape.numel()].view(shape) if is_matrix else torch.ones(shape, dtype=values.dtype)
+        save_tensors({name: tensor}, folder / file_names[name])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": file_names}))

@@ -13,30 +13,36 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 @dataclass(frozen=True)
 class BufferSharding:
-    group: Any  # None is every rank
-    index: int
-    size: int
-    split: bool = False
+    group: Any  # the ranks' process group, or None for all ranks
+    index: int  # this rank's place in the group
+    size: int  # how many ranks the group has
+    split: bool = False  # whether each holds only its own part
 
     @property
     def copies(self) -> int:
+        """How many ranks hold each value."""
         return 1 if self.split else self.size
 
     def part(self, whole: Tensor) -> Tensor:
+        """A view of what this rank holds."""
         return whole.chunk(self.size)[self.index] if self.split else whole
 
     def whole(self, part: Tensor, out: Tensor | None = None) -> Tensor:
+        """Gather the whole buffer from the ranks' parts. Every rank of the group calls it."""
         if not self.split or self.size == 1:
             return part if out is None else out.copy_(part)
-        out = part.new_empty(self.size * len(part)) if out is None else out
+        if out is None:
+            out = part.new_empty(self.size * len(part))
         _all_gather(out, part, group=self.group)
         return out
 
     def sum(self, whole: Tensor) -> Tensor:
         """Add up the ranks' buffers, in place, and return this rank's part of the sum."""
         part = self.part(whole)
-        if self.size > 1 and self.split:
+        if self.size == 1:
+            return part
+        if self.split:
             _reduce_scatter(part, whole, group=self.group)
-        elif self.size > 1:
+        else:
             dist.all_reduce(whole, group=self.group)
         return part

@@ -9,6 +9,7 @@ from typing import Any
 
 from engine.config.schema import Config
 from engine.errors import InputError, first_line
+from engine.reporting.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -20,44 +21,51 @@ def check_trackers(names: Sequence[str]) -> None:
 
 
 class Trackers:
-    """On rank 0. One that fails is named and dropped: metrics.jsonl has everything."""
+    """Only rank 0 has them. One that fails is dropped with a warning, since metrics.jsonl has everything anyway."""
 
-    def __init__(self, config: Config, run: str, step: int) -> None:
-        """`run` names the run across restarts, and `step` is the last one that it has recorded."""
-        self.open: dict[str, Any] = {name: _make(name, config, run, step) for name in config.report_to}
-        self._each(lambda tracker: tracker.start())
-        values = {k: v if isinstance(v, int | float) else str(v) for k, v in config.model_dump(mode="json").items()}
-        self._each(lambda tracker: tracker.name != "tensorboard" and tracker.store_init_configuration(values))
+    def __init__(self, config: Config, run_id: str, last_step: int) -> None:
+        """`run_id` names the run across restarts, and `last_step` is the last one that it has recorded."""
+        self._trackers = {name: _make_tracker(name, config, run_id, last_step) for name in config.report_to}
+        keys = config.model_dump(mode="json")
+        values = {key: value if isinstance(value, int | float) else str(value) for key, value in keys.items()}
 
-    def send(self, metrics: dict[str, float]) -> None:
+        def start(tracker: Any) -> None:
+            tracker.start()
+            if tracker.name != "tensorboard":
+                tracker.store_init_configuration(values)
+
+        self._call_each(start)
+
+    def send(self, metrics: Metrics) -> None:
         values = {key: value for key, value in metrics.items() if key != "step" and math.isfinite(value)}
-        self._each(lambda tracker: tracker.log(values, step=int(metrics["step"])))
+        self._call_each(lambda tracker: tracker.log(values, step=int(metrics["step"])))
 
     def close(self) -> None:
-        self._each(lambda tracker: tracker.finish())
-        self.open = {}
+        self._call_each(lambda tracker: tracker.finish())
+        self._trackers = {}
 
-    def _each(self, action: Callable[[Any], object]) -> None:
-        for name, tracker in list(self.open.items()):
+    def _call_each(self, action: Callable[[Any], object]) -> None:
+        for name, tracker in list(self._trackers.items()):
             try:
                 action(tracker)
             except Exception as error:  # each service has errors of its own
                 log.warning("report_to: %s has failed (%s). The run goes on without it.", name, first_line(error))
-                del self.open[name]
+                del self._trackers[name]
 
 
-def _make(name: str, config: Config, run: str, step: int) -> Any:
+def _make_tracker(name: str, config: Config, run_id: str, last_step: int) -> Any:
     from accelerate import state, tracking
 
-    # The trackers' own logger insists on this state. It adopts the process group that is there.
+    # The trackers' logger raises unless this state exists. It adopts the process group that is there.
     state.PartialState()
     folder = Path(config.output_dir).expanduser().resolve()
     tracker: Any
     if name == "tensorboard":
-        tracker = tracking.TensorBoardTracker("tensorboard", folder, purge_step=step + 1)
+        # Steps after the checkpoint are taken again, so their earlier events are purged.
+        tracker = tracking.TensorBoardTracker("tensorboard", folder, purge_step=last_step + 1)
     elif name == "wandb":
-        tracker = tracking.WandBTracker(config.report_project, name=folder.name, id=run, resume="allow", dir=folder)
+        tracker = tracking.WandBTracker(config.report_project, name=folder.name, id=run_id, resume="allow", dir=folder)
     else:
         tracker = tracking.MLflowTracker(config.report_project, run_name=folder.name)
-    tracker.main_process_only = False
+    tracker.main_process_only = False  # the caller has decided that already
     return tracker
