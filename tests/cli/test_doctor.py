@@ -1,5 +1,5 @@
 import os
-import sys
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -10,14 +10,15 @@ from tests.support.ranks import run_command, run_ranks
 
 
 @pytest.mark.slow
-def test_a_sound_machine():
+def test_a_healthy_machine_passes_every_check():
     ranks = torch.cuda.device_count() or 2
     done = run_command("doctor", "--nproc", ranks)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(line.startswith("ok ") for line in done.stdout.splitlines())
     assert f"rank {ranks - 1}: " in done.stdout
     assert ("arrives intact" in done.stdout) == (ranks > 1)
-    assert ("Triton kernels: glu" in done.stdout) == ("attention works" in done.stdout) == torch.cuda.is_available()
+    assert ("Triton kernels: glu" in done.stdout) == torch.cuda.is_available()
+    assert ("attention works" in done.stdout) == torch.cuda.is_available()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch must see no GPU")
@@ -31,9 +32,8 @@ def test_gpus_that_torch_does_not_see(tmp_path, monkeypatch, capsys):
 
 
 def print_benchmark(path):
-    with open(path, "a") as sys.stdout:
+    with open(path, "a") as file, redirect_stdout(file):
         examine_ranks(benchmark_seconds=0)
-    sys.stdout = sys.__stdout__
 
 
 def test_the_benchmark_has_a_line_for_each_mode(tmp_path):

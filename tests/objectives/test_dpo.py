@@ -12,24 +12,35 @@ from tests.support.layouts import MODES, changes
 from tests.support.ranks import run_ranks
 
 WORDS = ["one two", "hello there, say ten", "Paris", "think first and then reply", "a word", "six seven eight nine"]
-PAIRS = [
-    {"prompt": "what is " * n, "chosen": WORDS[n % 6], "rejected": WORDS[(n + 1) % 6]} for n in range(1, 8)
-]  # fmt: skip
-BETA, RATE = 0.3, 0.05
+PAIRS = [{"prompt": "what is " * n, "chosen": WORDS[n % 6], "rejected": WORDS[(n + 1) % 6]} for n in range(1, 8)]
+BETA = 0.3
+RATE = 0.05
 
 
 @pytest.fixture(scope="module")
 def config(base, adapter, tmp_path_factory):
     data = tiny.write_jsonl(tmp_path_factory.mktemp("dpo") / "pairs.jsonl", PAIRS)
     return {
-        "model": base, "init_adapter": adapter, "data": data,
-        "global_batch_size": 3, "val_size": 2, "shuffle": False, "epochs": 2, "dpo_beta": BETA, "dtype": "fp32",
-        "optimizer": "sgd", "learning_rate": RATE, "lr_scheduler": "constant", "max_grad_norm": 0,
-    }  # fmt: skip
+        "model": base,
+        "init_adapter": adapter,
+        "data": data,
+        "global_batch_size": 3,
+        "val_size": 2,
+        "shuffle": False,
+        "epochs": 2,
+        "dpo_beta": BETA,
+        "dtype": "fp32",
+        "optimizer": "sgd",
+        "learning_rate": RATE,
+        "lr_scheduler": "constant",
+        "max_grad_norm": 0,
+    }
 
 
 def update(config, folder):
-    return changes(*(load_file(each / "adapter_model.safetensors") for each in (folder, config["init_adapter"])))
+    """What the run in `folder` has changed in its adapter."""
+    start = load_file(config["init_adapter"] / "adapter_model.safetensors")
+    return changes(load_file(folder / "adapter_model.safetensors"), start)
 
 
 def test_losses_rewards_and_gradients_equal_trl(config, tokenizer, tmp_path):
@@ -64,9 +75,8 @@ def test_losses_rewards_and_gradients_equal_trl(config, tokenizer, tmp_path):
     for line, rows in zip(metrics, [theirs[:3], theirs[3:5]] * 2, strict=True):
         optimizer.zero_grad()
         assert_same_scores(rows, line).backward()
-        assert line["grad_norm"] == pytest.approx(
-            torch.nn.utils.get_total_norm([p.grad for p in trained.values()]).item(), rel=1e-4
-        )
+        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in trained.values()])
+        assert line["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
         optimizer.step()
     assert_same_scores(theirs[5:], metrics[-1], "eval_")
     reference.assert_same(update(config, tmp_path / "ours"), changes(trained, start))
@@ -88,21 +98,26 @@ def test_the_base_as_the_reference(config, tokenizer, tmp_path):
 
 
 def train_both(config, folder):
-    return [engine.train(config | {"quantize": kind, "output_dir": folder / kind}) for kind in ("none", "nf4")]
+    """The metrics of an unquantized run, followed by those of a run in NF4."""
+    lines = []
+    for kind in ("none", "nf4"):
+        lines += engine.train(config | {"quantize": kind, "output_dir": folder / kind})
+    return lines
 
 
 @pytest.fixture(scope="module")
 def one_process(config, tmp_path_factory):
-    return (folder := tmp_path_factory.mktemp("alone")), train_both(config, folder)
+    folder = tmp_path_factory.mktemp("alone")
+    return folder, train_both(config, folder)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_equals_one_process(config, one_process, mode, tmp_path):
     folder, expected = one_process
-    for runs in run_ranks(2, train_both, config | {"parallel": mode, "micro_batch_tokens": 30}, tmp_path):
-        for line, its_expected in zip(sum(runs, []), sum(expected, []), strict=True):  # noqa: RUF017
-            for key in its_expected.keys() - {"tokens_per_second", "peak_memory_gib"}:
-                assert line[key] == pytest.approx(its_expected[key], rel=1e-4, abs=1e-6), key
+    for lines in run_ranks(2, train_both, config | {"parallel": mode, "micro_batch_tokens": 30}, tmp_path):
+        for line, expected_line in zip(lines, expected, strict=True):
+            for key in expected_line.keys() - {"tokens_per_second", "peak_memory_gib"}:
+                assert line[key] == pytest.approx(expected_line[key], rel=1e-4, abs=1e-6), key
     for kind in ("none", "nf4"):
         reference.assert_same(update(config, tmp_path / kind), update(config, folder / kind))
 
@@ -112,8 +127,14 @@ def test_from_an_sft_adapter_the_reference_stays_the_starting_model(
     config, zoo, name, tokenizer, tmp_path, monkeypatch
 ):
     base, adapter = zoo(name)
-    scored, logprobs = [], Model.logprobs
-    monkeypatch.setattr(Model, "logprobs", lambda self, batch: scored.extend(batch) or logprobs(self, batch))
+    scored = []
+    logprobs = Model.logprobs
+
+    def recording_logprobs(model, batch):
+        scored.extend(batch)
+        return logprobs(model, batch)
+
+    monkeypatch.setattr(Model, "logprobs", recording_logprobs)
     config = config | {
         "model": base,
         "init_adapter": adapter,
@@ -127,7 +148,8 @@ def test_from_an_sft_adapter_the_reference_stays_the_starting_model(
     engine.train(config | {"output_dir": tmp_path / "two"})
 
     def preferences(folder):
-        model, pairs = reference.load(base, folder), engine.read_examples(config["data"], tokenizer)
+        model = reference.load(base, folder)
+        pairs = engine.read_examples(config["data"], tokenizer)
         return torch.stack([reference.logprobs(model, a).sum() - reference.logprobs(model, b).sum() for a, b in pairs])
 
     margins = BETA * (preferences(tmp_path / "two") - preferences(adapter))
@@ -135,6 +157,15 @@ def test_from_an_sft_adapter_the_reference_stays_the_starting_model(
     assert third["loss"] < first["loss"] - 0.02
     written = [json.loads(line) for line in (tmp_path / "three/metrics.jsonl").read_text().splitlines()]
     assert written[2]["reward_accuracy"] == third["reward_accuracy"] == (margins > 0).double().mean().item()
+
+
+def test_the_progress_line_the_report_and_the_model_card_show_its_own_metrics_and_name(config, tmp_path, said):
+    last = engine.train(config | {"output_dir": tmp_path, "max_steps": 2})[-1]
+    assert f"GiB  margin {last['reward_margin']:.3f}  accuracy {last['reward_accuracy']:.0%}  " in said.text
+    report = (tmp_path / "report.html").read_text()
+    assert '<div id="loss"></div><div id="reward"></div>' in report
+    assert '"name": "eval reward margin"' in report
+    assert "| Objective | DPO |" in (tmp_path / "README.md").read_text()
 
 
 def test_sft_on_pairs_takes_the_chosen_rows(config, tokenizer, tmp_path):

@@ -1,6 +1,7 @@
-"""Added tokens, trained embedding rows, and adapters on the two tables, alone and in every mode."""
+"""Added tokens, trained embedding rows, and adapters on the embedding and the LM head, alone and in every mode."""
 
 import shutil
+from itertools import chain
 
 import peft
 import pytest
@@ -14,19 +15,22 @@ from tests.support.ranks import run_ranks
 
 NEW = ["<a>", "<b>", "<c>"]
 SIZE = tiny.VOCAB + len(NEW)
+NEW_IDS = range(tiny.VOCAB, SIZE)
 WEIGHTS = "adapter_model.safetensors"
+# Whether the embedding and the LM head are tied, and what of them trains: new rows, all rows, or adapters ("targets").
 CASES = [(tied, kind) for tied in (False, True) for kind in ("new", "all", "targets")]
 
 
 def make_batches(kind):
     batches = [tiny.make_rows(targets, seed) for seed, targets in enumerate([(4, 9, 6), (7, 5), (8,)])]
     if kind != "targets":
-        for row in (row for batch in batches for row in batch):
-            row.input_ids[-4:-1] = row.labels[-4:-1] = range(tiny.VOCAB, SIZE)
+        for row in chain.from_iterable(batches):
+            row.input_ids[-4:-1] = NEW_IDS
+            row.labels[-4:-1] = NEW_IDS
     return batches
 
 
-def run(bases, starts, layout, folder):
+def train_each_case(bases, starts, layout, folder):
     results = {}
     for tied, kind in CASES:
         settings = {} if kind == "targets" else {"add_tokens": NEW, "train_embeddings": kind}
@@ -39,35 +43,42 @@ def run(bases, starts, layout, folder):
 
 @pytest.fixture(scope="module")
 def models(base, tied_base, tmp_path_factory):
-    bases, starts = {False: base, True: tied_base}, {}
+    bases = {False: base, True: tied_base}
+    starts = {}
     for tied, kind in CASES:
-        targets = ["v_proj", "down_proj"] + ["embed_tokens", "lm_head"] * (kind == "targets")
+        targets = ["v_proj", "down_proj"]
+        if kind == "targets":
+            targets += ["embed_tokens", "lm_head"]
         starts[tied, kind] = tiny.write_adapter(bases[tied], tmp_path_factory.mktemp("start"), target_modules=targets)
     return bases, starts
 
 
-def check(results, bases, folder, split):
+def assert_each_case_equals_peft(results, bases, folder, split):
     for tied, kind in CASES:
         vocab = None if kind == "targets" else SIZE
         expected = reference_steps(
             reference.load(bases[tied], folder / f"{tied}-{kind}-start", vocab=vocab), make_batches(kind)
         )
         end = reference.parameters(reference.load(bases[tied], folder / f"{tied}-{kind}-end", vocab=vocab))
-        assert len(end) == 12 + (4 if kind == "targets" else 1 if tied else 2)
+        matrices = 1 if tied else 2
+        # Three layers have an A and a B for each of two modules. So have the embedding and the LM head as targets.
+        assert len(end) == 12 + (4 if kind == "targets" else matrices)
         assert_same_run([result[tied, kind] for result in results], expected, end)
         if kind == "all" and split:
-            whole = SIZE * 64 * (1 if tied else 2)
+            whole = SIZE * 64 * matrices
             assert all(result[tied, kind]["fp32_rows"] < whole / len(results) + 256 for result in results)
 
 
 def test_alone(models, tmp_path):
-    check([run(*models, {}, tmp_path)], models[0], tmp_path, split=False)
+    bases, starts = models
+    assert_each_case_equals_peft([train_each_case(bases, starts, {}, tmp_path)], bases, tmp_path, split=False)
 
 
 @layouts(counts=[3])
 def test_in_every_mode(models, tmp_path, ranks, layout):
-    results = run_ranks(ranks, run, *models, layout, tmp_path)
-    check(results, models[0], tmp_path, split=layout["parallel"] not in ("ddp", "pipeline"))
+    bases, starts = models
+    results = run_ranks(ranks, train_each_case, bases, starts, layout, tmp_path)
+    assert_each_case_equals_peft(results, bases, tmp_path, split=layout["parallel"] not in ("ddp", "pipeline"))
 
 
 def train_in_fp16(base, layout, folder):
@@ -80,7 +91,8 @@ def train_in_fp16(base, layout, folder):
 @pytest.mark.parametrize("mode", ["fsdp", "zero3", "pipeline"])
 def test_tied_new_rows_move_in_fp16_and_the_folder_stands_alone(tied_base, tmp_path, mode):
     live = run_ranks(2, train_in_fp16, tied_base, {"parallel": mode}, tmp_path / "run")[0]
-    folder, rows = shutil.move(tmp_path / "run", tmp_path / "moved"), make_batches("new")[0]
+    folder = shutil.move(tmp_path / "run", tmp_path / "moved")
+    rows = make_batches("new")[0]
 
     (new_rows,) = (value for key, value in load_file(folder / WEIGHTS).items() if "lora" not in key)
     mean = load_file(tied_base / "model.safetensors")["model.embed_tokens.weight"].mean(0)
@@ -89,7 +101,7 @@ def test_tied_new_rows_move_in_fp16_and_the_folder_stands_alone(tied_base, tmp_p
 
     stock = peft.AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     again = engine.load(tied_base, init_adapter=folder, dtype="fp32")
-    assert again.tokenizer.convert_tokens_to_ids(NEW) == list(range(tiny.VOCAB, SIZE))
+    assert again.tokenizer.convert_tokens_to_ids(NEW) == list(NEW_IDS)
     for row, theirs, ours in zip(rows, live, again.logprobs(rows), strict=True):
         assert reference.error(ours, reference.logprobs(stock, row)) < 1e-5
         assert reference.error(theirs, ours) < 5e-3
@@ -104,15 +116,16 @@ def test_new_rows_start_at_the_mean(tmp_path, kind, spare_rows):
     stored = load_file(base / "model.safetensors")
     stock = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32).merge_and_unload()
     for key in ("model.embed_tokens.weight", "lm_head.weight"):
-        old, table = stored[key][: tiny.VOCAB], stock.state_dict()[key]
-        assert len(table) == max(SIZE, tiny.VOCAB + spare_rows)
-        assert torch.equal(table[: tiny.VOCAB], old)
-        assert torch.allclose(table[tiny.VOCAB : SIZE], old.mean(0), atol=1e-7)
+        old = stored[key][: tiny.VOCAB]
+        grown = stock.state_dict()[key]
+        assert len(grown) == max(SIZE, tiny.VOCAB + spare_rows)
+        assert torch.equal(grown[: tiny.VOCAB], old)
+        assert torch.allclose(grown[tiny.VOCAB : SIZE], old.mean(0), atol=1e-7)
 
 
 @pytest.mark.parametrize("setting", [NEW, "<a>,<b>,<c>", "[<a>, <b>, <c>]", "['<a>','<b>','<c>']"])
 def test_ways_to_list_tokens(base, setting):
-    assert engine.load(base, add_tokens=setting).tokenizer.convert_ids_to_tokens(range(tiny.VOCAB, SIZE)) == NEW
+    assert engine.load(base, add_tokens=setting).tokenizer.convert_ids_to_tokens(NEW_IDS) == NEW
 
 
 @pytest.mark.parametrize(

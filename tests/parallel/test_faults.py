@@ -27,6 +27,10 @@ def squared(logprobs, row):
     return logprobs.square().sum()
 
 
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 def dropout_gradients(base, adapter, **settings):
     model = engine.load(base, init_adapter=adapter, lora=engine.Lora(dropout=0.1), dtype="fp32", **settings)
     model.forward_backward(BATCHES[1])
@@ -41,14 +45,15 @@ def numbers(base, adapter, layout):
     result["custom_gradients"] = reference.engine_gradients(model)
     torch.optim.SGD(model.adapter_parameters().values()).zero_grad()
     result |= train_steps(model)
-    result["dropout"] = [dropout_gradients(base, adapter, recompute=kind, **layout) for kind in ("none", "all")]
+    result["dropout"] = {kind: dropout_gradients(base, adapter, recompute=kind, **layout) for kind in ("none", "all")}
     result["fresh"] = reference.engine_weights(engine.load(base, seed=7, **layout))
     return result
 
 
 @layouts()
 def test_numbers_do_not_depend_on_the_layout(base, adapter, ranks, layout):
-    results, peft_model = run_ranks(ranks, numbers, base, adapter, layout), reference.load(base, adapter)
+    results = run_ranks(ranks, numbers, base, adapter, layout)
+    peft_model = reference.load(base, adapter)
 
     expected = dict(enumerate(reference.logprobs(peft_model, row) for row in EVAL_ROWS))
     for result in results:
@@ -65,16 +70,17 @@ def test_numbers_do_not_depend_on_the_layout(base, adapter, ranks, layout):
     assert_same_run(results, reference_steps(peft_model))
 
     alone = dropout_gradients(base, adapter)
-    for kind in range(2):
+    for kind in ("none", "all"):
         reference.assert_same(merged(result["dropout"][kind] for result in results), alone)
 
     fresh = reference.engine_weights(engine.load(base, seed=7))
-    assert merged(result["fresh"] for result in results).keys() == merged([fresh, results[0]["fresh"]]).keys()
+    assert_identical(merged(result["fresh"] for result in results), fresh)
 
 
 def overflow_on_one_rank(base, adapter, layout):
     model = engine.load(base, init_adapter=adapter, dtype="fp16", **layout)
-    optimizer, start = engine.Optimizer(model), reference.engine_weights(model)
+    optimizer = engine.Optimizer(model)
+    start = reference.engine_weights(model)
 
     def poison(decoder, inputs):
         if model.ranks.rank == 1:
@@ -83,8 +89,8 @@ def overflow_on_one_rank(base, adapter, layout):
     hook = model.decoder.register_forward_pre_hook(poison)
     model.forward_backward(BATCHES[0])
     hook.remove()
-    result = {"norm": optimizer.step(), "scale": optimizer.counters().get("loss_scale", 1.0)}
-    merged([start, reference.engine_weights(model)])
+    result = {"norm": optimizer.step(), "scale": optimizer.counters()["loss_scale"]}
+    assert_identical(reference.engine_weights(model), start)
     model.forward_backward(BATCHES[0])
     result |= {"next_norm": optimizer.step(), "weights": reference.engine_weights(model)}
     assert not any(torch.equal(start[name], result["weights"][name]) for name in start)
@@ -94,20 +100,20 @@ def overflow_on_one_rank(base, adapter, layout):
 @layouts(counts=[2])
 def test_an_overflow_on_one_rank_makes_all_skip(base, adapter, ranks, layout):
     results = run_ranks(ranks, overflow_on_one_rank, base, adapter, layout)
-    _, expected = reference.train(
-        model := reference.load(base, adapter), BATCHES[:1], torch.optim.SGD(model.parameters())
-    )
+    peft_model = reference.load(base, adapter)
+    _, expected_norms = reference.train(peft_model, BATCHES[:1], torch.optim.SGD(peft_model.parameters()))
     for result in results:
         assert not math.isfinite(result["norm"])
         assert result["scale"] == 8
-        assert result["next_norm"] == pytest.approx(expected[0], rel=0.01)
-    merged(result["weights"] for result in results)
+        assert result["next_norm"] == pytest.approx(expected_norms[0], rel=0.01)
+    merged(result["weights"] for result in results)  # asserts that the ranks agree
 
 
 def save_sharded_nf4(base, adapter, layout, folder):
     model = engine.load(base, init_adapter=adapter, dtype="fp32", quantize="nf4", **layout)
     train_steps(model, BATCHES[:1])
-    decode, decoded = model.kernels.quant.decode, []
+    decode = model.kernels.quant.decode
+    decoded = []
     model.kernels.quant.decode = lambda *arguments: decoded.append(decode(*arguments))
 
     def gathers_and_decodes(action):
@@ -128,7 +134,8 @@ def save_sharded_nf4(base, adapter, layout, folder):
 def test_stock_peft_loads_what_any_mode_saves(base, tmp_path, mode):
     start = tiny.write_adapter(base, tmp_path / "start", r=3)
     live = run_ranks(2, save_sharded_nf4, base, start, {"parallel": mode}, tmp_path / "saved")[0]
-    saved, theirs = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("saved", "start"))
+    saved = load_file(tmp_path / "saved/adapter_model.safetensors")
+    theirs = load_file(start / "adapter_model.safetensors")
     assert {key: value.shape for key, value in saved.items()} == {key: value.shape for key, value in theirs.items()}
     loaded = reference.load(base, tmp_path / "saved", "nf4")
     reference.assert_same(
@@ -149,7 +156,8 @@ def continue_from(base, adapter, layout, folder, state, batches):
 
 
 def test_named_state_moves_between_layouts(base, adapter, tmp_path):
-    state, start = None, adapter
+    state = None
+    start = adapter
     for batch, (ranks, mode) in zip(BATCHES, [(2, "zero2"), (3, "pipeline"), (3, "zero3")], strict=True):
         state = run_ranks(ranks, continue_from, base, start, {"parallel": mode}, tmp_path / mode, state, [batch])[0]
         start = tmp_path / mode
@@ -157,5 +165,5 @@ def test_named_state_moves_between_layouts(base, adapter, tmp_path):
     assert state.keys() == unbroken.keys()
     assert state["steps"] == state["updates"] == 3
     moments = [key for key in state if key.endswith(("exp_avg", "exp_avg_sq"))]
-    assert len(moments) == 2 * 2 * 7 * 3
+    assert len(moments) == 2 * 2 * 7 * 3  # moments, A and B, modules, layers
     reference.assert_same({key: state[key] for key in moments}, {key: unbroken[key] for key in moments})

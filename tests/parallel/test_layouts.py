@@ -32,6 +32,7 @@ def many_files(tmp_path_factory):
 
 
 def memory(field):
+    """A size from /proc/self/status, in bytes."""
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
@@ -39,19 +40,31 @@ def load_and_watch(small, large, mode):
     # Freed blocks go back to the system, so that the resident size tells what is held.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)
     engine.load(small, parallel=mode, dtype="fp32")
-    read, original = set(), BaseWeights.read
-    BaseWeights.read = lambda self, name: read.add(name) or original(self, name)
-    # The backend's thread lets go of what was sent in its own time. Here it is always late.
-    sent, scatter = [], torch.distributed.scatter
-    torch.distributed.scatter = lambda shard, parts, **ranks: sent.append(parts) or scatter(shard, parts, **ranks)
-    Path("/proc/self/clear_refs").write_text("5")
+    names_read = set()
+    read = BaseWeights.read
+
+    def recording_read(weights, name):
+        names_read.add(name)
+        return read(weights, name)
+
+    sent = []
+    scatter = torch.distributed.scatter
+
+    def scatter_and_keep(shard, parts, **ranks):
+        """The backend's thread drops its references to sent tensors at some later time. This one never does."""
+        sent.append(parts)
+        return scatter(shard, parts, **ranks)
+
+    BaseWeights.read = recording_read
+    torch.distributed.scatter = scatter_and_keep
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak, VmHWM
     before = memory("VmRSS")
     model = engine.load(large, parallel=mode, dtype="fp32", lora=engine.Lora(r=1, target_modules="q_proj"))
     return {
         "host": memory("VmHWM") - before,
         "gpu": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0,
         "layer": model.decoder.blocks[0].layout.bytes,
-        "layers_read": {int(found[1]) for name in read if (found := re.search(r"layers\.(\d+)", name))},
+        "layers_read": {int(number) for name in names_read for number in re.findall(r"layers\.(\d+)", name)},
     }
 
 
@@ -61,7 +74,8 @@ def test_a_rank_reads_its_share_and_holds_one_layer_more(base, many_files, mode)
     assert sorted(layer for result in results for layer in result["layers_read"]) == list(range(12))
     for result in results:
         assert len(result["layers_read"]) == 4
-        # Beyond the share of four layers and the one being read: one mapped tensor, the tables and the adapters.
+        # Beyond the share of four layers and the one being read: one mapped tensor, the embedding, the LM head
+        # and the adapters.
         assert max(result["host"], result["gpu"]) < (4 + 1 + 0.75) * result["layer"]
 
 
@@ -103,7 +117,8 @@ def gather_every_byte_pattern(base, mode):
     def read(block, buffer):
         buffer.data.view(torch.int32)[: len(patterns)] = patterns
 
-    Block.read, seen = read, []
+    Block.read = read
+    seen = []
     model = engine.load(base, parallel=mode, dtype="fp32", lora=engine.Lora(target_modules="lm_head"))
     for block in model.decoder.blocks:
         block.register_forward_pre_hook(
@@ -153,9 +168,11 @@ def steps_in(base, adapter, mode):
 )
 def test_impossible_layouts_are_refused_before_weights_load(base, monkeypatch, settings, message):
     find_spec = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *a: None if name == "deepspeed" else find_spec(name, *a)
-    )
+
+    def find_all_but_deepspeed(name, package=None):
+        return None if name == "deepspeed" else find_spec(name, package)
+
+    monkeypatch.setattr(importlib.util, "find_spec", find_all_but_deepspeed)
     monkeypatch.setattr(BaseWeights, "__init__", lambda *_: pytest.fail("opened the weights"))
     with pytest.raises(engine.InputError, match=message):
         engine.load(base, **settings)

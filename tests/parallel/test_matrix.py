@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import engine
 from engine.hardware.profile import DTYPES, KERNEL_NAMES, GpuProfile
+from engine.parallel.ranks import join
 from tests.support import reference, tiny
 from tests.support.layouts import (
     BATCHES,
@@ -22,34 +23,51 @@ from tests.support.layouts import (
 )
 from tests.support.ranks import run_ranks
 
+# The Triton functions to watch: for each kernel's name, its module in engine.kernels and the functions' names.
+TRITON_FUNCTIONS = {
+    "lora": ("lora.matmuls", ["_project", "_output_grads", "_a_grad"]),
+    "rope": ("rope", ["_rotate"]),
+    "loss": ("loss", ["_log_softmax_at_target"]),
+    "norm": ("norm", ["_normalize", "_normalize_backward"]),
+    "glu": ("glu", ["_glu", "_glu_backward"]),
+    "glu_lora": ("glu_lora", ["_glu_project", "_glu_grads"]),
+    "quant": ("quant", ["_decode_nf4"]),
+    "staging": ("lora.staging", ["_stage"]),
+}
 
-class Watched:
-    def __init__(self, kernel, before_launch):
-        self.kernel, self.before_launch = kernel, before_launch
+
+class HookedFunction:
+    """Stands in for a Triton function, which is launched as `function[grid](...)`."""
+
+    def __init__(self, function, before_launch):
+        self.function = function
+        self.before_launch = before_launch
 
     def __getitem__(self, grid):
         self.before_launch()
-        return self.kernel[grid]
+        return self.function[grid]
 
 
-class Watch:
-    """Records which Triton kernels run, and checks the adapters from inside each of them."""
+class KernelSpy:
+    """Records which Triton kernels run. At each LoRA matmul it checks that the adapters are whole and in fp32."""
 
-    def __init__(self):
-        self.model, self.launched, self.passes = None, set(), set()
-        kernels = {
-            "lora": ["_project", "_output_grads", "_a_grad"], "rope": ["_rotate"], "loss": ["_log_softmax_at_target"],
-            "norm": ["_normalize", "_normalize_backward"], "glu": ["_glu", "_glu_backward"],
-            "glu_lora": ["_glu_project", "_glu_grads"], "quant": ["_decode_nf4"], "staging": ["_stage"],
-        }  # fmt: skip
-        modules = {"lora": "lora.matmuls", "staging": "lora.staging"}
-        for file, names in kernels.items():
+    def __init__(self, shapes):
+        self.shapes = shapes
+        self.follow(None)
+        for kernel, (module_name, names) in TRITON_FUNCTIONS.items():
+            module = importlib.import_module(f"engine.kernels.{module_name}")
             for name in names:
-                module = importlib.import_module(f"engine.kernels.{modules.get(file, file)}")
-                setattr(module, name, Watched(getattr(module, name), functools.partial(self.on_launch, file, name)))
+                hook = functools.partial(self.on_launch, kernel, name)
+                setattr(module, name, HookedFunction(getattr(module, name), hook))
 
-    def on_launch(self, file, name):
-        self.launched.add(file)
+    def follow(self, model):
+        """Start anew, with this model's adapters."""
+        self.model = model
+        self.launched = set()
+        self.passes = set()
+
+    def on_launch(self, kernel, name):
+        self.launched.add(kernel)
         if name in ("_project", "_a_grad"):
             self.passes.add(name)
             for key, parameter in self.model.adapter_parameters().items():
@@ -77,15 +95,12 @@ def kernels_for(quantize, ranks):
     return "triton" if torch.cuda.is_available() or (quantize, ranks) == ("nf4", 2) else "torch"
 
 
-def run(base, adapter, layout, output):
-    from engine.parallel.ranks import join
-
-    watch, results = Watch(), {}
-    watch.shapes = {name: tensor.shape for name, tensor in load_file(adapter / "adapter_model.safetensors").items()}
+def train_and_inspect(base, adapter, layout, output):
+    spy = KernelSpy({name: tensor.shape for name, tensor in load_file(adapter / "adapter_model.safetensors").items()})
+    results = {}
     for quantize in ("none", "nf4"):
         torch.manual_seed(join().rank)
-        watch.launched, watch.passes = set(), set()
-        watch.model = model = engine.load(
+        model = engine.load(
             base,
             init_adapter=adapter,
             dtype="fp32",
@@ -94,17 +109,19 @@ def run(base, adapter, layout, output):
             micro_batch_tokens=7,
             **layout,
         )
-        result = results[quantize] = train_steps(model, SHORT_BATCHES)
-        result |= {"launched": watch.launched, "passes": watch.passes, "frozen": frozen_bytes_held(model)}
+        spy.follow(model)
+        result = train_steps(model, SHORT_BATCHES)
+        result |= {"launched": spy.launched, "passes": spy.passes, "frozen": frozen_bytes_held(model)}
         result |= {"layers": model.mode.layers, "has_head": model.decoder.is_last}
         model.save_adapter(output / quantize)
+        results[quantize] = result
     return results
 
 
 @functools.cache
 def one_process(base, adapter, quantize):
     model = engine.load(base, init_adapter=adapter, dtype="fp32", quantize=quantize)
-    sizes = {"layer": model.decoder.blocks[0].layout.bytes, "table": model.decoder.units()[0].layout.bytes}
+    sizes = {"layer": model.decoder.blocks[0].layout.bytes, "embedding": model.decoder.units()[0].layout.bytes}
     return (
         reference_steps(reference.load(base, adapter, quantize), SHORT_BATCHES),
         sizes,
@@ -112,28 +129,49 @@ def one_process(base, adapter, quantize):
     )
 
 
+def expected_kernels(quantize, has_head):
+    # The activation runs fused with its adapters, as glu_lora.
+    kernels = KERNEL_NAMES - {"softcap", "fp8", "glu"}
+    if quantize == "none":
+        kernels -= {"quant"}
+    if not has_head:
+        kernels -= {"loss"}
+    return kernels
+
+
+def stage_bytes(result, sizes):
+    """The frozen weights of a pipeline's stage. The LM head is as large as the embedding."""
+    total = len(result["layers"]) * sizes["layer"]
+    if result["layers"].start == 0:
+        total += sizes["embedding"]
+    if result["has_head"]:
+        total += sizes["embedding"]
+    return total
+
+
 @layouts()
 def test_three_steps_equal_one_process(base, adapter, short_base, short_adapter, tmp_path, ranks, layout):
     if ranks == 2 and not torch.cuda.is_available():
-        base, adapter = short_base, short_adapter
-    by_rank, mode = run_ranks(ranks, run, base, adapter, layout, tmp_path), layout["parallel"]
+        base = short_base
+        adapter = short_adapter
+    by_rank = run_ranks(ranks, train_and_inspect, base, adapter, layout, tmp_path)
+    mode = layout["parallel"]
     for quantize in ("none", "nf4"):
-        results, (expected, sizes, whole) = [each[quantize] for each in by_rank], one_process(base, adapter, quantize)
+        results = [each[quantize] for each in by_rank]
+        expected, sizes, whole = one_process(base, adapter, quantize)
         assert_same_run(results, expected)
         saved = load_file(tmp_path / quantize / "adapter_model.safetensors")
         assert merged([saved, *(result["weights"][-1] for result in results)]).keys() == saved.keys()
         for result in results:
-            # The activation runs fused with its adapters.
-            unused = {"softcap", "fp8", "glu"} | ({"quant"} if quantize == "none" else set())
             if kernels_for(quantize, ranks) == "triton":
-                assert result["launched"] == KERNEL_NAMES - unused - (set() if result["has_head"] else {"loss"})
+                assert result["launched"] == expected_kernels(quantize, result["has_head"])
                 assert result["passes"] == {"_project", "_a_grad"}
             if mode == "pipeline":
-                tables = (result["layers"].start == 0) + result["has_head"]
-                assert result["frozen"] <= (len(result["layers"]) * sizes["layer"] + tables * sizes["table"]) * 1.02
+                assert result["frozen"] <= stage_bytes(result, sizes) * 1.02
                 assert len(result["layers"]) < 3
             else:
-                assert result["frozen"] == pytest.approx(whole / (ranks if mode in ("fsdp", "zero3") else 1), rel=0.02)
+                shards = ranks if mode in ("fsdp", "zero3") else 1
+                assert result["frozen"] == pytest.approx(whole / shards, rel=0.02)
 
 
 LONG_BATCHES = [tiny.make_rows([90, 100, 85, 20], seed) for seed in range(2)]
@@ -141,13 +179,16 @@ LONG_BATCHES = [tiny.make_rows([90, 100, 85, 20], seed) for seed in range(2)]
 
 def run_with_held_weights(base, adapter, layout):
     keys = {"dtype": "fp32", "quantize": "nf4", "micro_batch_tokens": 110, "recompute": "none"}
-    model, held = engine.load(base, init_adapter=adapter, **keys, **layout), []
+    model = engine.load(base, init_adapter=adapter, **keys, **layout)
+    held = []
     for block in model.decoder.blocks:
         block.register_forward_pre_hook(lambda block, _: held.append(bool(block.provider.held)))
     return train_steps(model, LONG_BATCHES, max_grad_norm=0.1) | {"held": any(held)}
 
 
-@pytest.mark.parametrize("mode", ["fsdp", *(pytest.param(m, marks=pytest.mark.slow) for m in ("zero3", "pipeline"))])
+@pytest.mark.parametrize(
+    "mode", ["fsdp", pytest.param("zero3", marks=pytest.mark.slow), pytest.param("pipeline", marks=pytest.mark.slow)]
+)
 def test_weights_that_stay_decoded_between_passes_give_the_same_run(base, adapter, mode):
     results = run_ranks(2, run_with_held_weights, base, adapter, {"parallel": mode})
     assert any(result["held"] for result in results)
@@ -182,6 +223,7 @@ def test_16_bits_err_at_most_twice_as_much_as_one_process(base, adapter, ranks, 
             return torch.cat([change.flatten() for change in changes(end, exact["start"]).values()])
 
         together = merged(each[dtype, quantize]["weights"][-1] for each in by_rank)
-        errors = [reference.error(update(end), update(exact["end"])) for end in (together, alone["weights"][-1])]
-        assert errors[0] <= 2 * errors[1] < 0.2
+        error_together = reference.error(update(together), update(exact["end"]))
+        error_alone = reference.error(update(alone["weights"][-1]), update(exact["end"]))
+        assert error_together <= 2 * error_alone < 0.2
         assert by_rank[0][dtype, quantize]["losses"] == pytest.approx(exact["losses"], rel=0.01)

@@ -26,8 +26,10 @@ def three_generations(base, adapter):
     gpu = GpuProfile.named(["gtx1070", "v100-16gb", "rtx3090"][join().rank])
     model = load_as(gpu, base, init_adapter=adapter, parallel="pipeline")
     kernels = {name for name, kernel in vars(model.kernels).items() if type(kernel).__name__.startswith("Triton")}
-    result = {"dtype": str(model.dtype), "kernels": kernels, "said": describe(model.plan)}
-    return result | {
+    return {
+        "dtype": str(model.dtype),
+        "kernels": kernels,
+        "said": describe(model.plan),
         "loss": model.forward_backward(SHORT_BATCHES[0]).item(),
         "grads": reference.engine_gradients(model),
     }
@@ -40,7 +42,8 @@ def test_capabilities_61_70_and_86_agree_on_fp16_and_say_which_kernels_they_run(
     common = {"glu", "loss", "norm", "quant", "rope", "softcap", "staging"}
     assert [result["kernels"] for result in results] == [common, common, common | {"lora"}]
     for result in results:
-        assert (result["dtype"], result["loss"]) == ("torch.float16", pytest.approx(loss, rel=2e-3))
+        assert result["dtype"] == "torch.float16"
+        assert result["loss"] == pytest.approx(loss, rel=2e-3)
         assert "Ranks 0-1: Triton kernels: glu, loss, norm, quant, rope. PyTorch twins: lora." in result["said"]
         assert "Rank 2: Triton kernels: glu, lora, loss, norm, quant, rope. PyTorch twins: none." in result["said"]
     reference.assert_same(merged(result["grads"] for result in results), gradients, tolerance=0.02)
@@ -65,14 +68,18 @@ def test_a_faster_gpu_gets_more_work_and_the_run_is_the_same(tmp_path, mode, sha
 
 def break_the_link_from_1_to_2(fault):
     """The real transfers run; then what rank 2 got from rank 1 is wiped, or never arrives."""
-    transfer, gather = dist.batch_isend_irecv, buffer_sharding._all_gather
+    transfer = dist.batch_isend_irecv
+    gather = buffer_sharding._all_gather
 
     def faulty_transfer(operations):
         for work in transfer(operations):
             work.wait()
         for operation in operations:
             if operation.op is dist.irecv and operation.peer == 1:
-                time.sleep(600) if fault == "hang" else operation.tensor.zero_()
+                if fault == "hang":
+                    time.sleep(600)
+                else:
+                    operation.tensor.zero_()
         return []
 
     def faulty_gather(out, part, group):

@@ -42,19 +42,25 @@ def test_the_report_in_a_browser(config, tmp_path):
 
 
 def test_the_report_is_rewritten_as_the_run_goes(config, monkeypatch):
-    seen, replace = [], report.replace_own
+    seen = []
+    replace_own = report.replace_own
+
+    def replace_and_read(path, page):
+        replace_own(path, page)
+        seen.append(path.read_text())
+
     monkeypatch.setattr(report, "_SECONDS_BETWEEN_WRITES", 0)
-    monkeypatch.setattr(report, "replace_own", lambda path, page: (replace(path, page), seen.append(path.read_text())))
+    monkeypatch.setattr(report, "replace_own", replace_and_read)
     engine.train(config)
     assert [re.search(r"Step (\d) of 3", page)[1] for page in seen] == ["1", "2", "3", "3"]
 
 
 def test_the_model_card(config, tmp_path):
     history = engine.train(config)
-    gpu = ModelCard.load(tmp_path / "out/README.md")
-    assert gpu.data.library_name == "peft"
-    assert f"| Held-out loss | {history[-1]['eval_loss']:.4f} |" in gpu.text
-    assert "| Data | &#60;b&#62;rows.jsonl |" in gpu.text
+    model_card = ModelCard.load(tmp_path / "out/README.md")
+    assert model_card.data.library_name == "peft"
+    assert f"| Held-out loss | {history[-1]['eval_loss']:.4f} |" in model_card.text
+    assert "| Data | &#60;b&#62;rows.jsonl |" in model_card.text
 
 
 def test_what_is_passed_on_with_the_adapter_has_no_rows_and_no_paths(short_base, short_adapter, tmp_path, monkeypatch):
@@ -73,7 +79,7 @@ def test_what_is_passed_on_with_the_adapter_has_no_rows_and_no_paths(short_base,
     assert "<mark>confidential" in (tmp_path / "shown/report.html").read_text()
 
 
-def test_the_user_s_own_files_stay(config, tmp_path, said):
+def test_the_users_own_files_stay(config, tmp_path, said):
     (tmp_path / "out").mkdir()
     mine = [tmp_path / "out" / name for name in ("README.md", "report.html")]
     for path in mine:

@@ -14,19 +14,17 @@ BATCHES = [tiny.make_rows([1, 3, 9, 27], 0), tiny.make_rows([5, 2, 11, 1, 7, 4, 
 SHORT_BATCHES = [tiny.make_rows([1, 2, 5], 0, 2), tiny.make_rows([2, 1, 3, 1, 1], 1, 1), tiny.make_rows([3], 2, 2)]
 
 
-def _adds_little(mode, count):
-    return (mode, count) in {("ddp", 3), ("zero1", 2), ("zero1", 3), ("zero2", 3), ("zero3", 3)}
+# These add little to the other rank counts of their modes, so CI leaves them out.
+_SLOW_LAYOUTS = {("ddp", 3), ("zero1", 2), ("zero1", 3), ("zero2", 3), ("zero3", 3)}
 
 
 def layouts(modes=MODES, counts=(2, 3)):
-    """`ranks` and the settings for `engine.load`. Pipelines also run as two replicas of two stages."""
-    cases = [
-        pytest.param(
-            count, {"parallel": mode}, id=f"{mode}-{count}", marks=[pytest.mark.slow] * _adds_little(mode, count)
-        )
-        for mode in modes
-        for count in counts
-    ]
+    """Parametrizes `ranks`, and `layout` with settings for `engine.load`. Pipelines also run as two replicas."""
+    cases = []
+    for mode in modes:
+        for count in counts:
+            marks = [pytest.mark.slow] if (mode, count) in _SLOW_LAYOUTS else []
+            cases.append(pytest.param(count, {"parallel": mode}, id=f"{mode}-{count}", marks=marks))
     if "pipeline" in modes:
         cases.append(pytest.param(4, {"parallel": "pipeline", "pipeline_stages": 2}, id="pipeline-2x2"))
     return pytest.mark.parametrize(("ranks", "layout"), cases)
@@ -44,11 +42,11 @@ def train_steps(model, batches=BATCHES, **settings):
 
 
 def reference_steps(peft_model, batches=BATCHES, max_grad_norm=1.0):
+    """The steps of `train_steps`, taken by transformers + peft."""
     parameters = reference.parameters(peft_model)
     start = {name: parameter.detach().clone() for name, parameter in parameters.items()}
-    losses, norms = reference.train(
-        peft_model, batches, torch.optim.SGD(parameters.values(), LEARNING_RATE), max_grad_norm
-    )
+    optimizer = torch.optim.SGD(parameters.values(), LEARNING_RATE)
+    losses, norms = reference.train(peft_model, batches, optimizer, max_grad_norm)
     assert min(norms) > max_grad_norm, "clipping should be active"
     return {"losses": losses, "norms": norms, "start": start, "end": parameters}
 
@@ -63,15 +61,17 @@ def merged(dicts):
 
 
 def changes(end, start):
-    """Compared in place of the weights, which hardly move in three steps."""
+    """Tests compare these in place of the weights, which hardly move in three steps."""
     assert end.keys() == start.keys()
     return {name: end[name] - start[name] for name in start}
 
 
 def assert_same_run(results, expected, end=None):
+    """`results` are the ranks' from `train_steps`. `end` has the final weights, if not only adapters train."""
     for result in results:
         assert result["losses"] == pytest.approx(expected["losses"], rel=1e-5)
         assert result["norms"] == pytest.approx(expected["norms"], rel=1e-4)
-    steps = [merged(weights) for weights in zip(*(result["weights"] for result in results), strict=True)]
+    weights_by_rank = [result["weights"] for result in results]
+    steps = [merged(weights) for weights in zip(*weights_by_rank, strict=True)]
     start = expected["start"]
     reference.assert_same(changes(end or steps[-1], start), changes(expected["end"], start))

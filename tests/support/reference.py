@@ -16,16 +16,24 @@ def load(base, adapter, quantize="none", vocab=None, rounded=torch.float32):
     model = tiny.load_model(base, dtype=torch.float32, attn_implementation="eager")
     if vocab:
         model.resize_token_embeddings(vocab, mean_resizing=False)
-    for name, parameter in model.named_parameters() if quantize != "none" else ():
-        owner = model.get_submodule(name.rpartition(".")[0])
-        is_matrix = isinstance(owner, torch.nn.Linear | transformers.Conv1D) or name.endswith("proj")
-        if is_matrix and parameter.ndim > 1 and re.search(r"\.\d", name):
-            matrix = parameter.data.T if isinstance(owner, transformers.Conv1D) else parameter.data.flatten(0, -2)
-            matrix.copy_(decoded(matrix.to(DEVICE, rounded).contiguous(), quantize))
+    if quantize != "none":
+        _quantize_in_place(model, quantize, rounded)
     return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu").eval()
 
 
+def _quantize_in_place(model, quantize, rounded):
+    """Give each matrix of the layers the values that it has after being quantized and decoded."""
+    for name, parameter in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        is_matrix = isinstance(owner, torch.nn.Linear | transformers.Conv1D) or name.endswith("proj")
+        is_in_a_layer = re.search(r"\.\d", name)
+        if is_matrix and parameter.ndim > 1 and is_in_a_layer:
+            matrix = parameter.data.T if isinstance(owner, transformers.Conv1D) else parameter.data.flatten(0, -2)
+            matrix.copy_(decoded(matrix.to(DEVICE, rounded).contiguous(), quantize))
+
+
 def decoded(matrix, quantize):
+    """The matrix after it has been quantized and decoded."""
     if quantize == "fp8":
         scale = 448 / matrix.float().abs().amax(1, keepdim=True).clamp(min=1e-30)
         return (matrix * scale).to(torch.float8_e4m3fn).float() / scale
@@ -40,16 +48,23 @@ def decoded(matrix, quantize):
 
 
 def logprobs(model, row):
-    ids, labels = torch.tensor(row.input_ids).long(), torch.tensor(row.labels).long()[1:]
-    everything = model(input_ids=ids[None]).logits[0, :-1].log_softmax(1)[labels != -100]
-    return everything.gather(1, labels[labels != -100, None])[:, 0]
+    """Of the row's tokens that are trained on."""
+    ids = torch.tensor(row.input_ids).long()
+    targets = torch.tensor(row.labels).long()[1:]
+    is_trained_on = targets != -100
+    all_logprobs = model(input_ids=ids[None]).logits[0, :-1].log_softmax(1)[is_trained_on]
+    return all_logprobs.gather(1, targets[is_trained_on, None])[:, 0]
 
 
 def loss(model, rows):
     """transformers' own loss, summed over the rows and divided by their targets."""
     count = sum(row.target_count for row in rows)
-    tensors = [[torch.tensor(part).long()[None] for part in (row.input_ids, row.labels)] for row in rows]
-    return sum(model(input_ids=ids, labels=labels, num_items_in_batch=count).loss for ids, labels in tensors)
+    total = 0
+    for row in rows:
+        ids = torch.tensor(row.input_ids).long()[None]
+        labels = torch.tensor(row.labels).long()[None]
+        total = total + model(input_ids=ids, labels=labels, num_items_in_batch=count).loss
+    return total
 
 
 def parameters(model):
@@ -70,7 +85,8 @@ def gradients(model, rows):
 
 def train(model, batches, optimizer, max_grad_norm=1.0, schedule=None):
     """Each step's loss, and its gradient norm before clipping."""
-    losses, norms = [], []
+    losses = []
+    norms = []
     for batch in batches:
         losses.append(gradients(model, batch)[0])
         norms.append(torch.nn.utils.clip_grad_norm_(parameters(model).values(), max_grad_norm or 1e30).item())
@@ -81,7 +97,9 @@ def train(model, batches, optimizer, max_grad_norm=1.0, schedule=None):
 
 
 def error(actual, expected):
-    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    """The norm of the difference, relative to that of `expected`."""
+    actual = actual.detach().double().cpu()
+    expected = expected.detach().double().cpu()
     assert actual.shape == expected.shape
     assert expected.norm() > 0, "a zero reference proves nothing"
     return ((actual - expected).norm() / expected.norm()).item()

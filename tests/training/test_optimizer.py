@@ -1,4 +1,5 @@
 import math
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -23,7 +24,8 @@ def test_sgd_with_clipping(model, base, adapter):
     "schedule", ["linear", "cosine", "cosine_with_restarts", "polynomial", "constant_with_warmup", "inverse_sqrt"]
 )
 def test_adamw_with_decay_and_a_schedule(model, base, adapter, schedule):
-    start, peft_model = reference.engine_weights(model), reference.load(base, adapter)
+    start = reference.engine_weights(model)
+    peft_model = reference.load(base, adapter)
     settings = {
         "lr_scheduler": schedule,
         "warmup_steps": 0.3,
@@ -43,27 +45,36 @@ def test_adamw_with_decay_and_a_schedule(model, base, adapter, schedule):
     )
 
 
+class Steps(NamedTuple):
+    change: torch.Tensor
+    weights: torch.Tensor
+    state: dict
+
+
 def test_8_bit_adamw_follows_adamw_and_its_state_goes_out_and_in(base, adapter):
-    def run(name, state=None, start=None):
+    def take_steps(name, earlier=None):
         model = engine.load(base, init_adapter=adapter, dtype="fp32")
         optimizer = engine.Optimizer(model, 1e-3, optimizer=name)
-        if state:
-            model.adapters.flat.data.copy_(start)
-            optimizer.load_state_dict(state)
-        before = model.adapters.flat.data.clone()
+        weights = model.adapters.flat.data
+        if earlier:
+            weights.copy_(earlier.weights)
+            optimizer.load_state_dict(earlier.state)
+        before = weights.clone()
         for batch in BATCHES:
             model.forward_backward(batch)
             optimizer.step()
-        return model.adapters.flat.data - before, optimizer.state_dict(), model.adapters.flat.data
+        return Steps(weights - before, weights, optimizer.state_dict())
 
-    exact, rough = run("adamw"), run("adamw_8bit")
-    assert 0 < reference.error(rough[0], exact[0]) < 0.05
-    assert {value.dtype for key, value in rough[1].items() if "exp_avg" in key} == {torch.float32}
-    assert reference.error(run("adamw_8bit", *rough[1:])[0], run("adamw", *rough[1:])[0]) < 0.05
+    exact = take_steps("adamw")
+    in_8_bits = take_steps("adamw_8bit")
+    assert 0 < reference.error(in_8_bits.change, exact.change) < 0.05
+    assert {value.dtype for key, value in in_8_bits.state.items() if "exp_avg" in key} == {torch.float32}
+    assert reference.error(take_steps("adamw_8bit", in_8_bits).change, take_steps("adamw", in_8_bits).change) < 0.05
 
 
 def test_a_torch_optimizer_on_the_adapter_parameters(model, base, adapter):
-    optimizer, start = torch.optim.SGD(model.adapter_parameters().values(), 0.1), reference.engine_weights(model)
+    optimizer = torch.optim.SGD(model.adapter_parameters().values(), 0.1)
+    start = reference.engine_weights(model)
     for batch in BATCHES:
         optimizer.zero_grad()
         model.forward_backward(batch)
@@ -75,31 +86,39 @@ def test_a_torch_optimizer_on_the_adapter_parameters(model, base, adapter):
 
 def test_fp16_backs_off_until_the_gradient_fits(base, adapter):
     model = engine.load(base, init_adapter=adapter, dtype="fp16")
-    model.trainable._scaler.scale, optimizer, norms = 2.0**24, engine.Optimizer(model), []
+    optimizer = engine.Optimizer(model)
+    optimizer.load_state_dict(optimizer.state_dict() | {"loss_scale": torch.tensor(2.0**24)})
+    norms = []
     while not norms or not math.isfinite(norms[-1]):
         assert len(norms) < 20
         model.forward_backward(BATCHES[0])
         norms.append(optimizer.step())
-    assert model.trainable._scaler.scale == 2.0 ** (26 - 2 * len(norms)) < 2.0**24
+    overflows = len(norms) - 1
+    assert overflows > 0
+    assert optimizer.state_dict()["loss_scale"] == 2.0**24 / 4**overflows
     assert norms[-1] == pytest.approx(reference_steps(reference.load(base, adapter))["norms"][0], rel=0.01)
 
 
 def test_fp16_accumulates_and_skips_no_first_step_even_for_one_token(base, adapter):
-    batches, model = [tiny.make_rows([1]), BATCHES[1]], engine.load(base, init_adapter=adapter, dtype="fp16")
+    batches = [tiny.make_rows([1]), BATCHES[1]]
+    model = engine.load(base, init_adapter=adapter, dtype="fp16")
     for batch in batches:
         model.forward_backward(batch)
-    first, second = (reference.gradients(reference.load(base, adapter), batch)[1] for batch in batches)
+    _, first = reference.gradients(reference.load(base, adapter), batches[0])
+    _, second = reference.gradients(reference.load(base, adapter), batches[1])
     reference.assert_same(reference.engine_gradients(model), {name: first[name] + second[name] for name in first}, 0.01)
 
 
 def test_the_loss_scale_grows_after_a_thousand_good_steps():
-    scaler, fixed = LossScaler(dynamic=True), LossScaler(dynamic=False)
+    scaler = LossScaler(dynamic=True)
+    fixed = LossScaler(dynamic=False)
     for finite in [True, False] + [True] * 999:
         scaler.update(finite)
         fixed.update(finite)
     assert scaler.scale == 16
     scaler.update(True)
-    assert (scaler.scale, fixed.scale) == (32, 1)
+    assert scaler.scale == 32
+    assert fixed.scale == 1
 
 
 def test_a_decaying_schedule_needs_the_total(model):

@@ -27,7 +27,8 @@ def test_a_split_conversation_is_one_row(short_base, short_adapter, tmp_path):
     history = engine.train(config | {"val_size": 1, "global_batch_size": 1, "shuffle": False, "learning_rate": 0})
     expected = reference.load(short_base, short_adapter)
     first, _, held_out = read(tmp_path, tiny.make_tokenizer(source("qwen3")), *rows)
-    assert (len(history), len(first)) == (2, 2)
+    assert len(history) == 2
+    assert len(first) == 2, "the conversation should be split"
     assert history[0]["loss"] == pytest.approx(reference.loss(expected, first).item(), rel=1e-5)
     assert history[1]["eval_loss"] == pytest.approx(reference.loss(expected, held_out).item(), rel=1e-5)
 
@@ -49,7 +50,7 @@ def go_on_after_a_failure(base, adapter, mode):
         model.forward_backward(ROWS[:2])
         return reference.engine_gradients(model)
 
-    reference.assert_same(gradients(True), gradients(False), 1e-6)
+    reference.assert_same(gradients(fails=True), gradients(fails=False), 1e-6)
 
 
 @pytest.mark.parametrize(("ranks", "mode"), [(1, "ddp"), (2, "fsdp"), (2, "pipeline")])

@@ -16,7 +16,8 @@ ROWS = tiny.make_rows([1, 3, 9, 27, 4, 6, 2])
 
 def train(name, gpus, flags):
     config = read_config(ROOT / f"configs/{name}.yaml", flags)
-    return [line["loss"] for line in train_as(gpus_from(gpus)[join().rank], config)]
+    own_gpu = gpus_from(gpus)[join().rank]
+    return [line["loss"] for line in train_as(own_gpu, config)]
 
 
 @pytest.mark.parametrize(
@@ -30,11 +31,13 @@ def train(name, gpus, flags):
 )
 def test_it_starts_at_the_references_loss_and_learns(tmp_path, name, gpus, keys):
     base = tiny.write_model(tmp_path / "base", num_hidden_layers=5)
-    adapter, data = tiny.write_adapter(base, tmp_path / "adapter"), tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    adapter = tiny.write_adapter(base, tmp_path / "adapter")
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     keys = keys | {"model": base, "init_adapter": adapter, "data": data, "output_dir": tmp_path / "run", "max_steps": 3}
     flags = [f"--{key}={value}" for key, value in (keys | {"kernels": "torch", "lora_dropout": 0}).items()]
     losses = run_ranks(len(gpus_from(gpus)), train, name, gpus, flags)[0]
-    expected = reference.loss(reference.load(base, adapter, "nf4" if name == "long-rows" else "none"), ROWS).item()
+    quantize = "nf4" if name == "long-rows" else "none"
+    expected = reference.loss(reference.load(base, adapter, quantize), ROWS).item()
     assert losses[0] == pytest.approx(expected, rel=5e-3)
     assert losses[0] > losses[1] > losses[2]
 

@@ -27,8 +27,10 @@ def read_metrics(config):
 def test_a_whole_run_equals_the_reference(config, base, adapter):
     settings = {"optimizer": "sgd", "learning_rate": LEARNING_RATE, "lr_scheduler": "constant", "shuffle": False}
     history = engine.train(config | settings | {"global_batch_size": 3, "val_size": 5, "epochs": 2, "eval_steps": 4})
-    batches, peft_model = [ROWS[:3], ROWS[3:6], ROWS[6:7]] * 2, reference.load(base, adapter)
-    expected, metrics = reference_steps(peft_model, batches), read_metrics(config)
+    batches = [ROWS[:3], ROWS[3:6], ROWS[6:7]] * 2
+    peft_model = reference.load(base, adapter)
+    expected = reference_steps(peft_model, batches)
+    metrics = read_metrics(config)
     assert metrics == history
     assert [line["step"] for line in metrics] == [1, 2, 3, 4, 5, 6]
     assert [line["loss"] for line in metrics] == pytest.approx(expected["losses"], rel=1e-5)
@@ -71,12 +73,13 @@ def test_a_nan_loss_stops_the_run_and_is_not_logged_as_a_number(config, base, tm
     assert not (config["output_dir"] / "adapter_model.safetensors").exists()
 
 
-def test_a_last_loss_that_is_nan_is_told_and_costs_no_checkpoint(config, monkeypatch, said):
+def test_a_last_loss_that_is_nan_is_reported_and_costs_no_checkpoint(config, monkeypatch, said):
     step = engine.Optimizer.step
 
     def diverge(optimizer):
         norm = step(optimizer)
-        optimizer._model.adapters.flat.data.mul_(1e30 if optimizer.steps == 2 else 1)
+        if optimizer.steps == 2:
+            optimizer._model.adapters.flat.data.mul_(1e30)
         return norm
 
     monkeypatch.setattr(engine.Optimizer, "step", diverge)
@@ -115,7 +118,8 @@ def test_bad_input_is_refused_before_weights_load(config, adapter, tmp_path, mon
 
 @pytest.mark.gpu
 def test_evaluation_needs_no_more_memory_than_training(base):
-    rows, model = tiny.make_rows([300, 40, 500, 7, 90]), engine.load(base, micro_batch_tokens=512, recompute="all")
+    rows = tiny.make_rows([300, 40, 500, 7, 90])
+    model = engine.load(base, micro_batch_tokens=512, recompute="all")
     peaks = []
     for action in (model.forward_backward, model.logprobs):
         torch.cuda.reset_peak_memory_stats()
