@@ -1,11 +1,11 @@
-"""The endings that users are told about in one message, without a traceback."""
+"""The errors that users see as one message without a traceback, and helpers for writing those messages."""
 
 import difflib
 import re
 import threading
 from collections.abc import Callable, Iterable
 
-# The driver, cuBLAS and Triton allocate beside torch, and report it in their own words.
+# The driver, cuBLAS and Triton allocate outside torch, and report it in their own words.
 _OUT_OF_MEMORY = re.compile("out of memory|_STATUS_ALLOC_FAILED|can't allocate memory")
 
 
@@ -28,7 +28,7 @@ class Stopped(SystemExit):
 
 
 class VitalThread(threading.Thread):
-    """What it raises ends a command, as if the main thread had raised it."""
+    """A daemon thread whose exception ends the command, as if the main thread had raised it."""
 
     def __init__(self, target: Callable[[], object]) -> None:
         super().__init__(target=target, daemon=True)
@@ -47,7 +47,7 @@ def first_line(error: BaseException) -> str:
 
 
 def memory_shortage(error: BaseException | None) -> str | None:
-    """What a library said, if this error or its cause is about memory running out."""
+    """The library's message if this error, or its cause, is about running out of memory; otherwise None."""
     if not isinstance(error, RuntimeError) or isinstance(error, TrainingError):
         return None
     if _OUT_OF_MEMORY.search(str(error)):

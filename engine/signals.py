@@ -10,14 +10,14 @@ from contextlib import contextmanager
 
 from engine.errors import VitalThread
 
-_SECONDS_BETWEEN_CLAIMS = 0.05
+_SECONDS_BETWEEN_REINSTALLS = 0.05
 # Unlike the signal module, these see what C libraries have installed, and work from any thread.
 _get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
 
 
-def _stopping() -> list[signal.Signals]:
-    """nohup keeps a run going by ignoring SIGHUP."""
+def _stop_signals() -> list[signal.Signals]:
+    """SIGHUP is left out if it is ignored, which is how nohup keeps a run going."""
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hang_up]
 
@@ -25,8 +25,10 @@ def _stopping() -> list[signal.Signals]:
 @contextmanager
 def interrupting() -> Iterator[None]:
     """Each of the signals acts as Ctrl-C does, so that work which cannot be saved is at least cleaned up."""
-    is_main = threading.current_thread() is threading.main_thread()
-    earlier = {each: signal.signal(each, signal.default_int_handler) for each in _stopping() if is_main}
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = {each: signal.signal(each, signal.default_int_handler) for each in _stop_signals()}
     try:
         yield
     finally:
@@ -36,7 +38,7 @@ def interrupting() -> Iterator[None]:
 
 @contextmanager
 def listening(on_signal: Callable[[signal.Signals], object]) -> Iterator[None]:
-    """`on_signal` is called from a thread. Python's own handlers would wait for the main one to leave torch."""
+    """Call `on_signal` from a thread. A Python handler would not run until the main thread returns from torch."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -44,20 +46,21 @@ def listening(on_signal: Callable[[signal.Signals], object]) -> Iterator[None]:
     os.set_blocking(writer, False)
 
     earlier_pipe = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    earlier = {each: signal.signal(each, lambda *_: None) for each in _stopping()}
-    claims = {each: _get_handler(each) for each in earlier}
-    claiming = threading.Lock()
+    earlier = {each: signal.signal(each, lambda *_: None) for each in _stop_signals()}
+    our_handlers = {each: _get_handler(each) for each in earlier}
+    reinstalling = threading.Lock()
 
     def listen() -> None:
         with open(reader, "rb", buffering=0) as pipe, selectors.DefaultSelector() as selector:
             selector.register(pipe, selectors.EVENT_READ)
             while True:
                 # When Triton first compiles, LLVM takes these signals over, and would swallow SIGUSR1.
-                while not selector.select(_SECONDS_BETWEEN_CLAIMS):
-                    with claiming:
-                        for each, handler in claims.items():
+                while not selector.select(_SECONDS_BETWEEN_REINSTALLS):
+                    with reinstalling:
+                        for each, handler in our_handlers.items():
                             _set_handler(each, handler)
-                if not (number := pipe.read(1)):
+                number = pipe.read(1)
+                if not number:
                     return
                 if number[0] in earlier:
                     on_signal(signal.Signals(number[0]))
@@ -66,8 +69,8 @@ def listening(on_signal: Callable[[signal.Signals], object]) -> Iterator[None]:
     try:
         yield
     finally:
-        with claiming:
-            claims.clear()
+        with reinstalling:
+            our_handlers.clear()
         for each, handler in earlier.items():
             signal.signal(each, signal.SIG_DFL if handler is None else handler)
         signal.set_wakeup_fd(earlier_pipe)

@@ -13,7 +13,7 @@ from typing import Any
 
 from engine.errors import InputError, first_line
 
-# Control characters but tab and newline, halves of characters, and the marks that reorder text.
+# Control characters other than tab and newline, lone surrogates, and bidirectional overrides.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
@@ -36,16 +36,21 @@ def no_such_file(path: Path | str) -> InputError:
 
 
 def text_lines(path: Path, encoding: str | None = None, longest: int = -1, remedy: str = "") -> Iterator[str]:
-    """With plain line breaks; a line beyond `longest` comes in parts. A byte-order mark wins over `encoding`."""
+    """The lines of a file, with every kind of line break turned into a newline.
+
+    A line with more than `longest` characters comes in parts. A byte-order mark wins over `encoding`.
+    """
     number = 1
     with open_bytes(path) as file:
         marked = json.detect_encoding(file.peek(4)[:4])
-        encoding = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding or "utf-8"
+        if marked in ("utf-8-sig", "utf-16", "utf-32"):
+            encoding = marked
+        encoding = encoding or "utf-8"
         text = io.TextIOWrapper(file, encoding)
         try:
             while line := text.readline(longest):
                 if number == 1 and "\0" in line:
-                    problem = "it has NUL bytes, so it is no text, or UTF-16 without a byte-order mark"
+                    problem = "it has NUL bytes, so it is not text, or it is UTF-16 without a byte-order mark"
                     raise InputError(f"{path}, line 1: {problem}. Save the file as UTF-8{remedy}.")
                 number += line.count("\n")
                 yield line
@@ -57,14 +62,15 @@ def text_lines(path: Path, encoding: str | None = None, longest: int = -1, remed
 
 
 def is_utf8_beyond_ascii(path: Path) -> bool:
-    """Text in a code page is hardly ever that."""
+    """Whether the file is valid UTF-8 and not plain ASCII. Text in another encoding hardly ever is."""
     with open_bytes(path) as file:
+        blocks = iter(lambda: file.read(1 << 20), b"")
         try:
-            return False in {
-                text.isascii() for text in codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), "utf-8")
-            }
+            # A list, so that the whole file is decoded even if the first block is not ASCII.
+            is_ascii = [text.isascii() for text in codecs.iterdecode(blocks, "utf-8")]
         except UnicodeDecodeError:
             return False
+    return not all(is_ascii)
 
 
 def read_text(path: Path) -> str:
@@ -83,6 +89,6 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def printable(text: str, encoding: str | None = None) -> str:
-    """With escapes for the characters that would steer a terminal, or that its encoding lacks."""
+    """The text with escapes for characters that would control a terminal, or that its encoding lacks."""
     shown = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
     return shown.encode(encoding, "backslashreplace").decode(encoding) if encoding else shown

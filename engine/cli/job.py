@@ -7,13 +7,13 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from engine.cli.rank import follow, import_quickly, run_as_rank
+from engine.cli.rank import import_quickly, run_as_rank, stop_with_launcher
 from engine.cli.spawn import run_on_ranks
 from engine.errors import InputError
 
 
 def main(folder: str, parent: int) -> None:
-    threading.Thread(target=follow, args=[parent], daemon=True).start()
+    threading.Thread(target=stop_with_launcher, args=[parent], daemon=True).start()
     run_as_rank(lambda: _launch(Path(folder)), resumable=True)
 
 
@@ -27,7 +27,7 @@ def _launch(folder: Path) -> None:
             config, nproc = pickle.load(file)
         except (AttributeError, ImportError) as error:
             raise InputError(
-                f"nproc: the rows hold an object that the ranks do not know ({error}). Remove it."
+                f"nproc: the rows hold an object that the ranks cannot import ({error}). Remove it."
             ) from None
     run_on_ranks(functools.partial(_train, config, folder), nproc, resumable=True)
 

@@ -19,7 +19,7 @@ from engine.parallel.launch.launchers import find_launch
 from engine.signals import listening
 from engine.text import printable
 
-_ORPHAN_SECONDS = 45
+_ORPHAN_SECONDS = 45  # for a rank to save, after its launcher has died
 
 
 class _CurrentStderr(logging.Handler):
@@ -29,8 +29,11 @@ class _CurrentStderr(logging.Handler):
         print(printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
-class _LosableStderr(io.FileIO):
-    """When its terminal or pipe has closed, a write would raise in the middle of a step or of a save."""
+class _NonRaisingStderr(io.FileIO):
+    """Once its terminal or pipe has closed, a plain stderr would raise in the middle of a step or of a save.
+
+    This one discards the text. With `hangs_up` it also sends SIGHUP, which makes a run save and stop.
+    """
 
     def __init__(self, hangs_up: bool) -> None:
         super().__init__(2, "w", closefd=False)
@@ -47,7 +50,7 @@ class _LosableStderr(io.FileIO):
 
 
 def import_quickly(module: str) -> None:
-    """Importing torch and transformers takes a third less time if the garbage collector keeps out of it."""
+    """Importing torch and transformers takes a third less time with the garbage collector off."""
     if module not in sys.modules:
         gc.disable()
         try:
@@ -60,9 +63,9 @@ def import_quickly(module: str) -> None:
 def run_as_rank(command: Callable[[], object], resumable: bool = False, launcher: int | None = None) -> None:
     """A signal ends a `resumable` command as a stopped run, also before it trains. `launcher` is a process id."""
     ending = Ending()
-    threading.excepthook = ending.after_thread
+    threading.excepthook = ending.on_thread_error
     if sys.__stderr__ and sys.stderr is sys.__stderr__:
-        stream = io.BufferedWriter(_LosableStderr(hangs_up=resumable))
+        stream = io.BufferedWriter(_NonRaisingStderr(hangs_up=resumable))
         sys.stderr = io.TextIOWrapper(stream, sys.__stderr__.encoding, "backslashreplace", line_buffering=True)
     try:
         launch = find_launch()
@@ -70,29 +73,32 @@ def run_as_rank(command: Callable[[], object], resumable: bool = False, launcher
             for library in ("HF_HUB", "HF_DATASETS"):
                 os.environ.setdefault(f"{library}_DISABLE_PROGRESS_BARS", "1")
         logger = logging.getLogger("engine")
-        logger.handlers, logger.propagate = [_CurrentStderr()], False
+        logger.handlers = [_CurrentStderr()]
+        logger.propagate = False
         logger.setLevel(logging.ERROR if launch and launch.rank else logging.INFO)
         with listening(_stop_at_once) if resumable else nullcontext():
             if launch is None:
                 command()
                 return
             if launcher or launch.by_torchrun:
-                threading.Thread(target=follow, args=[launcher or os.getppid()], daemon=True).start()
+                threading.Thread(target=stop_with_launcher, args=[launcher or os.getppid()], daemon=True).start()
             import_quickly("torch")
             from engine.parallel.launch.lifeline import lifeline
             from engine.parallel.ranks import join
 
             with ExitStack() as stack:
                 with muted(1):  # torch 2.10's gloo announces each group on stdout, which would spoil --json
-                    ending.store, ending.rank, ending.size = join().store, launch.rank, launch.size
-                    stack.enter_context(lifeline(join(), ending.mourn))
+                    ending.store = join().store
+                    ending.rank = launch.rank
+                    ending.size = launch.size
+                    stack.enter_context(lifeline(join(), ending.on_rank_death))
                 command()
     except (Exception, KeyboardInterrupt, Stopped) as error:
-        ending.because(error)
+        ending.exit_for(error)
 
 
 def on_first_rank(work: Callable[[], object]) -> None:
-    """For a command that needs only one process, but was given to a launcher."""
+    """For a command that needs only one process, but may have been started on several by a launcher."""
     launch = find_launch()
     if not launch or launch.rank == 0:
         work()
@@ -106,7 +112,7 @@ def _stop_at_once(received: signal.Signals) -> NoReturn:
     raise Stopped(f"Stopped by {received.name}, with nothing new to save.")
 
 
-def follow(launcher: int) -> None:
+def stop_with_launcher(launcher: int) -> None:
     """A launcher that is killed cannot stop its ranks, so they stop themselves."""
     while os.getppid() == launcher:
         time.sleep(0.1)

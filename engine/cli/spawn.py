@@ -17,7 +17,7 @@ from engine.parallel.launch.launchers import find_launch
 from engine.signals import listening
 
 _START_METHOD = "spawn"
-_SECONDS_TO_FOLLOW = 2  # for the other ranks, once one has failed
+_SECONDS_TO_EXIT = 2  # for the other ranks, once one has failed
 
 
 def rank_count(nproc: int | None) -> int:
@@ -42,11 +42,13 @@ def run_on_ranks(work: Callable[[], object], nproc: int | None, resumable: bool 
 
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        common = (work, resumable, count, probe.getsockname()[1], os.getpid())
-    # Or the ranks would import a signal.py or a random.py that lies in the current folder.
+        port = probe.getsockname()[1]
+    common = (work, resumable, count, port, os.getpid())
+    # Otherwise the ranks would import a user's signal.py or random.py from the current folder.
     os.environ["PYTHONSAFEPATH"] = "1"
     context: Any = multiprocessing.get_context(_START_METHOD)
-    ranks, received = [context.Process(target=_run_rank, args=(rank, *common)) for rank in range(count)], []
+    ranks = [context.Process(target=_run_rank, args=(rank, *common)) for rank in range(count)]
+    received = []
 
     def forward(number: signal.Signals) -> None:
         received.append(number)
@@ -66,7 +68,7 @@ def run_on_ranks(work: Callable[[], object], nproc: int | None, resumable: bool 
 
 
 def _run_to_first_failure(ranks: list[Any]) -> tuple[int, int]:
-    """The rank and its status, or zeros. No rank is left."""
+    """Returns the rank that failed and its status, or zeros if none did. No process is left running."""
     try:
         for process in ranks:
             process.start()
@@ -74,12 +76,14 @@ def _run_to_first_failure(ranks: list[Any]) -> tuple[int, int]:
             statuses = [process.exitcode for process in ranks]
             if any(statuses) or None not in statuses:
                 break
-            multiprocessing.connection.wait([p.sentinel for p, s in zip(ranks, statuses, strict=True) if s is None])
-        # A rank that was killed explains the others' status, and so does one with a status above 1.
+            running = [process for process, status in zip(ranks, statuses, strict=True) if status is None]
+            multiprocessing.connection.wait([process.sentinel for process in running])
+        # Ranks exit with 1 when another one fails. So the cause is a rank that was killed, or else the highest status.
         rank, status = max(enumerate(each or 0 for each in statuses), key=lambda each: (each[1] < 0, each[1]))
-        deadline = time.monotonic() + _SECONDS_TO_FOLLOW * (status > 0)
-        for process in ranks:
-            process.join(max(deadline - time.monotonic(), 0))
+        if status > 0:
+            deadline = time.monotonic() + _SECONDS_TO_EXIT
+            for process in ranks:
+                process.join(max(deadline - time.monotonic(), 0))
         return rank, status
     finally:
         for process in ranks:

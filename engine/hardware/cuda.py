@@ -1,4 +1,4 @@
-"""This torch build against a GPU, and the allocator that makes a run's memory predictable."""
+"""Whether this torch build supports a GPU, and allocator settings that make a run's memory predictable."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def use_expandable_segments(device: torch.device) -> None:
     if "expandable_segments" in chosen or "backend" in chosen:
         return
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # its successor is missing from the builds for old GPUs
+        warnings.simplefilter("ignore", FutureWarning)  # the torch builds for old GPUs lack the newer function
         try:
             torch.cuda.memory._set_allocator_settings(f"{chosen},expandable_segments:True".lstrip(","))
             torch.empty(2 << 20, dtype=torch.uint8, device=device)

@@ -1,4 +1,4 @@
-"""GPUs by name, from their data sheets: what `plan --gpus` knows. A GPU that is here is measured instead."""
+"""GPUs by name, from their data sheets: what `plan --gpus` knows. This machine's GPUs are measured instead."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Speed(NamedTuple):
 
 
 class DataSheet(NamedTuple):
-    gib: float  # that CUDA offers, which is less than nvidia-smi's total
+    gib: float  # the memory that CUDA offers, which is less than nvidia-smi's total
     capability: tuple[int, int]
     speed: Speed
 
@@ -29,11 +29,11 @@ CPU_SPEED = Speed(1e11, 1e10, 2e9)
 
 
 def _estimate(tflops: float, gigabytes_a_second: float, link: float) -> Speed:
-    """Data-sheet figures, with sums in fp32: that halves a GeForce's tensor cores, and leaves Pascal its fp32 rate."""
+    """Data-sheet figures, for fp32 accumulation: half of a GeForce's tensor-core rate, and Pascal's fp32 rate."""
     return Speed(tflops * 1e12 * _OF_PEAK_FLOPS, gigabytes_a_second * 1e9 * _OF_PEAK_BANDWIDTH, link)
 
 
-# A GPU with eight lanes has the link of the generation before.
+# A GPU with only eight PCIe lanes is listed with the link of the generation before.
 GPUS = {
     "gtx1070": DataSheet(7.90, (6, 1), _estimate(6.5, 256, _PCIE_3)),
     "gtx1080ti": DataSheet(10.90, (6, 1), _estimate(11.3, 484, _PCIE_3)),
@@ -64,7 +64,7 @@ GPUS = {
     "rtx5090": DataSheet(31.34, (12, 0), _estimate(210, 1792, _PCIE_5)),
     "a10": DataSheet(21.98, (8, 6), _estimate(125, 600, _PCIE_4)),
     "a6000": DataSheet(47.40, (8, 6), _estimate(155, 768, _PCIE_4)),
-    "l4": DataSheet(21.95, (8, 9), _estimate(90, 300, _PCIE_4)),  # likewise, of 121
+    "l4": DataSheet(21.95, (8, 9), _estimate(90, 300, _PCIE_4)),  # its power limit keeps it below the sheet's 121
     "l40s": DataSheet(44.39, (8, 9), _estimate(362, 864, _PCIE_4)),
     "rtx6000ada": DataSheet(47.37, (8, 9), _estimate(364, 960, _PCIE_4)),
     "rtxpro6000": DataSheet(94.97, (12, 0), _estimate(500, 1792, _PCIE_5)),

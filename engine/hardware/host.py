@@ -11,7 +11,7 @@ _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file",
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """What this process can still get. In a container or a SLURM job, that is less than the machine has."""
+    """The bytes that this process can still allocate. A container's or a SLURM job's cgroup may limit them."""
     room = [psutil.virtual_memory().available]
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
@@ -19,10 +19,11 @@ def available_memory(root: Path = Path("/")) -> int:
             continue
         mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
         limit_file, usage_file, reclaimable = _V1 if controllers else _V2
-        # A limit on any ancestor binds too. A container sees its own group as the root.
+        # A limit on any ancestor applies too. A container sees its own group as the root.
         for level in (Path(group), *Path(group).parents):
             folder = mount / level.relative_to("/")
-            limit, usage = _read(folder / limit_file), _read(folder / usage_file)
+            limit = _read(folder / limit_file)
+            usage = _read(folder / usage_file)
             if limit.isdecimal() and usage.isdecimal():
                 statistics = dict(entry.split() for entry in _read(folder / "memory.stat").splitlines())
                 room.append(int(limit) - int(usage) + sum(int(statistics.get(key, 0)) for key in reclaimable))

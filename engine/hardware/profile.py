@@ -1,4 +1,4 @@
-"""The one record that every hardware choice reads. Pass another to take another GPU's code paths."""
+"""The description of a GPU that every hardware choice reads. Another GPU's profile selects its code paths."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 GIB = 1 << 30
 # What a process holds on its GPU outside torch's allocator, for CUDA's context and the kernels that it loads.
 _CONTEXT = GIB
-# What NCCL is taken to need for a communicator until that is open. It opens most channels on NVLink's data-centre GPUs.
+# Estimates of what an NCCL communicator allocates, for planning before it is open. With NVSwitch it has more channels.
 _COMMUNICATOR = int(0.15 * GIB)
 _NVLINK_COMMUNICATOR = int(0.6 * GIB)
 _WITH_NVSWITCH = {(8, 0), (9, 0), (10, 0), (10, 3)}
@@ -37,19 +37,26 @@ class GpuProfile:
     capability: tuple[int, int] | None  # None on a CPU
     bf16: bool
     attention: AttentionBackend  # the best one; each micro-batch may need a more general one
-    triton_kernels: frozenset[str]  # the others run as their PyTorch twins
+    triton_kernels: frozenset[str]  # the others use their PyTorch reference
     speed: Speed
     nccl: int = 0  # bytes that a plan has set aside for NCCL, beside `memory`
 
     @classmethod
     def of_gpu(cls, name: str, memory: int, capability: tuple[int, int], speed: Speed) -> "GpuProfile":
-        # Below sm_80, bf16 is emulated and tl.dot has no tensor cores, while cuBLAS has.
-        modern = capability >= (8, 0)
-        attention: AttentionBackend = "cudnn" if capability >= (9, 0) else "flash" if modern else "efficient"
-        kernels = KERNEL_NAMES if modern else KERNEL_NAMES - {"lora"}
-        kernels -= set() if capability == (9, 0) else {"glu_lora"}  # it gains only with large tiles, tuned for the GPU
-        kernels -= set() if capability >= _FIRST_WITH_FP8 else {"fp8"}
-        return cls(name, memory, capability, modern, attention, kernels, speed)
+        has_bf16 = capability >= (8, 0)  # older GPUs only emulate it
+        attention: AttentionBackend = "efficient"
+        if capability >= (9, 0):
+            attention = "cudnn"
+        elif capability >= (8, 0):
+            attention = "flash"
+        kernels = KERNEL_NAMES
+        if capability < (8, 0):
+            kernels -= {"lora"}  # tl.dot cannot use these GPUs' tensor cores, while cuBLAS can
+        if capability != (9, 0):
+            kernels -= {"glu_lora"}  # it is faster only with large tiles, which are tuned for Hopper
+        if capability < _FIRST_WITH_FP8:
+            kernels -= {"fp8"}
+        return cls(name, memory, capability, has_bf16, attention, kernels, speed)
 
     @classmethod
     def named(cls, name: str) -> "GpuProfile":
@@ -73,7 +80,7 @@ class GpuProfile:
 
     @property
     def context(self) -> int:
-        """All that lies outside torch's allocator."""
+        """The bytes that a rank uses on its GPU outside torch's allocator."""
         return _CONTEXT + self.nccl if self.capability else 0
 
     @property
@@ -103,7 +110,8 @@ def gpus_from(text: str) -> list[GpuProfile]:
     gpus: list[GpuProfile] = []
     for entry in re.sub(r"\s", "", text.lower()).split(","):
         found = re.fullmatch(r"(.+)(?<![gr]t)x(\d{1,9})", entry)
-        name, count = (found[1], int(found[2])) if found else (entry, 1)
+        name = found[1] if found else entry
+        count = int(found[2]) if found else 1
         if name not in GPUS:
             raise InputError(f"--gpus: unknown GPU {name!r}.{suggest(name, GPUS)} Choose from {', '.join(GPUS)}.")
         if not 0 < count <= _MOST_GPUS - len(gpus):

@@ -11,7 +11,7 @@ import torch
 from engine.hardware.data_sheets import Speed
 from engine.hardware.host import cache_folder
 
-_SECONDS = 0.2  # for each of the two
+_SECONDS = 0.2  # for the matmul, and again for the copy
 _WIDTH = 4096
 _COPIED_BYTES = 192 << 20  # more than any GPU's cache
 
@@ -50,7 +50,7 @@ def _copy_bandwidth(device: torch.device) -> float:
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """Of one call, in the best of several rounds: the first wakes the GPU, and another program may disturb any."""
+    """The time of one call, in the best of several rounds: the GPU has to warm up, and others may be using it."""
 
     def timed(count: int) -> float:
         torch.cuda.synchronize(device)

@@ -1,4 +1,4 @@
-"""Trying and timing the links. A copy between GPUs can be corrupt, or hang, with no error from the driver."""
+"""Testing and timing the ranks' links. A copy between GPUs can be corrupt, or hang, with no error from the driver."""
 
 import functools
 import threading
@@ -22,22 +22,22 @@ Pair = tuple[int, int]
 Transfer = Callable[[Sequence[int], Tensor], object]  # from the first of these ranks to the others
 
 _VALUES = 1 << 18  # a megabyte from each rank, so that NCCL takes the paths that real tensors do
-# To wait for one transfer. NCCL's first takes longer with more ranks.
+# How long to wait for one transfer. NCCL's first one takes longer with more ranks.
 _SECONDS = 40
-_SECONDS_A_RANK = 0.25
+_SECONDS_PER_RANK = 0.25
 # A timed transfer grows until it takes this long, or has this many bytes.
-_LONG_ENOUGH = 0.15
+_TARGET_SECONDS = 0.15
 _FIRST_BYTES = 1 << 18
 _MOST_BYTES = {"cuda": 64 << 20, "cpu": 8 << 20}
-# torch's schedules then also send outside batches, for which NCCL opens a communicator with each neighbour.
-_PIPELINES_SEND_ALONE = torch.__version__ >= "2.12"
+# From 2.12, torch's pipeline schedules also use unbatched sends, for which NCCL opens a communicator per neighbour.
+_PIPELINES_SEND_UNBATCHED = torch.__version__ >= "2.12"
 
 
 @dataclass(frozen=True)
 class LinkSpeeds:
     """In bytes a second."""
 
-    collective: float  # of a broadcast to all ranks, which takes the rings that gathers and sums do
+    collective: float  # of a broadcast to all ranks, which uses the same rings as all-gather and all-reduce
     neighbours: tuple[float, ...]  # between each rank and the next, the slower way; empty if they were not timed
 
 
@@ -72,7 +72,7 @@ class LinkTest:
         return LinkSpeeds(collective, tuple(rates))
 
     def try_pairs(self, pairs: Sequence[Pair]) -> None:
-        self._on_all(lambda: self._try_sends(pairs, None, alone=False))
+        self._on_all(lambda: self._try_sends(pairs, None, unbatched=False))
 
     def open(self, groups: Groups) -> None:
         """Use every communicator of a layout once, in each way that a run does. NCCL allocates its buffers then."""
@@ -83,9 +83,9 @@ class LinkTest:
         pairs = [pair for pipeline in groups.pipelines() for pair in pairwise(pipeline)]
         if pairs:
             group = self.ranks.own_group(groups.pipelines())
-            self._on_all(lambda: self._try_sends(pairs, group, alone=False))
-            if _PIPELINES_SEND_ALONE:
-                self._on_all(lambda: self._try_sends(pairs, group, alone=True))
+            self._on_all(lambda: self._try_sends(pairs, group, unbatched=False))
+            if _PIPELINES_SEND_UNBATCHED:
+                self._on_all(lambda: self._try_sends(pairs, group, unbatched=True))
 
     def _try_collectives(self, members: Sequence[int], group: Any) -> None:
         if not members:
@@ -102,7 +102,7 @@ class LinkTest:
         if not all(torch.equal(total, expected[: len(total)]) for total in sums):
             raise TrainingError(f"A sum over the ranks is wrong on {self._name}. {nccl.DIRECT_COPIES_REMEDY}")
 
-    def _try_sends(self, pairs: Sequence[Pair], group: Any, alone: bool) -> None:
+    def _try_sends(self, pairs: Sequence[Pair], group: Any, unbatched: bool) -> None:
         """All ranks take the pairs in one order, so none waits for a partner that waits for it."""
         received = {}
         mine = self._pattern(self.ranks.rank)
@@ -110,15 +110,17 @@ class LinkTest:
             if self.ranks.rank in pair:
                 partner = sum(pair) - self.ranks.rank
                 received[partner] = torch.zeros_like(mine)
-                self._swap(mine, received[partner], partner, group, alone)
+                self._swap(mine, received[partner], partner, group, unbatched)
         for sender, values in received.items():
             self._check(values, sender)
 
-    def _swap(self, mine: Tensor, theirs: Tensor, partner: int, group: Any, alone: bool) -> None:
+    def _swap(self, mine: Tensor, theirs: Tensor, partner: int, group: Any, unbatched: bool) -> None:
         self._awaited = self.names[partner]
         operations = [dist.P2POp(dist.isend, mine, partner, group), dist.P2POp(dist.irecv, theirs, partner, group)]
-        if alone:
-            for operation in operations if self.ranks.rank < partner else reversed(operations):
+        if unbatched:
+            if self.ranks.rank > partner:
+                operations.reverse()  # one of the two must receive first
+            for operation in operations:
                 operation.op(operation.tensor, partner, group).wait()
         else:
             for work in dist.batch_isend_irecv(operations):
@@ -134,7 +136,7 @@ class LinkTest:
             work.wait()
 
     def _time_both_ways(self, groups: Sequence[Sequence[int]], send: Transfer) -> list[float]:
-        """One way at a time, since each would hold up the other's acknowledgements. The slower counts."""
+        """One way at a time, since each would hold up the other's acknowledgements. Returns the slower."""
         back = [members[::-1] for members in groups]
         return list(map(min, self._time(groups, send), self._time(back, send)))
 
@@ -161,10 +163,11 @@ class LinkTest:
             for members in list(sizes):
                 seconds = max(results[rank] for rank in members)
                 rates[members] = sizes[members] / seconds
-                if seconds >= _LONG_ENOUGH or sizes[members] >= most:
+                if seconds >= _TARGET_SECONDS or sizes[members] >= most:
                     del sizes[members]
                 else:
-                    sizes[members] = min(int(sizes[members] * min(2 * _LONG_ENOUGH / seconds, 16)), most)
+                    growth = min(2 * _TARGET_SECONDS / seconds, 16)
+                    sizes[members] = min(int(sizes[members] * growth), most)
         return [rates[members] for members in groups]
 
     def _on_all(self, work: Callable[[], Any]) -> list[Any]:
@@ -187,7 +190,7 @@ class LinkTest:
         ranks.wait()
         thread = threading.Thread(target=attempt, daemon=True)
         thread.start()
-        limit = _SECONDS + _SECONDS_A_RANK * ranks.size
+        limit = _SECONDS + _SECONDS_PER_RANK * ranks.size
         deadline = time.monotonic() + limit
         while True:
             thread.join(1)

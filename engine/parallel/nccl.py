@@ -18,7 +18,7 @@ _HIDDEN_GPUS_REMEDY = (
     "Ask for the GPUs with --gpus-per-node, or use launch/slurm.sbatch."
 )
 _UNKNOWN_REMEDY = "Run again with NCCL_DEBUG=INFO, which makes NCCL say more."
-# The first whose pattern is in the cause applies.
+# By a regular expression for NCCL's message. The first that matches applies.
 _REMEDIES = {
     "Duplicate GPU": "Two ranks are on one GPU. Start at most one rank for each GPU, and check CUDA_VISIBLE_DEVICES.",
     "/dev/shm|shared memory": "/dev/shm is too small for NCCL; Docker gives it only 64 MB. "
@@ -41,7 +41,8 @@ def explain(error: BaseException) -> str:
     for pattern, remedy in _REMEDIES.items():
         if re.search(pattern, cause, re.IGNORECASE):
             return f"{cause}. {remedy}"
-    return f"{cause}. {_HIDDEN_GPUS_REMEDY if 'SLURM_GPUS_PER_TASK' in os.environ else _UNKNOWN_REMEDY}"
+    remedy = _HIDDEN_GPUS_REMEDY if "SLURM_GPUS_PER_TASK" in os.environ else _UNKNOWN_REMEDY
+    return f"{cause}. {remedy}"
 
 
 def silence_remedy(has_several_nodes: bool) -> str:

@@ -38,9 +38,9 @@ class Ranks:
     device: torch.device
     node_size: int = 1  # ranks on each node; all ranks, if the nodes are not alike
     host_group: Any = None  # gloo, for small objects and long waits
-    store: Any = None
+    store: Any = None  # torch's key-value store, unless the user's program has started the process group
     has_several_nodes: bool = False
-    wires: rendezvous.Wires | None = None
+    ring_sockets: rendezvous.RingSockets | None = None  # if the ranks are on several nodes
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -66,7 +66,7 @@ class Ranks:
         return results
 
     def on_each(self, work: Callable[[], T]) -> T:
-        """The same, but each rank keeps its result to itself."""
+        """As `gather_results`, but each rank gets only its own result, which need not be picklable."""
         own: list[T] = []
         self.gather_results(lambda: own.append(work()))
         return own[0]
@@ -76,12 +76,12 @@ class Ranks:
         return cast(T, self.gather_results(lambda: work() if self.rank == 0 else None)[0])
 
     def per_node_first(self, work: Callable[[], T]) -> T:
-        """As `on_each`, but one rank of each node goes ahead, so that the others find its downloads."""
+        """As `on_each`, but one rank of each node works first, so that the others find its downloads in the cache."""
         ahead = self.on_each(lambda: work() if self.local_rank == 0 else None)
         return self.on_each(lambda: cast(T, ahead) if self.local_rank == 0 else work())
 
     def require_same(self, facts: Callable[[], Mapping[str, Any]], remedy: str) -> None:
-        """Ranks that differ in these would train on a mix, or wait for each other for ever."""
+        """Refuse to go on if the ranks differ in these facts: they would train different runs, or deadlock."""
         first, *others = self.gather_results(facts)
         for rank, theirs in enumerate(others, start=1):
             if different := [name for name in {**first, **theirs} if first.get(name) != theirs.get(name)]:
@@ -118,17 +118,18 @@ def join() -> Ranks:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         # Under `srun --gpus-per-task=1` each rank sees only its own GPU, as device 0.
-        device = torch.device("cuda", local_rank % torch.cuda.device_count() if launch else torch.cuda.current_device())
+        index = local_rank % torch.cuda.device_count() if launch else torch.cuda.current_device()
+        device = torch.device("cuda", index)
         torch.cuda.set_device(device)
     store = None
-    wires = None
+    ring_sockets = None
     if launch and launch.size > 1 and not dist.is_initialized():
         store = rendezvous.meet(launch)
         gather = rendezvous.through_store(store, launch.rank, launch.size)
-        wires = rendezvous.choose_interface(launch.address, launch.rank, gather)
+        ring_sockets = rendezvous.choose_interface(launch.address, launch.rank, gather)
         _start_group(store, launch.rank, launch.size, device)
     elif launch and launch.size > 1 and launch.address:
-        # The program's own group may have needed no gloo so far.
+        # The user's process group may be NCCL only, so gloo's interface may not have been chosen yet.
         everyone = Ranks(dist.get_rank(), dist.get_world_size(), local_rank, device)
         rendezvous.choose_interface(launch.address, everyone.rank, everyone.gather)
     if not dist.is_initialized() or dist.get_world_size() == 1:
@@ -136,15 +137,20 @@ def join() -> Ranks:
     host_group = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
     ranks = Ranks(dist.get_rank(), dist.get_world_size(), local_rank, device, host_group=host_group, store=store)
     local_ranks = ranks.gather(local_rank)
-    node = list(range(max(local_ranks) + 1))
-    alike = launch is not None and local_ranks == node * (ranks.size // len(node))
+    node_size = max(local_ranks) + 1
+    are_nodes_alike = launch is not None and local_ranks == list(range(node_size)) * (ranks.size // node_size)
     hosts = set(ranks.gather(socket.gethostname()))
-    return replace(ranks, node_size=len(node) if alike else ranks.size, has_several_nodes=len(hosts) > 1, wires=wires)
+    return replace(
+        ranks,
+        node_size=node_size if are_nodes_alike else ranks.size,
+        has_several_nodes=len(hosts) > 1,
+        ring_sockets=ring_sockets,
+    )
 
 
 @functools.cache
 def _group_of(members: tuple[int, ...]) -> Any:
-    """So that a mode gets the communicator which the link test has opened."""
+    """Cached, so that a mode gets the communicator which the link test has opened."""
     return dist.new_group(list(members))
 
 
@@ -158,5 +164,11 @@ def _sendable(error: Exception) -> Exception:
 
 def _start_group(store: Any, rank: int, size: int, device: torch.device) -> None:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
-    # After an uncaught error, the other ranks may be inside a collective, and a tidy shutdown would wait for them.
-    atexit.register(lambda: dist.is_initialized() and not hasattr(sys, "last_value") and dist.destroy_process_group())
+    atexit.register(_destroy_group)
+
+
+def _destroy_group() -> None:
+    # After an uncaught error, the other ranks may be inside a collective, and a clean shutdown would wait for them.
+    has_crashed = hasattr(sys, "last_value")
+    if dist.is_initialized() and not has_crashed:
+        dist.destroy_process_group()

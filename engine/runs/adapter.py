@@ -1,4 +1,4 @@
-"""The adapter at the top of a folder: replacing it whole, and telling whether a checkpoint there is newer."""
+"""The adapter at a folder's top level: replacing it atomically, and telling whether a checkpoint there is newer."""
 
 import filecmp
 import logging
@@ -20,7 +20,7 @@ from engine.weights.files import TensorFile
 log = logging.getLogger(__name__)
 
 _STAGING = ".partial-adapter"
-# Left beside a new adapter, any of these would be read with it.
+# An old adapter's files. If one stayed beside a new adapter, it would be loaded with it.
 _ADAPTER_FILES = (
     WEIGHTS_FILE,
     "adapter_model.bin",
@@ -55,7 +55,7 @@ def save(folder: Path, write: Callable[[Path], None]) -> None:
 
 
 def publish(folder: Path, saved: Saved) -> None:
-    """Copy a checkpoint's adapter to the top."""
+    """Copy a checkpoint's adapter to the top level of `folder`."""
     names = saved.record["files"].keys() - {OPTIMIZER_FILE, REFERENCE_FILE, METRICS_FILE}
     for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -77,7 +77,10 @@ def publish(folder: Path, saved: Saved) -> None:
 
 
 def newest(folder: Path) -> Path:
-    """Only a run's end puts its adapter at the top. So after a stop, that one is missing or out of date."""
+    """The folder with a run's newest adapter.
+
+    Only a finished run copies its adapter to the top level. After a stop, the newest one is in a checkpoint.
+    """
     for candidate in checkpoints.listed(folder):
         with suppress(Damaged):
             if not _is_ahead(checkpoints.read_manifest(candidate), folder / WEIGHTS_FILE):
@@ -89,26 +92,27 @@ def newest(folder: Path) -> Path:
 
 
 def with_newest(settings: ModelSettings) -> ModelSettings:
+    """The settings, with `init_adapter` pointing at the newest adapter in the folder that it names."""
     if not settings.init_adapter:
         return settings
     return settings.model_copy(update={"init_adapter": str(newest(Path(settings.init_adapter).expanduser()))})
 
 
 def _holds_model(folder: Path) -> bool:
-    """A program may keep a config.json of its own there."""
+    """A config.json alone does not show that, since a user's program may keep one of its own there."""
     with suppress(InputError):
         return "model_type" in read_json_object(folder / "config.json")
     return False
 
 
 def _is_ahead(saved: Saved, top: Path) -> bool:
-    """Whether the top holds only a copy of an earlier checkpoint. What a program has saved there stands."""
+    """Whether the checkpoint is newer than the weights file `top`. One that a user's program saved always wins."""
     if not top.exists():
         return True
     metadata = TensorFile(top).metadata
     if "weights" in metadata:
         return metadata.get("run") == saved.record["run"] and int(metadata["step"]) < saved.step
-    # Format 1 need not name the step there. A stop leaves the run's metrics equal to its checkpoint's.
+    # Older files do not record their step. But a run that was stopped has the same metrics as its checkpoint.
     own = saved.folder / WEIGHTS_FILE
     if METRICS_FILE not in saved.record["files"] or not own.exists() or filecmp.cmp(own, top, shallow=False):
         return False
@@ -117,7 +121,7 @@ def _is_ahead(saved: Saved, top: Path) -> bool:
 
 
 def _replace(folder: Path, write: Callable[[Path], None]) -> None:
-    """The old weights leave first and the new ones come last, so at no moment is there a mix that loads."""
+    """The old weights leave first and the new ones come last, so a mix of both adapters can never be loaded."""
     new = folder / _STAGING / "new"
     old = folder / _STAGING / "old"
     shutil.rmtree(folder / _STAGING, ignore_errors=True)
@@ -137,7 +141,7 @@ def _replace(folder: Path, write: Callable[[Path], None]) -> None:
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    """Or none, if one fails."""
+    """If one move fails, the earlier ones are undone."""
     done = []
     try:
         for source, target in moves:

@@ -1,4 +1,4 @@
-"""Checkpoint folders: each appears whole or not at all, and says what its files must be. See docs/checkpoints.md."""
+"""Checkpoint folders: each appears whole or not at all, and has a checksum of each file. See docs/checkpoints.md."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,15 @@ from engine.errors import InputError, TrainingError, first_line
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
-_PARTIAL, _LEAVING = ".partial-", ".leaving-"
+_PARTIAL = ".partial-"  # the prefix of a checkpoint that is being written
+_LEAVING = ".leaving-"  # and of one that is being deleted
 
 
 class Damaged(InputError):
     def __init__(self, folder: Path, reason: str) -> None:
         super().__init__(f"{folder} is not a whole checkpoint: {reason}. Copy it again, or use an earlier one.")
-        self.folder, self.reason = folder, reason
+        self.folder = folder
+        self.reason = reason
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Damaged, (self.folder, self.reason)  # it is sent to the other ranks
@@ -32,6 +34,8 @@ class Damaged(InputError):
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint's folder, and the contents of its checkpoint.json."""
+
     folder: Path
     record: dict[str, Any]
 
@@ -49,11 +53,13 @@ class Retention:
 
     @classmethod
     def by_default(cls, keep: int | None, newest: Saved | None) -> "Retention":
-        """Only a limit that the user gives may delete what other settings have kept."""
+        """For a limit that the user did not set. It spares the checkpoints that were kept under another limit."""
         if newest is None:
             return cls(keep)
         earlier = newest.record.get("retention")
-        return cls(keep, earlier["spared"] if earlier and earlier["keep"] == keep else newest.step)
+        if earlier and earlier["keep"] == keep:
+            return cls(keep, earlier["spared"])
+        return cls(keep, newest.step)
 
 
 def write(parent: Path, record: dict[str, Any], fill: Callable[[Path], None]) -> Saved:
@@ -83,7 +89,7 @@ def write(parent: Path, record: dict[str, Any], fill: Callable[[Path], None]) ->
 
 
 def amend(saved: Saved, fields: Mapping[str, Any]) -> Saved:
-    """Change what a checkpoint says of its run, in one rename."""
+    """Update fields of a checkpoint's checkpoint.json, atomically."""
     record = json.loads(json.dumps({**saved.record, **fields}))
     partial = saved.folder / f"{_PARTIAL}{MANIFEST}"
     try:
@@ -130,13 +136,16 @@ def verify(folder: Path) -> Saved:
 
 
 def listed(parent: Path) -> list[Path]:
-    """Newest first."""
+    """The checkpoint folders in `parent`, newest first."""
     folders = [path for path in parent.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
     return sorted(folders, key=_step_of, reverse=True)
 
 
 def newest_whole(parent: Path) -> tuple[Saved | None, list[Damaged]]:
-    """Also what is wrong with the newer ones. Starting again from nothing is never the answer to damage."""
+    """The newest intact checkpoint, and the damaged ones after it.
+
+    If all are damaged it raises, so that a run never silently starts again from step 0.
+    """
     damaged: list[Damaged] = []
     for folder in listed(parent):
         try:
@@ -152,7 +161,7 @@ def newest_whole(parent: Path) -> tuple[Saved | None, list[Damaged]]:
 
 
 def tidy(parent: Path, damaged: list[Damaged]) -> Iterator[str]:
-    """Clear the way for the next checkpoints, and say what stood in it."""
+    """Move damaged checkpoints aside and delete unfinished ones. Yields a note for the user about each."""
     for error in damaged:
         aside = unused_name(parent / f"damaged-{error.folder.name}")
         error.folder.rename(aside)
@@ -164,16 +173,19 @@ def tidy(parent: Path, damaged: list[Damaged]) -> Iterator[str]:
 
 
 def prune(parent: Path, retention: Retention) -> None:
-    for folder in listed(parent)[retention.keep :] if retention.keep else ():
+    if not retention.keep:
+        return
+    for folder in listed(parent)[retention.keep :]:
         if _step_of(folder) > retention.spared:
-            # Renamed first, so that a crash leaves no half of it under its name.
+            # Renamed first, so that a crash cannot leave a half-deleted checkpoint under its name.
             with suppress(OSError):
                 shutil.rmtree(folder.rename(parent / f"{_LEAVING}{folder.name}"))
 
 
 def unused_name(path: Path) -> Path:
-    names = (path.with_name(path.name + f"-{number}" * (number > 1)) for number in count(1))
-    return next(name for name in names if not name.exists())
+    """`path`, or if that exists the first of `path`-2, `path`-3 and so on that does not."""
+    candidates = chain([path], (path.with_name(f"{path.name}-{number}") for number in count(2)))
+    return next(candidate for candidate in candidates if not candidate.exists())
 
 
 def digest(value: Any) -> str:

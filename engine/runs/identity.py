@@ -1,4 +1,4 @@
-"""What makes a run the same run. Paths do not: a model or a data set may move, and may change where it is."""
+"""Fingerprints that tell whether a checkpoint belongs to this run. They go by contents, since files may move."""
 
 import hashlib
 import zlib
@@ -15,11 +15,15 @@ from engine.runs.checkpoints import Saved, digest
 from engine.text import read_json_object
 from engine.weights.files import TensorFile, weight_paths
 
-_TENSORS, _VALUES = 256, 64  # that are sampled from the weights
+# `of_tensors` reads the first values of some tensors.
+_SAMPLED_TENSORS = 256
+_SAMPLED_VALUES = 64
+# `of_weights` reads evenly spaced slices of every tensor.
 _FINGERPRINT_VALUES = 1 << 25  # over all tensors
-_RUN_VALUES = 4096  # that are read in one piece
-_NOT_MATHS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
-_OPTIONAL = ("weights", "dpo_reference")  # in format 1
+_SLICE_VALUES = 4096
+_IGNORED_CONFIG_KEYS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
+_OPTIONAL = ("weights", "dpo_reference")  # older checkpoints lack these
+# The fields that hold a hash, and what to say if it differs.
 _DIGESTS = {
     "model": "model: its weights differ",
     "weights": "model: its weights differ",
@@ -32,33 +36,39 @@ _DIGESTS = {
 
 
 def of_adapter(definition: ModelDefinition) -> dict[str, Any]:
-    """All that needs no weight file."""
-    lora, vocabulary = definition.lora, definition.vocabulary
+    """The part of the fingerprint that can be made without reading any weights."""
+    lora = definition.lora
+    vocabulary = definition.vocabulary
     config = read_json_object(definition.source.folder / "config.json")
-    has_asked_for_rows = len(vocabulary.trained) > len(vocabulary.unlearned)
+    if vocabulary.all_trained:
+        train_embeddings = "all"
+    elif len(vocabulary.trained) > len(vocabulary.unlearned):
+        train_embeddings = "new"
+    else:
+        train_embeddings = "none"
     return {
-        "model_config": digest({key: value for key, value in config.items() if key not in _NOT_MATHS}),
+        "model_config": digest({key: value for key, value in config.items() if key not in _IGNORED_CONFIG_KEYS}),
         "quantize": definition.quantize,
         "lora_r": lora.r,
         "lora_alpha": lora.alpha,
         "use_rslora": lora.use_rslora,
         "lora_target_modules": digest(sorted(definition.modules)),
         "add_tokens": digest(definition.tokenizer.convert_ids_to_tokens(list(vocabulary.new))),
-        "train_embeddings": "all" if vocabulary.all_trained else "new" if has_asked_for_rows else "none",
+        "train_embeddings": train_embeddings,
     }
 
 
 def of_weights(files: Iterable[TensorFile]) -> str:
-    """Values from all over every tensor, however they are split into files. Hashing them all would take minutes."""
+    """A hash of slices of every tensor, whichever files they are in. Hashing all values would take minutes."""
     files = list(files)
-    runs_a_tensor = max(_FINGERPRINT_VALUES // _RUN_VALUES // sum(len(file.shapes) for file in files), 2)
+    slices = max(_FINGERPRINT_VALUES // _SLICE_VALUES // sum(len(file.shapes) for file in files), 2)
     hashes = {}
     for name, tensor in (item for file in files for item in file.tensors()):
         values = tensor.flatten()
-        if len(values) > runs_a_tensor * _RUN_VALUES:
-            last = len(values) - _RUN_VALUES
-            starts = (last * run // (runs_a_tensor - 1) for run in range(runs_a_tensor))
-            values = torch.cat([values[start : start + _RUN_VALUES] for start in starts])
+        if len(values) > slices * _SLICE_VALUES:
+            last = len(values) - _SLICE_VALUES
+            starts = (last * index // (slices - 1) for index in range(slices))
+            values = torch.cat([values[start : start + _SLICE_VALUES] for start in starts])
         hashes[name] = hashlib.sha256(values.detach().float().numpy().tobytes()).hexdigest()
     return digest(hashes)
 
@@ -72,12 +82,12 @@ def of_base(definition: ModelDefinition) -> dict[str, Any]:
 
 
 def of_tensors(files: Iterable[TensorFile]) -> str:
-    """The first values of some tensors. Every checkpoint of format 1 has it, and not every one has `of_weights`."""
+    """A hash of the first values of some tensors. Every checkpoint has it, while older ones lack `of_weights`."""
     holders = {name: file for file in files for name in file.shapes}
-    chosen = sorted(holders, key=lambda name: (zlib.crc32(name.encode()), name))[:_TENSORS]
+    chosen = sorted(holders, key=lambda name: (zlib.crc32(name.encode()), name))[:_SAMPLED_TENSORS]
     samples: dict[str, list[float]] = {}
     for file in set(holders.values()):
-        samples |= file.first_values([name for name in chosen if holders[name] is file], _VALUES)
+        samples |= file.first_values([name for name in chosen if holders[name] is file], _SAMPLED_VALUES)
     return digest(samples)
 
 

@@ -28,7 +28,7 @@ _NOT_INHERITED = {
     "recompute",
     "kernels",
 }
-# Each of two keys that say the same thing, and the other.
+# If the user sets one key of such a pair, the other is not inherited, since it would override or contradict it.
 _ALTERNATIVES = {"max_steps": "epochs", "epochs": "max_steps", "val_size": "eval_data", "eval_data": "val_size"}
 _IDENTITY_KEYS = ("quantize", "lora_r", "lora_alpha", "use_rslora", "global_batch_size", "shuffle", "seed")
 
@@ -38,17 +38,17 @@ def to_record(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def recorded(saved: Saved) -> dict[str, Any]:
-    """The keys of a checkpoint's run. Format 1 need not hold them all, and then they are found around it."""
+    """The settings of a checkpoint's run. An older one holds only some, and the rest are in lorafleet.yaml."""
     record = saved.record
     if "config" in record:
         return record["config"]
     if "settings" not in record:
-        return {}  # a custom loop's, which is refused later
+        return {}  # saved by a custom loop, which is refused later
     beside = saved.folder.parent / CONFIG_FILE
     values = read_yaml(beside)[0] if beside.exists() else {}
     values |= record["settings"] | {key: record["identity"][key] for key in _IDENTITY_KEYS}
     if record["identity"]["init_adapter"]:
-        # The run may have had the base's, where the defaults are now those of init_adapter.
+        # The run may have used the base's end token and template, while they now default to init_adapter's.
         tokenizer = read_tokenizer(saved.folder)
         values["eos_token"] = tokenizer.eos_token
         if isinstance(tokenizer.chat_template, str):
@@ -57,12 +57,17 @@ def recorded(saved: Saved) -> dict[str, Any]:
 
 
 def inherit(config: Config, earlier: dict[str, Any]) -> Config:
+    """`config`, with the keys that the user left unset taken from `earlier`."""
     if not earlier:
         return config
     deferred = config._deferred
-    given = (config.model_fields_set - deferred.defaults) | {*deferred.share_of_epoch, *deferred.share_of_run}
-    taken = {key: value for key, value in earlier.items() if key not in given and _ALTERNATIVES.get(key) not in given}
-    resumed = check(Config, taken | {key: getattr(config, key) for key in given})
+    set_by_user = (config.model_fields_set - deferred.defaults) | {*deferred.share_of_epoch, *deferred.share_of_run}
+    taken = {
+        key: value
+        for key, value in earlier.items()
+        if key not in set_by_user and _ALTERNATIVES.get(key) not in set_by_user
+    }
+    resumed = check(Config, taken | {key: getattr(config, key) for key in set_by_user})
     resumed._deferred = replace(deferred, has_default_warmup=False)
     if "global_batch_size" in taken:
         resumed._deferred = replace(resumed._deferred, batch_is_per_rank=False, batch_is_packed=False)

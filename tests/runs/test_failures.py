@@ -1,4 +1,4 @@
-"""Whatever happens to one rank, all end soon, and the cause is told once."""
+"""Whatever happens to one rank, all end soon, and the cause is reported once."""
 
 import os
 import re
@@ -20,7 +20,9 @@ from tests.support.runs import checkpoints_in
 
 
 def with_a_fault(config, rank, fault):
-    heartbeat.SILENT_SECONDS, heartbeat.STALLED_SECONDS, heartbeat.HOPELESS_SECONDS = 3, 2, 4
+    heartbeat.SILENT_SECONDS = 3
+    heartbeat.STALL_WARNING_SECONDS = 2
+    heartbeat.STALL_LIMIT_SECONDS = 4
     step = Optimizer.step
 
     def stuck_here(*_, **__):
@@ -84,7 +86,8 @@ def with_slow_data(config, fails):
 
     ranks.join()
     torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=3))
-    Dataset.read, heartbeat.SILENT_SECONDS = slow_read, 3
+    Dataset.read = slow_read
+    heartbeat.SILENT_SECONDS = 3
     return len(engine.train(config))
 
 

@@ -1,4 +1,4 @@
-"""What the launcher that started this process says, through its environment."""
+"""Reading this process's rank from the environment that torchrun, accelerate, srun or --nproc has set."""
 
 import os
 import subprocess
@@ -37,14 +37,12 @@ def find_launch() -> Launch | None:
         )
     # A batch script has SLURM_PROCID too, but only srun's tasks belong to a step.
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _is_in_interactive_shell():
-        # Jobs and steps that share a node get different ports, below those that the kernel hands out.
-        port = env.get("MASTER_PORT") or 20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 12000
         return Launch(
             rank=int(env["SLURM_PROCID"]),
             size=int(env["SLURM_STEP_NUM_TASKS"]),
             local_rank=int(env["SLURM_LOCALID"]),
             address=env.get("MASTER_ADDR") or _first_slurm_node(),
-            port=int(port),
+            port=int(env.get("MASTER_PORT") or _slurm_port()),
         )
     return None
 
@@ -67,6 +65,12 @@ def _is_in_interactive_shell() -> bool:
         return bool(task.terminal()) and os.getpgid(task.pid) != os.getpgrp()
     except (KeyError, psutil.Error):  # a container may hide it
         return True
+
+
+def _slurm_port() -> int:
+    """Jobs and steps that share a node get different ports, below those that the kernel hands out."""
+    step = int(os.environ["SLURM_JOB_ID"]) * 16 + int(os.environ["SLURM_STEP_ID"])
+    return 20000 + step % 12000
 
 
 def _first_slurm_node() -> str:

@@ -19,14 +19,15 @@ _LOST_PROBES = 7
 
 @contextmanager
 def lifeline(ranks: Ranks, on_death: Callable[[int], object]) -> Iterator[None]:
-    """Each rank waits for a farewell from the next. If the socket closes instead, `on_death` gets that rank.
+    """Each rank waits for the next to say that it has finished. If its socket closes first, `on_death` gets that rank.
 
-    It is called from another thread, and should end the process, which in turn tells the rank before.
+    `on_death` is called from another thread. It should end the process, which the previous rank then notices in turn.
     """
     if ranks.size == 1:
         yield
         return
-    group, following = dist.new_group(backend="gloo", timeout=_FOR_EVER), (ranks.rank + 1) % ranks.size
+    group = dist.new_group(backend="gloo", timeout=_FOR_EVER)
+    following = (ranks.rank + 1) % ranks.size
 
     def listen() -> None:
         try:
@@ -36,25 +37,28 @@ def lifeline(ranks: Ranks, on_death: Callable[[int], object]) -> Iterator[None]:
 
     thread = threading.Thread(target=listen, daemon=True)
     thread.start()
-    if wires := ranks.wires:
-        VitalThread(lambda: _watch_network(wires.to_next, following)).start()
+    if sockets := ranks.ring_sockets:
+        VitalThread(lambda: _watch_network(sockets.to_next, following)).start()
     yield
-    with suppress(RuntimeError):  # the work is done, whatever became of the listener
+    with suppress(RuntimeError):  # the work is done, even if the previous rank is gone
         dist.send(torch.zeros(1), (ranks.rank - 1) % ranks.size, group)
     thread.join()
 
 
-def _watch_network(wire: socket.socket, rank: int) -> None:
-    """A node that loses its link or its power closes no socket. The probes go to its kernel, not to the rank."""
-    wire.settimeout(None)
-    wire.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
-    wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
-    wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _LOST_PROBES)
+def _watch_network(connection: socket.socket, rank: int) -> None:
+    """A node that loses its link or its power closes no socket, so TCP keep-alive probes have to find that out.
+
+    The other node's kernel answers them, however busy its rank is.
+    """
+    connection.settimeout(None)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _LOST_PROBES)
     try:
-        wire.recv(1)
+        connection.recv(1)
     except ConnectionError:
-        return  # its process has ended, which the lifeline tells
+        return  # its process has ended, which `lifeline` reports
     except OSError:
         raise TrainingError(
             f"The node of rank {rank} has not answered for {_PROBE_SECONDS * (_LOST_PROBES + 1)} s. "

@@ -22,10 +22,10 @@ log = logging.getLogger(__name__)
 
 Gather = Callable[[Any], list[Any]]
 
-_PATIENCE = timedelta(minutes=30)
+_TIMEOUT = timedelta(minutes=30)
 _FIRST_NOTICE_SECONDS = 15
 _CONNECT_SECONDS = 10
-_MOST_NAMED = 16
+_MOST_RANKS_NAMED = 16
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
@@ -36,8 +36,8 @@ class Endpoint(NamedTuple):
     port: int
 
 
-class Wires(NamedTuple):
-    """Idle connections between ranks on several nodes, which show when one drops off the network."""
+class RingSockets(NamedTuple):
+    """Idle TCP connections to a rank's two neighbours, which show when a node drops off the network."""
 
     to_next: socket.socket
     from_previous: socket.socket
@@ -47,22 +47,23 @@ def meet(launch: Launch) -> Any:
     """Returns a store that all ranks share, once all have arrived."""
     if not launch.address or not launch.port:
         raise InputError("MASTER_ADDR or MASTER_PORT is not set. Set them to rank 0's address and a free port there.")
-    own, master = _route_to(launch.address)
+    own_address, master_address = _route_to(launch.address)
     place = f"{launch.address}:{launch.port}"
     is_host = launch.rank == 0 and not launch.has_store
-    # Rank 0 calls itself. At another node's address that works only through a forwarded port, and then at once.
-    is_in_doubt = is_host and own != master and not ip_address(master).is_loopback
+    # Rank 0 connects to its own store. If MASTER_ADDR is not its address, that works only through a forwarded port,
+    # and then at once. So a short timeout is enough to tell a wrong address.
+    may_be_wrong = is_host and own_address != master_address and not ip_address(master_address).is_loopback
     try:
-        with _saying(lambda: f"Rank {launch.rank} is waiting for rank 0 at {place}."):
+        with _reporting_wait(lambda: f"Rank {launch.rank} is waiting for rank 0 at {place}."):
             store: Any = dist.TCPStore(
                 launch.address,
                 launch.port,
                 is_master=is_host,
-                timeout=timedelta(seconds=_CONNECT_SECONDS) if is_in_doubt else _PATIENCE,
+                timeout=timedelta(seconds=_CONNECT_SECONDS) if may_be_wrong else _TIMEOUT,
                 wait_for_workers=False,
                 multi_tenant=True,
             )
-        store.set_timeout(_PATIENCE)
+        store.set_timeout(_TIMEOUT)
         # torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it.
         store = dist.PrefixStore(f"lorafleet/{launch.restarts}", store)
         _wait_for_all(store, launch)
@@ -75,7 +76,7 @@ def meet(launch: Launch) -> Any:
 
 
 def through_store(store: Any, rank: int, size: int) -> Gather:
-    """For JSON values, before there is a process group."""
+    """An all-gather of JSON values that works before there is a process group."""
     rounds = 0
 
     def gather(value: Any) -> list[Any]:
@@ -83,7 +84,7 @@ def through_store(store: Any, rank: int, size: int) -> Gather:
         rounds += 1
         store.set(f"round {rounds}/{rank}", json.dumps(value))
         texts = store.multi_get([f"round {rounds}/{each}" for each in range(size)])
-        # Rank 0 may host the store, and may exit over what it has just read.
+        # Rank 0 may host the store, and may exit because of these values. So it waits until all have read them.
         store.set(f"read {rounds}/{rank}", "")
         if rank == 0:
             store.wait([f"read {rounds}/{each}" for each in range(size)])
@@ -92,7 +93,7 @@ def through_store(store: Any, rank: int, size: int) -> Gather:
     return gather
 
 
-def choose_interface(master: str, rank: int, gather: Gather) -> Wires | None:
+def choose_interface(master: str, rank: int, gather: Gather) -> RingSockets | None:
     """Make gloo use the interface that leads to the other nodes, and check that it does.
 
     Left alone, gloo announces what the host's name resolves to, which on Debian and Ubuntu is 127.0.1.1.
@@ -116,8 +117,8 @@ def choose_interface(master: str, rank: int, gather: Gather) -> Wires | None:
     return _connect_ring(rank, interface, interfaces[interface][0], gather) if remote else None
 
 
-def _connect_ring(rank: int, interface: str, address: str, gather: Gather) -> Wires:
-    """Each rank calls the next. Behind a firewall, gloo and NCCL would keep trying for half an hour."""
+def _connect_ring(rank: int, interface: str, address: str, gather: Gather) -> RingSockets:
+    """Each rank connects to the next. Behind a firewall, gloo and NCCL would keep trying for half an hour."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.create_server((address, 0), family=family) as listener:
         own = Endpoint(socket.gethostname(), interface, address, listener.getsockname()[1])
@@ -134,7 +135,7 @@ def _connect_ring(rank: int, interface: str, address: str, gather: Gather) -> Wi
                 f"check the firewall; or set {_GLOO_INTERFACE} on each node to an interface that they share."
             )
         _raise_any(gather(problem))
-        return Wires(outgoing, listener.accept()[0])
+        return RingSockets(outgoing, listener.accept()[0])
 
 
 def _raise_any(problems: list[str | None]) -> None:
@@ -160,7 +161,7 @@ def _route_to(host: str) -> tuple[str, str]:
 def _wait_for_all(store: Any, launch: Launch) -> None:
     def missing() -> str:
         absent = [rank for rank in range(launch.size) if not store.check([f"rank {rank}"])]
-        return f"{_ranks(absent)} of {launch.size}"
+        return f"{_name_ranks(absent)} of {launch.size}"
 
     first_size = int(store.compare_set("size", "", str(launch.size)))
     if first_size != launch.size:
@@ -169,8 +170,8 @@ def _wait_for_all(store: Any, launch: Launch) -> None:
         store.set("problem", f"Two processes have rank {launch.rank}. Give each node its own NODE_RANK.")
     else:
         store.add("arrived", 1)
-    deadline = time.monotonic() + _PATIENCE.total_seconds()
-    with _saying(lambda: f"Rank {launch.rank} is waiting for {missing()}."):
+    deadline = time.monotonic() + _TIMEOUT.total_seconds()
+    with _reporting_wait(lambda: f"Rank {launch.rank} is waiting for {missing()}."):
         while not store.check(["problem"]):
             if store.add("arrived", 0) >= launch.size:
                 return
@@ -183,23 +184,24 @@ def _wait_for_all(store: Any, launch: Launch) -> None:
     raise InputError(problem)
 
 
-def _ranks(numbers: Sequence[int]) -> str:
-    more = f" and {len(numbers) - _MOST_NAMED} more" if len(numbers) > _MOST_NAMED else ""
-    return f"{'rank' if len(numbers) == 1 else 'ranks'} {', '.join(map(str, numbers[:_MOST_NAMED]))}{more}"
+def _name_ranks(numbers: Sequence[int]) -> str:
+    more = f" and {len(numbers) - _MOST_RANKS_NAMED} more" if len(numbers) > _MOST_RANKS_NAMED else ""
+    noun = "rank" if len(numbers) == 1 else "ranks"
+    return f"{noun} {', '.join(map(str, numbers[:_MOST_RANKS_NAMED]))}{more}"
 
 
 @contextmanager
-def _saying(text: Callable[[], str]) -> Iterator[None]:
-    """Now and then, for as long as the block lasts."""
+def _reporting_wait(text: Callable[[], str]) -> Iterator[None]:
+    """Log `text()` at growing intervals, for as long as the `with` block lasts."""
     ended = threading.Event()
 
-    def say() -> None:
+    def report() -> None:
         seconds = _FIRST_NOTICE_SECONDS
         while not ended.wait(seconds):
             log.error("%s", text())  # as an error, because only rank 0 shows warnings
             seconds *= 2
 
-    threading.Thread(target=say, daemon=True).start()
+    threading.Thread(target=report, daemon=True).start()
     try:
         yield
     finally:
