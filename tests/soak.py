@@ -26,7 +26,7 @@ from tests.support import reference, tiny
 from tests.support.ranks import CONTEXT, ROOT
 from tests.support.runs import ROWS, SETTINGS, adapter_of, checkpoints_in, metrics_of
 
-_STEPS_A_KILL = 8
+_STEPS_PER_KILL = 8
 
 
 class Kill(NamedTuple):
@@ -48,7 +48,8 @@ class Command:
                 env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
                 command = [sys.executable, "-m", "engine", *words]
                 self.process = subprocess.Popen(command, stdout=output, stderr=output, cwd=ROOT, env=env)
-        self.log, self.launcher = log, psutil.Process(self.process.pid)
+        self.log = log
+        self.launcher = psutil.Process(self.process.pid)
 
     def status(self):
         return self.process.poll() if isinstance(self.process, subprocess.Popen) else self.process.exitcode
@@ -96,7 +97,8 @@ def _kill_once(command, folder, kill):
     processes = dict(zip(("launcher", "rank 0", "rank 1"), (command.launcher, *command.ranks()), strict=True))
     if kill.moment != "starting":
         command.run_until(lambda: _newest(folder) > before)
-        assert re.findall(r"Going on from \S+-(\d+)", command.log.read_text()) == [str(before)] * bool(before)
+        resumed_from = re.findall(r"Going on from \S+-(\d+)", command.log.read_text())
+        assert resumed_from == ([str(before)] if before else [])
     if kill.moment == "saving":
         command.run_until(lambda: any(folder.glob(".partial-checkpoint-*")))
     time.sleep(kill.delay)
@@ -110,9 +112,10 @@ def _kill_once(command, folder, kill):
 
 
 def run(folder, kills, seed, forked):
-    generator, base = random.Random(seed), tiny.write_model(folder / "base", tie_word_embeddings=True)
+    generator = random.Random(seed)
+    base = tiny.write_model(folder / "base", tie_word_embeddings=True)
     settings = SETTINGS | {"model": base, "data": tiny.write_jsonl(folder / "rows.jsonl", ROWS), "add_tokens": "<new>"}
-    settings |= {"max_steps": _STEPS_A_KILL * (kills + 1), "save_steps": 1, "save_total_limit": 1, "parallel": "fsdp"}
+    settings |= {"max_steps": _STEPS_PER_KILL * (kills + 1), "save_steps": 1, "save_total_limit": 1, "parallel": "fsdp"}
     words = ["train", "--nproc=2", *(f"--{key}={value}" for key, value in settings.items())]
     done = []
 
@@ -123,11 +126,12 @@ def run(folder, kills, seed, forked):
         moment = generator.choices(["starting", "training", "saving"], [1, 3, 4])[0]
         delay = generator.uniform(0, {"starting": 0.2 if forked else 6, "training": 0.1, "saving": 0.005}[moment])
         number = generator.choices([signal.SIGKILL, signal.SIGTERM], [4, 1])[0]
-        done.append(kill := Kill(generator.choice(["launcher", "rank 0", "rank 1"]), moment, delay, number))
+        kill = Kill(generator.choice(["launcher", "rank 0", "rank 1"]), moment, delay, number)
+        done.append(kill)
         _kill_once(start("run"), folder / "run", kill)
-        torn = ", in a save" * any((folder / "run").glob(".partial-checkpoint-*"))
+        note = ", in a save" if any((folder / "run").glob(".partial-checkpoint-*")) else ""
         print(
-            f"{number.name} to {kill.victim} while {moment}: at checkpoint {_newest(folder / 'run')}{torn}", flush=True
+            f"{number.name} to {kill.victim} while {moment}: at checkpoint {_newest(folder / 'run')}{note}", flush=True
         )
     for name in ("run", "unbroken"):
         start(name).finish()

@@ -12,8 +12,9 @@ from tests.support.ranks import ROOT, run_command
 @pytest.fixture
 def plan(capsys, monkeypatch):
     """The command in this process. Returns its status and all that it printed."""
+    logger = logging.getLogger("engine")
     for attribute in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(logger := logging.getLogger("engine"), attribute, getattr(logger, attribute))
+        monkeypatch.setattr(logger, attribute, getattr(logger, attribute))
 
     def plan(*words):
         try:
@@ -39,11 +40,14 @@ def test_json_for_gpus_that_are_elsewhere_from_config_json_alone():
 @pytest.mark.parametrize(
     ("config", "shape", "gpus"),
     [
-        ("five-1070", "llama-7b", "gtx1070x5"), ("long-rows", "mistral-7b", "a6000"),
-        ("one-24gb", "llama-3-8b", "rtx3090"), ("one-3090", "llama-3-8b", "rtx3090"),
-        ("two-v100", "mistral-7b", "v100-16gbx2"), ("v100-and-1070s", "llama-7b", "v100-16gb,gtx1070x2"),
+        ("five-1070", "llama-7b", "gtx1070x5"),
+        ("long-rows", "mistral-7b", "a6000"),
+        ("one-24gb", "llama-3-8b", "rtx3090"),
+        ("one-3090", "llama-3-8b", "rtx3090"),
+        ("two-v100", "mistral-7b", "v100-16gbx2"),
+        ("v100-and-1070s", "llama-7b", "v100-16gb,gtx1070x2"),
     ],
-)  # fmt: skip
+)
 def test_each_config_fits_the_gpus_that_it_is_named_for(plan, config, shape, gpus):
     status, shown = plan(ROOT / f"configs/{config}.yaml", "--model", config_only(shape), "--gpus", gpus)
     assert status == 0, shown
@@ -57,7 +61,7 @@ def test_added_tokens_count_without_a_tokenizer(plan):
         words = ["--model", config_only("llama-3.2-1b"), "--gpus=v100-32gb", "--json", "--add_tokens", *tokens]
         return json.loads(plan(*words)[1])["ranks"][0]["peak_gib"]
 
-    # A value has 16 bits in the table and in the rows, and fp32 for itself, its gradient and two moments.
+    # A value has 16 bits in the embedding and in the trained rows, and fp32 for itself, its gradient and two moments.
     assert 20 <= (peak(10002) - peak(2)) * 2**30 / (10000 * 2048) <= 23
 
 
@@ -67,7 +71,7 @@ def test_with_data_the_real_rows_count(plan, base, tmp_path):
     assert [plan(*words)[0], plan(*words, "--data", data)[0]] == [2, 0]
 
 
-def test_the_machine_itself(plan, base):
+def test_without_gpus_it_plans_for_this_machine(plan, base):
     status, shown = plan("--model", base, "--nproc", 1)
     assert (status, shown.split(",")[0]) == (0, "ddp")
 

@@ -8,10 +8,15 @@ from tests.support.ranks import run_ranks
 
 
 def print_json_beside_a_talkative_gloo(folder):
-    output, new_group = folder / os.environ["RANK"], dist.new_group
+    output = folder / os.environ["RANK"]
+    new_group = dist.new_group
     os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT), 1)
-    # As torch 2.10's does.
-    dist.new_group = lambda **options: os.write(1, b"[Gloo] Rank 0 is connected\n") and new_group(**options)
+
+    def new_group_as_in_torch_2_10(**options):
+        os.write(1, b"[Gloo] Rank 0 is connected\n")
+        return new_group(**options)
+
+    dist.new_group = new_group_as_in_torch_2_10
     run_as_rank(lambda: os.write(1, b'{"fits": true}\n'))
     return output.read_text()
 

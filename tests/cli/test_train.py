@@ -40,7 +40,7 @@ def test_bad_arguments(words, text):
     assert_one_message(run_command(*words), text)
 
 
-def test_a_broken_row_is_told_once_by_two_ranks(base, tmp_path):
+def test_a_broken_row_is_reported_once_by_two_ranks(base, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"text": "a"}\n{"text": }\n')
     statuses, printed = run_to_failure(2, train.run, ["--model", str(base), "--data", str(tmp_path / "rows.jsonl")])
     assert statuses == [2, 2]

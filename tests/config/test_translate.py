@@ -1,4 +1,5 @@
 import json
+import math
 import shlex
 
 import pytest
@@ -94,12 +95,13 @@ def resolved(folder, *keys):
 
 def test_an_axolotl_config_runs_as_it_is(base, tmp_path, said):
     row = {"dialog": [{"who": "caller", "says": "say one"}, {"who": "assistant", "says": "one"}]}
-    data, out = tiny.write_jsonl(tmp_path / "rows.jsonl", [row] * 30), tmp_path / "out"
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [row] * 30)
+    out = tmp_path / "out"
     (tmp_path / "run.yml").write_text(AXOLOTL.format(model=base, data=data, out=out))
     history = engine.train(tmp_path / "run.yml")
     size, quantize, schedule = resolved(out, "global_batch_size", "quantize", "lr_scheduler")
     assert abs(history[0]["tokens"] - 2 * 48) <= history[0]["tokens"] / size / 2, "a step is two packed sequences"
-    assert (quantize, schedule, len(history)) == ("nf4", "cosine", 2 * -(-24 // size))
+    assert (quantize, schedule, len(history)) == ("nf4", "cosine", 2 * math.ceil(24 / size))
     assert (sum("eval_loss" in line for line in history), len(list(out.glob("checkpoint-*")))) == (4, 2)
     for key, value in yaml.safe_load((tmp_path / "run.yml").read_text()).items():
         assert key in Config.model_fields or value is None or key in said.text, f"{key} was passed over in silence"
@@ -108,7 +110,8 @@ def test_an_axolotl_config_runs_as_it_is(base, tmp_path, said):
 
 
 def test_a_llama_factory_config_runs_as_it_is_on_two_ranks(base, tmp_path):
-    (folder := tmp_path / "data").mkdir()
+    folder = tmp_path / "data"
+    folder.mkdir()
     tiny.write_jsonl(folder / "a.json", [{"instruction": "q", "output": "a"}] * 9)
     tiny.write_jsonl(folder / "b.json", [{"ask": "q", "reply": "a"}] * 9)
     second = {"file_name": "b.json", "columns": {"prompt": "ask", "response": "reply"}}
@@ -222,10 +225,15 @@ CONFIGS = st.dictionaries(st.sampled_from([*Config.model_fields, *OTHERS]), VALU
 @given(CONFIGS, st.text('\n :-[]{}&*!a\\"', max_size=6), st.booleans())
 def test_any_config_gives_settings_or_one_clear_error(tmp_path, values, noise, as_flags):
     needed = {"model": "m"} | ({} if "datasets" in values else {"data": "d"})
-    (tmp_path / "run.yaml").write_text(
-        yaml.safe_dump(needed if as_flags else needed | values) + noise * (len(noise) > 4)
-    )
-    flags = [word for key, value in values.items() for word in (f"--{key}", str(value))] * as_flags
+    if as_flags:
+        text = yaml.safe_dump(needed)
+        flags = [word for key, value in values.items() for word in (f"--{key}", str(value))]
+    else:
+        text = yaml.safe_dump(needed | values)
+        flags = []
+    if len(noise) > 4:  # so that most files stay valid YAML
+        text += noise
+    (tmp_path / "run.yaml").write_text(text)
     try:
         outcome = read_config(tmp_path / "run.yaml", flags).model
     except engine.InputError as error:

@@ -13,7 +13,7 @@ def write(root, files):
     return root
 
 
-def test_a_slurm_jobs_limit_binds_its_steps(tmp_path):
+def test_a_slurm_jobs_limit_applies_to_its_steps(tmp_path):
     files = {
         "proc/self/cgroup": "0::/job/step",
         "sys/fs/cgroup/job/step/memory.max": "max",
@@ -25,7 +25,7 @@ def test_a_slurm_jobs_limit_binds_its_steps(tmp_path):
     assert available_memory(write(tmp_path, files)) == 50 * MIB
 
 
-def test_a_container_with_the_first_version_sees_its_group_as_the_root(tmp_path):
+def test_a_container_with_cgroup_v1_sees_its_group_as_the_root(tmp_path):
     files = {
         "proc/self/cgroup": "5:cpu:/docker/a\n4:memory:/docker/a\n0::/",
         "sys/fs/cgroup/memory/memory.limit_in_bytes": 64 * MIB,

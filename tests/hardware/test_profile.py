@@ -65,7 +65,8 @@ def test_a_gpu_is_timed_once_and_its_data_sheet_offers_no_more_memory_than_cuda(
 
 
 def test_a_torch_build_serves_a_gpu_with_its_generations_code_or_with_ptx():
-    old, new = ["sm_50", "sm_60", "sm_70", "sm_86"], ["sm_75", "sm_80", "sm_90a", "sm_100", "compute_120"]
+    old = ["sm_50", "sm_60", "sm_70", "sm_86"]
+    new = ["sm_75", "sm_80", "sm_90a", "sm_100", "compute_120"]
     assert [build_problem("gpu", each, old) for each in [(6, 1), (7, 5), (8, 9)]] == [None] * 3
     assert [build_problem("gpu", each, new) for each in [(8, 6), (9, 0), (13, 0)]] == [None] * 3
     for capability, build in [((6, 1), new), ((7, 0), new), ((8, 0), old), ((12, 0), old)]:

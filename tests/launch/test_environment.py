@@ -9,9 +9,13 @@ from engine.parallel.launch.accelerate import follow_accelerate
 from engine.parallel.launch.launchers import Launch, find_launch
 
 SRUN = {
-    "SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "4", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0",
+    "SLURM_PROCID": "3",
+    "SLURM_LOCALID": "1",
+    "SLURM_STEP_NUM_TASKS": "4",
+    "SLURM_JOB_ID": "7",
+    "SLURM_STEP_ID": "0",
     "MASTER_ADDR": "127.0.0.1",
-}  # fmt: skip
+}
 FSDP = {"ACCELERATE_USE_FSDP": "true", "ACCELERATE_MIXED_PRECISION": "fp16"}
 DEEPSPEED = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_MIXED_PRECISION": "no"}
 
@@ -37,7 +41,7 @@ def test_slurm(environment, variables, expected):
 
 
 @pytest.mark.parametrize(
-    ("variables", "given", "expected", "named"),
+    ("variables", "keys", "expected", "warning"),
     [
         (FSDP, {}, ("fsdp", "fp16"), None),
         (FSDP | {"FSDP_SHARDING_STRATEGY": "NO_SHARD"}, {}, ("ddp", "fp16"), None),
@@ -47,11 +51,14 @@ def test_slurm(environment, variables, expected):
         ({"ACCELERATE_MIXED_PRECISION": "fp8"}, {}, ("auto", "auto"), "mixed_precision: fp8"),
     ],
 )
-def test_accelerate(environment, caplog, variables, given, expected, named):
+def test_accelerate(environment, caplog, variables, keys, expected, warning):
     environment(variables)
-    settings = follow_accelerate(ModelSettings(model="m", **given))
+    settings = follow_accelerate(ModelSettings(model="m", **keys))
     assert (settings.parallel, settings.dtype) == expected
-    assert named in caplog.text if named else not caplog.text
+    if warning:
+        assert warning in caplog.text
+    else:
+        assert not caplog.text
 
 
 def test_a_deepspeed_file(environment, caplog, tmp_path):

@@ -39,7 +39,7 @@ def train_in_each_mode(hosts, base, adapter):
     return [train_steps(engine.load(base, init_adapter=adapter, dtype="fp32", **layout)) for layout in layouts]
 
 
-def test_they_train_to_one_processes_numbers(hosts, base, adapter):
+def test_two_hosts_give_the_same_numbers_as_one_process(hosts, base, adapter):
     expected = reference_steps(reference.load(base, adapter))
     for results in zip(*run_ranks(2, train_in_each_mode, hosts, base, adapter, timeout=100), strict=True):
         assert_same_run(results, expected)
@@ -109,8 +109,8 @@ def doctor_on(hosts, variables=()):
     main(["doctor"])
 
 
-def test_hosts_that_cannot_call_each_other_say_so(hosts):
-    """As under a firewall, the second reaches MASTER_PORT, but cannot be called at the address that it announces."""
+def test_hosts_that_cannot_reach_each_other_say_so(hosts):
+    """As under a firewall, the second reaches MASTER_PORT, but cannot be reached at the address that it announces."""
     shell(hosts[1], "ip address flush dev eth0")
     shell(hosts[1], "ip address add 10.9.9.2/24 dev eth0; ip address add 10.0.0.2/24 dev eth0")
     statuses, printed = run_to_failure(2, doctor_on, hosts, joined=False)

@@ -21,7 +21,9 @@ def test_train_runs_on_two_ranks(base, tmp_path, kind):
         assert done.returncode == 0, done.stderr
         return done.stdout + done.stderr
 
-    source, pip, options = f"git+{ROOT.as_uri()}", (sys.executable, "-m", "pip"), ("--no-deps", "--no-build-isolation")
+    source = f"git+{ROOT.as_uri()}"
+    pip = (sys.executable, "-m", "pip")
+    options = ("--no-deps", "--no-build-isolation")
     if kind == "wheel":
         run(*pip, "wheel", *options, source)
         (source,) = tmp_path.glob("*.whl")

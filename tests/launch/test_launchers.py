@@ -38,10 +38,16 @@ def finish(process):
 @pytest.fixture
 def config(base, adapter, tmp_path):
     settings = {
-        "model": str(base), "init_adapter": str(adapter), "data": str(tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)),
-        "output_dir": str(tmp_path / "run"), "global_batch_size": 3, "shuffle": False, "optimizer": "sgd",
-        "learning_rate": LEARNING_RATE, "lr_scheduler": "constant",
-    }  # fmt: skip
+        "model": str(base),
+        "init_adapter": str(adapter),
+        "data": str(tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)),
+        "output_dir": str(tmp_path / "run"),
+        "global_batch_size": 3,
+        "shuffle": False,
+        "optimizer": "sgd",
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler": "constant",
+    }
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(settings))
     return tmp_path / "run.yaml"
 
@@ -184,7 +190,8 @@ def test_a_slurm_job_is_signalled_requeues_and_finishes(cluster, config, tmp_pat
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
 
-    log, metrics = tmp_path / "log", tmp_path / "run/metrics.jsonl"
+    log = tmp_path / "log"
+    metrics = tmp_path / "run/metrics.jsonl"
     flags = ["--max_steps", 150, "--dtype", "fp32", "--learning_rate", 0.01]
     size = ["--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1"]
     job = slurm("sbatch", "--parsable", *size, "--time=30", f"--output={log}", "launch/slurm.sbatch", config, *flags)

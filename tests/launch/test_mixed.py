@@ -33,7 +33,7 @@ def test_the_users_choices_win(tmp_path):
     assert "rank 1: GPU 1, Tesla" in done.stderr
 
 
-@pytest.mark.parametrize(("GPUs", "visible", "message"), [("", "", "lists no GPU"), (GPUS, "0,7", "names 7")])
+@pytest.mark.parametrize(("gpus", "visible", "message"), [("", "", "lists no GPU"), (GPUS, "0,7", "names 7")])
 def test_missing_gpus(tmp_path, gpus, visible, message):
     done = launch(tmp_path, gpus, CUDA_VISIBLE_DEVICES=visible)
     assert (done.returncode, done.stdout) == (2, "")
@@ -41,6 +41,6 @@ def test_missing_gpus(tmp_path, gpus, visible, message):
 
 
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a driver")
-@pytest.mark.parametrize(("GPUs", "ranks"), [(GPUS, "gpu"), ("", "1")])
+@pytest.mark.parametrize(("gpus", "ranks"), [(GPUS, "gpu"), ("", "1")])
 def test_torchrun_counts_gpus_only_where_there_is_a_driver(tmp_path, gpus, ranks):
     assert f"--nproc-per-node {ranks} " in launch(tmp_path, gpus, "torchrun.sh").stdout

@@ -12,11 +12,19 @@ from tests.support import tiny
 from tests.support.ranks import run_ranks
 
 
+def load():
+    engine.load("base")
+
+
+def train():
+    engine.train({"model": "base", "data": "rows.jsonl"})
+
+
 def refusal_on_nodes(folders, call):
     """Each rank is a node, with its own files at the same paths."""
     os.chdir(folders[join().rank])
     with pytest.raises(engine.InputError) as refusal:
-        engine.load("base") if call == "load" else engine.train({"model": "base", "data": "rows.jsonl"})
+        call()
     return str(refusal.value)
 
 
@@ -49,12 +57,12 @@ def no_weights(node):
 @pytest.mark.parametrize(
     ("change", "rank", "call", "message"),
     [
-        (other_rows, 1, "train", "Ranks 0 and 1 differ in the training rows' tokens"),
-        (fewer_rows, 1, "train", "Ranks 0 and 1 differ in the training rows' tokens"),
-        (one_other_weight, 1, "train", "Ranks 0 and 1 differ in the model's weights"),
-        (other_config, 1, "load", "Ranks 0 and 1 differ in the model's config.json"),
-        (no_config, 0, "load", "has no config.json"),
-        (no_weights, 1, "load", "has no model.safetensors"),
+        (other_rows, 1, train, "Ranks 0 and 1 differ in the training rows' tokens"),
+        (fewer_rows, 1, train, "Ranks 0 and 1 differ in the training rows' tokens"),
+        (one_other_weight, 1, train, "Ranks 0 and 1 differ in the model's weights"),
+        (other_config, 1, load, "Ranks 0 and 1 differ in the model's config.json"),
+        (no_config, 0, load, "has no config.json"),
+        (no_weights, 1, load, "has no model.safetensors"),
     ],
 )
 def test_nodes_with_different_files(short_base, tmp_path, change, rank, call, message):

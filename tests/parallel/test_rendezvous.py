@@ -1,4 +1,4 @@
-"""Ranks that are missing, doubled, or cannot use NCCL are named, with the remedy."""
+"""Ranks that are missing, duplicated, or cannot use NCCL are named, with the remedy."""
 
 import ctypes
 import os
@@ -33,7 +33,7 @@ def arrive_late(late):
     ("late", "message"),
     [([1, 2], "Rank 0 is waiting for ranks 1, 2 of 3."), ([0], "Rank 2 is waiting for rank 0 at 127.0.0.1:")],
 )
-def test_those_that_wait_say_for_whom(late, message):
+def test_waiting_ranks_name_the_late_ones(late, message):
     statuses, printed = run_to_failure(3, arrive_late, late, joined=False)
     assert statuses == [0, 0, 0]
     assert message in printed
@@ -88,13 +88,13 @@ def fail_on_rank_1(base):
     engine.load(base)
 
 
-def test_the_rank_that_fails_is_heard_and_not_those_that_wait_for_it(short_base):
+def test_only_the_rank_that_fails_reports_an_error(short_base):
     statuses, printed = run_to_failure(2, fail_on_rank_1, short_base)
     assert statuses == [1, 1]
     assert printed.count("lorafleet: ") == printed.count("--shm-size") == 1, printed
 
 
-def load_without_the_trick_for_one_gpu(base):
+def load_without_separate_host_ids(base):
     del os.environ["NCCL_HOSTID"]
     engine.load(base)
 
@@ -102,7 +102,7 @@ def load_without_the_trick_for_one_gpu(base):
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() != 1, reason="needs exactly one GPU")
 def test_two_ranks_on_one_gpu(short_base):
-    statuses, printed = run_to_failure(2, load_without_the_trick_for_one_gpu, short_base)
+    statuses, printed = run_to_failure(2, load_without_separate_host_ids, short_base)
     assert statuses == [1, 1]
     assert "Two ranks are on one GPU" in printed
 

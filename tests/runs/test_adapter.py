@@ -60,7 +60,7 @@ def test_a_second_checkpoint_at_one_step_is_saved_or_refused(short_base, tmp_pat
         engine.save_checkpoint(tmp_path, model, optimizer)
 
 
-def test_only_a_limit_that_is_given_deletes_what_earlier_calls_kept(short_base, tmp_path):
+def test_only_an_explicit_limit_deletes_what_earlier_calls_kept(short_base, tmp_path):
     model = engine.load(short_base)
     optimizer = engine.Optimizer(model)
     for keys in [{"keep": None}] * 3 + [{}] * 3:

@@ -30,7 +30,8 @@ def test_a_different_run_is_refused_by_name(config, tmp_path, no_loading):
     engine.train(config | {"max_steps": 2})
     before = contents(config["output_dir"])
     retrained = shutil.copytree(config["model"], tmp_path / "retrained")
-    weights, key = load_file(retrained / "model.safetensors"), "model.layers.1.self_attn.v_proj.weight"
+    weights = load_file(retrained / "model.safetensors")
+    key = "model.layers.1.self_attn.v_proj.weight"
     save_file(weights | {key: weights[key] + 1e-3}, retrained / "model.safetensors")
     no_loading()
     for keys, message in [
@@ -56,7 +57,8 @@ def test_a_different_run_is_refused_by_name(config, tmp_path, no_loading):
 
 def test_going_on_from_another_folder(config, tmp_path):
     engine.train(config | {"max_steps": 3, "save_steps": 1})
-    before, second = contents(config["output_dir"]), str(config["output_dir"] / "checkpoint-2")
+    before = contents(config["output_dir"])
+    second = str(config["output_dir"] / "checkpoint-2")
     with pytest.raises(engine.InputError, match=r"would overwrite \S+checkpoint-3"):
         engine.train(config | {"resume": second})
     branch = config | {"resume": second, "output_dir": tmp_path / "branch", "learning_rate": 1e-5}
@@ -112,7 +114,9 @@ def test_which_checkpoints_stay(config, keys, seconds, kept, monkeypatch):
     monkeypatch.setattr("engine.training.checkpointing.autosave.SECONDS_BETWEEN_SAVES", seconds)
     engine.train(config | keys)
     assert checkpoints_in(config["output_dir"]) == kept
-    assert len({path.stat().st_mode for path in contents(config["output_dir"])}) == 1, "all can be shared alike"
+    assert len({path.stat().st_mode for path in contents(config["output_dir"])}) == 1, (
+        "all files have the same permissions"
+    )
 
 
 def killed_while_saving(config, step):
@@ -146,7 +150,8 @@ def flip(path, at):
 
 def test_a_flipped_byte_is_named_and_the_run_goes_on_from_the_one_before(config, said):
     engine.train(config | {"save_steps": 4})
-    expected, newest = adapter_of(config["output_dir"]), config["output_dir"] / "checkpoint-8"
+    expected = adapter_of(config["output_dir"])
+    newest = config["output_dir"] / "checkpoint-8"
     for path in newest.iterdir():
         for at in (0, 0.31, 0.5, 0.97):
             flip(path, at)
@@ -175,10 +180,12 @@ def test_a_later_format_is_not_taken_for_damage(config):
 
 
 def test_too_little_space_is_found_before_training(config, monkeypatch, no_loading):
-    engine.train(config | {"output_dir": (done := config["output_dir"].with_name("done")), "save_steps": 1})
+    done = config["output_dir"].with_name("done")
+    engine.train(config | {"output_dir": done, "save_steps": 1})
     assert 2 * (done / "report.html").stat().st_size < autosave._REPORT_BYTES
     (done / "report.html").unlink()
-    used, usage = sum(map(len, contents(done).values())), shutil.disk_usage(done)
+    used = sum(map(len, contents(done).values()))
+    usage = shutil.disk_usage(done)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(0.95 * used) + autosave._REPORT_BYTES))
     engine.train(config | {"output_dir": done.with_name("fewer"), "save_steps": 1, "save_total_limit": 2})
     no_loading()

@@ -60,7 +60,7 @@ def test_on_the_same_layout_it_is_bit_identical(config, ranks, keys):
     assert_same_end(config["output_dir"], unbroken(config, ranks))
 
 
-def test_8_bit_state_gets_its_own_bytes_back(base, tmp_path):
+def test_8_bit_optimizer_state_is_restored_exactly(base, tmp_path):
     def start():
         model = engine.load(base, dtype="fp32")
         optimizer = engine.Optimizer(model, optimizer="adamw_8bit")
@@ -84,19 +84,29 @@ def test_dpo_keeps_the_starting_model_as_its_reference(base, adapter, tmp_path, 
     config = {"model": base, "init_adapter": adapter, "data": tiny.write_jsonl(tmp_path / "pairs.jsonl", pairs)}
     config |= {"global_batch_size": 2, "lr_scheduler": "constant", "dtype": "fp32", "output_dir": tmp_path / "run"}
     assert engine.train(config | {"max_steps": 2})[0]["loss"] == pytest.approx(math.log(2), rel=1e-7)
-    scored, logprobs = [], Model.logprobs
-    monkeypatch.setattr(Model, "logprobs", lambda self, batch: scored.extend(batch) or logprobs(self, batch))
+    scored = []
+    logprobs = Model.logprobs
+
+    def record_and_score(model, batch):
+        scored.extend(batch)
+        return logprobs(model, batch)
+
+    monkeypatch.setattr(Model, "logprobs", record_and_score)
     engine.train(config | {"max_steps": 6})
     assert len(scored) == 2, "only the pairs that the shorter run never reached"
     assert_same_end(config["output_dir"], unbroken(config | {"max_steps": 6}))
 
 
 def stop_while_evaluating(config):
-    Sft.evaluate = lambda *_: signal.raise_signal(signal.SIGTERM) or time.sleep(600)
+    def stop_and_hang(*_):
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(600)
+
+    Sft.evaluate = stop_and_hang
     engine.train(config)
 
 
-def test_an_evaluation_that_was_cut_short_is_made_up_for(config):
+def test_an_evaluation_that_was_cut_short_is_repeated(config):
     assert run_to_failure(1, stop_while_evaluating, config)[0] == [75]
     assert "eval_loss" not in metrics_of(config["output_dir"])[2]
     engine.train(config)
@@ -104,8 +114,15 @@ def test_an_evaluation_that_was_cut_short_is_made_up_for(config):
 
 
 def stop_and_catch(config):
-    evaluate, handler = Sft.evaluate, signal.getsignal(signal.SIGINT)
-    Sft.evaluate = lambda *arguments: signal.raise_signal(signal.SIGINT) or time.sleep(1) or evaluate(*arguments)
+    evaluate = Sft.evaluate
+    handler = signal.getsignal(signal.SIGINT)
+
+    def interrupt_and_evaluate(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(1)
+        return evaluate(*arguments)
+
+    Sft.evaluate = interrupt_and_evaluate
     with pytest.raises(SystemExit) as stopped:
         engine.train(config)
     return stopped.value.code, signal.getsignal(signal.SIGINT) is handler
@@ -118,7 +135,8 @@ def test_in_a_program_a_stop_is_an_exit_and_the_handlers_come_back(config):
 
 def test_a_finished_run_stays_as_it_is_until_it_is_extended(config, monkeypatch):
     config |= {"lr_scheduler": "constant", "eval_steps": 4}
-    history, before = engine.train(config), contents(config["output_dir"])
+    history = engine.train(config)
+    before = contents(config["output_dir"])
     (config["output_dir"] / "adapter_model.safetensors").unlink()  # as if killed between the last two writes
     with monkeypatch.context() as patch:
         patch.setattr("engine.training.loop.train.load_model", lambda *_, **__: pytest.fail("loaded the weights"))
@@ -189,9 +207,11 @@ def test_custom_loops_save_and_load_the_same_way(zoo, tmp_path):
     assert checkpoints_in(tmp_path / "run") == [5, 6]
     reference.assert_same(*(adapter_of(tmp_path / name / "checkpoint-6") for name in ("run", "unbroken")))
 
-    before, model = contents(tmp_path / "run"), engine.load(base)
+    before = contents(tmp_path / "run")
+    model = engine.load(base)
+    optimizer = engine.Optimizer(model)
     with pytest.raises(engine.InputError, match="lora_r: it was 4, and is now 16"):
-        engine.load_checkpoint(tmp_path / "run", model, optimizer := engine.Optimizer(model))
+        engine.load_checkpoint(tmp_path / "run", model, optimizer)
     with pytest.raises(engine.InputError, match="does not lead up to this step"):
         engine.save_checkpoint(tmp_path / "run", model, optimizer)
     with pytest.raises(engine.InputError, match="extra: "):

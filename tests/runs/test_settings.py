@@ -1,4 +1,4 @@
-"""A resumed run has its checkpoint's settings and history, also if the first release has stored it."""
+"""A resumed run has its checkpoint's settings and history, even if the first release saved it."""
 
 import shutil
 from pathlib import Path
@@ -78,7 +78,7 @@ def test_a_stored_run_that_was_extended_and_stopped_gives_its_newest_adapter(sto
     assert "its newest adapter is used: checkpoint-3" in said.text
 
 
-def test_a_stored_run_tells_its_base_from_another(stored, said):
+def test_a_stored_run_notices_a_different_base(stored, said):
     merge.run(["mentions-run", "merged"])
     assert "differ" not in said.text
     merge.run(["mentions-run", "again", "--model", "merged"])

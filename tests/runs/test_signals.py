@@ -29,8 +29,9 @@ with listening(received.put):
 """
 
 
-def test_a_signal_is_still_heard_after_triton_has_compiled(tmp_path):
-    (program := tmp_path / "program.py").write_text(PROGRAM)
+def test_a_signal_is_still_handled_after_triton_has_compiled(tmp_path):
+    program = tmp_path / "program.py"
+    program.write_text(PROGRAM)
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
     done = subprocess.run([sys.executable, program], capture_output=True, text=True, env=env, timeout=100)
     assert done.stdout == "SIGUSR1\n", done.stderr

@@ -38,7 +38,7 @@ def run_ranks(count, function, *arguments, node_size=None, timeout=400):
     """Call `function(*arguments)` on each of `count` ranks, and return their results."""
     with _started(count, node_size, function, arguments) as (processes, folder):
         deadline = time.monotonic() + timeout
-        while (running := [p.sentinel for p in processes if p.exitcode is None]) and time.monotonic() < deadline:
+        while (running := _running(processes)) and time.monotonic() < deadline:
             multiprocessing.connection.wait(running, 1)
             if any(process.exitcode for process in processes):
                 break
@@ -58,10 +58,18 @@ def run_to_failure(count, function, *arguments, ending=None, joined=True):
     ):
         multiprocessing.connection.wait([process.sentinel for process in processes], 300)
         deadline = time.monotonic() + 60
-        while len(running := [p.sentinel for p in processes if p.exitcode is None]) > count - (ending or count):
+        may_keep_running = count - ending if ending else 0
+        while True:
+            running = _running(processes)
+            if len(running) <= may_keep_running:
+                break
             if not multiprocessing.connection.wait(running, max(deadline - time.monotonic(), 0)):
                 break
         return [process.exitcode for process in processes], log.read()
+
+
+def _running(processes):
+    return [process.sentinel for process in processes if process.exitcode is None]
 
 
 def _as_command(log, function, arguments, joined):
@@ -87,9 +95,12 @@ def free_port():
 
 def _run_rank(rank, count, node_size, port, folder, function, arguments):
     os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank % node_size), WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1",
+        RANK=str(rank),
+        LOCAL_RANK=str(rank % node_size),
+        WORLD_SIZE=str(count),
+        MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
-    )  # fmt: skip
+    )
     if 0 < torch.cuda.device_count() < count:
         # NCCL lets ranks share a GPU if it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")

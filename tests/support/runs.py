@@ -20,17 +20,29 @@ from tests.support import tiny
 from tests.support.ranks import run_to_failure
 
 ROWS = tiny.make_rows([1, 3, 9, 27, 4, 6, 2, 8, 30, 1, 5, 12, 7, 3, 2, 5], vocab=tiny.VOCAB + 1)
-# All that makes a step depend on those before it. An epoch has four steps, the last a short one.
+# Every setting that makes a step depend on those before it. An epoch has four steps, and the last is short.
 SETTINGS = {
-    "add_tokens": ["<new>"], "lora_r": 4, "lora_dropout": 0.1, "global_batch_size": 4, "val_size": 2, "eval_steps": 3,
-    "learning_rate": 1e-3, "lr_scheduler": "cosine", "warmup_steps": 2, "weight_decay": 0.1, "epochs": 2,
+    "add_tokens": ["<new>"],
+    "lora_r": 4,
+    "lora_dropout": 0.1,
+    "global_batch_size": 4,
+    "val_size": 2,
+    "eval_steps": 3,
+    "learning_rate": 1e-3,
+    "lr_scheduler": "cosine",
+    "warmup_steps": 2,
+    "weight_decay": 0.1,
+    "epochs": 2,
     "dtype": "fp32",
-}  # fmt: skip
+}
 
 
 def train_until(config, step, number=signal.SIGTERM, rank=0):
     """The signal comes in the middle of the step after `step`, which never ends. The save has 20 seconds."""
-    optimizers, make, run_backward = [], Optimizer.__init__, Block.run_backward
+    optimizers = []
+    make = Optimizer.__init__
+    run_backward = Block.run_backward
+    local_slices = TrainableState.local_slices
 
     def remember(optimizer, /, *arguments, **options):
         make(optimizer, *arguments, **options)
@@ -50,10 +62,9 @@ def train_until(config, step, number=signal.SIGTERM, rank=0):
         return local_slices(state)
 
     autosave.LONG_STEP_SECONDS = 0
-    local_slices = TrainableState.local_slices
     TrainableState.local_slices = slices_outside_a_stop
-
-    Optimizer.__init__, Block.run_backward = remember, slow_backward
+    Optimizer.__init__ = remember
+    Block.run_backward = slow_backward
     engine.train(config)
 
 
