@@ -204,8 +204,10 @@ def tokens_to_add(setting: Sequence[str] | str) -> list[str]:
 
 def source_names(names: Any) -> list[Any]:
     """The keys data and eval_data. Commas also separate names, unless they are in a path that exists."""
+    if isinstance(names, str | InMemory):
+        names = [names]
     found: list[Any] = []
-    for name in [names] if isinstance(names, str | InMemory) else names:
+    for name in names:
         if isinstance(name, InMemory):
             found.append(name)
             continue

@@ -23,7 +23,8 @@ def test_precision_follows_the_weakest_gpu():
 
 
 def test_the_profile_picks_the_kernels():
-    old, new = (select_kernels("auto", gpu, torch.float16) for gpu in (V100, RTX_3090))
+    old = select_kernels("auto", V100, torch.float16)
+    new = select_kernels("auto", RTX_3090, torch.float16)
     assert (type(old.lora), type(old.norm), type(new.lora)) == (TorchLora, TritonNorm, TritonLora)
     assert (V100.attention, RTX_3090.attention) == ("efficient", "flash")
     assert not select_kernels("auto", CPU, torch.float32).in_triton
