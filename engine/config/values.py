@@ -58,6 +58,8 @@ def _as_targets(value: Any) -> Any:
         return names
     if not names:
         raise ValueError("the list is empty. Name at least one module, or all-linear")
+    if any(isinstance(name, list | dict | set) for name in names):
+        raise ValueError(f"got {str(value)[:80]!r}. Give a flat list of module names")
     return tuple(dict.fromkeys(ALL_LINEAR if name == "all" else name for name in names))
 
 

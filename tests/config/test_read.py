@@ -83,6 +83,7 @@ def test_switches_and_shorthands():
         ("", ["stray", *NEEDED], "stray: unexpected argument"),
         ("", [*NEEDED, "--lora_d", "0"], "--lora_d: unknown key"),
         ("columns: {text: a, text: b}", NEEDED, "line 1, text: this key is set twice"),
+        ("lora_target_modules: [[q_proj]]", NEEDED, "line 1, lora_target_modules: got .* flat list"),
         ("? [a]\n: 1", NEEDED, "line 1: a key is not plain text"),
         ("", [*NEEDED, "--seed", "1", "2"], "--seed: got 2 values"),
     ],
