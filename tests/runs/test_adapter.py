@@ -39,7 +39,7 @@ def test_an_adapter_is_replaced_whole_or_not_at_all(short_base, tmp_path, monkey
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("engine.weights.base.save_file", full_disk)
+        patch.setattr("engine.weights.files.save_file", full_disk)
         with pytest.raises(engine.InputError, match="No space left"):
             model.save_adapter(tmp_path / "old")
     assert contents(tmp_path) == before
