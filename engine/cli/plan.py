@@ -54,7 +54,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> None:
-    """Without `gpu_names`, the ranks measure this cluster and plan exactly as a run would."""
+    """Without `gpu_names`, the ranks measure their own GPUs and plan exactly as a run would."""
     import_quickly("engine.training.loop.train")
     from engine.hardware.profile import gpus_from
     from engine.model.definition import ModelDefinition

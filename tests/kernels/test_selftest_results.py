@@ -42,9 +42,10 @@ def use_child(monkeypatch, code):
 
 
 @pytest.mark.slow
-def test_kernels_that_are_wrong_or_abort_run_as_twins_and_the_verdict_is_kept(base, adapter, monkeypatch, caplog):
+def test_kernels_that_are_wrong_or_abort_fall_back_and_the_result_is_cached(base, adapter, monkeypatch, caplog):
     use_child(monkeypatch, BROKEN)
-    model, rows = load_as(GPU, base, init_adapter=adapter, dtype="fp32"), tiny.make_rows([4])
+    model = load_as(GPU, base, init_adapter=adapter, dtype="fp32")
+    rows = tiny.make_rows([4])
     assert model.kernels.in_triton == GPU.triton_kernels - {"glu", "rope"}
     assert "glu failed: its results are wrong" in caplog.text
     assert "rope failed: it ended the process (Aborted: LLVM ERROR: Cannot select)" in caplog.text
@@ -60,7 +61,7 @@ def test_kernels_that_are_wrong_or_abort_run_as_twins_and_the_verdict_is_kept(ba
 
 
 @pytest.mark.parametrize(("gib", "shares"), [(24, ["a d", "b e", "c", "e"]), (3, ["a b c d e", "c d e", "e"])])
-def test_children_share_the_kernels_where_there_is_room_and_each_verdict_finds_its_own(
+def test_children_share_the_kernels_where_there_is_room_and_each_kernel_gets_its_result(
     gib, shares, tmp_path, monkeypatch
 ):
     use_child(monkeypatch, PRETENDING.format(log=str(tmp_path / "shares")))
@@ -78,10 +79,10 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
 
     assert failed("CUDA out of memory") == {"glu": "CUDA out of memory"}
     assert failed("passed") == failed("not asked") == {}
-    (memo,) = tmp_path.glob("lorafleet/*.json")
-    memo.write_bytes(b"\xff{")
+    (cached,) = tmp_path.glob("lorafleet/*.json")
+    cached.write_bytes(b"\xff{")
     assert failed("first") == failed("not asked") == {"glu": "first"}
-    monkeypatch.setenv("XDG_CACHE_HOME", str(memo))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cached))
     assert [failed("one"), failed("two")] == [{"glu": "one"}, {"glu": "two"}]
 
 
