@@ -42,7 +42,7 @@ class KeyForm:
         pairs = zip(spec.embedding.split(".")[:-1], spec.stack.split("."), strict=False)
         decoder = "".join(f"{part}." for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         paths = TextPaths(decoder, spec.head)
-        return cls(multimodal.default_class_name(config.model_type) or multimodal.CAUSAL_LM_CLASS, paths, paths, paths)
+        return cls(multimodal.default_class_name(config.model_type), paths, paths, paths)
 
     @classmethod
     def of_keys(cls, config: Any, spec: ModelSpec, keys: Collection[str]) -> "KeyForm":
@@ -73,7 +73,7 @@ class KeyForm:
     @property
     def is_of_old_transformers(self) -> bool:
         """PEFT renames such keys by itself when it loads them, but not the names in target_modules."""
-        return self.in_files == _OLD_WRAPPER != self.in_auto_class
+        return self.in_files == _OLD_WRAPPER and self.in_auto_class != _OLD_WRAPPER
 
     def key_mapping(self) -> dict[str, str]:
         """The `key_mapping` that PEFT needs to load the files onto `auto_class`. The decoder's entry is the first."""

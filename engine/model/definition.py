@@ -117,7 +117,7 @@ class ModelDefinition:
         """The trained rows of the embedding or the LM head before any step, in fp32."""
         return initial_rows(self.vocabulary, self.stored, module, frozen)
 
-    def training_too(self, unlearned: Sequence[int]) -> "ModelDefinition":
+    def with_unlearned_rows(self, unlearned: Sequence[int]) -> "ModelDefinition":
         """A copy in which the rows of these tokens, which the base has never learned, train as well."""
         if not unlearned:
             return self

@@ -113,7 +113,7 @@ def train_unlearned_tokens(setup: ModelSetup, plan: Plan, tokens: Sequence[int])
     unlearned = setup.ranks.on_first(lambda: untrained.rows_to_train(setup.definition, setup.settings, tokens))
     if not unlearned:
         return setup, plan
-    definition = setup.definition.training_too(unlearned)
+    definition = setup.definition.with_unlearned_rows(unlearned)
     return replace(setup, definition=definition), setup.cluster.plan(replace(plan.job, definition=definition))
 
 

@@ -24,14 +24,19 @@ def wrapper_class_name(model_type: str) -> str | None:
     return None
 
 
-def default_class_name(model_type: str) -> str | None:
-    """The Auto class whose module names the engine uses. None if transformers has no language model of this type.
+def is_language_model(model_type: str) -> bool:
+    """Whether transformers has a causal language model of this type, or a multimodal model that writes text."""
+    return model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or wrapper_class_name(model_type) is not None
+
+
+def default_class_name(model_type: str) -> str:
+    """The Auto class whose module names the engine uses.
 
     For some multimodal checkpoints AutoModelForCausalLM gives the wrapper, and for others the text model alone.
     """
     if model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return CAUSAL_LM_CLASS
-    return wrapper_class_name(model_type)
+    return wrapper_class_name(model_type) or CAUSAL_LM_CLASS
 
 
 def is_multimodal(config: Any) -> bool:
@@ -57,34 +62,28 @@ def why_text_cannot_run_alone(model: Any) -> str | None:
     return None
 
 
-def find_towers(model: Any) -> dict[str, nn.Module]:
-    """The modules that text does not pass through, by name: encoders of images and audio, and their projectors."""
-    text_modules = {model.get_input_embeddings(), model.get_output_embeddings()}
-    return dict(_towers_within(model, "", model, text_modules, is_in_decoder=model.get_decoder() is model))
-
-
 def remove_tower_weights(model: Any) -> None:
     """Afterwards nothing can load or count them. The modules stay, as a wrapper may read their settings."""
-    for tower in find_towers(model).values():
+    for tower in _find_towers(model, model, is_in_decoder=model.get_decoder() is model):
         for module in tower.modules():
             for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
                 setattr(module, name, None)
 
 
-def _towers_within(
-    parent: nn.Module, prefix: str, model: Any, text_modules: set[Any], is_in_decoder: bool
-) -> Iterator[tuple[str, nn.Module]]:
+def _find_towers(model: Any, parent: nn.Module, is_in_decoder: bool) -> Iterator[nn.Module]:
+    """The modules within `parent` that text does not pass through: image and audio encoders, and their projectors."""
     decoder = model.get_decoder()
-    for name, child in parent.named_children():
-        if child is decoder or not text_modules.isdisjoint(child.modules()):
-            yield from _towers_within(child, f"{prefix}{name}.", model, text_modules, is_in_decoder or child is decoder)
+    text_modules = {decoder, model.get_input_embeddings(), model.get_output_embeddings()}
+    for child in parent.children():
+        if not text_modules.isdisjoint(child.modules()):
+            yield from _find_towers(model, child, is_in_decoder or child is decoder)
         elif _has_tower_config(child, model.config):
-            yield prefix + name, child
+            yield child
         elif is_in_decoder:
             # A few models keep their towers among the text model's own modules.
-            yield from _towers_within(child, f"{prefix}{name}.", model, text_modules, is_in_decoder)
+            yield from _find_towers(model, child, is_in_decoder)
         elif not _looks_tokens_up(child):
-            yield prefix + name, child
+            yield child
 
 
 def _has_tower_config(module: nn.Module, config: Any) -> bool:

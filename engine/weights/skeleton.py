@@ -33,11 +33,11 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     return model
 
 
-def build_with_class(auto_class: str | None, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+def build_with_class(auto_class: str, config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """The whole model as one of transformers' Auto classes builds it, with its parameters on the meta device."""
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), init_empty_weights(include_buffers=False):
-            model = getattr(transformers, auto_class or multimodal.CAUSAL_LM_CLASS).from_config(
+            model = getattr(transformers, auto_class).from_config(
                 copy.deepcopy(config),
                 dtype=dtype,
                 attn_implementation=exact_attention(config),

@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto
 from engine.errors import InputError, first_line
 from engine.text import read_json_object
 from engine.weights.files import WEIGHT_FILES, stored_keys, weight_files
-from engine.weights.multimodal import default_class_name, is_multimodal
+from engine.weights.multimodal import is_language_model, is_multimodal
 from engine.weights.renaming import Renaming
 from engine.weights.skeleton import build_skeleton, module_name
 
@@ -57,7 +57,7 @@ class ModelSource:
             raise InputError(f"model {self.name} has no config.json. {remedy}.")
         fields = read_json_object(self.folder / "config.json")
         model_type = fields.get("model_type")
-        if not isinstance(model_type, str) or default_class_name(model_type) is None:
+        if not isinstance(model_type, str) or not is_language_model(model_type):
             raise InputError(
                 f"model {self.name}: its type {model_type!r} is no causal language model that transformers knows, and "
                 "a model's own code is never run. Use another model, or upgrade transformers."

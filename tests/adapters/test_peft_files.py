@@ -44,12 +44,13 @@ def test_of_two_sets_of_weights_only_a_whole_one_counts(short_base, tmp_path):
     os.truncate(both / "model.safetensors", 5000)
     assert not torch.equal(engine.load(both).logprobs(ROWS)[0], expected)
     shutil.copy(short_base / "model.safetensors", both)
-    for shard in sorted(both.glob("model-*"))[:: len(list(both.glob("model-*"))) - 1]:
+    first_shard, *_, last_shard = sorted(both.glob("model-*"))
+    for shard in (first_shard, last_shard):
         shard.unlink()
         assert torch.equal(engine.load(both).logprobs(ROWS)[0], expected)
 
 
-def assert_as_peft(base, adapter, tmp_path):
+def assert_equals_peft(base, adapter, tmp_path):
     """When it is loaded, saved again, and merged."""
     expected = reference.logprobs(reference.load(base, adapter), ROWS[0])
     model = engine.load(base, init_adapter=adapter, dtype="fp32")
@@ -61,33 +62,32 @@ def assert_as_peft(base, adapter, tmp_path):
     assert reference.error(reference.logprobs(merged, ROWS[0]), expected) < 1e-5
 
 
-def with_trained_tables(adapter):
+def with_changed_embeddings(adapter):
     tensors = load_file(adapter / "adapter_model.safetensors")
-    tables = [name for name, tensor in tensors.items() if tensor.shape == (tiny.VOCAB, 64)]
-    assert tables
+    keys = [key for key, tensor in tensors.items() if tensor.shape == (tiny.VOCAB, 64)]
+    assert keys
     torch.manual_seed(0)
-    save_file(
-        tensors | {name: 0.1 * torch.randn(tiny.VOCAB, 64) for name in tables}, adapter / "adapter_model.safetensors"
-    )
+    changed = {key: 0.1 * torch.randn(tiny.VOCAB, 64) for key in keys}
+    save_file(tensors | changed, adapter / "adapter_model.safetensors")
     return adapter
 
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("targets", [["embed_tokens", "lm_head"], ["lm_head"]], ids="+".join)
-def test_a_peft_adapter_with_its_own_base_tables(base, tied_base, tmp_path, tied, targets):
+def test_a_peft_adapter_with_its_own_frozen_embeddings(base, tied_base, tmp_path, tied, targets):
     base = tied_base if tied else base
     adapter = tiny.write_adapter(base, tmp_path / "adapter", target_modules=["q_proj", *targets])
-    assert_as_peft(base, with_trained_tables(adapter), tmp_path)
+    assert_equals_peft(base, with_changed_embeddings(adapter), tmp_path)
 
 
 @pytest.mark.parametrize("saved", [["embed_tokens", "lm_head"], ["lm_head"], ["embed_tokens"]], ids="+".join)
-def test_a_peft_adapter_that_has_untied_the_tables(tied_base, tmp_path, saved):
+def test_a_peft_adapter_that_has_untied_the_embeddings(tied_base, tmp_path, saved):
     adapter = tiny.write_adapter(tied_base, tmp_path / "adapter", modules_to_save=saved)
-    assert_as_peft(tied_base, with_trained_tables(adapter), tmp_path)
+    assert_equals_peft(tied_base, with_changed_embeddings(adapter), tmp_path)
 
 
 @pytest.mark.parametrize(("key", "value"), [("ensure_weight_tying", True), ("modules_to_save", ["lm_head"])])
-def test_other_uses_of_the_tables_are_refused_with_a_way_out(tied_base, tmp_path, key, value):
+def test_other_uses_of_the_embeddings_are_refused_with_a_way_out(tied_base, tmp_path, key, value):
     tiny.write_adapter(tied_base, tmp_path, target_modules=["q_proj", "embed_tokens"], **{key: value})
     with pytest.raises(engine.InputError, match=f"has {key} = .*merge_and_unload"):
         engine.load(tied_base, init_adapter=tmp_path)

@@ -1,3 +1,5 @@
+"""`lorafleet generate`."""
+
 import pytest
 
 import engine

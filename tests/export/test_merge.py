@@ -1,3 +1,5 @@
+"""`lorafleet merge`, against the base and the adapter in transformers + peft."""
+
 import json
 import shutil
 import threading
@@ -65,11 +67,10 @@ def test_a_base_that_is_stored_quantized(base, adapter, bits, tmp_path):
     expected = reference.load(base, adapter)
     for name, weight in quantized.named_parameters():
         if name.endswith("proj.weight"):
-            values = (
-                dequantize_4bit(weight.data, weight.quant_state)
-                if bits == 4
-                else weight.data * weight.SCB[:, None] / 127
-            )
+            if bits == 4:
+                values = dequantize_4bit(weight.data, weight.quant_state)
+            else:
+                values = weight.data * weight.SCB[:, None] / 127
             expected.base_model.model.get_submodule(name.removesuffix(".weight")).base_layer.weight.data.copy_(values)
     assert_same_logits(merge(adapter, tmp_path / "out", "--model", str(tmp_path / "base")), expected)
     row = engine.Example(IDS[0])
@@ -78,7 +79,7 @@ def test_a_base_that_is_stored_quantized(base, adapter, bits, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
-def test_an_adapter_on_one_of_two_tied_tables_unties_them(zoo, target, tmp_path):
+def test_an_adapter_on_the_embedding_or_the_head_unties_them(zoo, target, tmp_path):
     base = zoo("gemma")[0]
     adapter = tiny.write_adapter(base, tmp_path / "adapter", target_modules=["q_proj", target])
     merged = merge(adapter, tmp_path / "out")
@@ -108,19 +109,22 @@ def train_new_tokens(base, folder, settings):
 )
 def test_added_tokens_from_nothing_but_the_run_and_the_base(zoo, name, settings, tolerance, tmp_path):
     base = zoo(name)[0]
-    live = run_ranks(2 if "parallel" in settings else 1, train_new_tokens, base, tmp_path / "run", settings)[0]
+    ranks = 2 if "parallel" in settings else 1
+    live = run_ranks(ranks, train_new_tokens, base, tmp_path / "run", settings)[0]
     merged = merge((tmp_path / "run").rename(tmp_path / "moved"), tmp_path / "out", "--dtype", "fp32")
-    tokenizer, table = (
-        transformers.AutoTokenizer.from_pretrained(tmp_path / "out"),
-        merged.get_input_embeddings().weight,
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    embedding = merged.get_input_embeddings().weight
     assert tokenizer.convert_tokens_to_ids(NEW) == [320, 321, 322]
     assert tokenizer.chat_template == tiny.CHATML
-    assert len(table) == merged.config.vocab_size == 323
-    assert (merged.get_output_embeddings().weight is table) == (name != "llama")
-    assert torch.pdist(table[320:]).min() > 1e-3, "the new rows all started at the mean, and should have moved"
+    assert len(embedding) == merged.config.vocab_size == 323
+    assert (merged.get_output_embeddings().weight is embedding) == (name != "llama")
+    assert torch.pdist(embedding[320:]).min() > 1e-3, "the new rows all started at the mean, and should have moved"
     assert reference.error(reference.logprobs(merged, WITH_NEW), live) < tolerance
     assert_same_logits(merged, reference.load(base, tmp_path / "moved", vocab=323), torch.tensor([[5, 320, 322]]))
+
+
+def all_values(model):
+    return torch.cat([parameter.flatten().double() for parameter in model.parameters()])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -128,20 +132,17 @@ def test_16_bits_keep_an_update_that_is_below_their_last_place(base, tmp_path, d
     transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype).save_pretrained(tmp_path / "base")
     tiny.make_tokenizer().save_pretrained(tmp_path / "base")
     adapter = tiny.write_adapter(tmp_path / "base", tmp_path / "adapter", lora_alpha=4 * torch.finfo(dtype).eps)
-    exact = merge(adapter, tmp_path / "exact", "--dtype", "fp32")
+    exact = all_values(merge(adapter, tmp_path / "exact", "--dtype", "fp32"))
     rounded = merge(adapter, tmp_path / "rounded")
     assert rounded.dtype == dtype
-    before = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
-    before, exact, rounded = (
-        torch.cat([p.flatten().double() for p in m.parameters()]) for m in (before, exact, rounded)
-    )
+    before = all_values(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
     update = exact - before
 
-    def kept(weights):
+    def share_of_update(weights):
         return ((weights - before) @ update / (update @ update)).item()
 
-    assert kept(exact.to(dtype)) < 0.5
-    assert kept(rounded) == pytest.approx(1, abs=0.05)
+    assert share_of_update(exact.to(dtype)) < 0.5
+    assert share_of_update(all_values(rounded)) == pytest.approx(1, abs=0.05)
     merge(adapter, tmp_path / "again")
     assert all(
         path.read_bytes() == (tmp_path / "again" / path.name).read_bytes() for path in (tmp_path / "rounded").iterdir()
@@ -155,7 +156,8 @@ def test_it_stops_at_the_token_that_ended_the_answers(base, adapter, tmp_path):
 
 def growth_while_merging(warm_up, folder, out):
     command.run([str(warm_up), str(out / "warm-up")])
-    process, done = psutil.Process(), threading.Event()
+    process = psutil.Process()
+    done = threading.Event()
     sizes = [process.memory_info().rss]
 
     def watch():

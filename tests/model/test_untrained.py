@@ -15,7 +15,7 @@ from tests.support.rows import chat
 from tests.support.runs import adapter_of
 
 END = 3  # <|im_end|>
-ZERO = [END, 200, 300]
+ZERO = [END, 200, 300]  # the tokens whose rows are near zero
 
 
 def with_zero_rows(folder, **fields):
@@ -83,8 +83,8 @@ def test_a_run_that_began_without_them_goes_on_without_them(base, tmp_path):
 def test_load_trains_those_of_the_template_and_refuses_others(base, tmp_path):
     engine.load(base).save_adapter(tmp_path / "adapter")
     assert trained_rows(tmp_path / "adapter") == [END]
-    tiny.make_tokenizer(None).save_pretrained(plain := tmp_path / "plain")
-    (with_zero_rows(plain) / "chat_template.jinja").unlink()
+    plain = with_zero_rows(tmp_path / "plain")
+    (plain / "chat_template.jinja").unlink()
     with pytest.raises(engine.InputError, match=r"never learned <\|im_end\|>.*add_tokens"):
         engine.load(plain).forward_backward([engine.Example([5, END, 6])])
     assert engine.load(plain, add_tokens=["<|im_end|>"]).forward_backward([engine.Example([5, END, 6])]).isfinite()

@@ -96,7 +96,8 @@ def write_model(folder, family="llama", shard_size="1GB", **fields):
 
 def write_adapter(base, folder, model=None, **fields):
     """PEFT's adapter on the text model's linear layers. `model` is the base, if another class is to load it."""
-    model = model or load_model(base)
+    if model is None:
+        model = load_model(base)
     torch.manual_seed(1)
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": _linear_targets(model)} | fields)
     model = peft.get_peft_model(model, config)

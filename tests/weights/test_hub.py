@@ -18,13 +18,14 @@ COMMIT = "c0ffee" + "0" * 34
 
 @pytest.fixture
 def hub(base, tmp_path):
-    files = {path.name: path.read_bytes() for path in base.iterdir()} | {"consolidated.safetensors": b"unwanted"}
-    rows = {f"{split}.jsonl": f'{{"text": "{split}"}}\n'.encode() * 4 for split in ("train", "test")}
-    model, downloads = files, []
+    """The names of the files that get downloaded, and the environment variables that lead a client to this server."""
+    model_files = {path.name: path.read_bytes() for path in base.iterdir()} | {"consolidated.safetensors": b"unwanted"}
+    data_files = {f"{split}.jsonl": f'{{"text": "{split}"}}\n'.encode() * 4 for split in ("train", "test")}
+    downloads = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            files = rows if "datasets/" in self.path else model
+            files = data_files if "datasets/" in self.path else model_files
             name = self.path.split("?")[0].rsplit("/", 1)[1]
             if "org/absent" in self.path:
                 self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
@@ -32,8 +33,8 @@ def hub(base, tmp_path):
                 self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound"})
             elif "/tree/" in self.path or name == "paths-info":
                 tree = [
-                    {"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
-                    for n, c in files.items()
+                    {"type": "file", "path": path, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+                    for path, content in files.items()
                 ]
                 asked = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
                 self.reply(200, json.dumps([each for each in tree if not asked or each["path"] in asked]).encode())
@@ -45,12 +46,14 @@ def hub(base, tmp_path):
             elif name not in files:
                 self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
             else:
-                downloads.extend([name] * (self.command == "GET"))
+                if self.command == "GET":
+                    downloads.append(name)
                 self.reply(
                     200, files[name], {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(files[name]).hexdigest()}"'}
                 )
 
-        do_HEAD = do_POST = do_GET
+        do_HEAD = do_GET
+        do_POST = do_GET
 
         def reply(self, status, body, headers=None):
             self.send_response(status)
@@ -64,21 +67,27 @@ def hub(base, tmp_path):
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield downloads, {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home"),
-        "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": "", "CUDA_VISIBLE_DEVICES": "",
-    }  # fmt: skip
+    environment = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path / "home"),
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": "0",
+        "HF_TOKEN": "",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    yield downloads, environment
     server.shutdown()
 
 
 FETCH = """
 import sys
 from engine.errors import InputError
-from engine.weights.source import Source
+from engine.weights.source import ModelSource
 
 for name in sys.argv[1:]:
     try:
-        (source := Source.find(name)).fetch_weights()
+        source = ModelSource.find(name)
+        source.fetch_weights()
         print(sorted(path.name for path in source.folder.iterdir()))
     except InputError as error:
         print(error)
@@ -93,7 +102,8 @@ def fetch(env, *names):
 
 @pytest.mark.slow
 def test_downloaded_once_for_all_ranks_then_offline(hub, tmp_path):
-    (downloads, env), data = hub, tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.make_rows())
+    downloads, env = hub
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.make_rows())
     result = run_command(
         "train", "--model=org/tiny", f"--data={data}", f"--output_dir={tmp_path}/run", "--nproc=2", env=env
     )
@@ -106,7 +116,7 @@ def test_downloaded_once_for_all_ranks_then_offline(hub, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_model_that_cannot_be_had(hub):
+def test_a_model_that_is_gated_or_absent(hub):
     gated, absent = fetch(hub[1], "org/gated", "org/absent")
     assert "https://huggingface.co/org/gated, then run `hf auth login`" in gated
     assert "no such model" in absent
@@ -115,7 +125,7 @@ def test_a_model_that_cannot_be_had(hub):
 READ = """
 import sys, datasets, engine, transformers
 
-datasets.config.USE_PARQUET_EXPORT = False  # which asks another host
+datasets.config.USE_PARQUET_EXPORT = False  # that option asks another host
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
 for name in sys.argv[2:]:
     try:

@@ -15,7 +15,7 @@ from tests.support import reference, tiny
 ROWS = tiny.make_rows([7, 3])
 
 
-def scores(base, **settings):
+def logprobs(base, **settings):
     return torch.cat(engine.load(base, dtype="fp32", **settings).logprobs(ROWS))
 
 
@@ -30,7 +30,7 @@ def copy(base, tmp_path):
 
 def test_many_files(base, tmp_path):
     assert len(list(tiny.write_model(tmp_path, shard_size="100KB").glob("*.safetensors"))) > 3
-    assert torch.equal(scores(tmp_path), scores(base))
+    assert torch.equal(logprobs(tmp_path), logprobs(base))
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -38,7 +38,7 @@ def test_old_bin_weights(base, copy, zipped):
     tensors = load_file(copy / "model.safetensors")
     torch.save(tensors, copy / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     (copy / "model.safetensors").unlink()
-    assert torch.equal(scores(copy), scores(base))
+    assert torch.equal(logprobs(copy), logprobs(base))
 
 
 def test_a_bin_file_cannot_run_code(copy):
@@ -58,15 +58,18 @@ def test_an_already_quantized_checkpoint(base, adapter, tmp_path, double, skippe
     from bitsandbytes.functional import dequantize_4bit
 
     nf4 = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=double,
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=double,
         llm_int8_skip_modules=["lm_head", *skipped],
-    )  # fmt: skip
+    )
     quantized = transformers.AutoModelForCausalLM.from_pretrained(
         base, quantization_config=nf4, dtype=torch.float32, device_map={"": reference.DEVICE}
     )
     quantized.save_pretrained(tmp_path)
     tiny.make_tokenizer().save_pretrained(tmp_path)
-    expected, decoded = reference.load(base, adapter), 0
+    expected = reference.load(base, adapter)
+    decoded = 0
     for name, weight in quantized.named_parameters():
         if getattr(weight, "quant_state", None):
             layer = expected.base_model.model.get_submodule(name.removesuffix(".weight"))
@@ -109,10 +112,8 @@ def test_a_truncated_or_missing_file(copy, file):
 
 def test_an_init_adapter_with_a_renamed_key(base, adapter, tmp_path):
     folder = shutil.copytree(adapter, tmp_path / "renamed")
-    tensors, key = (
-        load_file(adapter / "adapter_model.safetensors"),
-        "base_model.model.model.layers.1.mlp.up_proj.lora_B.weight",
-    )
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    key = "base_model.model.model.layers.1.mlp.up_proj.lora_B.weight"
     tensors[key.replace("up_proj", "upper")] = tensors.pop(key)
     save_file(tensors, folder / "adapter_model.safetensors")
     with pytest.raises(engine.InputError, match=rf"unknown key \S+upper\S+; it lacks {key}"):
@@ -141,10 +142,10 @@ def test_an_init_adapter_that_would_mean_something_else(base, adapter, tmp_path,
 @pytest.mark.parametrize("fields", [{"r": 3, "use_rslora": True}, {"layers_to_transform": [0, 2]}])
 def test_an_init_adapter_wins_and_is_saved_as_it_was(base, tmp_path, fields):
     start = tiny.write_adapter(base, tmp_path / "start", **fields)
-    engine.load(base, init_adapter=start, lora=engine.Lora(r=32, target_modules="q_proj")).save_adapter(
-        tmp_path / "saved"
-    )
-    before, after = (reference.logprobs(reference.load(base, tmp_path / name), ROWS[0]) for name in ("start", "saved"))
+    model = engine.load(base, init_adapter=start, lora=engine.Lora(r=32, target_modules="q_proj"))
+    model.save_adapter(tmp_path / "saved")
+    before = reference.logprobs(reference.load(base, start), ROWS[0])
+    after = reference.logprobs(reference.load(base, tmp_path / "saved"), ROWS[0])
     assert torch.equal(before, after)
 
 
@@ -158,7 +159,7 @@ def test_fresh_adapters_start_as_pefts_do(base):
     assert len({values[0, 0].item() for name, values in weights.items() if "lora_A" in name}) == 21
 
 
-def test_a_token_beyond_the_table_is_refused_on_the_host(base):
+def test_a_token_beyond_the_embedding_is_refused_on_the_host(base):
     with pytest.raises(engine.InputError, match="token id 320 is beyond the model's 320 embeddings"):
         engine.load(base).forward_backward([engine.Example([1, 2], [-100, 320])])
 

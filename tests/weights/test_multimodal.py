@@ -35,6 +35,7 @@ _YARN = {
     "llama_4_scaling_beta": 0.1,
 }
 _MISTRAL = {"model_type": "mistral", "head_dim": 32, "sliding_window": None}
+_TEXT_TARGETS = r".*language_model.*\.(q|down)_proj"
 WRAPPERS = {
     "mistral3": {"text_config": _MISTRAL, "vision_config": _VIT, "tie_word_embeddings": False},
     "mistral3-ministral3": {
@@ -156,8 +157,8 @@ def test_a_new_adapter_loads_as_its_model_card_says_and_merges(wrappers, name, t
 
     assert_same_logprobs(merged_model(tmp_path / "run", tmp_path / "merged"), model, WITH_NEW_TOKEN)
     before = load_file(base / "model.safetensors")
-    after = load_file(tmp_path / "merged/model.safetensors") if (tmp_path / "merged/model.safetensors").exists() else {}
-    for shard in (tmp_path / "merged").glob("model-*"):
+    after = {}
+    for shard in (tmp_path / "merged").glob("*.safetensors"):
         after |= load_file(shard)
     assert after.keys() == before.keys()
     tower_keys = [key for key in before if re.search("vis|audio", key)]
@@ -217,16 +218,16 @@ def assert_form_is_kept(base, init_adapter, expected, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "decoder", "head"),
+    ("name", "decoder", "head", "targets"),
     [
-        ("gemma3", "model", "lm_head"),
-        ("mistral3", "model", "lm_head"),
-        ("mistral3", "language_model.model", "language_model.lm_head"),
+        ("gemma3", "model", "lm_head", _TEXT_TARGETS),
+        ("mistral3", "model", "lm_head", _TEXT_TARGETS + "|lm_head"),
+        ("mistral3", "language_model.model", "language_model.lm_head", _TEXT_TARGETS + "|lm_head"),
     ],
+    ids=["gemma3-text", "mistral3-text", "mistral3-older"],
 )
-def test_keys_of_the_text_class_or_of_older_transformers(wrappers, name, decoder, head, tmp_path, capsys):
+def test_keys_of_the_text_class_or_of_older_transformers(wrappers, name, decoder, head, targets, tmp_path, capsys):
     base = wrappers(name)[0]
-    targets = r".*language_model.*\.(q|down)_proj" + ("|lm_head" if name == "mistral3" else "")
     original = tiny.write_adapter(base, tmp_path / "original", target_modules=targets)
     renamed = with_renamed_keys(original, tmp_path / "renamed", decoder, head)
     assert_form_is_kept(base, renamed, reference.load(base, original), tmp_path)

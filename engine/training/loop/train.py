@@ -128,7 +128,7 @@ class _Run:
         if saved:
             check_resumable(self.start, record, self.total_steps)
             setup = setup.with_checkpoint_dtype(saved.record["dtype"])
-            setup = replace(setup, definition=setup.definition.training_too(saved.record.get("unlearned", ())))
+            setup = replace(setup, definition=setup.definition.with_unlearned_rows(saved.record.get("unlearned", ())))
             history = ranks.on_first(lambda: read_history(saved))
         plan = plan_model(setup, self.data.workload(self.config, setup.definition), self.config.optimizer)
 
