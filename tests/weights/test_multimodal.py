@@ -49,6 +49,17 @@ WRAPPERS = {
         "vision_config": _VIT,
     },
     "gemma3": {"text_config": {"head_dim": 16}, "vision_config": _VIT},
+    # Its head size varies by layer, and its last layer takes another's keys and values.
+    "gemma4": {
+        "text_config": {
+            "head_dim": 16,
+            "global_head_dim": 32,
+            "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+            "num_kv_shared_layers": 1,
+            "hidden_size_per_layer_input": 0,
+        },
+        "vision_config": _VIT | {"num_key_value_heads": 1, "head_dim": 16},
+    },
     # The wrapper does not divide the logits by logits_scaling, as the text model's own class does.
     "llava-granite": {"text_config": {"model_type": "granite", "logits_scaling": 4.0}, "vision_config": _VIT},
     "idefics3": {"text_config": {"model_type": "llama", "pad_token_id": 1}, "vision_config": _VIT},
@@ -153,7 +164,7 @@ def test_a_new_adapter_loads_as_its_model_card_says_and_merges(wrappers, name, t
     with_adapter = {module for module in stock.modules() if isinstance(module, peft.tuners.lora.LoraLayer)}
     assert with_adapter <= set(stock.get_decoder().modules()), "target_modules should match no tower"
     uses_auto_peft = "AutoPeftModelForCausalLM" in (tmp_path / "run/README.md").read_text()
-    assert uses_auto_peft == (name in ("gemma3", "qwen3_5"))
+    assert uses_auto_peft == (name in ("gemma3", "gemma4", "qwen3_5"))
 
     assert_same_logprobs(merged_model(tmp_path / "run", tmp_path / "merged"), model, WITH_NEW_TOKEN)
     before = load_file(base / "model.safetensors")
@@ -367,10 +378,13 @@ def test_merging_decodes_a_quantized_tower(tmp_path):
     [
         ("paligemma", "is not causal: its tokens see those after them"),
         ("florence2", "is not causal: its text model is part of an encoder-decoder"),
+        ("muse_glimmer", "its embedding does more than look a row up and scale it"),
         ("blip-2", "its text model cannot run alone: transformers runs it only with pixel_values"),
     ],
 )
 def test_a_text_model_that_cannot_train_is_refused_with_the_reason(family, message, tmp_path):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {family}")
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
     with pytest.raises(engine.InputError, match=message):
         engine.load(tmp_path)

@@ -93,13 +93,21 @@ def _embedding_scale(embedding: nn.Embedding, name: str) -> float:
     """Our table takes the module's place, so all that the module may do beyond a lookup is to scale it."""
     row = torch.linspace(1, 2, embedding.weight.shape[1], device="cpu")
     if len(list(embedding.parameters())) == 1:
-        table, ids = row.expand_as(embedding.weight), torch.zeros(1, 1, dtype=torch.long, device="cpu")
-        ratios = torch.func.functional_call(embedding, {"weight": table}, (ids,)).flatten() / row
+        ids = torch.zeros(1, 1, dtype=torch.long, device="cpu")
+
+        def ratios_for(values: torch.Tensor) -> torch.Tensor:
+            weight = values.expand_as(embedding.weight)
+            return torch.func.functional_call(embedding, {"weight": weight}, (ids,)).flatten() / values
+
+        # Two rows of different size, as normalizing a single one would look like scaling it.
+        ratios = torch.cat([ratios_for(row), ratios_for(2 * row)])
         if torch.allclose(ratios, ratios[0]):
             return ratios[0].item()
     raise unsupported(name, "its embedding does more than look a row up and scale it")
 
 
 def _first(config: Any, *fields: str) -> int | None:
-    values = (getattr(config, field, None) for field in fields)
+    # Where a field varies by layer, transformers raises an error unless a layer's own config is asked.
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    values = (max(getattr(layer, field, None) or 0 for layer in layers) for field in fields)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
