@@ -76,12 +76,10 @@ class AdapterWriter:
 
     def _target_modules(self) -> list[str]:
         """Short names where they match exactly the modules with an adapter, and full names otherwise."""
-        short = short_names(self.modules)
-        matched = [module for module in self.spec.modules() if short_name(module) in short]
-        if self.spec_has_all_modules and matched == list(self.modules):
-            return sorted(short)
         if self.spec_has_all_modules and not self.key_form.key_mapping():
-            return list(self.modules)
+            short = short_names(self.modules)
+            matched = [module for module in self.spec.modules() if short_name(module) in short]
+            return sorted(short) if matched == list(self.modules) else list(self.modules)
         names = [self._name_in_config(module) for module in self.modules]
         if self.key_form.is_of_old_transformers:
             names += map(self.key_form.name_in_auto_class, self.modules)

@@ -120,9 +120,11 @@ def train_in_mode(models, mode):
     ]
 
 
-@pytest.mark.parametrize("mode", ["fsdp", "pipeline"])
-def test_mistral3_on_two_ranks(wrappers, mode):
-    models = [wrappers("mistral3")]
+@pytest.mark.parametrize(
+    ("mode", "names"), [("fsdp", ["mistral3", "mistral3-ministral3", "qwen3_vl"]), ("pipeline", ["mistral3"])]
+)
+def test_three_steps_on_two_ranks(wrappers, mode, names):
+    models = [wrappers(name) for name in names]
     by_rank = run_ranks(2, train_in_mode, models, mode)
     for model, results in zip(models, zip(*by_rank, strict=True), strict=True):
         assert_same_run(results, reference_steps(reference.load(*model), max_grad_norm=0.3))
@@ -279,6 +281,15 @@ def test_trained_rows_and_a_custom_loops_checkpoint_in_another_form(wrappers, na
     fresh = engine.load(base, lora=engine.Lora(r=4, alpha=8), dtype="fp32", **keys)
     engine.load_checkpoint(tmp_path / "run", fresh, engine.Optimizer(fresh))
     assert torch.equal(fresh.logprobs([WITH_NEW_TOKEN])[0], model.logprobs([WITH_NEW_TOKEN])[0])
+
+
+def test_a_wrappers_adapter_on_the_text_model_saved_alone(wrappers, tmp_path):
+    adapter = wrappers("mistral3")[1]
+    base = tiny.write_model(tmp_path / "base", "mistral", head_dim=32)
+    model = engine.load(base, init_adapter=adapter, dtype="fp32")
+    model.save_adapter(tmp_path / "saved")
+    reference.assert_same(adapter_of(tmp_path / "saved"), adapter_of(adapter), 0)
+    assert_same_logprobs(load_as_the_model_card_says(tmp_path / "saved"), model)
 
 
 def test_an_init_adapter_with_tower_weights_is_refused(wrappers, tmp_path):
