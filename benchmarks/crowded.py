@@ -57,7 +57,7 @@ def train(model, mode, left):
         # Each rank would otherwise plan for all of the GPU.
         keys = {"parallel": mode, "gpu_memory": 30, "global_batch_size": 8, "learning_rate": 1e-3}
         history, trained = run(from_values(Config, keys | {"model": model, "data": rows, "output_dir": folder}))
-    kept = [rank.kept for rank in trained.plan.ranks]
+    kept = [rank.largest.kept for rank in trained.plan.ranks]
     if ranks.rank == 0:
         losses = ", ".join(f"{line['loss']:.4f}" for line in history)
         print(f"| {mode} | {left or 'all'} | {trained.plan.ranks[0].budget} | {kept} | {losses} |", flush=True)

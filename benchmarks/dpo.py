@@ -42,7 +42,7 @@ def lorafleet(job):
         model.logprobs(pairs[step * BATCH : (step + 1) * BATCH])
     seconds = time.perf_counter() - start + sum(line["tokens"] / line["tokens_per_second"] for line in timed)
     plan = model.recovery.current
-    setting = f"all {len(metrics)} steps; planned {plan.memory.peak / 2**30:.1f} GiB, {plan.kept} layers kept"
+    setting = f"all {len(metrics)} steps; planned {plan.memory.peak / 2**30:.1f} GiB, {plan.largest.kept} layers kept"
     return [(setting, seconds, torch.cuda.max_memory_reserved(), metrics[0]["loss"])]
 
 

@@ -40,12 +40,12 @@ def main(gpus, *arguments):
         limit_allocator(ranks.device, gpu.memory)
     metrics, model = run(config, gpu)
     planned = model.plan.ranks[ranks.rank]
-    has_graphs = bool(model.decoder.graphs and model.decoder.graphs.replays)
+    has_graphs = model.decoder.graph_replays > 0
     mine = {
         "planned": planned_peak(model) / GIB,
         "graphs": planned.graph_tokens * has_graphs,
-        "recomputed": planned.placement.layers - planned.kept,
-        "offloaded": planned.offloaded,
+        "recomputed": planned.placement.layers - planned.largest.kept,
+        "offloaded": planned.largest.offloaded,
         "reserved": torch.cuda.max_memory_reserved() / GIB,
         "allocated": torch.cuda.max_memory_allocated() / GIB,
         "pool": sum(page.nbytes for page in model.decoder.pool.pages) / GIB,

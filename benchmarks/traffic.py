@@ -25,10 +25,10 @@ def formula(model, batch):
     if mode.name == "pipeline":
         return 2 * (ranks - 1) * sum(map(len, batch)) * decoder.spec.hidden * model.dtype.itemsize
     sent = 2 * (ranks - 1) * model.adapters.flat.nbytes
-    if mode.shards > 1:
-        layers = sum(block.layout.bytes for block in decoder.blocks)
-        table = decoder.spec.vocab * decoder.spec.hidden * model.dtype.itemsize
-        sent += len(mode.split(batch, model.recovery.current.budget)) * (ranks - 1) * 2 * (layers + table)
+    if mode.layout.shards > 1:
+        layers = sum(layer.layout.bytes for layer in decoder.layers)
+        embedding = decoder.spec.vocab * decoder.spec.hidden * model.dtype.itemsize
+        sent += len(mode.split(batch, model.recovery.current.budget)) * (ranks - 1) * 2 * (layers + embedding)
     return sent
 
 
@@ -54,9 +54,9 @@ def gathers_issued_ahead(step, layers):
     gathers = {layer: [] for layer in order}
     passes = []
     for event in sorted(profile.events(), key=lambda event: event.time_range.start):
-        if found := re.fullmatch(r"FSDP::all_gather \(blocks\.(\d+)\)", event.name):
+        if found := re.fullmatch(r"FSDP::all_gather \(layers\.(\d+)\)", event.name):
             gathers[int(found[1])].append(event.time_range.start)
-        elif event.name in ("_BlockPass", "_BlockPassBackward"):
+        elif event.name in ("_LayerFunction", "_LayerFunctionBackward"):
             passes.append(event.time_range.start)
     issued = [gathers[layer].pop(0) for layer in order]
     followers = [index for index in range(len(order)) if index % layers]
@@ -77,7 +77,7 @@ def measure(folder, mode, batch):
     line = f"{mode:10}{sent / 1e6:12,.1f}{expected / 1e6:12,.1f}{sent / expected:8.3f}"
     if mode == "fsdp":
         line += "   gathers issued a layer ahead: {} of {}".format(
-            *gathers_issued_ahead(step, len(model.decoder.blocks))
+            *gathers_issued_ahead(step, len(model.decoder.layers))
         )
     return line
 

@@ -15,12 +15,15 @@ FLAT_BLOCK = 256
 
 
 class FlatLayout:
-    """The names and shapes of the tensors in a flat buffer that `parts` ranks can split evenly."""
+    """The names and shapes of the tensors in a flat fp32 buffer that `parts` ranks can split evenly."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], parts: int) -> None:
-        self.shapes, self.starts, end = shapes, {}, 0
+        self.shapes = shapes
+        self.starts = {}
+        end = 0
         for name, shape in shapes.items():
-            self.starts[name], end = end, end + math.prod(shape)
+            self.starts[name] = end
+            end += math.prod(shape)
         self.size = round_up(max(end, 1), FLAT_BLOCK * parts)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
@@ -33,8 +36,11 @@ class FlatLayout:
 class Adapters:
     """This rank's As and Bs. They are whole, fp32 and backed by real storage at all times, in every mode."""
 
+    BYTES_PER_VALUE = 8  # itself and its gradient
+
     def __init__(self, lora: Lora, names: FlatLayout, device: torch.device) -> None:
-        self.lora, self.names = lora, names
+        self.lora = lora
+        self.names = names
         self.flat = nn.Parameter(torch.zeros(names.size, dtype=torch.float32, device=device))
         self.gradient = torch.zeros_like(self.flat)
         self.gradients = names.views(self.gradient)
@@ -59,8 +65,10 @@ class Adapters:
 
     def stack(self, flat: Tensor, names: Sequence[str]) -> Tensor:
         """Adjacent As or Bs in `flat`, or their gradients, as one matrix."""
-        start, (rows, columns) = self.names.starts[names[0]], self.names.shapes[names[-1]]
-        return flat.data[start : self.names.starts[names[-1]] + rows * columns].view(-1, columns)
+        rows, columns = self.names.shapes[names[-1]]
+        start = self.names.starts[names[0]]
+        end = self.names.starts[names[-1]] + rows * columns
+        return flat.data[start:end].view(-1, columns)
 
     def attach_gradients(self) -> None:
         """Passes add into the flat gradient. A torch optimizer's zero_grad() detaches it, meaning zero."""

@@ -33,7 +33,7 @@ def b_name(module: str, embedding: bool = False) -> str:
 
 
 def adapter_shapes(spec: ModelSpec, modules: Sequence[str], rank: int) -> dict[str, tuple[int, ...]]:
-    """All As come first, so that those of one product are adjacent and read as one matrix."""
+    """All As come first, so that those of one matmul are adjacent and read as one matrix."""
     sizes = spec.modules()
     shapes: dict[str, tuple[int, ...]] = {a_name(m, m == spec.embedding): (rank, sizes[m][1]) for m in modules}
     return shapes | {b_name(m, m == spec.embedding): (sizes[m][0], rank) for m in modules}

@@ -34,8 +34,6 @@ class AdapterWriter:
     vocabulary: Vocabulary
     key_form: KeyForm
     init_adapter: StoredAdapter | None
-    # If the spec lacks some of the model's modules, such as a vision tower's, a name like `q_proj` may match those too.
-    spec_has_all_modules: bool
 
     def write(self, folder: Path, trained: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
         """`trained` has the As, the Bs and the trained embedding rows, by the engine's keys."""
@@ -76,7 +74,7 @@ class AdapterWriter:
 
     def _target_modules(self) -> list[str]:
         """Short names where they match exactly the modules with an adapter, and full names otherwise."""
-        if self.spec_has_all_modules and not self.key_form.key_mapping():
+        if self.spec.lists_every_module and not self.key_form.key_mapping():
             short = short_names(self.modules)
             matched = [module for module in self.spec.modules() if short_name(module) in short]
             return sorted(short) if matched == list(self.modules) else list(self.modules)
@@ -87,7 +85,7 @@ class AdapterWriter:
 
     def _name_in_config(self, module: str) -> str:
         # A short name holds in every form of keys. PEFT's key_mapping does not rename what the config lists.
-        if module in self.spec.embeddings and (self.spec_has_all_modules or self.key_form.key_mapping()):
+        if module in self.spec.embeddings and (self.spec.lists_every_module or self.key_form.key_mapping()):
             return short_name(module)
         return self.key_form.name_in_files(module)
 

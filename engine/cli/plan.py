@@ -58,6 +58,7 @@ def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> 
     import_quickly("engine.training.loop.train")
     from engine.hardware.profile import gpus_from
     from engine.model.definition import ModelDefinition
+    from engine.objectives.registry import objective_class
     from engine.parallel.launch.accelerate import follow_accelerate
     from engine.parallel.ranks import join
     from engine.planner import report
@@ -80,7 +81,7 @@ def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> 
         if settings.data:
             data = Dataset.read(settings, definition)
             return definition, data.workload(data.resolve_deferred(settings, definition, len(gpus)), definition)
-        sides = 2 if settings.objective == "dpo" else 1
+        sides = 2 if objective_class(settings, has_pairs=False).needs_pairs else 1
         return definition, Workload.assumed(definition.max_length, batch_size_on(len(gpus), settings), sides)
 
     if cluster:

@@ -1,7 +1,6 @@
 """`lorafleet doctor --benchmark`: train a random model in each mode, and compare the plan with the measurements."""
 
 import gc
-import importlib.util
 import os
 import statistics
 import tempfile
@@ -19,9 +18,8 @@ from engine.data.example import Example
 from engine.diagnostics.random_model import LAYERS, write_random_model
 from engine.errors import InputError
 from engine.hardware.profile import GIB, GpuProfile
-from engine.parallel.modes.choice import possible_stages
+from engine.parallel.modes.choice import settings_of_every_mode
 from engine.parallel.ranks import Ranks
-from engine.planner.memory import MemoryModel
 from engine.planner.workload import Workload
 from engine.training.load import fetch_weights, load_model
 from engine.training.model import Model
@@ -49,7 +47,7 @@ class _Measurement(NamedTuple):
 def benchmark(ranks: Ranks, seconds: float) -> Iterator[str]:
     """The lines of a Markdown table, the same on every rank. The modes share the `seconds`."""
     shape = _shape_for(ranks.gather(GpuProfile.detect(ranks.device, ranks.node_size)))
-    modes = _modes(ranks.size)
+    modes = settings_of_every_mode(LAYERS, ranks.size) if ranks.size > 1 else {}
     seconds_each = seconds / (len(modes) + 1)
     yield (
         f"A random model of {LAYERS} layers, {shape.hidden:,} wide; r=16; {_ROWS_PER_RANK} rows of "
@@ -60,11 +58,11 @@ def benchmark(ranks: Ranks, seconds: float) -> Iterator[str]:
     yield "|---|---|---|---|---|---|"
     with _random_model_on_each_node(ranks, shape) as folder:
         one_rank = Ranks(rank=0, size=1, local_rank=0, device=ranks.device)
-        baseline = ranks.on_first(lambda: _measure(one_rank, folder, "ddp", shape, seconds_each))
+        baseline = ranks.on_first(lambda: _measure(one_rank, folder, {}, shape, seconds_each))
         yield _table_row("one rank", baseline, baseline)
-        for mode in modes:
+        for mode, keys in modes.items():
             try:
-                yield _table_row(mode, _measure(ranks, folder, mode, shape, seconds_each), baseline)
+                yield _table_row(mode, _measure(ranks, folder, keys, shape, seconds_each), baseline)
             except InputError as error:  # such as when it does not fit
                 yield f"| {mode} | {str(error).replace(folder, 'random')} | | | | |"
 
@@ -72,9 +70,7 @@ def benchmark(ranks: Ranks, seconds: float) -> Iterator[str]:
 def planned_peak(model: Model) -> int:
     """CUDA graphs get spare memory in case small micro-batches recur. Where none did, that is left out."""
     plan = model.plan.ranks[model.ranks.rank]
-    if model.decoder.graphs and model.decoder.graphs.replays:
-        return plan.memory.peak
-    return MemoryModel(model.plan.job, plan.placement, plan.budget).estimate(plan.kept, plan.offloaded).peak
+    return plan.memory.peak if model.decoder.graph_replays else plan.peak_without_graphs
 
 
 def _shape_for(gpus: list[GpuProfile]) -> _Shape:
@@ -83,17 +79,6 @@ def _shape_for(gpus: list[GpuProfile]) -> _Shape:
     # Wide enough that the GPU, and not Python, sets the pace.
     hidden = 4096 if min(gpu.memory for gpu in gpus) > 10 * GIB else 2048
     return _Shape(hidden=hidden, vocab=32000, row_length=1024)
-
-
-def _modes(rank_count: int) -> list[str]:
-    if rank_count == 1:
-        return []
-    modes = ["ddp", "fsdp"]
-    if possible_stages(LAYERS, rank_count)[-1] > 1:
-        modes.append("pipeline")
-    if importlib.util.find_spec("deepspeed"):
-        modes += ["zero1", "zero2", "zero3"]
-    return modes
 
 
 @contextmanager
@@ -111,15 +96,14 @@ def _random_model_on_each_node(ranks: Ranks, shape: _Shape) -> Iterator[str]:
         ranks.wait()  # so that no rank deletes what another still reads
 
 
-def _measure(ranks: Ranks, folder: str, mode: str, shape: _Shape, seconds: float) -> _Measurement:
+def _measure(ranks: Ranks, folder: str, keys: dict[str, object], shape: _Shape, seconds: float) -> _Measurement:
     on_gpu = ranks.device.type == "cuda"
     gc.collect()  # frees the model of the mode before
     reserved_before = 0
     if on_gpu:
         torch.cuda.empty_cache()
         reserved_before = torch.cuda.memory_reserved()
-    stages = possible_stages(LAYERS, ranks.size)[-1] if mode == "pipeline" else "auto"
-    keys = {"model": folder, "max_length": shape.row_length, "parallel": mode, "pipeline_stages": stages}
+    keys = {"model": folder, "max_length": shape.row_length, **keys}
     setup = check_setup(ModelSettings.model_validate(keys), ranks=ranks)
     rows = _ROWS_PER_RANK * ranks.size
     plan = plan_model(setup, Workload.of([shape.row_length] * rows, rows))

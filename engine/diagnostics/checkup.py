@@ -13,7 +13,8 @@ from engine.hardware.cuda import check_build
 from engine.hardware.host import available_memory
 from engine.hardware.profile import GIB, KERNEL_NAMES, AttentionBackend, GpuProfile, choose_dtype, dtype_name
 from engine.hardware.timing import measured_speed
-from engine.kernels.attention import PackedRows, attend
+from engine.kernels.attention.packed import attend
+from engine.kernels.attention.segments import Segments
 from engine.kernels.selftest.results import CannotTest, failed_kernels
 from engine.parallel.links import LinkTest
 from engine.parallel.ranks import Ranks
@@ -103,7 +104,7 @@ def _examine_kernels(gpu: GpuProfile, device: torch.device, dtype: torch.dtype) 
 
 def _attention_problem(gpu: GpuProfile, device: torch.device, dtype: torch.dtype) -> str | None:
     qkv = torch.randn(512, 8, 128).to(device, dtype).requires_grad_()
-    rows = PackedRows.of([256, 256], device)
+    rows = Segments.of([256, 256], device)
 
     def gradient(backend: AttentionBackend) -> torch.Tensor:
         q, k, v = qkv.split([4, 2, 2], dim=1)

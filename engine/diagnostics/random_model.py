@@ -8,24 +8,15 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
+from engine.families.example import example_config
 from engine.weights.files import save_tensors
 from engine.weights.skeleton import build_skeleton
 
 LAYERS = 8
-_HEAD_SIZE = 128
 
 
 def write_random_model(folder: Path, hidden: int, vocab: int) -> None:
-    """Its layers have the proportions of a typical model of 8B parameters."""
-    config = transformers.LlamaConfig(
-        vocab_size=vocab,
-        hidden_size=hidden,
-        intermediate_size=hidden * 7 // 2,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=hidden // _HEAD_SIZE,
-        num_key_value_heads=max(hidden // _HEAD_SIZE // 4, 1),
-        dtype="bfloat16",
-    )
+    config = example_config(LAYERS, hidden, vocab)
     config.save_pretrained(folder)
     _write_weights(folder, config)
     one_token = Tokenizer(models.WordLevel({"<unk>": 0}, unk_token="<unk>"))

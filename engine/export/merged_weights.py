@@ -5,7 +5,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,9 @@ from engine.adapters.lora import a_name, b_name
 from engine.errors import InputError
 from engine.export.result import RunResult
 from engine.export.rounding import round_stochastically
-from engine.kernels.fp8 import Fp8, decode_fp8
-from engine.kernels.quant import Int8, Nf4, TorchQuant
+from engine.kernels.quant import TorchQuant
+from engine.weights.formats import DENSE, StorageFormat, format_in_files, format_when_quantizing, tensors_of
 from engine.weights.spec import LinearSpec
-from engine.weights.store import ENCODERS, encoding_for
 
 _VALUES_AT_A_TIME = 1 << 18
 
@@ -60,7 +59,7 @@ class MergedWeights:
                 for name_in_layer, rows in linear.outputs.items():
                     module = f"{self.spec.layer_name(layer)}.{name_in_layer}"
                     name = linear.parameter(module)
-                    if module in adapted or self._encoding(name, linear) != "none":
+                    if module in adapted or self._format(name, linear) is not DENSE:
                         make = functools.partial(self._merge_matrix, module, linear, rows)
                         yield name, LazyTensor(self._key(name), rows * linear.inputs, make)
 
@@ -88,10 +87,10 @@ class MergedWeights:
         """The base's key for a parameter. One that has no key of its own there keeps its name."""
         return self.base.renaming.keys.get(name, name)
 
-    def _encoding(self, name: str, linear: LinearSpec) -> str:
+    def _format(self, name: str, linear: LinearSpec) -> StorageFormat:
         if self.definition.already_quantized:
-            return self.base.encoding(name)
-        return encoding_for(self.definition.quantize, linear)
+            return format_in_files(self.base, name, linear)
+        return format_when_quantizing(self.definition.quantize, name, linear)
 
     def _copy(self, read: Callable[[str], Tensor], name: str) -> Tensor:
         tensor = read(name)
@@ -108,28 +107,25 @@ class MergedWeights:
     def _matrix_as_in_training(self, module: str, linear: LinearSpec, rows: int) -> Tensor:
         """A quantized matrix is decoded, since the decoded weights are what the adapter has learned to correct."""
         name = linear.parameter(module)
-        encoding = self._encoding(name, linear)
-        if encoding == "none":
+        storage_format = self._format(name, linear)
+        if storage_format is DENSE:
             return linear.as_matrix(self.base.read(name))
-        weight: Nf4 | Int8 | Fp8
         if self.definition.already_quantized:
-            weight = self.base.read_quantized(name)
+            stored = tensors_of(self.base.read_quantized(name))
         else:
             # On a GPU if there is one, as in training: bitsandbytes' CPU code need not round alike.
             matrix = self.base.read(name).to("cuda" if torch.cuda.is_available() else "cpu", self.training_dtype)
-            encoded = ENCODERS[encoding](linear.as_matrix(matrix))
-            parts: list[Any] = [part if part is None else part.cpu() for part in encoded]
-            weight = type(encoded)(*parts)
-        if isinstance(weight, Fp8):
-            return decode_fp8(weight)
-        decoded = torch.empty(rows, linear.inputs, dtype=self.training_dtype)
-        TorchQuant().decode(weight, decoded)
+            stored = {part: values.cpu() for part, values in storage_format.encode(linear.as_matrix(matrix)).items()}
+        # Training has rounded them to its own type, unless its matmuls read the stored values themselves.
+        dtype = self.training_dtype if storage_format.needs_decoding else torch.float32
+        decoded = torch.empty(rows, linear.inputs, dtype=dtype)
+        storage_format.decode(stored, decoded, TorchQuant())
         return decoded
 
     def _merge_embedding(self, module: str) -> Tensor:
         """The embedding or the LM head, with its adapter or its trained rows."""
         owner = self.spec.embedding if self.spec.tied else module
-        frozen = self.definition.table_reader(self.base, owner)()
+        frozen = self.definition.embedding_reader(self.base, owner)()
         out = torch.zeros(self.spec.vocab, self.spec.hidden, dtype=self.dtype)
         self._add_update(module, frozen, out[: len(frozen)])
         trained = self.definition.vocabulary.trained

@@ -21,7 +21,7 @@ from engine.weights.base import BaseWeights
 from engine.weights.files import TensorFile
 from engine.weights.skeleton import build_skeleton
 from engine.weights.source import has_tokenizer, read_tokenizer
-from engine.weights.unit import check_layer
+from engine.weights.store import check_layer
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""One file for each model family that runs on the fused layers."""
+"""All that is particular to a model family. No code outside this folder names one."""

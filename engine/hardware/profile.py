@@ -75,6 +75,10 @@ class GpuProfile:
         return replace(self, memory=min(self.memory, int(gib * GIB) - self.context))
 
     @property
+    def has_tensor_cores(self) -> bool:
+        return self.capability is not None and self.capability >= (7, 0)
+
+    @property
     def fp8(self) -> bool:
         return self.capability is not None and self.capability >= _FIRST_WITH_FP8
 

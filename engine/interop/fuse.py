@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +14,8 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from engine.config.schema import ModelSettings, check
 from engine.errors import InputError
+from engine.families.family import NormClass
+from engine.families.registry import FAMILIES
 from engine.hardware.profile import DTYPES, GpuProfile
 from engine.kernels import Kernels, functions, select_kernels
 from engine.kernels.dropout import Dropout
@@ -24,16 +25,20 @@ log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=nn.Module)
 
-_LINEARS = ("Linear", "Linear4bit", "Linear8bitLt")
-_FAMILIES = "Llama|Mistral|Ministral|Qwen2|Qwen3|Gemma|Gemma2|Gemma3"
-_NORM, _MLP = re.compile(f"({_FAMILIES}|Phi3|Mixtral|Qwen2Moe|Qwen3Moe)RMSNorm"), re.compile(f"({_FAMILIES})MLP")
-_GELU = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True, "NewGELUActivation": True}
+_LORA_CLASSES = ("Linear", "Linear4bit", "Linear8bitLt")
+_NORM_CLASSES = {norm.name: norm for family in FAMILIES.values() for norm in family.norm_classes}
+_MLP_CLASSES = {name for family in FAMILIES.values() for name in family.mlp_classes}
+# transformers' classes for the activations that the GLU kernel has, and whether each is GELU.
+_IS_GELU = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True, "NewGELUActivation": True}
 
 
 def fuse(model: M, kernels: str = "auto") -> M:
     """Run LoRA, norms, gated MLPs and the loss on our kernels, in place. Parameters and their names stay."""
     setting = check(ModelSettings, {"model": "-", "kernels": kernels}).kernels
-    layers: list[Any] = [m for m in model.modules() if isinstance(m, LoraLayer) and type(m).__name__ in _LINEARS]
+    modules: list[Any] = list(model.modules())
+    layers: list[Any] = [
+        each for each in modules if isinstance(each, LoraLayer) and type(each).__name__ in _LORA_CLASSES
+    ]
     plain = [(layer, name) for layer in layers for name in layer.lora_A if _is_plain(layer, name)]
     if not plain:
         raise InputError(
@@ -45,14 +50,13 @@ def fuse(model: M, kernels: str = "auto") -> M:
         _replace_forward(layer.lora_A[name], _lora_a, setting)
         _replace_forward(layer.lora_B[name], _lora_b, setting)
         layer.lora_A[name].is_fused = True
-    modules: list[Any] = list(model.modules())
     for module in modules:
         kind = type(module)
         if not kind.__module__.startswith("transformers."):
             continue
-        if _NORM.fullmatch(kind.__name__):
-            _replace_forward(module, _norm, setting)
-        elif _MLP.fullmatch(kind.__name__) and type(getattr(module, "act_fn", None)).__name__ in _GELU:
+        if kind.__name__ in _NORM_CLASSES:
+            _replace_forward(module, functools.partial(_norm, _NORM_CLASSES[kind.__name__]), setting)
+        elif kind.__name__ in _MLP_CLASSES and type(getattr(module, "act_fn", None)).__name__ in _IS_GELU:
             _replace_forward(module, _mlp, setting)
         elif kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) and module.loss_function is ForCausalLMLoss:
             module.loss_function = functools.partial(_loss, setting)
@@ -65,11 +69,8 @@ def _is_plain(layer: Any, name: str) -> bool:
 
 def _replace_forward(module: Any, forward: Callable[..., Tensor], setting: str) -> None:
     # accelerate's hook for a model that is spread over GPUs calls `_old_forward`.
-    setattr(
-        module,
-        "_old_forward" if hasattr(module, "_hf_hook") else "forward",
-        functools.partial(forward, module, setting),
-    )
+    attribute = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+    setattr(module, attribute, functools.partial(forward, module, setting))
 
 
 @functools.cache
@@ -81,7 +82,7 @@ def _kernels_for(setting: str, device: torch.device, dtype: torch.dtype) -> Kern
     if gpu.capability and setting == "auto":
         with suppress(CannotTest):
             if failed := failed_kernels(gpu.triton_kernels - {"fp8", "glu_lora"}, gpu, device, dtype):
-                log.warning("The self-test of %s failed. PyTorch twins run instead.", ", ".join(failed))
+                log.warning("The self-test of %s failed. They fall back to PyTorch.", ", ".join(failed))
                 gpu = replace(gpu, triton_kernels=gpu.triton_kernels - set(failed))
     return select_kernels(setting, gpu, dtype)
 
@@ -112,41 +113,48 @@ def _lora_a(module: Any, setting: str, x: Tensor, scale: float | None = None, ra
         return functions.project(x, module.weight, scale, dropout, _kernels_for(setting, x.device, x.dtype))
 
 
-def _lora_b(module: Any, setting: str, s: Tensor, onto: Tensor | None = None) -> Tensor:
+def _lora_b(module: Any, setting: str, xa: Tensor, onto: Tensor | None = None) -> Tensor:
     if onto is None:
-        return type(module).forward(module, s)
-    return functions.add_update(s.to(onto.dtype), module.weight, onto, _kernels_for(setting, s.device, onto.dtype))
+        return type(module).forward(module, xa)
+    return functions.add_update(xa.to(onto.dtype), module.weight, onto, _kernels_for(setting, xa.device, onto.dtype))
 
 
-def _norm(module: Any, setting: str, x: Tensor) -> Tensor:
+def _norm(kind: NormClass, module: Any, setting: str, x: Tensor) -> Tensor:
     if module.weight.requires_grad or not x.numel():
         return type(module).forward(module, x)
-    if type(module).__name__.startswith("Gemma"):
-        weight, eps, dtype = module.weight.float() + 1, module.eps, x.dtype
-    else:
-        weight, eps, dtype = module.weight, module.variance_epsilon, torch.promote_types(x.dtype, module.weight.dtype)
+    weight = module.weight.float() + 1 if kind.adds_one else module.weight
+    eps = getattr(module, kind.eps_attribute)
+    dtype = x.dtype if kind.keeps_input_dtype else torch.promote_types(x.dtype, module.weight.dtype)
     with torch.cuda.device_of(x):
         return functions.rms_norm(x, weight, eps, dtype, _kernels_for(setting, x.device, x.dtype))
 
 
 def _mlp(module: Any, setting: str, x: Tensor) -> Tensor:
-    gate, up, gelu = module.gate_proj(x), module.up_proj(x), _GELU[type(module.act_fn).__name__]
+    gate = module.gate_proj(x)
+    up = module.up_proj(x)
+    gelu = _IS_GELU[type(module.act_fn).__name__]
     with torch.cuda.device_of(gate):
         hidden = functions.glu(gate, up.to(gate), gelu, _kernels_for(setting, gate.device, gate.dtype))
     return module.down_proj(hidden)
 
 
 def _loss(
-    setting: str, logits: Tensor, labels: Tensor, vocab_size: int, num_items_in_batch: Any = None,
-    ignore_index: int = -100, shift_labels: Tensor | None = None, **_: Any,
-) -> Tensor:  # fmt: skip
+    setting: str,
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
     """With the arguments of transformers' own."""
     targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
     targets = targets.to(logits.device).flatten()
-    labelled = targets != ignore_index
-    targets = targets * labelled
+    is_trained = targets != ignore_index
+    targets = targets.where(is_trained, 0)
     torch._assert_async(((targets >= 0) & (targets < vocab_size)).all(), "a label is beyond the vocabulary")
     with torch.cuda.device_of(logits):
         logprobs = functions.target_logprobs(logits, targets, _kernels_for(setting, logits.device, logits.dtype))
-    count = labelled.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).to(logits.device)
-    return -logprobs.where(labelled, 0).sum() / count
+    count = is_trained.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).to(logits.device)
+    return -logprobs.where(is_trained, 0).sum() / count

@@ -18,11 +18,12 @@ M = TypeVar("M", bound=nn.Module)
 
 def shard(model: M) -> M:
     """In place, onto this rank's device. Adapters start as rank 0's, and each backward averages their gradients."""
-    ranks, stack = join(), _checked_stack(model)
+    ranks = join()
+    stack = _checked_stack(model)
     in_layers = {
         p for name, p in stack.named_parameters() if p.ndim > 1 and not p.requires_grad and "lora_" not in name
     }
-    # The tables stay whole too: PEFT saves them if they have an adapter or have grown.
+    # The embedding and the LM head stay whole too: PEFT saves them if they have an adapter or have grown.
     whole = [parameter for parameter in model.parameters() if parameter not in in_layers]
     if ranks.size > 1:
         mesh = init_device_mesh(ranks.device.type, (ranks.size,))
@@ -34,7 +35,7 @@ def shard(model: M) -> M:
         tensor.data = tensor.data.to(ranks.device)
     if ranks.size > 1:
         trained = [parameter for parameter in whole if parameter.requires_grad]
-        average = _Average(trained)
+        average = _GradientAverager(trained)
         for parameter in trained:
             dist.broadcast(parameter.data, 0)
             parameter.register_post_accumulate_grad_hook(average.when_backward_ends)
@@ -58,11 +59,12 @@ def _checked_stack(model: Any) -> nn.ModuleList:
     return stack
 
 
-class _Average:
+class _GradientAverager:
     """Averaging what is averaged already changes nothing, so gradients may accumulate over several backwards."""
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
-        self.parameters, self.is_due = parameters, False
+        self.parameters = parameters
+        self.is_due = False
 
     def when_backward_ends(self, _: torch.Tensor) -> None:
         self.is_due = True

@@ -1,54 +1,48 @@
-"""A micro-batch as tensors on the device: flat tokens, with no padding."""
+"""A micro-batch on the device. It carries all that varies from one pass to the next, so layers hold none of it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from engine.data.example import IGNORED
+from engine.adapters.buffer import Adapters
 from engine.data.packing import MicroBatch
-from engine.kernels.attention import PackedRows
-from engine.kernels.dropout import scramble
-from engine.layers.rotary import Angles, Rotary
-from engine.model.offload import Parked
+from engine.kernels.attention.segments import Segments
+from engine.layers.rotary import Angles
+
+# What a layer holds between its forward and its backward: all its activations, its input, or its input on the host.
+Policy = Literal["keep", "recompute", "offload"]
+
+
+class InputStack(Protocol):
+    """Where the inputs of layers wait on the host. Backward takes them in the opposite order."""
+
+    def push(self, x: Tensor) -> bool:
+        """Start the copy to the host. False if there is no room, and x has to stay on the GPU."""
+
+    def wait(self) -> None:
+        """After this, what was pushed may be freed."""
+
+    def pop(self) -> Tensor: ...
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceBatch:
+    """Rows are packed one after another with no padding, so activations are `[tokens, features]`."""
+
     micro_batch: MicroBatch
     ids: Tensor
-    rows: PackedRows
-    positions: Tensor
-    angles: dict[str | None, Angles]
-    labelled: Tensor  # the positions whose next token is a target
-    targets: Tensor
-    dropout_keys: Tensor | None
-    parked: list[Parked] = field(default_factory=list)  # the layer inputs that wait on the host, in the layers' order
+    positions: Tensor  # of each token within its row
+    segments: Segments
+    angles: Mapping[str, Angles]  # for each type of RoPE that the layers use
+    scored: Tensor  # the indices of the tokens whose next token is trained on
+    targets: Tensor  # those next tokens
+    adapters: Adapters
+    dropout_keys: Tensor | None  # one for each token, if LoRA's dropout is on
+    policies: Mapping[int, Policy]  # by the layer's number in the model
+    offloaded: InputStack
 
-
-def place(
-    micro_batch: MicroBatch, device: torch.device, rotary: Rotary | None, dropout_seed: int | None, full_length: int
-) -> DeviceBatch:
-    rows = micro_batch.rows
-    lengths = [len(row) for row in rows]
-    next_labels = np.concatenate([np.append(row.labels[1:], IGNORED) for row in rows])
-    labelled = np.flatnonzero(next_labels != IGNORED)
-    arrays = [
-        np.concatenate([row.input_ids for row in rows]),
-        np.concatenate([np.arange(length) for length in lengths]),
-        np.repeat(micro_batch.row_numbers, lengths),
-        labelled,
-        next_labels[labelled],
-    ]
-    # Separate tensors keep each one aligned, and Triton compiles again for a pointer that is not.
-    ids, positions, row_numbers, labelled_at, targets = (
-        torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True) for array in arrays
-    )
-    keys = None
-    if dropout_seed is not None:
-        keys = scramble(scramble(row_numbers.int() ^ dropout_seed) + positions.int())
-    angles = rotary.angles(positions, lengths) if rotary else {}
-    return DeviceBatch(
-        micro_batch, ids, PackedRows.of(lengths, device, full_length), positions, angles, labelled_at, targets, keys
-    )
+    def chunk(self, tokens: slice) -> "DeviceBatch":
+        """For a part that treats each token alone, and so reads nothing of a token but its dropout key."""
+        return self if self.dropout_keys is None else replace(self, dropout_keys=self.dropout_keys[tokens])

@@ -1,105 +1,150 @@
-"""The final norm, the head and the loss. Logits exist only in bounded chunks, and only for labelled tokens.
+"""The final norm, the LM head and the loss. Logits exist only in chunks, and only for tokens that are trained on.
 
 The gradient is complete when forward returns, so backward never needs the head's weight.
 """
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from engine.data.packing import MicroBatch
 from engine.layers.batch import DeviceBatch
-from engine.layers.embedding import Table
-from engine.layers.linear import Operands, Projection
-from engine.weights.unit import Weight, round_up
+from engine.layers.context import LayerContext
+from engine.layers.cost import Work
+from engine.layers.embedding import EmbeddingWeight
+from engine.layers.linear import Linear, Operands
+from engine.layers.norm import norm_scratch_bytes
+from engine.weights.formats import DENSE
+from engine.weights.spec import LinearSpec, ModelSpec
+from engine.weights.store import Weight
+from engine.weights.unit import round_up
 
 _LOGIT_CHUNK_BYTES = 512 << 20
+_MOST_LOSS_FALLBACK_BYTES = 192 << 20
 
 
-def logit_chunk_rows(vocab: int, itemsize: int) -> int:
-    return max(_LOGIT_CHUNK_BYTES // (vocab * itemsize) // 128 * 128, 128)
-
-
-class Objective(Protocol):
-    """A function of per-token log-probabilities."""
+class TokenLoss(Protocol):
+    """A loss, as a function of one micro-batch's per-token log-probabilities."""
 
     # The derivative by every log-probability, if it is known ahead. Then one pass over the logits is enough.
     uniform_weight: float | None
 
     def observe(self, logprobs: Tensor, micro_batch: MicroBatch) -> Tensor | None:
-        """Take a micro-batch's log-probabilities. Return the derivative by each to ask for a second pass."""
+        """Take the log-probabilities. Return the derivative by each to ask for a second pass."""
 
 
-@dataclass
+class FinalNorm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+def head_bytes(spec: ModelSpec, context: LayerContext, tokens: int, trained_rows: int) -> int:
+    """The scored tokens' states before and after the norm; beside them a chunk of logits, or later the result."""
+    itemsize = context.dtype.itemsize
+    stream = tokens * spec.hidden * context.stream_dtype.itemsize
+    rows = min(_rows_in_chunk(spec.vocab, itemsize), tokens)
+    logits = itemsize * (rows * round_up(spec.vocab, 64) + max(rows, trained_rows) * spec.hidden)
+    if "loss" not in context.in_triton:
+        logits += min(12 * rows * spec.vocab, _MOST_LOSS_FALLBACK_BYTES)
+    return 2 * stream + max(logits, stream, norm_scratch_bytes(context, tokens, spec.hidden))
+
+
+def head_work(spec: ModelSpec, tokens: float) -> Work:
+    return Work(flops=4 * spec.vocab * spec.hidden * tokens)
+
+
+def _rows_in_chunk(vocab: int, itemsize: int) -> int:
+    return max(_LOGIT_CHUNK_BYTES // (vocab * itemsize) // 128 * 128, 128)
+
+
 class Head:
-    table: Table
-    projection: Projection
-    norm: Tensor | None = None  # None if the model's own modules have applied it
-    eps: float = 0.0
-    bias: Tensor | None = None
-    cap: float | None = None
+    def __init__(
+        self,
+        weight: EmbeddingWeight,
+        spec: ModelSpec,
+        context: LayerContext,
+        norm: FinalNorm | None,
+        bias: Tensor | None = None,
+        logit_cap: float | None = None,
+    ) -> None:
+        """`norm` is None if the model's own modules have applied it."""
+        self.weight = weight
+        self.norm = norm
+        self.bias = bias
+        self.logit_cap = logit_cap
+        self.kernels = context.kernels
+        linear = LinearSpec(spec.hidden, {spec.head: spec.vocab})
+        self.linear = Linear("", linear, DENSE, spec.dropout_streams[spec.head], context)
+        self.chunk_rows = _rows_in_chunk(spec.vocab, context.dtype.itemsize)
 
-    def __post_init__(self) -> None:
-        self.kernels = self.projection.kernels
-        self.chunk_rows = logit_chunk_rows(self.projection.outputs, self.projection.dtype.itemsize)
-
-    def score(self, hidden: Tensor, tokens: DeviceBatch, objective: Objective) -> Tensor:
-        """Return a scalar whose backward sends the objective's gradient into `hidden`."""
+    def score(self, hidden: Tensor, batch: DeviceBatch, loss: TokenLoss) -> Tensor:
+        """Returns a scalar whose backward sends the loss's gradient into `hidden`."""
         with torch.no_grad():
-            grad = self.table(lambda weight: self._score(hidden, weight, tokens, objective))
+            grad = self.weight(lambda matrix: self._hidden_gradient(hidden, matrix, batch, loss))
         return _SendGradient.apply(hidden, grad)
 
-    def _score(self, hidden: Tensor, weight: Tensor, tokens: DeviceBatch, objective: Objective) -> Tensor | None:
-        count = len(tokens.targets)
+    def _hidden_gradient(self, hidden: Tensor, matrix: Tensor, batch: DeviceBatch, loss: TokenLoss) -> Tensor | None:
+        count = len(batch.targets)
         if count == 0:
-            objective.observe(hidden.new_empty(0, dtype=torch.float32), tokens.micro_batch)
+            loss.observe(hidden.new_empty(0, dtype=torch.float32), batch.micro_batch)
             return None
-        picked, w = hidden[tokens.labelled], self.projection.stage(Weight(weight, self.bias))
+        w = self.linear.stage(Weight(matrix, self.bias), batch.adapters)
+        scored = hidden[batch.scored]
         if self.norm is None:
-            normed = picked.to(weight.dtype)
+            normed = scored.to(matrix.dtype)
         else:
-            normed = torch.empty_like(picked, dtype=weight.dtype)
-            rstd = self.kernels.norm.forward(picked, self.norm, self.eps, normed)
-        if objective.uniform_weight is not None:
-            uniform = picked.new_full((count,), objective.uniform_weight, dtype=torch.float32)
-            objective.observe(self._sweep(normed, w, tokens, uniform), tokens.micro_batch)
-        elif (weights := objective.observe(self._sweep(normed, w, tokens, None), tokens.micro_batch)) is not None:
-            self._sweep(normed, w, tokens, weights)
-        else:
-            return None
-        if self.norm is None:
-            picked.copy_(normed)
-        else:
-            self.kernels.norm.backward(normed, picked, self.norm, rstd, out=picked)
-        return torch.zeros_like(hidden).index_copy_(0, tokens.labelled, picked)
+            normed = torch.empty_like(scored, dtype=matrix.dtype)
+            rstd = self.kernels.norm.forward(scored, self.norm.weight, self.norm.eps, normed)
 
-    def _sweep(self, normed: Tensor, w: Operands, tokens: DeviceBatch, weights: Tensor | None) -> Tensor:
-        """Return the targets' log-probabilities. With `weights`, `normed` is replaced by its gradient."""
-        vocab, results = self.projection.outputs, []
+        if loss.uniform_weight is not None:
+            uniform = scored.new_full((count,), loss.uniform_weight, dtype=torch.float32)
+            loss.observe(self._logprobs(normed, w, batch, uniform), batch.micro_batch)
+        else:
+            derivatives = loss.observe(self._logprobs(normed, w, batch, None), batch.micro_batch)
+            if derivatives is None:
+                return None
+            self._logprobs(normed, w, batch, derivatives)
+
+        # `normed` now holds its own gradient, and `scored` gets its own.
+        if self.norm is None:
+            scored.copy_(normed)
+        else:
+            self.kernels.norm.backward(normed, scored, self.norm.weight, rstd, scored)
+        return torch.zeros_like(hidden).index_copy_(0, batch.scored, scored)
+
+    def _logprobs(self, normed: Tensor, w: Operands, batch: DeviceBatch, derivatives: Tensor | None) -> Tensor:
+        """Of the targets. Given the loss's derivatives by them, `normed` is replaced by its gradient."""
+        vocab = self.linear.outputs
         # An odd row stride would send cuBLAS to its slow kernels.
         buffer = normed.new_empty(min(self.chunk_rows, len(normed)), round_up(vocab, 64))
-        all_keys = None if tokens.dropout_keys is None else tokens.dropout_keys[tokens.labelled]
+        all_keys = None if batch.dropout_keys is None else batch.dropout_keys[batch.scored]
+        logprobs = []
         for start in range(0, len(normed), self.chunk_rows):
             rows = slice(start, start + self.chunk_rows)
-            x, keys = normed[rows], None if all_keys is None else all_keys[rows]
-            logits, s = self.projection.forward(x, w, keys, out=buffer[: len(x), :vocab])
-            its_weights = None if weights is None else weights[rows]
-            results.append(self.kernels.loss.logprobs(logits, tokens.targets[rows], its_weights, self.cap))
-            if weights is not None:
-                self.table.add_product_gradient(logits, x)
-                x.copy_(self.projection.backward(logits, x, s, w, keys))
-        return torch.cat(results)
+            x = normed[rows]
+            keys = None if all_keys is None else all_keys[rows]
+            logits, xa = self.linear.forward(x, w, keys, out=buffer[: len(x), :vocab])
+            if derivatives is None:
+                logprobs.append(self.kernels.loss.logprobs(logits, batch.targets[rows], None, self.logit_cap))
+                continue
+            # The kernel turns the logits into their gradient.
+            logprobs.append(self.kernels.loss.logprobs(logits, batch.targets[rows], derivatives[rows], self.logit_cap))
+            self.weight.add_matmul_gradient(logits, x)
+            x.copy_(self.linear.backward(logits, x, xa, w, keys))
+        return torch.cat(logprobs)
 
 
 class _SendGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, grad: Tensor | None) -> Tensor:
-        ctx.grad, ctx.shape, ctx.dtype = grad, hidden.shape, hidden.dtype
+        ctx.grad = grad
+        ctx.shape = hidden.shape
+        ctx.dtype = hidden.dtype
         return hidden.new_zeros((), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, one: Tensor) -> tuple[Tensor, None]:
-        grad, ctx.grad = ctx.grad, None
-        return one.new_zeros(ctx.shape, dtype=ctx.dtype) if grad is None else grad, None
+        grad = one.new_zeros(ctx.shape, dtype=ctx.dtype) if ctx.grad is None else ctx.grad
+        ctx.grad = None
+        return grad, None

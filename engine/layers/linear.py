@@ -1,13 +1,16 @@
-"""Frozen matrices that share an input, with their adapters: one product forward and one backward.
+"""Frozen matrices that share an input, with their LoRA adapters: one matmul forward and one backward.
 
-The folded path needs a margin around W and spare columns beside the activations. With B in W's spare columns and
-A in its spare rows, LoRA rides inside the base products, exactly:
+    y = x W' + xa B'     where xa = scale * dropout(x) A', which is only as wide as the adapters' ranks together
+    dx = dy W + d_xa A   where d_xa = scale * dy B
 
-    y  = [x, s]   @ [W, B]'
-    dx = [dy, ds] @ [W; A]
+W is stored with spare rows and columns, and activations are allocated with spare columns. With B copied into W's spare
+columns and A into its spare rows, LoRA folds into the base matmuls, exactly:
 
-The plain path takes any weight and any activation: it writes LoRA's term first and lets the base product add to it.
-An FP8 weight has no margin, and its product adds LoRA's term afterwards.
+    y  = [x, xa]    @ [W, B]'
+    dx = [dy, d_xa] @ [W; A]
+
+Where the weight or the activation has nothing spare, LoRA's term is written first and the base matmul adds to it.
+An FP8 matmul adds LoRA's term afterwards.
 """
 
 from collections.abc import Sequence
@@ -18,146 +21,211 @@ from torch import Tensor
 
 from engine.adapters.buffer import Adapters
 from engine.adapters.lora import a_name, b_name
-from engine.kernels import Kernels
 from engine.kernels.dropout import Dropout
 from engine.kernels.fp8 import Fp8, Terms
+from engine.layers.context import LayerContext
+from engine.layers.cost import Work
+from engine.weights.formats import StorageFormat
 from engine.weights.spec import LinearSpec
-from engine.weights.unit import Weight, round_up
+from engine.weights.store import Weight
+from engine.weights.unit import round_up
 
-# Rows stay aligned to 128 bytes, and inner dimensions to what tensor cores take.
-_MARGIN_MULTIPLE, _WIDTH_MULTIPLE = 64, 16
-# Beyond this, the margins would cost more memory than folding is worth.
-_MAX_MARGIN = 192
-
-
-def margin_for(stack: int) -> int:
-    """The spare rows and columns that adapters of this total rank need beside their weight."""
-    return round_up(stack, _MARGIN_MULTIPLE) if stack <= _MAX_MARGIN else 0
+_SPARE_MULTIPLE = 64  # keeps rows aligned to 128 bytes
+_XA_MULTIPLE = 16  # of an inner dimension, for tensor cores
+_MOST_SPARE_COLUMNS = 192  # more would cost more memory than folding is worth
 
 
 class Operands(NamedTuple):
-    """One pass's weights in the compute type. `a` is the stacked As, `b` the Bs as a block diagonal."""
+    """One pass's weights in the compute type."""
 
     matrix: Tensor
     bias: Tensor | None
-    a: Tensor
-    b: Tensor
-    fp8: Fp8 | None = None
+    a: Tensor  # the As, one above the other
+    b: Tensor  # the Bs, as a block diagonal
+    fp8: Fp8 | None
+    adapters: Adapters  # which `a` and `b` are copies of, and which get the gradients
 
 
-class Projection:
+class Linear:
     def __init__(
-        self, prefix: str, joined: LinearSpec, adapters: Adapters, kernels: Kernels, dtype: torch.dtype, stream: int,
-        folds: bool = True,
-    ) -> None:  # fmt: skip
-        self.adapters, self.kernels, self.lora, self.stream = adapters, kernels, adapters.lora, stream
-        self.inputs, self.outputs, self.dtype = joined.inputs, joined.rows, dtype
-        ranges = {prefix + name: rows for name, rows in joined.row_ranges().items()}
-        self.adapted = {module: rows for module, rows in ranges.items() if module in adapters}
-        self.a_names, self.b_names = list(map(a_name, self.adapted)), list(map(b_name, self.adapted))
-        self.spans = list(self.adapted.values())
-        self.stack = len(self.adapted) * self.lora.r
-        self.width = round_up(self.stack, _WIDTH_MULTIPLE)
-        self.margin = margin_for(self.stack) * folds
+        self, prefix: str, spec: LinearSpec, storage_format: StorageFormat, dropout_stream: int, context: LayerContext
+    ) -> None:
+        """`dropout_stream` is that of the first adapter. The others take the numbers after it."""
+        self.spec = spec
+        self.format = storage_format
+        self.context = context
+        self.dropout_stream = dropout_stream
+        self.dtype = context.dtype
+        self.inputs = spec.inputs
+        self.outputs = spec.rows
+        self.rank = context.lora.r
+        adapted = {prefix + name: rows for name, rows in spec.row_ranges().items() if prefix + name in context.adapted}
+        self.adapted_rows = list(adapted.values())
+        self.a_names = list(map(a_name, adapted))
+        self.b_names = list(map(b_name, adapted))
+        self.total_rank = len(adapted) * self.rank
+        self.xa_width = round_up(self.total_rank, _XA_MULTIPLE)
+        folds = self.total_rank <= _MOST_SPARE_COLUMNS and not context.storage.format.has_own_matmul
+        self.spare_columns = round_up(self.total_rank, _SPARE_MULTIPLE) if folds else 0
 
     def input_buffer(self, like: Tensor) -> Tensor:
-        return like.new_empty(len(like), self.inputs + self.margin, dtype=self.dtype)
+        return like.new_empty(len(like), self.inputs + self.spare_columns, dtype=self.dtype)
 
     def output_buffer(self, like: Tensor) -> Tensor:
-        return like.new_empty(len(like), self.outputs + self.margin, dtype=self.dtype)
+        return like.new_empty(len(like), self.outputs + self.spare_columns, dtype=self.dtype)
 
-    def stage(self, weight: Weight, for_forward: bool = True) -> Operands:
-        """Copy the adapters beside the weight. Doing so at every fetch means that they can never be stale."""
-        (matrix, bias, peaks), n, k = weight, self.outputs, self.inputs
-        if len(matrix) > n:
-            a, b = matrix[n : n + self.width, :k], matrix[:n, k : k + self.width]
-        else:
-            a, b = (matrix.new_empty(shape, dtype=self.dtype) for shape in ((self.width, k), (n, self.width)))
-        if self.adapted:
-            own_a, own_b = (self.adapters.stack(self.adapters.flat, names) for names in (self.a_names, self.b_names))
-            self.kernels.staging.stage(own_a, own_b, self.spans, a, b, for_forward)
-        return Operands(matrix, bias, a, b, None if peaks is None else Fp8(matrix, peaks))
-
-    def s_buffer(self, x: Tensor, w: Operands) -> Tensor:
+    def xa_buffer(self, x: Tensor, w: Operands) -> Tensor:
         """It lies in x's spare columns, if x has them."""
-        return self._thin_buffer(x, self.inputs, w)
+        return self._narrow_buffer(x, self.inputs, w)
 
-    def ds_buffer(self, dy: Tensor, w: Operands) -> Tensor:
-        return self._thin_buffer(dy, self.outputs, w)
+    def d_xa_buffer(self, dy: Tensor, w: Operands) -> Tensor:
+        return self._narrow_buffer(dy, self.outputs, w)
+
+    def stage(self, weight: Weight, adapters: Adapters, for_forward: bool = True) -> Operands:
+        """Copy the adapters beside the weight. That happens at every fetch, so the copies can never be stale."""
+        matrix = weight.matrix
+        if len(matrix) > self.outputs:
+            a = matrix[self.outputs : self.outputs + self.xa_width, : self.inputs]
+            b = matrix[: self.outputs, self.inputs : self.inputs + self.xa_width]
+        else:
+            a = matrix.new_empty(self.xa_width, self.inputs, dtype=self.dtype)
+            b = matrix.new_empty(self.outputs, self.xa_width, dtype=self.dtype)
+        if self.total_rank:
+            exact_a = adapters.stack(adapters.flat, self.a_names)
+            exact_b = adapters.stack(adapters.flat, self.b_names)
+            self.context.kernels.staging.stage(exact_a, exact_b, self.adapted_rows, a, b, for_forward)
+        fp8 = None if weight.peaks is None else Fp8(matrix, weight.peaks)
+        return Operands(matrix, weight.bias, a, b, fp8, adapters)
 
     def forward(
-        self, x: Tensor, w: Operands, keys: Tensor | None, out: Tensor | None = None, residual: Tensor | None = None,
-        s: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        """Return y + residual, and s for backward, which the caller may have made. `keys` turns dropout on."""
-        n, k = self.outputs, self.inputs
-        if s is None:
-            s = self.s_buffer(x, w)
-            if self.adapted:
-                self.kernels.lora.project(
-                    x[:, :k], w.a[: self.stack], s[:, : self.stack], self.lora.r, self.lora.scale, self.dropout(keys)
-                )
-        folded = self._folds(x, k, w)
-        terms = [(s, w.b.T)] if self.adapted and not folded else []
-        start = w.bias if residual is None else residual if w.bias is None else residual + w.bias
+        self,
+        x: Tensor,
+        w: Operands,
+        dropout_keys: Tensor | None,
+        out: Tensor | None = None,
+        residual: Tensor | None = None,
+        xa: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns y + residual, and xa for backward. The caller may have computed xa already."""
+        if xa is None:
+            xa = self._project(x, w, dropout_keys)
+        start = _add(residual, w.bias)
         if w.fp8:
-            left, right = terms[0] if terms else (None, None)
-            return self.kernels.fp8.forward(x, w.fp8, Terms(left, right, start), out), s
-        reach = k + self.width * folded
-        return _sum_products([*terms, (x[:, :reach], w.matrix[:n, :reach].T)], start, out), s
+            terms = Terms(xa, w.b.T, start) if self.total_rank else Terms(None, None, start)
+            return self.context.kernels.fp8.forward(x, w.fp8, terms, out), xa
+        is_folded = self._folds(x, self.inputs, w)
+        width = self.inputs + self.xa_width if is_folded else self.inputs
+        pairs = [(x[:, :width], w.matrix[: self.outputs, :width].T)]
+        if self.total_rank and not is_folded:
+            pairs.insert(0, (xa, w.b.T))
+        return _sum_of_matmuls(pairs, start, out), xa
 
-    def backward_output(self, dy: Tensor, s: Tensor, w: Operands) -> Tensor:
-        """Add to the Bs' gradients and return ds."""
-        ds = self.ds_buffer(dy, w)
-        if self.adapted:
-            b, db = (self.adapters.stack(flat, self.b_names) for flat in (self.adapters.flat, self.adapters.gradient))
-            self.kernels.lora.output_grads(
-                dy, self.spans, s[:, : self.stack], b, ds[:, : self.stack], db, self.lora.scale
-            )
-        return ds
+    def backward(self, dy: Tensor, x: Tensor, xa: Tensor, w: Operands, dropout_keys: Tensor | None) -> Tensor:
+        """Add to the adapters' gradients, and return dx."""
+        d_xa = self.backward_b(dy, xa, w)
+        self.backward_a(x, d_xa, w, dropout_keys)
+        return self.input_gradient(dy, d_xa, w, dropout_keys)
 
-    def input_grad(self, dy: Tensor, ds: Tensor, w: Operands, keys: Tensor | None) -> Tensor:
-        n, dropout = self.outputs, self.dropout(keys)
-        has_term = bool(self.adapted) and not dropout
-        folded = has_term and self._folds(dy, n, w)
-        terms, reach = [(ds, w.a)] if has_term and not folded else [], n + self.width * folded
+    def backward_b(self, dy: Tensor, xa: Tensor, w: Operands) -> Tensor:
+        """Add to the Bs' gradients, and return d_xa."""
+        d_xa = self.d_xa_buffer(dy, w)
+        if used := self.total_rank:
+            b = w.adapters.stack(w.adapters.flat, self.b_names)
+            d_b = w.adapters.stack(w.adapters.gradient, self.b_names)
+            scale = w.adapters.lora.scale
+            self.context.kernels.lora.output_grads(dy, self.adapted_rows, xa[:, :used], b, d_xa[:, :used], d_b, scale)
+        return d_xa
+
+    def backward_a(self, x: Tensor, d_xa: Tensor, w: Operands, dropout_keys: Tensor | None) -> None:
+        """Add to the As' gradients."""
+        if used := self.total_rank:
+            d_a = w.adapters.stack(w.adapters.gradient, self.a_names)
+            dropout = self.dropout(w, dropout_keys)
+            self.context.kernels.lora.a_grad(x[:, : self.inputs], d_xa[:, :used], d_a, self.rank, dropout)
+
+    def input_gradient(self, dy: Tensor, d_xa: Tensor, w: Operands, dropout_keys: Tensor | None) -> Tensor:
+        used = self.total_rank
+        dropout = self.dropout(w, dropout_keys)
+        # Under dropout LoRA's term needs the masks, so a kernel adds it afterwards.
+        has_plain_term = used > 0 and dropout is None
         if w.fp8:
-            dx = self.kernels.fp8.backward(dy, w.fp8, Terms(ds, w.a) if terms else Terms())
+            dx = self.context.kernels.fp8.backward(dy, w.fp8, Terms(d_xa, w.a) if has_plain_term else Terms())
         else:
-            dx = _sum_products([*terms, (dy[:, :reach], w.matrix[:reach, : self.inputs])], None, None)
-        if self.adapted and dropout:
-            self.kernels.lora.add_dropped(dx, ds[:, : self.stack], w.a[: self.stack], self.lora.r, dropout)
+            is_folded = has_plain_term and self._folds(dy, self.outputs, w)
+            width = self.outputs + self.xa_width if is_folded else self.outputs
+            pairs = [(dy[:, :width], w.matrix[:width, : self.inputs])]
+            if has_plain_term and not is_folded:
+                pairs.insert(0, (d_xa, w.a))
+            dx = _sum_of_matmuls(pairs, None, None)
+        if used and dropout:
+            self.context.kernels.lora.add_dropped(dx, d_xa[:, :used], w.a[:used], self.rank, dropout)
         return dx
 
-    def backward_input(self, x: Tensor, ds: Tensor, keys: Tensor | None) -> None:
-        """Add to the As' gradients."""
-        if self.adapted:
-            da = self.adapters.stack(self.adapters.gradient, self.a_names)
-            self.kernels.lora.a_grad(x[:, : self.inputs], ds[:, : self.stack], da, self.lora.r, self.dropout(keys))
+    def dropout(self, w: Operands, dropout_keys: Tensor | None) -> Dropout | None:
+        return None if dropout_keys is None else Dropout(w.adapters.lora.dropout, dropout_keys, self.dropout_stream)
 
-    def backward(self, dy: Tensor, x: Tensor, s: Tensor, w: Operands, keys: Tensor | None) -> Tensor:
-        ds = self.backward_output(dy, s, w)
-        self.backward_input(x, ds, keys)
-        return self.input_grad(dy, ds, w, keys)
+    def input_bytes(self, tokens: int) -> int:
+        """Of `input_buffer`, with xa."""
+        return tokens * (self.inputs + max(self.spare_columns, self.xa_width)) * self.dtype.itemsize
 
-    def dropout(self, keys: Tensor | None) -> Dropout | None:
-        return None if keys is None else Dropout(self.lora.dropout, keys, self.stream)
+    def output_bytes(self, tokens: int) -> int:
+        """Of `output_buffer`."""
+        return tokens * (self.outputs + self.spare_columns) * self.dtype.itemsize
 
-    def _folds(self, activations: Tensor, used: int, w: Operands) -> bool:
-        return activations.shape[1] > used and len(w.matrix) > self.outputs
+    def xa_bytes(self, tokens: int) -> int:
+        return tokens * self.xa_width * self.dtype.itemsize
 
-    def _thin_buffer(self, beside: Tensor, at: int, w: Operands) -> Tensor:
-        thin = (
-            beside[:, at : at + self.width] if self._folds(beside, at, w) else beside.new_empty(len(beside), self.width)
-        )
-        if self.width > self.stack:
-            thin[:, self.stack :] = 0  # left-over bytes may be NaN, which a zero weight does not cancel
-        return thin
+    def staged_bytes(self) -> int:
+        """Of the adapters' copies, if the weight has no room for them."""
+        return 0 if self.spare_columns else self.xa_width * (self.inputs + self.outputs) * self.dtype.itemsize
+
+    def scratch_bytes(self, tokens: int) -> int:
+        """What backward needs beside dy and dx: d_xa unless it folds, and the largest temporary."""
+        context = self.context
+        lora = 0
+        if "lora" in context.in_triton and self.total_rank:
+            # The partial sums of the kernels' programs.
+            lora = tokens * self.rank * max(self.inputs, self.outputs // 2) * self.dtype.itemsize // 32
+        elif context.lora.dropout and self.total_rank:
+            # The fallback's int32 hashes, its mask, and the input after dropout.
+            lora = tokens * self.inputs * (5 + self.dtype.itemsize)
+        d_xa = 0 if self.spare_columns else self.xa_bytes(tokens)
+        return d_xa + max(lora, self.format.matmul_bytes(self.spec, tokens, context.in_triton))
+
+    def matmul_work(self, tokens: int) -> Work:
+        """Of y, or of dx. The weights' gradient is never computed."""
+        return Work(flops=2 * tokens * self.inputs * self.outputs / self.format.matmul_speedup)
+
+    def _project(self, x: Tensor, w: Operands, dropout_keys: Tensor | None) -> Tensor:
+        xa = self.xa_buffer(x, w)
+        if used := self.total_rank:
+            dropout = self.dropout(w, dropout_keys)
+            scale = w.adapters.lora.scale
+            self.context.kernels.lora.project(x[:, : self.inputs], w.a[:used], xa[:, :used], self.rank, scale, dropout)
+        return xa
+
+    def _folds(self, activations: Tensor, width: int, w: Operands) -> bool:
+        return activations.shape[1] > width and len(w.matrix) > self.outputs
+
+    def _narrow_buffer(self, activations: Tensor, width: int, w: Operands) -> Tensor:
+        if self._folds(activations, width, w):
+            narrow = activations[:, width : width + self.xa_width]
+        else:
+            narrow = activations.new_empty(len(activations), self.xa_width)
+        if self.xa_width > self.total_rank:
+            narrow[:, self.total_rank :] = 0  # left-over bytes may be NaN, which a zero weight does not cancel
+        return narrow
 
 
-def _sum_products(terms: Sequence[tuple[Tensor, Tensor]], start: Tensor | None, out: Tensor | None) -> Tensor:
-    first, *rest = terms
+def _add(residual: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if residual is None:
+        return bias
+    return residual if bias is None else residual + bias
+
+
+def _sum_of_matmuls(pairs: Sequence[tuple[Tensor, Tensor]], start: Tensor | None, out: Tensor | None) -> Tensor:
+    first, *rest = pairs
     total = torch.mm(*first, out=out) if start is None else torch.addmm(start, *first, out=out)
-    for term in rest:
-        total.addmm_(*term)
+    for pair in rest:
+        total.addmm_(*pair)
     return total

@@ -1,51 +1,186 @@
-"""The middle of the MLP: the gated activation, and the adapters' products on both sides of it."""
+"""The gated MLP: `down(activation(gate(x)) * up(x))`.
+
+Its backward needs gate and up, and the down projection's xa. It computes the down projection's input again on the way,
+so that wide tensor is never kept, and recomputing the MLP stops after gate and up.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from torch import Tensor
 
 from engine.kernels.glu_lora import LARGEST_RANK, Down, GateUp
-from engine.layers.linear import Operands, Projection
+from engine.layers.batch import DeviceBatch
+from engine.layers.context import LayerContext
+from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, PartCost, Work
+from engine.layers.linear import Linear, Operands
+from engine.layers.part import Part, PartSpec, StagedWeights
+from engine.weights.spec import LinearSpec
 
 
-class Gating:
-    def __init__(self, gate_up: Projection, down: Projection, gelu: bool) -> None:
-        self.gate_up, self.down, self.gelu = gate_up, down, gelu
-        self.kernels, self.adapters, self.lora = down.kernels, down.adapters, down.lora
-        has_three = (len(gate_up.adapted), len(down.adapted)) == (2, 1) and self.lora.r <= LARGEST_RANK
-        # Where only the activation has a Triton kernel, the twin of the whole would be the slower.
-        self.is_fused = has_three and ("glu_lora" in self.kernels.in_triton or "glu" not in self.kernels.in_triton)
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec(PartSpec):
+    hidden: int
+    intermediate: int
+    gelu: bool  # with the tanh approximation; otherwise SiLU
+    bias: bool = False
+    has_one_gate_up_module: bool = False
 
-    def forward(self, gate_up: Tensor, hidden: Tensor, w: Operands, keys: Tensor | None) -> Tensor | None:
-        """Writes the down projection's input. Returns its s, if that was made on the way."""
-        down, rank, width = self.down, self.lora.r, self.down.inputs
-        if not self.is_fused:
-            self.kernels.glu.forward(*self._halves(gate_up), hidden[:, :width], self.gelu)
-            return None
-        s = down.s_buffer(hidden, w)
-        self.kernels.glu_lora.forward(
-            gate_up[:, : 2 * width], hidden[:, :width], w.a[:rank], s[:, :rank], self.lora.scale, down.dropout(keys),
-            self.gelu,
-        )  # fmt: skip
-        return s
+    @property
+    def linears(self) -> dict[str, LinearSpec]:
+        gate_up = {"mlp.gate_proj": self.intermediate, "mlp.up_proj": self.intermediate}
+        if self.has_one_gate_up_module:
+            gate_up = {"mlp.gate_up_proj": 2 * self.intermediate}
+        return {
+            "gate_up": LinearSpec(self.hidden, gate_up, self.bias),
+            "down": LinearSpec(self.intermediate, {"mlp.down_proj": self.hidden}, self.bias),
+        }
+
+    @property
+    def kernel_names(self) -> frozenset[str]:
+        return frozenset({"glu"})
+
+    def build(self, linears: Mapping[str, Linear], context: LayerContext) -> "Mlp":
+        return Mlp(self, linears["gate_up"], linears["down"], context)
+
+
+class _Saved(NamedTuple):
+    x: Tensor
+    xa_gate_up: Tensor
+    gate_up: Tensor
+    xa_down: Tensor
+
+
+class Mlp(Part):
+    is_tokenwise = True
+
+    def __init__(self, spec: MlpSpec, gate_up: Linear, down: Linear, context: LayerContext) -> None:
+        self.spec = spec
+        self.context = context
+        self.first_linear = self.gate_up = gate_up
+        self.last_linear = self.down = down
+
+    def forward(
+        self,
+        x: Tensor,
+        weights: StagedWeights,
+        batch: DeviceBatch,
+        keep: bool,
+        out: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> tuple[Tensor, _Saved | Tensor]:
+        w_down = weights.linears["down"]
+        gate_up, xa_gate_up = self._gate_and_up(x, weights, batch)
+        activated = self.down.input_buffer(x)
+        xa_down = self._activate(gate_up, activated, w_down, batch)
+        y, xa_down = self.down.forward(activated, w_down, batch.dropout_keys, out, residual, xa_down)
+        # A copy, as a view would keep all of `activated` alive.
+        xa_down = xa_down.clone()
+        return y, _Saved(x, xa_gate_up, gate_up, xa_down) if keep else xa_down
+
+    def recompute(self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, saved: Tensor) -> _Saved:
+        gate_up, xa_gate_up = self._gate_and_up(x, weights, batch)
+        return _Saved(x, xa_gate_up, gate_up, xa_down=saved)
 
     def backward(
-        self, dy: Tensor, s_down: Tensor, gate_up: Tensor, s: Tensor, w: tuple[Operands, Operands], keys: Tensor | None
-    ) -> Tensor:
-        """From the down projection's output gradient. `gate_up` becomes its own gradient; returns its ds."""
-        down, adapters, rank, (w_gate_up, w_down) = self.down, self.adapters, self.lora.r, w
-        down_ds = down.backward_output(dy, s_down, w_down)
-        hidden = down.input_grad(dy, down_ds, w_down, keys)
-        if not self.is_fused:
-            # Its adapter needs the down projection's input, which was not kept.
-            self.kernels.glu.backward(*self._halves(gate_up), hidden, self.gelu, remake=bool(down.adapted))
-            down.backward_input(hidden, down_ds, keys)
-            del hidden
-            return self.gate_up.backward_output(gate_up, s, w_gate_up)
-        ds = self.gate_up.ds_buffer(gate_up, w_gate_up)
-        b, db = (adapters.stack(flat, self.gate_up.b_names) for flat in (adapters.flat, adapters.gradient))
-        before = GateUp(s[:, : 2 * rank], b, ds[:, : 2 * rank], db)
-        after = Down(down_ds[:, :rank], adapters.stack(adapters.gradient, down.a_names), down.dropout(keys))
-        self.kernels.glu_lora.backward(gate_up[:, : 2 * down.inputs], hidden, before, after, self.lora.scale, self.gelu)
-        return ds
+        self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch, needs_dx: bool
+    ) -> Tensor | None:
+        w = weights.linears["gate_up"]
+        d_xa = self._backward_to_gate_up(dy, saved, weights, batch)
+        self.gate_up.backward_a(saved.x, d_xa, w, batch.dropout_keys)
+        return self.gate_up.input_gradient(saved.gate_up, d_xa, w, batch.dropout_keys) if needs_dx else None
+
+    def cost(self, shape: BatchShape) -> PartCost:
+        tokens = shape.tokens
+        column = tokens * self.context.dtype.itemsize
+        activated = column * self.spec.intermediate
+        glu_fallback = 0 if "glu" in self.context.in_triton else 4 * activated
+        scratch = max(
+            activated + self.gate_up.xa_bytes(tokens) + max(glu_fallback, self.down.scratch_bytes(tokens)),
+            column * self.spec.hidden + self.gate_up.scratch_bytes(tokens),
+        )
+        gate_up = self.gate_up.matmul_work(tokens)
+        down = self.down.matmul_work(tokens)
+        passes = Work(traffic=PASSES_OVER_ACTIVATIONS * 2 * activated)
+        return PartCost(
+            kept=self.gate_up.output_bytes(tokens),
+            always_kept=self.down.xa_bytes(tokens),
+            scratch=scratch,
+            work=(gate_up + down) * 2 + passes,
+            recompute_work=gate_up + passes * 0.25,
+            output_work=down,
+        )
+
+    @cached_property
+    def _fuses_lora(self) -> bool:
+        """Whether one kernel does the activation and the LoRA matmuls on both sides of it."""
+        has_all_adapters = len(self.gate_up.a_names) == 2 and len(self.down.a_names) == 1
+        # If only the activation has a Triton kernel, that is faster than the fallback of the fused one.
+        is_faster = "glu_lora" in self.context.in_triton or "glu" not in self.context.in_triton
+        return has_all_adapters and self.down.rank <= LARGEST_RANK and is_faster
+
+    def _gate_and_up(self, x: Tensor, weights: StagedWeights, batch: DeviceBatch) -> tuple[Tensor, Tensor]:
+        # With spare columns, because backward turns it into its own gradient.
+        gate_up = self.gate_up.output_buffer(x)
+        out = gate_up[:, : self.gate_up.outputs]
+        _, xa = self.gate_up.forward(x, weights.linears["gate_up"], batch.dropout_keys, out)
+        return gate_up, xa
 
     def _halves(self, gate_up: Tensor) -> tuple[Tensor, Tensor]:
-        return gate_up[:, : self.down.inputs], gate_up[:, self.down.inputs : self.gate_up.outputs]
+        width = self.spec.intermediate
+        return gate_up[:, :width], gate_up[:, width : 2 * width]
+
+    def _activate(self, gate_up: Tensor, out: Tensor, w_down: Operands, batch: DeviceBatch) -> Tensor | None:
+        """Returns the down projection's xa, if that was computed on the way."""
+        kernels = self.context.kernels
+        width = self.spec.intermediate
+        if not self._fuses_lora:
+            kernels.glu.forward(*self._halves(gate_up), out[:, :width], self.spec.gelu)
+            return None
+        rank = self.down.rank
+        xa = self.down.xa_buffer(out, w_down)
+        kernels.glu_lora.forward(
+            gate_up[:, : 2 * width],
+            out[:, :width],
+            w_down.a[:rank],
+            xa[:, :rank],
+            batch.adapters.lora.scale,
+            self.down.dropout(w_down, batch.dropout_keys),
+            self.spec.gelu,
+        )
+        return xa
+
+    def _backward_to_gate_up(self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
+        """`saved.gate_up` becomes its own gradient. Returns the d_xa of gate and up."""
+        kernels = self.context.kernels
+        w_gate_up = weights.linears["gate_up"]
+        w_down = weights.linears["down"]
+        d_xa_down = self.down.backward_b(dy, saved.xa_down, w_down)
+        d_activated = self.down.input_gradient(dy, d_xa_down, w_down, batch.dropout_keys)
+        if not self._fuses_lora:
+            # The down projection's A needs that projection's input, which the kernel leaves in its gradient's place.
+            needs_input = self.down.total_rank > 0
+            kernels.glu.backward(*self._halves(saved.gate_up), d_activated, self.spec.gelu, remake=needs_input)
+            self.down.backward_a(d_activated, d_xa_down, w_down, batch.dropout_keys)
+            del d_activated
+            return self.gate_up.backward_b(saved.gate_up, saved.xa_gate_up, w_gate_up)
+
+        adapters = batch.adapters
+        rank = self.down.rank
+        d_xa = self.gate_up.d_xa_buffer(saved.gate_up, w_gate_up)
+        before = GateUp(
+            saved.xa_gate_up[:, : 2 * rank],
+            adapters.stack(adapters.flat, self.gate_up.b_names),
+            d_xa[:, : 2 * rank],
+            adapters.stack(adapters.gradient, self.gate_up.b_names),
+        )
+        after = Down(
+            d_xa_down[:, :rank],
+            adapters.stack(adapters.gradient, self.down.a_names),
+            self.down.dropout(w_down, batch.dropout_keys),
+        )
+        gate_up = saved.gate_up[:, : self.gate_up.outputs]
+        kernels.glu_lora.backward(gate_up, d_activated, before, after, adapters.lora.scale, self.spec.gelu)
+        return d_xa

@@ -1,14 +1,22 @@
-"""RoPE's tables, from the family's own module in transformers."""
+"""RoPE's cosines and sines, from the model's own rotary module in transformers."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.kernels.rope import angle_dtype
 
-Angles = tuple[Tensor, Tensor]  # cos and sin, `[tokens, rotated / 2]`
+# The type of RoPE in a model that has just one. A model with several names them after its layer types.
+ONLY_ROPE = "only"
+
+
+class Angles(NamedTuple):
+    """Each is `[tokens, rotated / 2]`."""
+
+    cos: Tensor
+    sin: Tensor
 
 
 def longest_with_fixed_angles(config: Any) -> int | None:
@@ -22,32 +30,45 @@ def longest_with_fixed_angles(config: Any) -> int | None:
     return min(limits, default=None)
 
 
+def angle_bytes(head_dim: int, tokens: int, longest_row: int) -> int:
+    """Of one type of RoPE, in fp32 at most: the micro-batch's angles, and those that they are looked up in."""
+    return 4 * head_dim * (tokens + longest_row)
+
+
 class Rotary:
-    def __init__(self, module: Any, kinds: Iterable[str | None], device: torch.device, dtype: torch.dtype) -> None:
-        self.module, self.kinds = module.to(device), list(dict.fromkeys(kinds))
-        self.fixed = longest_with_fixed_angles(module.config)
-        self.tables: dict[str | None, Angles] = {}
-        self.length, self.dtype = 0, angle_dtype(dtype)
+    def __init__(self, module: Any, rope_types: Iterable[str], device: torch.device, dtype: torch.dtype) -> None:
+        self._module = module.to(device)
+        self._rope_types = list(dict.fromkeys(rope_types))
+        self._dtype = angle_dtype(dtype)
+        self._longest_fixed = longest_with_fixed_angles(module.config)
+        self._cached: dict[str, Angles] = {}
+        self._cached_length = 0
 
-    def angles(self, positions: Tensor, lengths: Sequence[int]) -> dict[str | None, Angles]:
-        if self.fixed and max(lengths) > self.fixed:
-            # The module remembers the longest row that it has seen, so each long row gets a new one.
-            return self._compute(
-                (self.module if len(row) <= self.fixed else type(self.module)(self.module.config).to(row.device), row)
-                for row in positions.split(list(lengths))
-            )
-        # The GPU idles while a step starts, and looking up takes a tenth of the module's calls.
-        if max(lengths) > self.length:
-            self.tables = self._compute([(self.module, torch.arange(max(lengths), device=positions.device))])
-            self.length = max(lengths)
-        return {kind: (cos[positions], sin[positions]) for kind, (cos, sin) in self.tables.items()}
+    def angles(self, positions: Tensor, lengths: Sequence[int]) -> dict[str, Angles]:
+        longest = max(lengths)
+        if self._longest_fixed and longest > self._longest_fixed:
+            return self._compute([(self._module_for(row), row) for row in positions.split(list(lengths))])
+        # The GPU idles while a step starts, and looking the angles up takes a tenth of the module's calls into torch.
+        if longest > self._cached_length:
+            self._cached = self._compute([(self._module, torch.arange(longest, device=positions.device))])
+            self._cached_length = longest
+        return {rope: Angles(cos[positions], sin[positions]) for rope, (cos, sin) in self._cached.items()}
 
-    def _compute(self, calls: Iterable[tuple[Any, Tensor]]) -> dict[str | None, Angles]:
-        calls, found = list(calls), {}
-        for kind in self.kinds:
-            tables = [module(row.float(), row[None], *[kind] * bool(kind)) for module, row in calls]
-            cos, sin = (
-                torch.cat([table[0].chunk(2, dim=1)[0] for table in part]) for part in zip(*tables, strict=True)
-            )
-            found[kind] = cos.to(self.dtype), sin.to(self.dtype)
-        return found
+    def _module_for(self, row: Tensor) -> Any:
+        if self._longest_fixed is None or len(row) <= self._longest_fixed:
+            return self._module
+        # The module remembers the longest row that it has seen, so each long row gets a new one.
+        return type(self._module)(self._module.config).to(row.device)
+
+    def _compute(self, rows: Sequence[tuple[Any, Tensor]]) -> dict[str, Angles]:
+        """Of the positions in `rows`, each with the module to ask."""
+        angles = {}
+        for rope in self._rope_types:
+            layer_type = () if rope == ONLY_ROPE else (rope,)
+            cosines, sines = zip(*(module(row.float(), row[None], *layer_type) for module, row in rows), strict=True)
+            angles[rope] = Angles(self._joined(cosines), self._joined(sines))
+        return angles
+
+    def _joined(self, by_row: Sequence[Tensor]) -> Tensor:
+        """transformers gives each angle twice, once for each half of a head."""
+        return torch.cat([values[0].chunk(2, dim=1)[0] for values in by_row]).to(self._dtype)

@@ -1,130 +1,154 @@
-"""A run of layers, with the embedding if it starts the model and the head if it ends it: what both paths share."""
+"""The layers that one rank runs, with the embedding if they start the model and the LM head if they end it."""
 
+import functools
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from engine.adapters.buffer import Adapters, FlatLayout
 from engine.adapters.lora import adapter_shapes
-from engine.kernels import Kernels
+from engine.hardware.profile import GpuProfile
 from engine.layers.batch import DeviceBatch
-from engine.layers.embedding import Table, TrainedRows, embed
-from engine.layers.head import Objective
-from engine.layers.layer import Policy
-from engine.layers.linear import Projection
-from engine.layers.rotary import Rotary
+from engine.layers.embedding import EmbeddingWeight, TrainedRows, embed
+from engine.layers.head import TokenLoss
+from engine.layers.layer import DecoderLayer
+from engine.layers.rotary import Angles
+from engine.model.context import layer_context
 from engine.model.definition import ModelDefinition
-from engine.model.graphs import Graphs
 from engine.model.offload import HostPool
 from engine.weights.base import BaseWeights
-from engine.weights.spec import LinearSpec
-from engine.weights.store import Decoding, Scratch
+from engine.weights.store import check_layer
 from engine.weights.unit import FrozenUnit
 
 
+class DecoderPlacement(NamedTuple):
+    """Which part of the model a rank runs, and on what."""
+
+    layers: range
+    ranks: int  # that may split a flat buffer between them
+    device: torch.device
+    gpu: GpuProfile
+    kernel_setting: str
+    dtype: torch.dtype
+
+
 class Decoder(nn.Module):
-    """Its units come without storage: a parallel mode allocates, shards and fills them."""
+    """Its units come without storage: a parallel mode allocates and shards them, and fills them with `read_weights`."""
 
-    blocks: nn.ModuleList
-    rotary: Rotary | None = None
-    graphs: Graphs | None = None
-
-    def __init__(
-        self,
-        definition: ModelDefinition,
-        skeleton: Any,
-        layers: range,
-        parts: int,
-        dtype: torch.dtype,
-        device: torch.device,
-        kernels: Kernels,
-    ) -> None:
+    def __init__(self, definition: ModelDefinition, placement: DecoderPlacement, skeleton: Any) -> None:
         super().__init__()
-        spec = self.spec = definition.spec
-        self.definition, self.dtype, self.kernels, self.pool = definition, dtype, kernels, HostPool(device)
-        self.checkpoint = BaseWeights(definition.source.folder, skeleton)
-        self.decoding = Decoding(definition.quantize, definition.already_quantized, kernels, Scratch(dtype, device))
-        self.is_first, self.is_last = layers.start == 0, layers.stop == spec.layers
-        ends = [spec.embedding] * self.is_first + [spec.head] * self.is_last
-        own = {*ends, *(module for layer in layers for module in spec.projections(layer))}
-        shapes = adapter_shapes(spec, [module for module in definition.modules if module in own], definition.lora.r)
-        self.adapters = Adapters(definition.lora, FlatLayout(shapes, parts), device)
+        spec = definition.spec
+        self.definition = definition
+        self.spec = spec
+        self.device = placement.device
+        self.dtype = placement.dtype
+        self.is_first = placement.layers.start == 0
+        self.is_last = placement.layers.stop == spec.layers
+        self.base = BaseWeights(definition.source.folder, skeleton)
+        self.context = layer_context(definition, placement.gpu, placement.kernel_setting, self.dtype, self.base)
+        self.pool = HostPool(self.device)
+        self._readers: dict[FrozenUnit, Callable[[Tensor], None]] = {}
 
-        self._owners = list(dict.fromkeys(spec.embedding if spec.tied else end for end in ends))
-        rows = (len(definition.vocabulary.trained), spec.hidden)
-        self.row_names = FlatLayout(
-            {definition.vocabulary.rows_name(name): rows for name in self._owners if rows[0]}, parts
-        )
-        self.row_values = torch.zeros(self.row_names.size, dtype=dtype, device=device)
-        self.row_gradient = torch.zeros(self.row_names.size, dtype=torch.float32, device=device)
-        self.tables = nn.ModuleList(map(self._make_table, self._owners))
+        ends = spec.embeddings_of(self.is_first, self.is_last)
+        own = {*ends, *(module for layer in placement.layers for module in spec.projections(layer))}
+        shapes = adapter_shapes(spec, [module for module in definition.modules if module in own], definition.lora.r)
+        self.adapters = Adapters(definition.lora, FlatLayout(shapes, placement.ranks), self.device)
+
+        self._embedding_owners = list(dict.fromkeys(map(spec.owner_of, ends)))
+        self.row_names = FlatLayout(self._trained_row_shapes(), placement.ranks)
+        self.row_values = torch.zeros(self.row_names.size, dtype=self.dtype, device=self.device)
+        self.row_gradient = torch.zeros(self.row_names.size, dtype=torch.float32, device=self.device)
+        self.embeddings = nn.ModuleList(map(self._make_embedding_weight, self._embedding_owners))
+
+        self.layers = cast(Sequence[DecoderLayer], nn.ModuleList(map(self._make_layer, placement.layers)))
 
     @abstractmethod
-    def forward(self, tokens: DeviceBatch, objective: Objective, hidden: Tensor | None = None) -> Tensor:
-        """Return the hidden state, or at the model's end a scalar to call backward on."""
+    def forward(self, batch: DeviceBatch, loss: TokenLoss, hidden: Tensor | None = None) -> Tensor:
+        """Returns the hidden state, or at the model's end a scalar to call backward on."""
+
+    def angles(self, positions: Tensor, lengths: Sequence[int]) -> Mapping[str, Angles]:
+        """What a micro-batch has to bring for RoPE."""
+        return {}
+
+    def use_graphs(self, most_tokens: int) -> None:
+        """Replay micro-batches of up to this many tokens from CUDA graphs, and forget any earlier graphs."""
+
+    @property
+    def graph_replays(self) -> int:
+        return 0
+
+    def passes_run(self) -> int:
+        """A number that rises as long as the layers run."""
+        return sum(layer.store.fetches for layer in self.layers) + self.graph_replays
 
     def units(self) -> list[FrozenUnit]:
-        return [unit for unit in self.modules() if isinstance(unit, FrozenUnit) and unit.layout.bytes]
+        return [unit for unit in self._readers if unit.layout.bytes]
+
+    def read_weights(self, unit: FrozenUnit, buffer: Tensor) -> None:
+        """Fill a buffer of the unit's layout from the weight files."""
+        self._readers[unit](buffer)
+
+    def drop_held_weights(self) -> None:
+        for layer in self.layers:
+            layer.store.drop_held()
 
     @contextmanager
     def without_weights(self) -> Iterator[None]:
         """Inside, `forward` runs on zeros and needs no other rank. It takes the memory that it otherwise does."""
-        units = [unit for unit in self.modules() if isinstance(unit, FrozenUnit)]
-        for unit in units:
-            unit.stand_in_device = self.adapters.flat.device
+        for unit in self._readers:
+            unit.use_zeros(self.device)
         try:
             yield
         finally:
-            for unit in units:
-                unit.stand_in_device = None
-            blocks: list[Any] = list(self.blocks)
-            for block in blocks:
-                block.provider.held.clear()
-
-    def set_policies(self, policies: Sequence[Policy]) -> None:
-        blocks: list[Any] = list(self.blocks)
-        for block, policy in zip(blocks, policies, strict=True):
-            block.policy = policy
-            block.provider.held.clear()
-
-    def use_graphs(self, most_tokens: int) -> None:
-        """Replay micro-batches of up to this many tokens from CUDA graphs, and forget any earlier ones."""
-
-    def passes_run(self) -> int:
-        blocks: list[Any] = list(self.blocks)
-        return sum(block.provider.fetches for block in blocks) + (self.graphs.replays if self.graphs else 0)
+            for unit in self._readers:
+                unit.use_zeros(None)
+            self.drop_held_weights()
 
     def first_rows(self) -> Tensor:
         """The trained embedding rows before any step, flat, in fp32 on the host."""
         flat = torch.zeros(self.row_names.size, dtype=torch.float32, device="cpu")
-        views, vocabulary = self.row_names.views(flat), self.definition.vocabulary
-        for module in self._owners if vocabulary.trained else ():
-            base = self._table(module).read_stored()
-            views[vocabulary.rows_name(module)].copy_(self.definition.first_rows(module, base))
+        vocabulary = self.definition.vocabulary
+        if vocabulary.trained:
+            views = self.row_names.views(flat)
+            for module in self._embedding_owners:
+                stored = self.definition.embedding_reader(self.base, module)()
+                views[vocabulary.rows_name(module)].copy_(self.definition.first_rows(module, stored))
         return flat
 
-    def _embed(self, ids: Tensor) -> Tensor:
-        return embed(self.spec, self._table(self.spec.embedding), self.adapters, ids)
+    def embedding_weight(self, module: str) -> EmbeddingWeight:
+        weight = self.embeddings[self._embedding_owners.index(self.spec.owner_of(module))]
+        assert isinstance(weight, EmbeddingWeight)
+        return weight
 
-    def _table(self, module: str) -> Table:
-        table = self.tables[0 if self.spec.tied else self._owners.index(module)]
-        assert isinstance(table, Table)
-        return table
+    def embed(self, ids: Tensor, adapters: Adapters) -> Tensor:
+        return embed(ids, self.embedding_weight(self.spec.embedding), self.spec, adapters, self.context.stream_dtype)
 
-    def _make_table(self, module: str) -> Table:
+    def _trained_row_shapes(self) -> dict[str, tuple[int, int]]:
         vocabulary = self.definition.vocabulary
-        read_stored = self.definition.table_reader(self.checkpoint, module)
+        if not vocabulary.trained:
+            return {}
+        shape = (len(vocabulary.trained), self.spec.hidden)
+        return {vocabulary.rows_name(module): shape for module in self._embedding_owners}
+
+    def _make_embedding_weight(self, module: str) -> EmbeddingWeight:
+        vocabulary = self.definition.vocabulary
         trained = None
         if vocabulary.trained:
-            views = (self.row_names.views(flat) for flat in (self.row_values, self.row_gradient))
-            trained = TrainedRows(*(named[vocabulary.rows_name(module)] for named in views))
-        return Table(read_stored, self.spec, vocabulary, self.dtype, trained)
+            name = vocabulary.rows_name(module)
+            values = self.row_names.views(self.row_values)[name]
+            trained = TrainedRows(values, gradient=self.row_names.views(self.row_gradient)[name])
+        weight = EmbeddingWeight(self.spec, vocabulary, self.dtype, trained)
+        read_stored = self.definition.embedding_reader(self.base, module)
+        self._readers[weight] = lambda buffer: weight.write(read_stored(), buffer)
+        return weight
 
-    def _head_projection(self) -> Projection:
-        """Each projection of the model has its own dropout stream, whichever rank runs it. Stream 0 is the head's."""
-        joined = LinearSpec(self.spec.hidden, {self.spec.head: self.spec.vocab})
-        return Projection("", joined, self.adapters, self.kernels, self.dtype, stream=0)
+    def _make_layer(self, number: int) -> DecoderLayer:
+        check_layer(self.base, self.spec, number)
+        embedding_trains = bool(self.definition.vocabulary.trained) or self.spec.embedding in self.adapters
+        layer = self.spec.build_layer(number, self.context, needs_dx=number > 0 or embedding_trains)
+        self._readers[layer] = functools.partial(layer.store.read, self.base)
+        return layer

@@ -19,8 +19,8 @@ from engine.adapters.trained_rows import check_rows_can_train, choose_trained_ro
 from engine.adapters.vocabulary import Vocabulary
 from engine.config.schema import ModelSettings
 from engine.config.values import tokens_to_add
-from engine.families.family import block_spec, why_not_fused
-from engine.model.generic.spec import GenericSpec, generic_spec
+from engine.model.paths import spec_of
+from engine.model.spec import DecoderSpec
 from engine.weights.base import BaseWeights
 from engine.weights.files import TensorFile
 from engine.weights.multimodal import is_multimodal
@@ -35,7 +35,7 @@ _DROPOUT_FIELD = re.compile(r"(?!summary_|classifier_)\w*(dropout|dropout_prob|p
 class ModelDefinition:
     source: ModelSource
     config: Any  # transformers' config; that of the whole model, if it is multimodal
-    spec: ModelSpec  # its vocabulary includes the added tokens
+    spec: DecoderSpec  # its vocabulary includes the added tokens
     tokenizer: Any  # None only in a plan that is made from config.json alone
     vocabulary: Vocabulary
     lora: Lora
@@ -50,7 +50,7 @@ class ModelDefinition:
     def from_settings(cls, settings: ModelSettings, needs_tokenizer: bool = True) -> "ModelDefinition":
         source = ModelSource.find(settings.model)
         config = source.read_config()
-        spec = generic_spec(config, source.name, reason) if (reason := why_not_fused(config)) else block_spec(config)
+        spec = spec_of(config, source.name)
         stored = None
         if settings.init_adapter:
             stored = StoredAdapter(Path(settings.init_adapter).expanduser(), config, spec)
@@ -91,8 +91,8 @@ class ModelDefinition:
 
     def notes(self, settings: ModelSettings) -> Iterator[str]:
         """Where the run differs from what the settings and config.json might lead one to expect."""
-        if isinstance(self.spec, GenericSpec):
-            yield f"The model takes the generic path, which is slower than the fused layers: {self.spec.reason}."
+        if self.spec.why_generic:
+            yield f"The model takes the generic path, which is slower than the fused layers: {self.spec.why_generic}."
         fields = self.config.get_text_config().to_dict()
         if dropouts := [f"{key} = {value}" for key, value in fields.items() if value and _DROPOUT_FIELD.fullmatch(key)]:
             yield (
@@ -106,7 +106,7 @@ class ModelDefinition:
         if self.max_length < settings.max_length:
             yield f"max_length is {self.max_length}, as the model has no more positions."
 
-    def table_reader(self, base: BaseWeights, module: str) -> Callable[[], Tensor]:
+    def embedding_reader(self, base: BaseWeights, module: str) -> Callable[[], Tensor]:
         """A call that reads the frozen embedding or LM head: the base's, unless init_adapter brings its own."""
         name_in_base = base.find_embedding(self.spec, module, self.vocabulary.stored)
         if self.stored and (key := self.stored.frozen_weight_key(module)):
@@ -146,7 +146,6 @@ class ModelDefinition:
             vocabulary=self.vocabulary,
             key_form=self.key_form,
             init_adapter=self.stored,
-            spec_has_all_modules=not isinstance(self.spec, GenericSpec) and not is_multimodal(self.config),
         )
         writer.write(folder, trained, metadata)
 

@@ -1,4 +1,4 @@
-"""Layer inputs that wait on the host between forward and backward, in a bounded pool that is reused.
+"""Layer inputs that wait on the host between forward and backward, in a bounded pool of pages that is reused.
 
 Copies run on a stream of their own. The compute stream waits for them explicitly, and only then lets go of a tensor:
 with `record_stream` instead, the GPU's peak would depend on how far Python has run ahead.
@@ -12,16 +12,24 @@ import torch
 from torch import Tensor
 
 from engine.errors import first_line
+from engine.weights.unit import round_up
 
 log = logging.getLogger(__name__)
 
 # A power of two, since torch rounds pinned memory up to one. Pages fit tensors of any length with little waste.
 PAGE_BYTES = 4 << 20
+# While a layer runs its backward, its own input is back on the GPU and the next layer's is on its way.
+INPUTS_ON_GPU = 2
+
+
+def host_bytes(tensor_bytes: int) -> int:
+    return round_up(tensor_bytes, PAGE_BYTES)
 
 
 class HostPool:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.pinned = device, device.type == "cuda"
+        self.device = device
+        self.pinned = device.type == "cuda"
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.pages: list[Tensor] = []
         self.free: list[Tensor] = []
@@ -37,20 +45,22 @@ class HostPool:
                 self.pinned = False
                 log.warning(
                     "Pinning host memory failed after %d MiB (%s). Offloading goes on in pageable memory, "
-                    "which is slower.", len(self.pages) * PAGE_BYTES >> 20, first_line(error),
-                )  # fmt: skip
+                    "which is slower.",
+                    len(self.pages) * PAGE_BYTES >> 20,
+                    first_line(error),
+                )
         self.free = list(self.pages)
 
-    def park(self, tensor: Tensor) -> "Parked | None":
-        """Start copying to the host; keep `tensor` until `wait`. If the pool is full, it stays on the GPU."""
-        count = -(-tensor.nbytes // PAGE_BYTES)
+    def offload(self, tensor: Tensor) -> "OffloadedTensor | None":
+        """Start copying to the host; keep `tensor` until `wait`. None if the pool is full."""
+        count = host_bytes(tensor.nbytes) // PAGE_BYTES
         if count > len(self.free):
             return None
-        parked = Parked(self, [self.free.pop() for _ in range(count)], tensor.shape, tensor.dtype)
+        offloaded = OffloadedTensor(self, [self.free.pop() for _ in range(count)], tensor.shape, tensor.dtype)
         with self.copying():
-            for on_gpu, on_host in parked.pieces(tensor.detach().contiguous()):
+            for on_gpu, on_host in offloaded.by_page(tensor.detach().contiguous()):
                 on_host.copy_(on_gpu, non_blocking=True)
-        return parked
+        return offloaded
 
     @contextmanager
     def copying(self) -> Iterator[None]:
@@ -67,27 +77,53 @@ class HostPool:
             torch.cuda.current_stream(self.device).wait_stream(self.stream)
 
 
-class Parked:
+class OffloadedTensor:
     def __init__(self, pool: HostPool, pages: list[Tensor], shape: torch.Size, dtype: torch.dtype) -> None:
-        self.pool, self.pages, self.shape, self.dtype = pool, pages, shape, dtype
-        self.arriving: Tensor | None = None
+        self._pool = pool
+        self._pages = pages
+        self._shape = shape
+        self._dtype = dtype
+        self._on_gpu: Tensor | None = None
 
-    def pieces(self, tensor: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        for piece, page in zip(tensor.view(-1).view(torch.uint8).split(PAGE_BYTES), self.pages, strict=True):
-            yield piece, page[: len(piece)]
+    def by_page(self, tensor: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for chunk, page in zip(tensor.view(-1).view(torch.uint8).split(PAGE_BYTES), self._pages, strict=True):
+            yield chunk, page[: len(chunk)]
 
-    def call_back(self) -> Tensor:
+    def prefetch(self) -> Tensor:
         """Start the copy to the GPU."""
-        if self.arriving is None:
-            self.arriving = torch.empty(self.shape, dtype=self.dtype, device=self.pool.device)
-            with self.pool.copying():
-                for on_gpu, on_host in self.pieces(self.arriving):
+        if self._on_gpu is None:
+            self._on_gpu = torch.empty(self._shape, dtype=self._dtype, device=self._pool.device)
+            with self._pool.copying():
+                for on_gpu, on_host in self.by_page(self._on_gpu):
                     on_gpu.copy_(on_host, non_blocking=True)
             # The next copy into these pages is queued behind this one.
-            self.pool.free += self.pages
-        return self.arriving
+            self._pool.free += self._pages
+        return self._on_gpu
 
-    def take(self) -> Tensor:
-        tensor = self.call_back()
-        self.pool.wait()
+    def fetch(self) -> Tensor:
+        tensor = self.prefetch()
+        self._pool.wait()
         return tensor
+
+
+class OffloadedInputs:
+    """The InputStack of one micro-batch."""
+
+    def __init__(self, pool: HostPool) -> None:
+        self._pool = pool
+        self._stack: list[OffloadedTensor] = []
+
+    def push(self, x: Tensor) -> bool:
+        offloaded = self._pool.offload(x)
+        if offloaded is not None:
+            self._stack.append(offloaded)
+        return offloaded is not None
+
+    def wait(self) -> None:
+        self._pool.wait()
+
+    def pop(self) -> Tensor:
+        x = self._stack.pop().fetch()
+        if self._stack:
+            self._stack[-1].prefetch()  # beside this layer's backward
+        return x

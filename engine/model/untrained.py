@@ -62,7 +62,7 @@ def unlearned(definition: ModelDefinition, tokens: Collection[int]) -> list[int]
     found: set[int] = set()
     for module in [spec.embedding] if spec.tied else spec.embeddings:
         if module not in definition.modules:
-            found.update(_near_zero(definition.table_reader(base, module)(), frozen))
+            found.update(_near_zero(definition.embedding_reader(base, module)(), frozen))
     return sorted(found)
 
 

@@ -13,8 +13,12 @@ OBJECTIVES: dict[str, type[Objective]] = {
 
 
 def choose_objective(settings: RunSettings, has_pairs: bool) -> Objective:
+    return objective_class(settings, has_pairs)(settings)
+
+
+def objective_class(settings: RunSettings, has_pairs: bool) -> type[Objective]:
     """`has_pairs` says whether the rows are preference pairs, which decides `objective: auto`."""
     name: str = settings.objective
     if name == "auto":
         name = "dpo" if has_pairs else "sft"
-    return OBJECTIVES[name](settings)
+    return OBJECTIVES[name]

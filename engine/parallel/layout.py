@@ -1,7 +1,9 @@
-"""How the ranks divide the model and the rows. The planner chooses one, and a mode carries it out."""
+"""How the ranks divide the model and the rows. The planner chooses a layout, and a mode carries it out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from engine.hardware.profile import GpuProfile
 
 # For each stage. Stages idle for (stages - 1) micro-batches of each wave, so more are better, until they get too
 # small to fill a GPU.
@@ -19,6 +21,33 @@ class ParallelLayout:
 
 
 @dataclass(frozen=True)
+class RankPlacement:
+    """One rank's part in a layout."""
+
+    gpu: GpuProfile
+    mode: str
+    layers: int
+    stage: int = 0
+    stages: int = 1
+    replicas: int = 1
+    shards: int = 1
+    wave: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.stages - 1
+
+    @property
+    def in_flight(self) -> int:
+        """Micro-batches whose activations it holds at once."""
+        return self.stages - self.stage
+
+
+@dataclass(frozen=True)
 class Groups:
     """Which ranks talk to each other in a layout. Each group is a communicator, for which NCCL takes GPU memory."""
 
@@ -28,7 +57,7 @@ class Groups:
     joins_ends: bool = False  # a pipeline's first and last stage both train the rows of a tied embedding
 
     def pipelines(self) -> list[Sequence[int]]:
-        return self._runs(self.stages)
+        return self._consecutive(self.stages)
 
     def replicas(self) -> list[Sequence[int]]:
         """Those that run the same layers."""
@@ -39,24 +68,32 @@ class Groups:
 
     def sharing(self) -> list[Sequence[int]]:
         """Those that hold one copy of the frozen weights between them."""
-        return self._runs(self.shards)
+        return self._consecutive(self.shards)
 
     def partitions(self) -> list[list[Sequence[int]]]:
         """All that need communicators beside the one of every rank."""
-        every = [self.pipelines(), self.replicas(), self.sharing(), *([self.ends()] if self.joins_ends else [])]
-        return [partition for partition in every if 1 < len(partition[0]) < self.ranks]
+        partitions = [self.pipelines(), self.replicas(), self.sharing()]
+        if self.joins_ends:
+            partitions.append(self.ends())
+        return [partition for partition in partitions if 1 < len(partition[0]) < self.ranks]
 
     def further_communicators(self, rank: int) -> int:
         """Sending to a neighbour in a pipeline counts as one."""
-        groups = sum(rank in members for partition in self.partitions() for members in partition)
+        groups = [members for partition in self.partitions() for members in partition if rank in members]
         neighbours = [stage for stage in range(self.stages) if abs(stage - rank % self.stages) == 1]
-        return groups + len(neighbours)
+        return len(groups) + len(neighbours)
 
-    def _runs(self, length: int) -> list[Sequence[int]]:
+    def _consecutive(self, length: int) -> list[Sequence[int]]:
         return [range(first, first + length) for first in range(0, self.ranks, length)]
 
 
 def fewest_micro_batches(stages: int, rows: float, tokens: float) -> int:
     """For one pipeline's rows. 1F1B needs as many as it has stages; those that no row is left for are fillers."""
+    if stages == 1:
+        return 1
     worthwhile = int(min(rows, tokens / _FEWEST_TOKENS))
-    return max(min(_WANTED_MICRO_BATCHES * stages, worthwhile), stages) if stages > 1 else 1
+    return max(min(_WANTED_MICRO_BATCHES * stages, worthwhile), stages)
+
+
+def possible_stages(layers: int, ranks: int) -> list[int]:
+    return [count for count in range(1, layers + 1) if ranks % count == 0]

@@ -1,52 +1,45 @@
-"""What one rank holds at its peak. The terms follow the allocations in engine/model/ and engine/parallel/."""
+"""What one rank holds at its peak: the sum of what its layers, its storage format and its mode declare, and slack."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from engine.hardware.profile import GpuProfile
-from engine.layers.layer import has_room_to_hold
-from engine.model.generic.spec import GenericSpec
-from engine.model.offload import PAGE_BYTES
-from engine.planner.activations import BlockActivations, GenericActivations
+from engine.adapters.buffer import Adapters
+from engine.layers.batch import Policy
+from engine.layers.cost import BatchShape
+from engine.layers.embedding import TrainedRows
+from engine.model import offload
+from engine.parallel.layout import RankPlacement
+from engine.parallel.modes.choice import MODES
+from engine.parallel.modes.mode import ModeCost, RankSizes
 from engine.planner.job import Job
-from engine.weights.unit import round_up
 
 _MIB = 1 << 20
-_STATE_BYTES = {"adamw": 8.0, "adamw_8bit": 2.04, "sgd": 0.0}  # for each trained value
+_STATE_PER_VALUE = {"adamw": 8.0, "adamw_8bit": 2.04, "sgd": 0.0}  # bytes
 # Fitted to benchmarks/memory.py.
 _FIXED_SLACK = 96 * _MIB  # cuBLAS's workspaces and the allocator's pages
-_SLACK_OF_LASTING, _SLACK_OF_PASSING = 0.01, 0.05  # gaps between tensors that stay, and that come and go
-_SLACK_OF_GRAPHS, _GRAPHS = 0.2, 256 * _MIB
+_SLACK_OF_LASTING = 0.01  # gaps between tensors that stay
+_SLACK_OF_PASSING = 0.055  # and between those that come and go
 _HOST_PROCESS = 1664 * _MIB  # with torch, CUDA and NCCL, without shared libraries
 
 
-@dataclass(frozen=True)
-class RankPlacement:
-    """One rank's part in an arrangement."""
+class Recompute(NamedTuple):
+    """How many of a rank's layers keep their activations, and how many of the others offload their input."""
 
-    gpu: GpuProfile
-    mode: str
-    layers: int
-    stage: int = 0
-    stages: int = 1
-    replicas: int = 1
-    shards: int = 1
-    wave: int = 1
+    kept: int
+    offloaded: int = 0
 
-    @property
-    def is_last(self) -> bool:
-        return self.stage == self.stages - 1
-
-    @property
-    def in_flight(self) -> int:
-        """Micro-batches whose activations it holds at once."""
-        return self.stages - self.stage
+    def policies(self, layers: int) -> list[Policy]:
+        """The last layers keep: by the time backward recomputes the others, their activations are gone."""
+        policies: list[Policy] = ["recompute"] * layers
+        # A stage's own input is held by whatever made it, so its first layer has nothing to gain from offloading.
+        policies[1 : 1 + self.offloaded] = ["offload"] * self.offloaded
+        policies[layers - self.kept :] = ["keep"] * self.kept
+        return policies
 
 
 class Memory(NamedTuple):
     weights: int
     training: int  # adapters and trained rows, with their gradients and the optimizer's state
-    activations: int  # with the logits' chunk
+    activations: int  # with the chunk of logits
     buffers: int  # for decoding, gathering, sending and receiving
     slack: int
     host: int
@@ -58,88 +51,98 @@ class Memory(NamedTuple):
         return self.weights + self.training + self.activations + self.buffers + self.slack
 
 
-class MemoryModel:
-    """For one seat and one token budget, by how many layers keep their activations and how many offload."""
+def adapter_values(job: Job, placement: RankPlacement) -> int:
+    spec = job.spec
+    ends = spec.embeddings_of(placement.is_first, placement.is_last)
+    adapted_ends = [module for module in ends if module in job.definition.modules]
+    in_ends = len(adapted_ends) * job.definition.lora.r * (spec.vocab + spec.hidden)
+    return job.cost_on(placement.gpu).adapter_values[placement.layers] + in_ends
 
-    def __init__(self, job: Job, placement: RankPlacement, budget: int) -> None:
-        self.job, self.placement, self.spec, self.item = job, placement, job.spec, job.dtype.itemsize
-        # Whether the unit in use is a copy of what was gathered.
-        self.unshards = placement.mode == "fsdp" or (placement.mode == "zero3" and placement.shards == 1)
-        self.passes = (GenericActivations if job.is_generic else BlockActivations)(job, placement.gpu, budget)
-        self.hidden = self.passes.hidden
-        holds = job.decodes and not job.is_generic and has_room_to_hold(self.spec, self.passes.tokens)
-        self.decoded = holds * job.dense_layer_bytes  # in the place of a layer's kept activations
-        self.ends = [self.spec.embedding] * (placement.stage == 0) + [self.spec.head] * placement.is_last
-        self.offload_slot = placement.in_flight * round_up(self.hidden, PAGE_BYTES)
-        self.tables = 1 if self.spec.tied and self.ends else len(self.ends)
-        vocabulary = job.definition.vocabulary
-        self.table_bytes = 0 if vocabulary.all_trained else vocabulary.size * self.spec.hidden * self.item
-        self.row_values = self.tables * len(vocabulary.trained) * self.spec.hidden
-        on_tables = sum(end in job.definition.modules for end in self.ends) * (self.spec.vocab + self.spec.hidden)
-        self.adapter_values = job.adapter_values[placement.layers] + on_tables * job.definition.lora.r
-        self.row_shards = placement.replicas if placement.mode not in ("ddp", "pipeline") else 1
+
+def mode_cost(job: Job, placement: RankPlacement, shape: BatchShape) -> ModeCost:
+    model = job.cost_on(placement.gpu)
+    sizes = RankSizes(
+        layer=model.layer_weights[1],
+        embedding=model.embedding,
+        hidden=model.of_pass(shape).hidden,
+        adapter_values=adapter_values(job, placement),
+        state_per_value=_STATE_PER_VALUE[job.optimizer],
+    )
+    return MODES[placement.mode].cost(placement, sizes)
+
+
+class MemoryModel:
+    """For one rank, and micro-batches of one shape."""
+
+    def __init__(self, job: Job, placement: RankPlacement, shape: BatchShape) -> None:
+        self.job = job
+        self.placement = placement
+        self.model = job.cost_on(placement.gpu)
+        self.passes = self.model.of_pass(shape)
+        self.mode = mode_cost(job, placement, shape)
+        spec = job.spec
+        self._embeddings = len(set(map(spec.owner_of, spec.embeddings_of(placement.is_first, placement.is_last))))
+        self._row_values = self._embeddings * len(job.definition.vocabulary.trained) * spec.hidden
+        self._host_bytes_a_layer = placement.in_flight * offload.host_bytes(self.passes.hidden)
+        self._weights = self._weight_bytes()
+        self._training = self._training_bytes()
 
     @property
     def most_offloaded(self) -> int:
-        """A stage's own input is held by whatever made it, so its first layer has nothing to gain."""
-        return min(self.job.offload_limit // self.offload_slot, self.placement.layers - 1)
+        return min(self.job.offload_limit // self._host_bytes_a_layer, self.placement.layers - 1)
 
-    def estimate(self, kept: int, offloaded: int) -> Memory:
-        placement = self.placement
-        weights = (self.job.frozen_bytes[placement.layers] + self.tables * self.table_bytes) // placement.shards
-        weights += self.item * self.spec.loose_values if isinstance(self.spec, GenericSpec) else 0
-        training, buffers = self._training(), self._buffers()
+    def estimate(self, recompute: Recompute) -> Memory:
+        buffers = self.model.scratch + self.mode.buffers
         # The passes, the update and the loading come one after another, and use the same memory.
-        update = self._update() + kept * self.decoded
-        activations = max(self._activations(kept, offloaded), update, self._loading() - training)
-        slack = _SLACK_OF_LASTING * (weights + training + buffers) + _SLACK_OF_PASSING * activations
-        # A large tensor may find no gap that it fits. fsdp makes and frees a whole layer among the activations.
-        slack += self.hidden + (self.job.frozen_bytes[1] if self.unshards else 0)
-        slack += _FIXED_SLACK if placement.gpu.capability else 0
-        pinned = offloaded * self.offload_slot
-        # A table is converted on the host, and trained rows start there in fp32.
-        host = _HOST_PROCESS + max(self.table_bytes * bool(self.ends) + 8 * self.row_values, pinned)
-        return Memory(weights, training, activations, buffers, int(slack), host, pinned)
+        passes = (self.placement.in_flight - 1) * self.held(recompute) + self.peak_of_one_pass(recompute)
+        cast_rows = self.job.dtype.itemsize * self._row_values
+        update = self.mode.update + cast_rows + recompute.kept * self.passes.held_weights
+        loading = self.mode.loading + self.model.loading - self._training
+        activations = max(passes, update, loading)
 
-    def graph_bytes(self, kept: int) -> int:
-        """The pool of CUDA graphs of this budget, their two ends, and the graphs themselves."""
-        return int((1 + _SLACK_OF_GRAPHS) * self._activations(kept, 0)) + 2 * self.hidden + _GRAPHS
+        slack = _SLACK_OF_LASTING * (self._weights + self._training + buffers) + _SLACK_OF_PASSING * activations
+        # A large tensor may find no gap that it fits.
+        slack += self.passes.hidden + self.mode.layer_copy
+        if self.placement.gpu.capability:
+            slack += _FIXED_SLACK
 
-    def _training(self) -> int:
-        state = _STATE_BYTES[self.job.optimizer]
-        # Values and gradient are whole. DeepSpeed adds a copy of the values to the state that it splits.
-        adapters = 8 + ((4 + state) / self.placement.replicas if self.placement.mode.startswith("zero") else state)
-        rows = self.item + 4 + (4 + state) / self.row_shards
-        return int(adapters * self.adapter_values + rows * self.row_values)
+        pinned = recompute.offloaded * self._host_bytes_a_layer
+        # While it loads, the embedding is converted on the host, and its trained rows start there in fp32.
+        host_loading = self.model.embedding + 8 * self._row_values if self._embeddings else 0
+        host = _HOST_PROCESS + max(host_loading, pinned)
+        return Memory(self._weights, self._training, activations, buffers, int(slack), host, pinned)
 
-    def _buffers(self) -> int:
-        placement, layer = self.placement, self.job.frozen_bytes[1]
-        total = self.job.scratch_bytes
-        # Gathers land in memory of their own stream, which nothing else can use. DeepSpeed computes on them there.
-        if placement.shards > 1:
-            total += layer + max(layer, self.table_bytes) * (2 if placement.mode == "zero3" else 1)
-        neighbours = (placement.stage > 0) + (placement.stage < placement.stages - 1)
-        return total + neighbours * (placement.wave + placement.in_flight) * self.hidden
+    def held(self, recompute: Recompute) -> int:
+        """What a micro-batch holds between its forward and its backward."""
+        inputs = (self.placement.layers - recompute.offloaded) * self.passes.hidden
+        return self._under_any_policy() + inputs + self.passes.kept[recompute.kept]
 
-    def _update(self) -> int:
-        """ZeRO's copies of the gradient; and trained rows, which are cast at each step."""
-        zero = 16 * self.adapter_values if self.placement.mode.startswith("zero") else 0
-        return zero + self.item * self.row_values
-
-    def _loading(self) -> int:
-        whole_unit = max(self.job.frozen_bytes[1], self.table_bytes) if self.placement.mode in ("fsdp", "zero3") else 0
-        return whole_unit + whole_unit // self.placement.shards + 2 * self.item * self.spec.largest_matrix
-
-    def _activations(self, kept: int, offloaded: int) -> int:
-        placement, passes, hidden = self.placement, self.passes, self.hidden
-        inputs, small = placement.layers - kept - offloaded, passes.small(placement.layers)
-        held = small + inputs * hidden + kept * (hidden + passes.kept_by_layer())
-        in_use = self.unshards * self.job.frozen_bytes[1] + passes.decoding()
-        peaks = [held + hidden + self.unshards * self.table_bytes + passes.head()] if placement.is_last else []
+    def peak_of_one_pass(self, recompute: Recompute) -> int:
+        passes = self.passes
+        kept, offloaded = recompute
+        held = self.held(recompute)
+        peaks = []
+        if self.placement.is_last:
+            peaks.append(held + passes.hidden + self.mode.embedding_copy + passes.head)
         if kept:
-            peaks.append(held + in_use + self.decoded + passes.backward())
-        if kept < placement.layers:
-            # An offloaded input is back for its own layer, and the next is on its way.
-            waiting = max(inputs, 1 + min(offloaded, 2)) * hidden + kept * self.decoded
-            peaks.append(small + waiting + in_use + passes.recomputed_backward())
-        return (placement.in_flight - 1) * held + max(peaks)
+            peaks.append(held + self.mode.layer_copy + passes.held_weights + passes.backward)
+        if kept < self.placement.layers:
+            # By now the layers that kept their activations are done, and may hold their decoded weights.
+            inputs = max(self.placement.layers - kept - offloaded, 1 + min(offloaded, offload.INPUTS_ON_GPU))
+            waiting = self._under_any_policy() + inputs * passes.hidden + kept * passes.held_weights
+            peaks.append(waiting + self.mode.layer_copy + passes.recomputed_backward)
+        return max(peaks)
+
+    def _under_any_policy(self) -> int:
+        embedding = self.passes.embedding if self.placement.is_first else 0
+        return embedding + self.passes.batch + self.passes.always_kept[self.placement.layers]
+
+    def _weight_bytes(self) -> int:
+        in_units = self.model.layer_weights[self.placement.layers] + self._embeddings * self.model.embedding
+        return in_units // self.placement.shards + self.job.dtype.itemsize * self.job.spec.unsharded_values
+
+    def _training_bytes(self) -> int:
+        adapters = Adapters.BYTES_PER_VALUE * adapter_values(self.job, self.placement) + self.mode.adapter_state
+        fp32_copy_and_state = (4 + _STATE_PER_VALUE[self.job.optimizer]) / self.mode.row_shards
+        rows = (TrainedRows.bytes_per_value(self.job.dtype) + fp32_copy_and_state) * self._row_values
+        return int(adapters + rows)

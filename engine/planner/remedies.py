@@ -9,18 +9,28 @@ from typing import Any
 from engine.config.schema import ModelSettings
 from engine.errors import InputError
 from engine.hardware.profile import GIB, GpuProfile
-from engine.model.generic.spec import GenericSpec
-from engine.parallel.modes.choice import check_mode
+from engine.model.spec import DecoderSpec
+from engine.parallel.modes.choice import check_mode, most_ranks
 from engine.planner.job import Job
 from engine.planner.search import Plan, best_plan, fits
-from engine.weights.spec import ModelSpec
 
-_LENGTH_STEP, _LONGEST = 128, 1 << 24
+_LENGTH_STEP = 128
+_LONGEST = 1 << 24
+_RANKS_TO_TRY = (1024, 512, 256, 128, 64, 32, 16, 8)  # of LoRA
 _MOST_ADDED_GPUS = 16
 _HARDWARE_KEYS = (
-    "recompute", "micro_batch_tokens", "parallel", "pipeline_stages", "kernels", "host_memory", "gpu_memory", "dtype",
-)  # fmt: skip
+    "recompute",
+    "micro_batch_tokens",
+    "parallel",
+    "pipeline_stages",
+    "kernels",
+    "host_memory",
+    "gpu_memory",
+    "dtype",
+)
 _QUANTIZE = "quantize: nf4"
+
+Change = Callable[[Job], Job]
 
 
 def make_plan(job: Job) -> Plan:
@@ -28,28 +38,32 @@ def make_plan(job: Job) -> Plan:
 
 
 def checked(plan: Plan) -> Plan:
-    job = plan.job
     if not plan.shortfall:
         return plan
     number, rank = max(enumerate(plan.ranks), key=lambda item: item[1].shortfall)
-    gpu, remedies = rank.placement.gpu, list(_remedies(job))
+    gpu = rank.placement.gpu
+    remedies = list(_remedies(plan.job))
     advice = f"It would fit with {'; or with '.join(remedies)}." if remedies else "Use a smaller model or larger GPUs."
     raise InputError(
-        f"model {job.definition.source.name} does not fit: it is {max(rank.shortfall / GIB, 0.01):.2f} GiB short. "
+        f"model {plan.job.definition.source.name} does not fit: it is {max(rank.shortfall / GIB, 0.01):.2f} GiB short. "
         f"In the leanest layout ({plan.layout.name}), rank {number} ({gpu.name}) needs "
         f"{(rank.memory.peak + gpu.context) / GIB:.2f} GiB and has {(gpu.memory + gpu.context) / GIB:.2f}. {advice}"
     )
 
 
-def check_hardware_keys(settings: ModelSettings, spec: ModelSpec, gpus: Sequence[GpuProfile]) -> None:
-    check_mode(settings, spec, ranks := len(gpus))
-    if settings.quantize == "fp8" and (old := next((gpu for gpu in gpus if not gpu.fp8), None)):
-        raise InputError(
-            f"quantize: fp8 needs compute capability 8.9 or newer, which {old.name} lacks. Use int8 or nf4."
-        )
-    if settings.quantize == "fp8" and isinstance(spec, GenericSpec):
-        raise InputError(f"quantize: fp8 needs the fused block, but {spec.reason}. Use int8 or nf4.")
-    if not isinstance(limits := settings.gpu_memory, str) and len(limits) not in (1, ranks):
+def check_hardware_keys(settings: ModelSettings, spec: DecoderSpec, gpus: Sequence[GpuProfile]) -> None:
+    ranks = len(gpus)
+    check_mode(settings, spec, ranks)
+    if settings.recompute == "offload":
+        spec.require("recompute: offload", "Use recompute: all.")
+    if settings.quantize == "fp8":
+        if old := next((gpu for gpu in gpus if not gpu.fp8), None):
+            raise InputError(
+                f"quantize: fp8 needs compute capability 8.9 or newer, which {old.name} lacks. Use int8 or nf4."
+            )
+        spec.require("quantize: fp8", "Use int8 or nf4.")
+    limits = settings.gpu_memory
+    if not isinstance(limits, str) and len(limits) not in (1, ranks):
         raise InputError(f"gpu_memory: got {len(limits)} values for {ranks} ranks. Give one, or one for each rank.")
 
 
@@ -60,11 +74,14 @@ def _remedies(job: Job) -> Iterator[str]:
     def changed(names: Sequence[str]) -> Job:
         return functools.reduce(lambda so_far, name: changes[name](so_far), names, job)
 
-    if singles := [name for name in changes if fits(changed([name]))] + list(_resizings(job)):
+    singles = [name for name in changes if fits(changed([name]))] + list(_resizings(job))
+    names = list(changes)
+    if singles:
         yield from singles
-    elif fits(changed(names := list(changes))):
+    elif fits(changed(names)):
         for name in reversed(changes):
-            if fits(changed(fewer := [other for other in names if other != name])):
+            fewer = [other for other in names if other != name]
+            if fits(changed(fewer)):
                 names = fewer
         yield " and ".join(names)
     else:
@@ -75,10 +92,10 @@ def _remedies(job: Job) -> Iterator[str]:
         yield f"{_QUANTIZE} and {gpus}"
 
 
-def _changes(job: Job) -> dict[str, Callable[[Job], Job]]:
+def _changes(job: Job) -> dict[str, Change]:
     """Those that leave the numbers alone come first."""
     keys = [key for key in _HARDWARE_KEYS if getattr(job.settings, key) != "auto"]
-    changes: dict[str, Callable[[Job], Job]] = {f"{key}: auto": functools.partial(_on_auto, keys=[key]) for key in keys}
+    changes: dict[str, Change] = {f"{key}: auto": functools.partial(_on_auto, keys=[key]) for key in keys}
     if job.definition.quantize != "nf4" and not job.definition.already_quantized:
         changes[_QUANTIZE] = lambda job: _with_definition(job, quantize="nf4")
     if job.optimizer == "adamw":
@@ -91,33 +108,34 @@ def _changes(job: Job) -> dict[str, Callable[[Job], Job]]:
 
 
 def _resizings(job: Job) -> Iterator[str]:
-    lengths = range(
-        min(job.workload.longest[0] - 1, job.definition.max_length, _LONGEST) // _LENGTH_STEP * _LENGTH_STEP,
-        0,
-        -_LENGTH_STEP,
-    )
-    if length := _first(lengths, lambda length: replace(job, workload=job.workload.cut_to(length))):
+    longest = min(job.workload.longest[0] - 1, job.definition.max_length, _LONGEST)
+    lengths = range(longest // _LENGTH_STEP * _LENGTH_STEP, 0, -_LENGTH_STEP)
+    if length := _first_that_fits(lengths, lambda length: replace(job, workload=job.workload.cut_to(length))):
         yield f"max_length: {length}"
     lora = job.definition.lora
-    ranks = [] if job.definition.stored else [1 << power for power in range(10, 2, -1) if 1 << power < lora.r]
-    if r := _first(ranks, lambda r: _with_definition(job, lora=replace(lora, r=r))):
-        yield f"lora_r: {r}"
+    ranks = [] if job.definition.stored else [rank for rank in _RANKS_TO_TRY if rank < lora.r]
+    if rank := _first_that_fits(ranks, lambda rank: _with_definition(job, lora=replace(lora, r=rank))):
+        yield f"lora_r: {rank}"
 
 
 def _more_gpus(job: Job) -> str | None:
-    gpu, unlimited = job.gpus[-1], _on_auto(job, ["gpu_memory", "pipeline_stages"])
-    room = job.spec.layers - len(job.gpus) if job.settings.parallel == "pipeline" else _MOST_ADDED_GPUS
-    counts = range(1, min(room, _MOST_ADDED_GPUS) + 1 if gpu.capability else 0)
+    gpu = job.gpus[-1]
+    if gpu.capability is None:
+        return None
+    unlimited = _on_auto(job, ["gpu_memory", "pipeline_stages"])
+    most_added = _MOST_ADDED_GPUS
+    if limit := most_ranks(job.settings, job.spec):
+        most_added = min(most_added, limit - len(job.gpus))
 
     def with_more(count: int) -> Job:
         return replace(unlimited, found=job.gpus + (gpu,) * count, node_size=len(job.gpus) + count, links=None)
 
-    count = _first(counts, with_more)
+    count = _first_that_fits(range(1, most_added + 1), with_more)
     return f"{count} more {gpu.name}" if count else None
 
 
-def _first(values: Sequence[int], changed: Callable[[int], Job]) -> int | None:
-    """Of values that need less and less memory, the first that fits."""
+def _first_that_fits(values: Sequence[int], changed: Callable[[int], Job]) -> int | None:
+    """Of values that need less and less memory."""
     index = bisect_left(values, True, key=lambda value: fits(changed(value)))
     return values[index] if index < len(values) else None
 

@@ -1,35 +1,33 @@
 """A plan as text, and as JSON."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
-from engine.hardware.profile import GIB, KERNEL_NAMES, dtype_name
+from tabulate import tabulate
+
+from engine.hardware.profile import GIB, dtype_name
 from engine.kernels import wanted_in_triton
 from engine.parallel.links import LinkSpeeds
 from engine.planner.job import Job
-from engine.planner.search import Plan, RankPlan
-
-_COLUMNS = "rank GPU layers keep recompute offload weights training activations buffers other peak of"
+from engine.planner.memory import Recompute
+from engine.planner.rank_plan import RankPlan
+from engine.planner.search import Plan
+from engine.weights.formats import DENSE, FORMATS
 
 
 def describe(plan: Plan) -> str:
-    job, layout = plan.job, plan.layout
-    base = {"none": "", "nf4": ", NF4 base", "int8": ", int8 base", "fp8": ", FP8 base"}[
-        job.definition.quantize
-    ] + ", generic path" * job.is_generic
-    copies = f", sharded over {layout.shards} ranks" if 1 < layout.shards < len(plan.ranks) else ""
-    table = [_COLUMNS.split(), *(_row(plan, number, rank) for number, rank in enumerate(plan.ranks))]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    job = plan.job
+    rows = [_row(plan, number, rank) for number, rank in enumerate(plan.ranks)]
     nodes = [plan.ranks[first : first + job.node_size] for first in range(0, len(plan.ranks), job.node_size)]
     host = max(sum(rank.memory.host for rank in node) for node in nodes) / GIB
     pinned = max(sum(rank.memory.pinned for rank in node) for node in nodes) / GIB
     return "\n".join(
         [
-            f"{layout.name}, {dtype_name(job.dtype)}{base}{copies}, "
-            f"micro-batches of up to {plan.ranks[0].budget:,} tokens. Memory is in GiB.",
-            *("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table),
+            f"{_headline(plan)}. Memory is in GiB.",
+            tabulate(rows, headers="keys", tablefmt="plain", floatfmt=".1f", stralign="right"),
+            *_recompute_lines(plan),
             *_kernel_lines(plan),
             *measurements(job),
             *_nccl_line(plan),
@@ -41,11 +39,12 @@ def describe(plan: Plan) -> str:
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
-    ranks = [
-        {"gpu": rank.placement.gpu.name, "layers": [layers.start, layers.stop], "peak_gib": round(_peak(rank), 3)}
-        for rank in plan.ranks
-        for layers in [plan.layout.stages[rank.placement.stage]]
-    ]
+    ranks = []
+    for rank in plan.ranks:
+        gpu = rank.placement.gpu
+        layers = plan.layout.stages[rank.placement.stage]
+        peak = round((rank.memory.peak + gpu.context) / GIB, 3)
+        ranks.append({"gpu": gpu.name, "layers": [layers.start, layers.stop], "peak_gib": peak})
     return {
         "parallel": plan.layout.name,
         "dtype": dtype_name(plan.job.dtype),
@@ -57,11 +56,16 @@ def as_json(plan: Plan) -> dict[str, Any]:
     }
 
 
+def tokens_per_second(plan: Plan) -> int:
+    """The estimate is good for two digits at most."""
+    return round(float(f"{plan.job.workload.batch_size * plan.job.workload.mean / plan.seconds:.2g}"))
+
+
 def measurements(job: Job) -> Iterator[str]:
     for (name, speed), members in groupby(range(len(job.gpus)), key=lambda n: (job.gpus[n].name, job.gpus[n].speed)):
         if speed.measured:
             copy = describe_rate(speed.bandwidth)
-            yield f"{_ranks(list(members))} ({name}): measured {speed.flops / 1e12:.3g} TFLOP/s, and {copy} in a copy."
+            yield f"{_ranks(members)} ({name}): measured {speed.flops / 1e12:.3g} TFLOP/s, and {copy} in a copy."
     if job.links:
         yield f"Links: measured {describe_links(job.links)}."
 
@@ -78,8 +82,75 @@ def describe_links(links: LinkSpeeds) -> str:
 
 
 def describe_rate(bytes_a_second: float) -> str:
-    value, unit = (bytes_a_second / 1e9, "GB/s") if bytes_a_second >= 1e9 else (bytes_a_second / 1e6, "MB/s")
+    unit, size = ("GB/s", 1e9) if bytes_a_second >= 1e9 else ("MB/s", 1e6)
+    value = bytes_a_second / size
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+
+def describe_recompute(recompute: Recompute, layers: int) -> str:
+    text = f"{layers - recompute.kept} of {layers} layers recomputed"
+    return f"{text}, {recompute.offloaded} of them offloaded" if recompute.offloaded else text
+
+
+def _headline(plan: Plan) -> str:
+    job = plan.job
+    facts = [plan.layout.name, dtype_name(job.dtype)]
+    if (storage_format := FORMATS[job.definition.quantize]) is not DENSE:
+        facts.append(f"{storage_format.label} base")
+    if job.spec.why_generic:
+        facts.append("generic path")
+    if 1 < plan.layout.shards < len(plan.ranks):
+        facts.append(f"sharded over {plan.layout.shards} ranks")
+    facts.append(f"micro-batches of up to {plan.ranks[0].budget:,} tokens")
+    return ", ".join(facts)
+
+
+def _row(plan: Plan, number: int, rank: RankPlan) -> dict[str, object]:
+    gpu = rank.placement.gpu
+    memory = rank.memory
+    layers = plan.layout.stages[rank.placement.stage]
+    kept, offloaded = rank.usual
+    return {
+        "rank": number,
+        "GPU": gpu.name,
+        "layers": f"{layers[0]}-{layers[-1]}",
+        "keep": kept,
+        "recompute": len(layers) - kept - offloaded,
+        "offload": offloaded,
+        "weights": memory.weights / GIB,
+        "training": memory.training / GIB,
+        "activations": memory.activations / GIB,
+        "buffers": memory.buffers / GIB,
+        "other": (memory.slack + gpu.context) / GIB,
+        "peak": (memory.peak + gpu.context) / GIB,
+        "of": (gpu.memory + gpu.context) / GIB,
+    }
+
+
+def _recompute_lines(plan: Plan) -> Iterator[str]:
+    if any(rank.by_micro_batch and rank.usual.kept < rank.placement.layers for rank in plan.ranks):
+        yield "That is for a full micro-batch. Smaller ones recompute less."
+    differing = [rank for rank in plan.ranks if rank.largest != rank.usual]
+    if differing:
+        rank = max(differing, key=lambda rank: rank.placement.layers - rank.largest.kept)
+        yield (
+            f"A longer row runs alone. The longest, of {plan.job.workload.longest[0]:,} tokens, "
+            f"has {describe_recompute(rank.largest, rank.placement.layers)}."
+        )
+
+
+def _kernel_lines(plan: Plan) -> Iterator[str]:
+    job = plan.job
+    used = job.spec.kernel_names | FORMATS[job.definition.quantize].kernel_names
+
+    def code_paths(rank: int) -> tuple[frozenset[str], str]:
+        return wanted_in_triton(job.settings.kernels, job.gpus[rank]), job.spec.attention_name(job.gpus[rank])
+
+    for (in_triton, attention), members in groupby(range(len(job.gpus)), key=code_paths):
+        yield (
+            f"{_ranks(members)}: Triton kernels: {_listed(used & in_triton)}. "
+            f"PyTorch fallbacks: {_listed(used - in_triton)}. Attention: {attention}."
+        )
 
 
 def _nccl_line(plan: Plan) -> Iterator[str]:
@@ -94,40 +165,10 @@ def _basis(job: Job) -> str:
     return "measurements" if all(gpu.speed.measured for gpu in job.gpus) else "data sheets"
 
 
-def _ranks(members: Sequence[int]) -> str:
-    return f"Ranks {members[0]}-{members[-1]}" if len(members) > 1 else f"Rank {members[0]}"
+def _ranks(members: Iterable[int]) -> str:
+    first, *others = members
+    return f"Ranks {first}-{others[-1]}" if others else f"Rank {first}"
 
 
-def _row(plan: Plan, number: int, rank: RankPlan) -> list[str]:
-    gpu, memory, layers = rank.placement.gpu, rank.memory, plan.layout.stages[rank.placement.stage]
-    counts = [rank.policies.count(policy) for policy in ("keep", "recompute", "offload")]
-    sizes = [memory.weights, memory.training, memory.activations, memory.buffers, memory.slack + gpu.context]
-    sizes += [memory.peak + gpu.context, gpu.memory + gpu.context]
-    cells = [number, gpu.name, f"{layers[0]}-{layers[-1]}", *counts, *(f"{size / GIB:.1f}" for size in sizes)]
-    return list(map(str, cells))
-
-
-def _kernel_lines(plan: Plan) -> Iterator[str]:
-    gpus, setting = plan.job.gpus, plan.job.settings.kernels
-    used = KERNEL_NAMES - {"glu_lora", "staging"} - ({"rope", "norm", "glu"} if plan.job.is_generic else set())
-    used -= set() if getattr(plan.job.spec, "score_cap", None) else {"softcap"}
-    used -= set() if plan.job.definition.quantize == "fp8" else {"fp8"}
-    kinds = groupby(range(len(gpus)), key=lambda n: (wanted_in_triton(setting, gpus[n]), gpus[n].attention))
-    for (in_triton, attention), members in kinds:
-        who = _ranks(list(members))
-        twins = _listed(sorted(used - in_triton))
-        ours, kind = _listed(sorted(in_triton & used)), "transformers'" if plan.job.is_generic else attention
-        yield f"{who}: Triton kernels: {ours}. PyTorch twins: {twins}. Attention: {kind}."
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names) or "none"
-
-
-def _peak(rank: RankPlan) -> float:
-    return (rank.memory.peak + rank.placement.gpu.context) / GIB
-
-
-def tokens_per_second(plan: Plan) -> int:
-    """Two digits are all that it deserves."""
-    return round(float(f"{plan.job.workload.batch_size * plan.job.workload.mean / plan.seconds:.2g}"))
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(sorted(names)) or "none"

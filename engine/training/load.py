@@ -16,10 +16,9 @@ from engine.data.example import Example
 from engine.data.packing import Group, rows_of
 from engine.hardware.cuda import limit_allocator
 from engine.model import untrained
-from engine.model.decoder import Decoder
-from engine.model.fused_decoder import BlockDecoder
-from engine.model.generic.decoder import GenericDecoder
-from engine.parallel.modes.choice import Mode, start_mode
+from engine.model.build import build_decoder
+from engine.model.decoder import DecoderPlacement
+from engine.parallel.modes.choice import start_mode
 from engine.planner.report import describe
 from engine.planner.search import Plan
 from engine.planner.workload import Workload
@@ -148,7 +147,9 @@ def _build_model(setup: ModelSetup, plan: Plan, fingerprint: str, refused_tokens
         allowed = plan.ranks[ranks.rank].placement.gpu.memory
         limit_allocator(ranks.device, torch.cuda.memory_allocated(ranks.device) + allowed)
     mode = start_mode(plan.layout, ranks, setup.definition.spec)
-    decoder = ranks.on_each(lambda: _build_decoder(setup, plan, mode))
+    gpu = plan.job.gpus[ranks.rank]
+    placement = DecoderPlacement(mode.layers, ranks.size, ranks.device, gpu, setup.settings.kernels, setup.dtype)
+    decoder = ranks.on_each(lambda: build_decoder(setup.definition, placement))
     trainable = ranks.on_each(lambda: TrainableState(setup, mode, decoder))
     mode.load(decoder)
     ranks.wait()
@@ -156,14 +157,6 @@ def _build_model(setup: ModelSetup, plan: Plan, fingerprint: str, refused_tokens
     torch.cuda.empty_cache()
     recovery = Recovery(plan, mode, decoder)
     return Model(setup, mode, decoder, trainable, recovery, fingerprint, refused_tokens)
-
-
-def _build_decoder(setup: ModelSetup, plan: Plan, mode: Mode) -> Decoder:
-    ranks = setup.ranks
-    if plan.job.is_generic:
-        return GenericDecoder(setup.definition, ranks.size, setup.dtype, ranks.device, setup.kernels)
-    attention = plan.job.gpus[ranks.rank].attention
-    return BlockDecoder(setup.definition, mode.layers, ranks.size, setup.dtype, ranks.device, setup.kernels, attention)
 
 
 def _overflows(model: Model, sample: Sequence[Group]) -> bool:

@@ -15,13 +15,13 @@ from engine.data.example import Example
 from engine.data.packing import Group, MicroBatch, tokens_in
 from engine.errors import InputError
 from engine.hardware.profile import dtype_name
-from engine.layers.batch import place
-from engine.layers.head import Objective
+from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
+from engine.model.micro_batch import to_device
 from engine.objectives.interface import LossFunction
-from engine.parallel.modes.choice import Mode
-from engine.parallel.modes.ddp import Place
+from engine.parallel.modes.mode import Mode, ToDevice
 from engine.parallel.named_tensors import gather_named
+from engine.planner.rank_plan import RankPlan, rows_for_memory_check
 from engine.planner.search import Plan
 from engine.reporting.model_card import write_model_card
 from engine.runs import adapter
@@ -134,41 +134,39 @@ class Model:
         return self.trainable.adapters_zeroed()
 
     def check_memory(self) -> None:
-        """Before the first step, run the worst micro-batch that the plan allows, and throw its gradient away."""
-        workload = self.plan.job.workload
+        """Before the first step, run the largest micro-batches that the plan allows, and throw their gradient away."""
 
-        def attempt(budget: int) -> None:
-            lengths = workload.worst_rows(budget, padded=self.definition.spec.pads_rows)
-            rows = tuple(Example(np.zeros(length, dtype=np.int32)) for length in lengths)
-            worst = MicroBatch(rows, rows, tuple(range(len(rows))))
-            self.mode.run_alone(self.decoder, worst, self._placer(), CrossEntropy(self.device, 1.0))
+        def attempt(plan: RankPlan) -> None:
+            for lengths in rows_for_memory_check(self.plan.job, plan):
+                rows = tuple(Example(np.zeros(length, dtype=np.int32)) for length in lengths)
+                largest = MicroBatch(rows, rows, tuple(range(len(rows))))
+                self.mode.run_alone(self.decoder, largest, self._to_device(), CrossEntropy(self.device, 1.0))
 
         with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
             if self.mode.can_retry:
-                self.recovery.run(attempt, workload.longest[0], self.trainable.clear_gradient)
+                self.recovery.run(attempt, self.plan.job.workload.longest[0], self.trainable.clear_gradient)
             else:
                 self.recovery.run_together(attempt)
         self.trainable.clear_gradient()
         self.ranks.wait()
 
-    def _run_batch(self, batch: Sequence[Group], token_loss: Objective, start_over: Callable[[], None]) -> None:
+    def _run_batch(self, batch: Sequence[Group], token_loss: TokenLoss, start_over: Callable[[], None]) -> None:
         """`start_over` undoes an attempt that has run out of memory."""
         groups = user_batch.groups_to_pack(batch)
 
-        def attempt(budget: int) -> None:
-            self.mode.run(self.decoder, self.mode.split(groups, budget), self._placer(), token_loss)
+        def attempt(plan: RankPlan) -> None:
+            self.mode.run(self.decoder, self.mode.split(groups, plan.budget), self._to_device(), token_loss)
 
         with torch.autocast(self.device.type, enabled=False):
             self.recovery.run(attempt, max(map(tokens_in, groups), default=1), start_over)
 
-    def _placer(self) -> Place:
-        """The function that moves each of this batch's micro-batches to the device."""
+    def _to_device(self) -> ToDevice:
+        """For each of this batch's micro-batches."""
         return functools.partial(
-            place,
-            device=self.device,
-            rotary=self.decoder.rotary,
+            to_device,
+            decoder=self.decoder,
+            choose_policies=self.recovery.policies_for,
             dropout_seed=self._dropout_seed(),
-            full_length=self.definition.max_length,
         )
 
     def _dropout_seed(self) -> int | None:

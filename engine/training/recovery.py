@@ -8,14 +8,18 @@ import torch
 
 from engine.errors import TrainingError, memory_shortage
 from engine.hardware.profile import GIB, free_memory
+from engine.layers.batch import Policy
+from engine.layers.cost import BatchShape
 from engine.model.decoder import Decoder
-from engine.parallel.modes.choice import Mode
+from engine.parallel.modes.mode import Mode
 from engine.planner.leaner import leaner, leaner_together
-from engine.planner.search import Plan, RankPlan
+from engine.planner.rank_plan import RankPlan, policies_for
+from engine.planner.report import describe_recompute
+from engine.planner.search import Plan
 
 log = logging.getLogger(__name__)
 
-Attempt = Callable[[int], None]  # takes the token budget
+Attempt = Callable[[RankPlan], None]
 
 
 class Recovery:
@@ -23,10 +27,15 @@ class Recovery:
         self.plan = plan
         self.mode = mode
         self.decoder = decoder
-        self._apply(plan.ranks[mode.ranks.rank])
+        self.ranks = mode.ranks
+        self.current = plan.ranks[self.ranks.rank]
+        self._apply(self.current)
 
-    def run(self, attempt: Attempt, longest_row: int, begin_again: Callable[[], None]) -> None:
-        """Call `attempt` until it fits, if this rank can do so alone. `begin_again` undoes one that has failed."""
+    def policies_for(self, shape: BatchShape) -> list[Policy]:
+        return policies_for(self.plan.job, self.current, shape)
+
+    def run(self, attempt: Attempt, longest_row: int, start_over: Callable[[], None]) -> None:
+        """Call `attempt` until it fits, if this rank can do so alone. `start_over` undoes one that has failed."""
         while cause := self._shortage_in(attempt):
             if not self.mode.can_retry:
                 raise TrainingError(self._advice(cause, f"{self.mode.name} cannot redo a step"))
@@ -34,35 +43,36 @@ class Recovery:
             if plan is None:
                 raise TrainingError(self._advice(cause))
             self._release()
-            begin_again()
+            start_over()
             self._apply(plan)
             # As an error, because only rank 0 shows warnings.
-            log.error("Rank %d ran out of memory. It redoes its part with %s.", self.mode.ranks.rank, _described(plan))
+            log.error("Rank %d ran out of memory. It redoes its part with %s.", self.ranks.rank, _described(plan))
 
     def run_together(self, attempt: Attempt) -> None:
         """The same for ranks that must share one token budget. `attempt` may have no collective."""
-        ranks = self.mode.ranks
-        while any(causes := ranks.gather(cause := ranks.on_each(lambda: self._shortage_in(attempt)))):
+        ranks = self.ranks
+        while True:
+            own_cause = ranks.on_each(lambda: self._shortage_in(attempt))
+            failed = [rank for rank, cause in enumerate(ranks.gather(own_cause)) if cause]
+            # Also after a success: the stand-in weights' memory is cached for one stream, and real gathers use another.
             self._release()
+            if not failed:
+                return
             ranks.wait()
             rooms = ranks.gather(self._room())
-            failed = {rank: rooms[rank] for rank, its_cause in enumerate(causes) if its_cause}
-            plan = leaner_together(self.plan, failed)
+            plan = leaner_together(self.plan, {rank: rooms[rank] for rank in failed})
             if plan is None:
-                raise TrainingError(ranks.gather(self._advice(cause or ""))[min(failed)])
+                raise TrainingError(ranks.gather(self._advice(own_cause or ""))[failed[0]])
             self.plan = plan
             self._apply(plan.ranks[ranks.rank])
             for rank in failed:
-                log.warning(
-                    "Rank %d ran out of memory. All plan again, and it takes %s.", rank, _described(plan.ranks[rank])
-                )
-        # The stand-ins' memory is cached for one stream, and the real gathers use another.
-        self._release()
+                described = _described(plan.ranks[rank])
+                log.warning("Rank %d ran out of memory. All plan again, and it takes %s.", rank, described)
 
     def _shortage_in(self, attempt: Attempt) -> str | None:
         """Only once this has returned does the traceback let go of the attempt's tensors."""
         try:
-            attempt(self.current.budget)
+            attempt(self.current)
         except RuntimeError as error:
             if cause := memory_shortage(error):
                 return cause
@@ -71,48 +81,42 @@ class Recovery:
 
     def _release(self) -> None:
         self.decoder.use_graphs(0)
+        self.decoder.drop_held_weights()
         gc.collect()
-        if self.mode.ranks.device.type == "cuda":
+        if self.ranks.device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
 
     def _room(self) -> int:
         """All that this rank can have now, with what it holds."""
-        device = self.mode.ranks.device
+        device = self.ranks.device
         planned = self.current.placement.gpu.memory
-        return (
-            min(planned, free_memory(device) + torch.cuda.memory_allocated(device))
-            if device.type == "cuda"
-            else planned
-        )
+        if device.type != "cuda":
+            return planned
+        return min(planned, free_memory(device) + torch.cuda.memory_allocated(device))
 
     def _apply(self, plan: RankPlan) -> None:
         self.current = plan
-        self.decoder.set_policies(plan.policies)
         self.decoder.use_graphs(plan.graph_tokens)
         self.decoder.pool.reserve(plan.memory.pinned)
 
     def _advice(self, cause: str, why: str = "its settings allow no leaner plan") -> str:
-        plan = self.current
         job = self.plan.job
-        gpu = plan.placement.gpu
-        remedies = [
-            f"{key}: auto" for key in ("micro_batch_tokens", "recompute") if getattr(job.settings, key) != "auto"
-        ]
+        memory = self.current.memory
+        gpu = self.current.placement.gpu
+        keys = [key for key in ("micro_batch_tokens", "recompute") if getattr(job.settings, key) != "auto"]
+        remedies = [f"{key}: auto" for key in keys]
         if not self.mode.can_retry:
-            lower = (plan.memory.peak + gpu.context - plan.memory.activations / 3) / GIB
+            lower = (memory.peak + gpu.context - memory.activations / 3) / GIB
             remedies.append(f"gpu_memory: {lower:.3g}, for a leaner plan")
         if job.definition.quantize != "nf4":
             remedies.append("quantize: nf4")
+        remedies.append("a lower max_length")
         return (
-            f"Rank {self.mode.ranks.rank} ({gpu.name}) ran out of memory ({cause}), and {why}. "
-            f"Check that nothing else uses the GPU, then set {'; or '.join([*remedies, 'a lower max_length'])}."
+            f"Rank {self.ranks.rank} ({gpu.name}) ran out of memory ({cause}), and {why}. "
+            f"Check that nothing else uses the GPU, then set {'; or '.join(remedies)}."
         )
 
 
 def _described(plan: RankPlan) -> str:
-    layers = plan.placement.layers
-    return (
-        f"micro-batches of up to {plan.budget} tokens and {layers - plan.kept} of {layers} layers "
-        f"recomputed, {plan.offloaded} of them offloaded"
-    )
+    return f"micro-batches of up to {plan.budget} tokens and {describe_recompute(plan.largest, plan.placement.layers)}"

@@ -1,4 +1,4 @@
-"""What the loader, the modes and the planner know of any model, whether it runs on the fused block or not."""
+"""The names and shapes of a model's frozen weights."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,12 +9,12 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class LinearSpec:
-    """Frozen matrices of one input, which run as one product."""
+    """One or more linear modules that share an input, such as q, k and v. They run as one matmul."""
 
     inputs: int
     outputs: dict[str, int]  # by module name within the layer, in the order of their rows
     bias: bool = False
-    transposed: bool = False  # stored as `[inputs, outputs]`, as in GPT-2
+    transposed: bool = False  # stored as `[inputs, outputs]`, as transformers' Conv1D is
     experts: int = 0  # if any, the name is that of a parameter which stacks their matrices
     adaptable: bool = True
 
@@ -22,10 +22,16 @@ class LinearSpec:
     def rows(self) -> int:
         return sum(self.outputs.values())
 
+    @property
+    def largest_matrix(self) -> int:
+        return self.inputs * max(self.outputs.values())
+
     def row_ranges(self) -> dict[str, slice]:
-        ranges, start = {}, 0
+        ranges = {}
+        start = 0
         for name, size in self.outputs.items():
-            ranges[name], start = slice(start, start + size), start + size
+            ranges[name] = slice(start, start + size)
+            start += size
         return ranges
 
     def parameter(self, module: str) -> str:
@@ -41,29 +47,47 @@ class LinearSpec:
         return stored.T if self.transposed else stored.flatten(0, -2)
 
     def as_stored(self, matrix: Tensor) -> Tensor:
-        return matrix.T if self.transposed else matrix.unflatten(0, (self.experts, -1)) if self.experts else matrix
+        if self.experts:
+            return matrix.unflatten(0, (self.experts, -1))
+        return matrix.T if self.transposed else matrix
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """An RMSNorm."""
+
+    module: str
+    width: int
+    eps: float
+    adds_one: bool = False  # it multiplies by 1 + weight
+
+    def dtype(self, compute: torch.dtype) -> torch.dtype:
+        """1 + weight is held in fp32, as 16 bits would round the weight away."""
+        return torch.float32 if self.adds_one else compute
+
+    def multiplier(self, stored: Tensor) -> Tensor:
+        return stored.float() + 1 if self.adds_one else stored.float()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     linears: tuple[dict[str, LinearSpec], ...]  # of each layer
+    norms: tuple[tuple[NormSpec, ...], ...]  # of each layer, unless they stay inside transformers' modules
     hidden: int
-    intermediate: int
-    heads: int
-    head_dim: int
     vocab: int
     tied: bool
     untied_by_adapter: bool = False  # the base stores one matrix for both, and init_adapter has a copy for each
-    embedding: str = "model.embed_tokens"
-    stack: str = "model.layers"
-    head: str = "lm_head"
+    # Module names.
+    embedding: str
+    stack: str  # the list of layers
+    head: str
     embedding_scale: float = 1.0
     padding_id: int | None = None  # looking it up leaves no gradient
-    window: int | None = None  # the most that a token sees in any layer
-    positions: int | None = None  # the longest row, if positions are looked up in a table
+    positions: int | None = None  # the longest row, if the model has learned position embeddings
     active_experts: int = 1  # for each token
     head_bias: bool = False
-    pads_rows: bool = False  # a micro-batch's rows are padded to its longest, and not packed
+    # If not, a short name like `q_proj` may also match a module that is not listed here, such as a vision tower's.
+    lists_every_module: bool = False
 
     @property
     def layers(self) -> int:
@@ -74,40 +98,45 @@ class ModelSpec:
         """The two `[vocabulary, hidden]` modules: the input embedding and the LM head."""
         return self.embedding, self.head
 
+    def embeddings_of(self, is_first: bool, is_last: bool) -> list[str]:
+        """Those that a pipeline stage has."""
+        return [module for module, has in zip(self.embeddings, (is_first, is_last), strict=True) if has]
+
+    def owner_of(self, module: str) -> str:
+        """A tied LM head uses the embedding's weight."""
+        return self.embedding if self.tied else module
+
     def layer_name(self, layer: int) -> str:
         return f"{self.stack}.{layer}"
 
-    def stream_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """Of the hidden state between layers."""
-        return dtype
+    def active_weights(self, layer: int) -> float:
+        """How many of a layer's weights work on one token."""
+        total = 0.0
+        for linear in self.linears[layer].values():
+            share = self.active_experts / linear.experts if linear.experts else 1
+            total += linear.inputs * linear.rows * share
+        return total
 
     @cached_property
-    def layer_size(self) -> float:
-        """The weights that a token meets in an average layer."""
-        every = [joined for products in self.linears for joined in products.values()]
-        return (
-            sum(j.inputs * j.rows * (self.active_experts / j.experts if j.experts else 1) for j in every) / self.layers
-        )
-
-    @cached_property
-    def largest_matrix(self) -> int:
-        return max(j.inputs * max(j.outputs.values()) for products in self.linears for j in products.values())
-
-    @property
-    def attention_parity(self) -> float:
-        """The row length at which attention needs as many operations as a layer's products."""
-        return 4 * self.layer_size / (7 * self.heads * self.head_dim)
+    def mean_active_weights(self) -> float:
+        return sum(map(self.active_weights, range(self.layers))) / self.layers
 
     def projections(self, layer: int) -> dict[str, tuple[int, int]]:
         """A layer's modules that can take an adapter, with their outputs and inputs."""
         return {
-            f"{self.layer_name(layer)}.{name}": (outputs, joined.inputs)
-            for joined in self.linears[layer].values()
-            for name, outputs in joined.outputs.items()
-            if joined.adaptable
+            f"{self.layer_name(layer)}.{name}": (outputs, linear.inputs)
+            for linear in self.linears[layer].values()
+            for name, outputs in linear.outputs.items()
+            if linear.adaptable
         }
 
     def modules(self) -> dict[str, tuple[int, int]]:
         """The same for the whole model, in the order of the adapters' buffer."""
         inner = {name: size for layer in range(self.layers) for name, size in self.projections(layer).items()}
         return {self.embedding: (self.hidden, self.vocab), **inner, self.head: (self.vocab, self.hidden)}
+
+    @cached_property
+    def dropout_streams(self) -> dict[str, int]:
+        """Each module's own stream of dropout masks, whichever rank runs it. Checkpoints depend on these numbers."""
+        # The embedding comes first and has no dropout, so the head takes its number.
+        return {module: number for number, module in enumerate(self.modules())} | {self.head: 0}

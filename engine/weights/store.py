@@ -1,172 +1,248 @@
-"""Frozen matrices in NF4 or int8, which are laid out as bitsandbytes does and decoded for use; and in FP8."""
+"""How a layer's frozen tensors lie in its flat buffer, and how they become matrices that a matmul can read.
 
-from collections.abc import Callable, Mapping
+A store is made from shapes alone and holds no weights, so the planner makes the same ones to learn their sizes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.errors import InputError
-from engine.kernels import Kernels, fp8
-from engine.kernels.quant import NF4_BLOCK, ROW_MULTIPLE, SCALE_BLOCK, Int8, Nf4
+from engine.kernels import Kernels
 from engine.weights.base import BaseWeights
-from engine.weights.bnb import import_bitsandbytes
+from engine.weights.formats import DENSE, FormatOf, StorageFormat, tensors_of
 from engine.weights.spec import LinearSpec, ModelSpec
-from engine.weights.unit import BufferLayout, DenseLayer, Field
+from engine.weights.unit import BufferLayout, Field
 
-_VALUES_AT_A_TIME = 1 << 24  # that are converted to fp32
+
+class Weight(NamedTuple):
+    matrix: Tensor  # `[outputs, inputs]` at its top left; any rows and columns beyond are spare, for LoRA
+    bias: Tensor | None = None
+    peaks: Tensor | None = None  # of its rows, if it is in FP8
+
+
+class LayerWeights(NamedTuple):
+    norms: dict[str, Tensor]  # by module
+    linears: dict[str, Weight]
 
 
 class Scratch:
-    """The buffers that every layer is decoded into in turn."""
+    """The buffers that every layer is decoded into in turn. Each is allocated when it is first used."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
-        self.buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+    def __init__(self) -> None:
+        self.buffers: dict[tuple[str, Field], Tensor] = {}
 
-    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if (name, shape) not in self.buffers:
-            self.buffers[name, shape] = torch.zeros(shape, dtype=self.dtype, device=self.device)
-        return self.buffers[name, shape]
-
-
-class Decoding(NamedTuple):
-    quantize: str
-    already_quantized: bool
-    kernels: Kernels
-    scratch: Scratch
+    def get(self, name: str, field: Field, device: torch.device) -> Tensor:
+        if (name, field) not in self.buffers:
+            shape, dtype = field
+            self.buffers[name, field] = torch.zeros(shape, dtype=dtype, device=device)
+        return self.buffers[name, field]
 
 
-class DecodedLayer(DenseLayer):
-    """Each module's matrix is stored on its own, and decoded or copied into the scratch at each fetch.
+@dataclass(frozen=True)
+class Storage:
+    """What the stores of one model's layers share."""
 
-    A checkpoint that is already quantized is taken as it is, including the matrices that it left dense.
-    """
+    format: StorageFormat
+    format_of: FormatOf  # single matrices may differ from `format`
+    dtype: torch.dtype
+    scratch: Scratch = field(default_factory=Scratch)
 
-    def __init__(
-        self, spec: ModelSpec, layer: int, margins: Mapping[str, int], checkpoint: BaseWeights, decoding: Decoding
-    ) -> None:
-        self.decoding, self.encodings = decoding, dict[str, str]()
-        super().__init__(spec, layer, margins, decoding.scratch.dtype, checkpoint)
-        self.decoded_layout = BufferLayout({name: (shape, self.dtype) for name, shape in self.shapes.items()})
 
-    def _matrix_fields(self, name: str, joined: LinearSpec) -> dict[str, Field]:
-        fields: dict[str, Field] = {}
-        for module, rows in joined.outputs.items():
-            key, encoding, nested = self._key(joined, module), encoding_for(self.decoding.quantize, joined), True
-            if self.decoding.already_quantized:
-                encoding, nested = self.checkpoint.encoding(key), self.checkpoint.is_double_quantized(key)
-                if encoding != encoding_for(encoding, joined):
-                    raise InputError(f"{key}: NF4 needs a width that 8 divides. Use the unquantized model.")
-            self.encodings[module] = encoding
-            parts = matrix_fields(encoding, rows, joined.inputs, self.dtype, nested)
-            fields |= {f"{module}.{part}": field for part, field in parts.items()}
+def check_layer(base: BaseWeights, spec: ModelSpec, layer: int) -> None:
+    """Refuse weight files that lack one of the layer's tensors, or have it in another shape."""
+    prefix = f"{spec.layer_name(layer)}."
+    expected: dict[str, tuple[int, ...]] = {f"{norm.module}.weight": (norm.width,) for norm in spec.norms[layer]}
+    for linear in spec.linears[layer].values():
+        for module, rows in linear.outputs.items():
+            is_quantized = base.encoding(prefix + linear.parameter(module)) != DENSE.name
+            expected[linear.parameter(module)] = (rows, linear.inputs) if is_quantized else linear.stored_shape(module)
+            if linear.bias:
+                expected[f"{module}.bias"] = (rows,)
+    base.check({prefix + name: shape for name, shape in expected.items()})
+
+
+class LayerStore(ABC):
+    def __init__(self, spec: ModelSpec, layer: int, spare_columns: Mapping[str, int], storage: Storage) -> None:
+        """Each matrix gets as many spare rows as spare columns."""
+        self.storage = storage
+        self.prefix = f"{spec.layer_name(layer)}."
+        self.linears = spec.linears[layer]
+        self.norms = spec.norms[layer]
+        self.shapes = {
+            name: (linear.rows + spare_columns[name], linear.inputs + spare_columns[name])
+            for name, linear in self.linears.items()
+        }
+        self.formats = {
+            module: storage.format_of(self.prefix + linear.parameter(module), linear)
+            for linear in self.linears.values()
+            for module in linear.outputs
+        }
+        self.layout = BufferLayout(self._vector_fields() | self._matrix_fields())
+        self.held: dict[str, Tensor] = {}  # decoded matrices that wait for the next fetch
+        self.fetches = 0  # shows another thread that the passes go on
+
+    @property
+    def scratch_fields(self) -> dict[str, Field]:
+        """The buffers that it takes from the shared scratch."""
+        return {}
+
+    @property
+    def decoded_bytes(self) -> int:
+        return BufferLayout(self.scratch_fields).bytes
+
+    @property
+    def traffic(self) -> int:
+        """The bytes that a fetch and the matmuls after it move through the GPU's memory."""
+        return 2 * self.decoded_bytes or self.layout.bytes
+
+    @property
+    def loading_bytes(self) -> int:
+        """The temporaries of `read`: a matrix, and what quantizing it takes."""
+        largest = max((linear.largest_matrix for linear in self.linears.values()), default=0)
+        return 2 * largest * self.storage.dtype.itemsize
+
+    def decoding_bytes(self, in_triton: frozenset[str]) -> int:
+        """The temporaries of `fetch`."""
+        sizes = [
+            self.formats[module].decoding_bytes(linear, in_triton)
+            for linear in self.linears.values()
+            for module in linear.outputs
+        ]
+        return max(sizes, default=0)
+
+    def read(self, base: BaseWeights, buffer: Tensor) -> None:
+        """Fill a buffer of this layout from the weight files."""
+        stored = self.layout.views(buffer)
+        for norm in self.norms:
+            stored[norm.module].copy_(norm.multiplier(base.read(f"{self.prefix}{norm.module}.weight")))
+        for name, linear in self.linears.items():
+            for module, rows in linear.row_ranges().items():
+                self._write_matrix(stored, name, module, self._read_matrix(base, linear, module, buffer.device))
+                if linear.bias:
+                    stored[f"{name}.bias"][rows] = base.read(f"{self.prefix}{module}.bias")
+
+    def fetch(self, buffer: Tensor, kernels: Kernels, hold: bool = False) -> LayerWeights:
+        """With `hold`, there is room to keep what had to be decoded until the next fetch."""
+        self.fetches += 1
+        stored = self.layout.views(buffer)
+        norms = {norm.module: stored[norm.module] for norm in self.norms}
+        return LayerWeights(norms, self._weights(stored, buffer.device, kernels, hold))
+
+    def drop_held(self) -> None:
+        self.held = {}
+
+    def _vector_fields(self) -> dict[str, Field]:
+        dtype = self.storage.dtype
+        fields: dict[str, Field] = {norm.module: ((norm.width,), norm.dtype(dtype)) for norm in self.norms}
+        for name, linear in self.linears.items():
+            if linear.bias:
+                fields[f"{name}.bias"] = ((linear.rows,), dtype)
         return fields
 
-    def _read_matrix(self, stored: dict[str, Tensor], name: str, module: str, device: torch.device) -> None:
-        joined, encoding = self.products[name], self.encodings[module]
-        key = self._key(joined, module)
-        if encoding == "none":
-            stored[f"{module}.dense"].copy_(joined.as_matrix(self.checkpoint.read(key).to(device)))
-            return
-        weight: Nf4 | Int8 | fp8.Fp8
-        if self.decoding.already_quantized:
-            weight = self.checkpoint.read_quantized(key)
+    def _read_matrix(
+        self, base: BaseWeights, linear: LinearSpec, module: str, device: torch.device
+    ) -> Mapping[str, Tensor]:
+        name = self.prefix + linear.parameter(module)
+        if base.encoding(name) != DENSE.name:
+            return tensors_of(base.read_quantized(name))
+        # What is quantized is first rounded to the compute type. A dense matrix is converted as it is written.
+        dtype = None if self.formats[module] is DENSE else self.storage.dtype
+        return self.formats[module].encode(linear.as_matrix(base.read(name).to(device, dtype)))
+
+    @abstractmethod
+    def _matrix_fields(self) -> dict[str, Field]: ...
+
+    @abstractmethod
+    def _write_matrix(
+        self, stored: dict[str, Tensor], name: str, module: str, encoded: Mapping[str, Tensor]
+    ) -> None: ...
+
+    @abstractmethod
+    def _weights(
+        self, stored: dict[str, Tensor], device: torch.device, kernels: Kernels, hold: bool
+    ) -> dict[str, Weight]: ...
+
+
+class InPlaceStore(LayerStore):
+    """Matmuls read the buffer itself. So modules that share an input lie one above the other, in one format."""
+
+    def _matrix_fields(self) -> dict[str, Field]:
+        fields = {}
+        for name, linear in self.linears.items():
+            storage_format = self.formats[next(iter(linear.outputs))]
+            for part, part_field in storage_format.fields(*self.shapes[name], self.storage.dtype).items():
+                fields[f"{name}.{part}"] = part_field
+        return fields
+
+    def _write_matrix(self, stored: dict[str, Tensor], name: str, module: str, encoded: Mapping[str, Tensor]) -> None:
+        linear = self.linears[name]
+        rows = linear.row_ranges()[module]
+        stored[f"{name}.values"][rows, : linear.inputs] = encoded["values"]
+        if "peaks" in encoded:
+            stored[f"{name}.peaks"][rows] = encoded["peaks"]
+
+    def _weights(
+        self, stored: dict[str, Tensor], device: torch.device, kernels: Kernels, hold: bool
+    ) -> dict[str, Weight]:
+        return {
+            name: Weight(stored[f"{name}.values"], stored.get(f"{name}.bias"), stored.get(f"{name}.peaks"))
+            for name in self.linears
+        }
+
+
+class DecodingStore(LayerStore):
+    """Each module's matrix is stored on its own, and is decoded or copied into the scratch at each fetch."""
+
+    def __init__(self, spec: ModelSpec, layer: int, spare_columns: Mapping[str, int], storage: Storage) -> None:
+        super().__init__(spec, layer, spare_columns, storage)
+        self._decoded_layout = BufferLayout(self.scratch_fields)
+        self._parts = {module: list(fields) for module, fields in self._fields_by_module().items()}
+
+    @property
+    def scratch_fields(self) -> dict[str, Field]:
+        return {name: (shape, self.storage.dtype) for name, shape in self.shapes.items()}
+
+    def scratch(self, device: torch.device) -> dict[str, Tensor]:
+        return {name: self.storage.scratch.get(name, field, device) for name, field in self.scratch_fields.items()}
+
+    def _fields_by_module(self) -> dict[str, dict[str, Field]]:
+        return {
+            module: self.formats[module].fields(rows, linear.inputs, self.storage.dtype)
+            for linear in self.linears.values()
+            for module, rows in linear.outputs.items()
+        }
+
+    def _matrix_fields(self) -> dict[str, Field]:
+        by_module = self._fields_by_module()
+        return {f"{module}.{part}": field for module in by_module for part, field in by_module[module].items()}
+
+    def _write_matrix(self, stored: dict[str, Tensor], name: str, module: str, encoded: Mapping[str, Tensor]) -> None:
+        for part, tensor in encoded.items():
+            target = stored[f"{module}.{part}"]
+            target.copy_(tensor.reshape(target.shape))
+
+    def _weights(
+        self, stored: dict[str, Tensor], device: torch.device, kernels: Kernels, hold: bool
+    ) -> dict[str, Weight]:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            # A CUDA graph needs addresses that last.
+            matrices = self._decode(stored, self.scratch(device), kernels)
         else:
-            weight = ENCODERS[encoding](joined.as_matrix(self.checkpoint.read(key).to(device, self.dtype)))
-        for part, tensor in weight._asdict().items():
-            if tensor is not None:
-                stored[f"{module}.{part}"].copy_(tensor.flatten())
+            matrices = self.held or self._decode(stored, self._new(device) if hold else self.scratch(device), kernels)
+            self.held = matrices if hold else {}
+        return {name: Weight(matrices[name], stored.get(f"{name}.bias")) for name in self.linears}
 
-    def _matrices(self, stored: dict[str, Tensor], hold: bool) -> dict[str, Tensor]:
-        if self.decoding.scratch.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return self._decode(stored, self._room(is_own=False))  # a graph needs addresses that last
-        matrices = self.held or self._decode(stored, self._room(is_own=hold))
-        self.held = matrices if hold else {}
+    def _new(self, device: torch.device) -> dict[str, Tensor]:
+        # One block: apart, the matrices would leave gaps in the allocator that activations do not fit.
+        return self._decoded_layout.views(torch.empty(self._decoded_layout.bytes, dtype=torch.uint8, device=device))
+
+    def _decode(self, stored: dict[str, Tensor], matrices: dict[str, Tensor], kernels: Kernels) -> dict[str, Tensor]:
+        for name, linear in self.linears.items():
+            for module, rows in linear.row_ranges().items():
+                parts = {part: stored[f"{module}.{part}"] for part in self._parts[module]}
+                self.formats[module].decode(parts, matrices[name][rows, : linear.inputs], kernels.quant)
         return matrices
-
-    def _room(self, is_own: bool) -> dict[str, Tensor]:
-        scratch, layout = self.decoding.scratch, self.decoded_layout
-        if is_own:
-            # One block: apart, the matrices would leave gaps in the allocator that activations do not fit.
-            return layout.views(torch.empty(layout.bytes, dtype=torch.uint8, device=scratch.device))
-        return {name: scratch.get(name, shape) for name, shape in self.shapes.items()}
-
-    def _decode(self, stored: dict[str, Tensor], matrices: dict[str, Tensor]) -> dict[str, Tensor]:
-        for name, joined in self.products.items():
-            for module, rows in joined.row_ranges().items():
-                out = matrices[name][rows, : joined.inputs]
-                if self.encodings[module] == "none":
-                    out.copy_(stored[f"{module}.dense"])
-                else:
-                    kind = Nf4 if self.encodings[module] == "nf4" else Int8
-                    parts = {part: stored[key] for part in kind._fields if (key := f"{module}.{part}") in stored}
-                    self.decoding.kernels.quant.decode(kind(**parts), out)
-        return matrices
-
-
-class Fp8Layer(DenseLayer):
-    """The products read these as they are stored."""
-
-    def _matrix_fields(self, name: str, joined: LinearSpec) -> dict[str, Field]:
-        if encoding_for("fp8", joined) == "none":
-            return super()._matrix_fields(name, joined)
-        return {name: (self.shapes[name], fp8.FP8), f"{name}:peaks": ((joined.rows,), torch.float32)}
-
-    def _read_matrix(self, stored: dict[str, Tensor], name: str, module: str, device: torch.device) -> None:
-        if stored[name].dtype != fp8.FP8:
-            return super()._read_matrix(stored, name, module, device)
-        joined, rows = self.products[name], self.products[name].row_ranges()[module]
-        matrix = self.checkpoint.read(self._key(joined, module)).to(device, self.dtype)
-        stored[name][rows], stored[f"{name}:peaks"][rows] = to_fp8(matrix)
-
-
-def encoding_for(quantize: str, joined: LinearSpec) -> str:
-    """A matrix that the format's kernels cannot take stays dense."""
-    unfit = {
-        "nf4": joined.inputs % ROW_MULTIPLE or joined.inputs * max(joined.outputs.values()) >= 1 << 31,
-        "fp8": joined.inputs % fp8.MULTIPLE or joined.rows % fp8.MULTIPLE,
-    }
-    return "none" if unfit.get(quantize) else quantize
-
-
-def to_nf4(matrix: Tensor) -> Nf4:
-    """With double quantization, as QLoRA does it."""
-    quantize_4bit = import_bitsandbytes().functional.quantize_4bit
-    packed, state = quantize_4bit(matrix.contiguous(), blocksize=NF4_BLOCK, compress_statistics=True, quant_type="nf4")
-    return Nf4(packed.flatten(), state.code, state.absmax, state.state2.code, state.state2.absmax, state.offset.view(1))
-
-
-def to_int8(matrix: Tensor) -> Int8:
-    """bitsandbytes' own function takes only fp16, which not every weight survives."""
-    weight = Int8(matrix.new_empty(matrix.shape, dtype=torch.int8), matrix.new_empty(len(matrix), dtype=torch.float32))
-    step = max(_VALUES_AT_A_TIME // matrix.shape[1], 1)
-    for rows, values, peaks in zip(*(each.split(step) for each in (matrix, *weight)), strict=True):
-        peaks.copy_(rows.abs().amax(1))
-        values.copy_((rows * (127 / peaks.clamp(min=1e-30))[:, None]).round_())
-    return weight
-
-
-def to_fp8(matrix: Tensor) -> fp8.Fp8:
-    runs = [fp8.TorchFp8().round_rows(rows) for rows in matrix.split(max(_VALUES_AT_A_TIME // matrix.shape[1], 1))]
-    return fp8.Fp8(*map(torch.cat, zip(*runs, strict=True)))
-
-
-ENCODERS: dict[str, Callable[[Tensor], Nf4 | Int8 | fp8.Fp8]] = {"nf4": to_nf4, "int8": to_int8, "fp8": to_fp8}
-
-
-def matrix_fields(encoding: str, rows: int, inputs: int, dtype: torch.dtype, nested: bool) -> dict[str, Field]:
-    if encoding == "none":
-        return {"dense": ((rows, inputs), dtype)}
-    if encoding in ("int8", "fp8"):
-        return {"values": ((rows * inputs,), torch.int8), "peaks": ((rows,), torch.float32)}
-    blocks = -(-rows * inputs // NF4_BLOCK)
-    fields: dict[str, Field] = {
-        "packed": ((rows * inputs // 2,), torch.uint8),
-        "code": ((16,), torch.float32),
-        "scales": ((blocks,), torch.uint8 if nested else torch.float32),
-    }
-    if nested:
-        sizes = {"scale_code": 256, "scale_scales": -(-blocks // SCALE_BLOCK), "offset": 1}
-        fields |= {part: ((count,), torch.float32) for part, count in sizes.items()}
-    return fields

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import engine
 from engine.hardware.profile import GpuProfile
-from engine.layers.layer import Block
+from engine.layers.layer import Layer
 from engine.training import load
 from tests.support import reference, tiny
 from tests.support.halves import assert_16_bits_are_accurate
@@ -29,7 +29,7 @@ def gradients(models, rows=ROWS, **settings):
     results = []
     for base, adapter in models:
         model = engine.load(base, init_adapter=adapter, **{"dtype": "fp32"} | settings)
-        assert all(isinstance(block, Block) for block in model.decoder.blocks)
+        assert all(isinstance(layer, Layer) for layer in model.decoder.layers)
         results.append((model.forward_backward(rows).item(), engine_gradients(model)))
     return results
 
@@ -48,11 +48,11 @@ def assert_as_peft(models, by_rank, rows=ROWS):
 
 @pytest.mark.parametrize("name", FUSED)
 def test_alone(zoo, name, monkeypatch):
-    monkeypatch.setattr("engine.layers.layer.MLP_CHUNK_TOKENS", 32)
+    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 32)
     assert_as_peft([zoo(name)], [gradients([zoo(name)], recompute=2)])
 
 
-@pytest.mark.parametrize("name", ["phi4", "gemma2", "gemma3"])
+@pytest.mark.parametrize("name", ["phi4", "gemma2", "gemma3", "granite", "smollm3", "olmo3"])
 @pytest.mark.slow
 def test_on_the_kernels(zoo, name):
     rows = tiny.make_rows([3], longest_prompt=1)
@@ -84,7 +84,7 @@ def test_in_16_bits(zoo, name, dtype, like):
     [{"lora_target_modules": "all-linear,embed_tokens,lm_head"}, {"train_embeddings": "all"}],
     ids=["adapted", "trained"],
 )
-def test_stock_peft_takes_over_a_run_that_trained_the_tables(zoo, name, keys, tmp_path):
+def test_stock_peft_takes_over_a_run_that_trained_the_embeddings(zoo, name, keys, tmp_path):
     rows = [engine.Example([0, 1, 5, 0, 1, 7, 9]), *ROWS[:2]]  # with the padding token, whose row gets no gradient
     settings = {"model": zoo(name)[0], "data": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "dtype": "fp32", **keys}
     settings |= {"optimizer": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "lr_scheduler": "constant"}
@@ -94,6 +94,12 @@ def test_stock_peft_takes_over_a_run_that_trained_the_tables(zoo, name, keys, tm
     assert line["loss"] == pytest.approx(loss, rel=1e-5)
     before, after = (load_file(tmp_path / run / "adapter_model.safetensors") for run in ("run", "next"))
     assert_same({key: (before[key] - after[key]) * 10 for key in expected}, expected, 1e-3)
+
+
+def test_granites_multipliers_reach_the_adapters_on_the_embedding_and_the_head(zoo, tmp_path):
+    base = zoo("granite")[0]
+    models = [(base, tiny.write_adapter(base, tmp_path, target_modules=["embed_tokens", "q_proj", "lm_head"]))]
+    assert_as_peft(models, [gradients(models)])
 
 
 def edited(base, folder, factors=(), **fields):
@@ -114,7 +120,7 @@ def edited(base, folder, factors=(), **fields):
         ("gemma3", {"attn_logit_softcapping": 2.0}),
     ],
 )
-def test_a_field_that_the_block_lacks_sends_the_model_to_the_generic_path(zoo, name, fields, tmp_path, said):
+def test_a_field_that_the_fused_layers_lack_sends_the_model_to_the_generic_path(zoo, name, fields, tmp_path, said):
     base, adapter = edited(zoo(name)[0], tmp_path / "base", **fields), zoo(name)[1]
     model = engine.load(base, init_adapter=adapter, dtype="fp32")
     (line,) = [line for line in said.messages if "takes the generic path" in line]
@@ -143,7 +149,7 @@ def on_a_gpu_without_bf16(base, adapter, mode):
     def remember(*arguments):
         assert not any(decoder() for decoder in decoders), "the first load still takes memory"
         built = build_model(*arguments)
-        decoders.append(weakref.ref(built.decoder.blocks[0]))
+        decoders.append(weakref.ref(built.decoder.layers[0]))
         return built
 
     with pytest.MonkeyPatch.context() as patch:

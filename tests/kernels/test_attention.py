@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.hardware.profile import GpuProfile
-from engine.kernels.attention import PackedRows, attend, padded_tokens
-from engine.kernels.capped_attention import attend_capped
+from engine.kernels.attention.capped import attend_capped
+from engine.kernels.attention.packed import attend
+from engine.kernels.attention.segments import Segments, padded_tokens
 from tests.support.kernels import DTYPES, assert_accurate, every_version, inset, kernels, random
 from tests.support.reference import DEVICE
 
@@ -21,14 +22,14 @@ def test_rows_see_only_their_own_past(dtype, backend, lengths, window):
     if backend in ("flash", "cudnn") and GpuProfile.detect(DEVICE).attention == "efficient":
         pytest.skip("this GPU lacks that back end")
 
-    rows = PackedRows.of(lengths, DEVICE)
+    rows = Segments.of(lengths, DEVICE)
     check(lambda q, k, v: attend(q, k, v, rows, window, backend, SCALE), dtype, lengths, window)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["efficient", "flash"])
 def test_gemmas_wide_heads(backend):
-    rows = PackedRows.of([170, 300], DEVICE)
+    rows = Segments.of([170, 300], DEVICE)
     check(lambda q, k, v: attend(q, k, v, rows, 40, backend, SCALE), torch.float16, rows.lengths, 40, head_dim=256)
 
 
@@ -37,9 +38,9 @@ def test_gemmas_wide_heads(backend):
 def test_capped_scores_in_several_runs(kind, dtype, window, monkeypatch):
     interpreted = kind == "triton" and DEVICE.type == "cpu"
     lengths = [1, 20, 2] if interpreted else [1, 170, 33, 1300]
-    monkeypatch.setattr("engine.kernels.capped_attention._MOST_QUERIES", 16 if interpreted else 128)
+    monkeypatch.setattr("engine.kernels.attention.capped._MOST_QUERIES", 16 if interpreted else 128)
     monkeypatch.setattr("engine.kernels.softcap._BLOCK", 16 if interpreted else 1024)
-    rows, kernel = PackedRows.of(lengths, DEVICE), kernels(kind).softcap
+    rows, kernel = Segments.of(lengths, DEVICE), kernels(kind).softcap
     check(lambda q, k, v: attend_capped(q, k, v, rows, window, SCALE, 2.0, kernel), dtype, lengths, window, cap=2.0)
 
 
@@ -66,7 +67,7 @@ def check(attention, dtype, lengths, window, cap=None, head_dim=64):
 
 @given(st.lists(st.integers(1, 40) | st.integers(1, 9000), min_size=1, max_size=60))
 def test_runs_cover_the_rows_and_pad_them_by_a_bounded_amount(lengths):
-    runs = PackedRows.of(lengths, torch.device("cpu")).runs
+    runs = Segments.of(lengths, torch.device("cpu")).groups
     assert [length for _, bounds, _ in runs for length in bounds.diff().tolist()] == lengths
     assert [tokens.start for tokens, _, _ in runs] == [0, *(tokens.stop for tokens, _, _ in runs[:-1])]
     for tokens, bounds, longest in runs:
@@ -80,6 +81,6 @@ def test_memory_is_linear_in_the_tokens_on_old_gpus(lengths):
     qkv = random(sum(lengths), 12, 128, dtype=torch.float16).requires_grad_()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    attend(*qkv.split([8, 2, 2], dim=1), PackedRows.of(lengths, DEVICE), None, "efficient").sum().backward()
+    attend(*qkv.split([8, 2, 2], dim=1), Segments.of(lengths, DEVICE), None, "efficient").sum().backward()
     # The scores of one head alone would be 11 times qkv, and the second case's rows padded to the longest 170 times.
     assert torch.cuda.max_memory_allocated() - before < 10 * qkv.nbytes

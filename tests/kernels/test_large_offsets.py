@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.kernels.dropout import Dropout
-from engine.weights.store import to_nf4
+from engine.weights.formats import to_nf4
 from tests.support.kernels import kernels, random
 from tests.support.reference import error
 

@@ -3,7 +3,7 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, int8_vectorwise_dequant, int8_vectorwise_quant, quantize_4bit
 
 from engine.kernels.quant import Nf4
-from engine.weights.store import to_int8, to_nf4
+from engine.weights.formats import to_int8, to_nf4
 from tests.support.kernels import assert_accurate, every_version, kernels, poisoned, random
 
 

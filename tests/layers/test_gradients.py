@@ -8,7 +8,7 @@ import torch
 import engine
 from engine.hardware.profile import GpuProfile
 from engine.kernels.dropout import Dropout
-from engine.layers.layer import Block
+from engine.layers.mlp import Mlp
 from tests.support import reference, tiny
 from tests.support.halves import assert_16_bits_are_accurate
 from tests.support.reference import assert_same, engine_gradients, error
@@ -108,11 +108,10 @@ def test_any_split_into_micro_batches(base, adapter, budget, recompute):
 
 @BOTH
 def test_the_mlp_in_token_chunks(short_base, short_adapter, kernels, monkeypatch):
-    monkeypatch.setattr("engine.layers.layer.MLP_CHUNK_TOKENS", 3)
-    chunks, up_to_gate = [], Block._up_to_gate
-    monkeypatch.setattr(
-        Block, "_up_to_gate", lambda self, x, *rest: chunks.append(len(x)) or up_to_gate(self, x, *rest)
-    )
+    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 3)
+    chunks = []
+    gate_and_up = Mlp._gate_and_up
+    monkeypatch.setattr(Mlp, "_gate_and_up", lambda mlp, x, *rest: chunks.append(len(x)) or gate_and_up(mlp, x, *rest))
     rows = [engine.Example(range(1, 6))]
     check(short_base, short_adapter, rows, kernels=kernels, recompute=1)
     assert chunks == [3, 2, 5, 3, 2]
@@ -130,20 +129,20 @@ def test_frozen_weights_may_be_freed_between_forward_and_backward(base, adapter,
     model = engine.load(base, init_adapter=adapter, dtype="fp32", quantize=quantize, recompute=1)
     restored = []
 
-    def free_until_backward(block, inputs, output):
-        copy = block.frozen.data.clone()
-        # Any reference that the block has kept now reads NaN.
-        block.frozen.data.fill_(torch.nan)
-        block.frozen.data = copy.new_empty(0)
+    def free_until_backward(layer, inputs, output):
+        copy = layer.frozen.data.clone()
+        # Any reference that the layer has kept now reads NaN.
+        layer.frozen.data.fill_(torch.nan)
+        layer.frozen.data = copy.new_empty(0)
 
         def restore(grad):
-            block.frozen.data = copy
-            restored.append(block)
+            layer.frozen.data = copy
+            restored.append(layer)
 
         output.register_hook(restore)
 
-    for block in model.decoder.blocks:
-        block.register_forward_hook(free_until_backward)
+    for layer in model.decoder.layers:
+        layer.register_forward_hook(free_until_backward)
     rows = tiny.make_rows([2, 5])
     model.forward_backward(rows)
     assert len(restored) == 3
@@ -169,7 +168,7 @@ def test_loss_fn_over_rows_and_pairs(base, adapter):
 
 @BOTH
 def test_dropout_equals_peft_given_the_same_masks(short_base, short_adapter, kernels, monkeypatch):
-    monkeypatch.setattr("engine.layers.layer.MLP_CHUNK_TOKENS", 4)
+    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 4)
     (row,), base, adapter = tiny.make_rows([6], longest_prompt=1), short_base, short_adapter
     lora = engine.Lora(dropout=0.3)
     model = engine.load(base, init_adapter=adapter, lora=lora, dtype="fp32", kernels=kernels, recompute=1)

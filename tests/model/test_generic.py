@@ -6,7 +6,7 @@ import transformers
 
 import engine
 from engine.hardware.profile import GpuProfile
-from engine.model.generic.layer import GenericBlock
+from engine.model.generic.layer import GenericLayer
 from tests.support import reference, tiny
 from tests.support.halves import assert_16_bits_are_accurate
 from tests.support.layouts import BATCHES, assert_same_run, reference_steps, train_steps
@@ -21,7 +21,7 @@ GPT2 = "openai-community/gpt2"
 
 def check(base, adapter, rows=ROWS, quantize="none", **settings):
     model = engine.load(base, init_adapter=adapter, dtype="fp32", quantize=quantize, **settings)
-    assert all(isinstance(block, GenericBlock) for block in model.decoder.blocks)
+    assert all(isinstance(layer, GenericLayer) for layer in model.decoder.layers)
     loss = model.forward_backward(rows)
     expected_loss, expected = reference.gradients(reference.load(base, adapter, quantize), rows)
     assert loss.item() == pytest.approx(expected_loss, rel=1e-5)

@@ -54,7 +54,7 @@ def test_running_out_of_memory_while_recording_gives_the_graphs_up(base, adapter
         if torch.cuda.is_current_stream_capturing():
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    model.decoder.blocks[1].register_forward_hook(fail)
+    model.decoder.layers[1].register_forward_hook(fail)
     model.forward_backward(batch)
     assert model.decoder.graphs is None
     assert all(error(found, 2 * expected[name]) < 0.01 for name, found in engine_gradients(model).items())
@@ -67,6 +67,6 @@ def test_a_new_length_compiles_nothing(base, rate, monkeypatch):
     )
     model.forward_backward(*batches([(2048,) * 18]))
     monkeypatch.setattr(JITFunction, "_do_compile", lambda kernel, *_: pytest.fail(f"compiled {kernel}"))
-    monkeypatch.setattr("engine.kernels.attention._cudnn", lambda *_: pytest.fail("cuDNN would build a kernel"))
+    monkeypatch.setattr("engine.kernels.attention.packed._cudnn", lambda *_: pytest.fail("cuDNN would build a kernel"))
     for batch in batches([*LENGTHS, (16,), (1024, 1024), (2047,) * 9]):
         model.forward_backward(batch)

@@ -24,8 +24,8 @@ def inputs_let_go(model, rows):
     """Trains on the rows, and says which layers' inputs were gone from the device by the end of forward."""
     inputs, gone = [], []
     hooks = [
-        block.register_forward_pre_hook(lambda _, given: inputs.append(StorageWeakRef(given[0].untyped_storage())))
-        for block in model.decoder.blocks
+        layer.register_forward_pre_hook(lambda _, given: inputs.append(StorageWeakRef(given[0].untyped_storage())))
+        for layer in model.decoder.layers
     ]
     hooks.append(model.decoder.register_forward_hook(lambda *_: gone.extend(each.expired() for each in inputs)))
     model.forward_backward(rows)
@@ -62,9 +62,9 @@ def test_a_tensor_of_several_pages_comes_back_whole():
     pool = HostPool(reference.DEVICE)
     pool.reserve(6 * PAGE_BYTES)
     tensors = [torch.randn(PAGE_BYTES // 7, 8, device=reference.DEVICE).half() for _ in range(2)]
-    parked = [pool.park(tensor) for tensor in tensors]
-    assert pool.park(tensors[0]) is None
-    assert all(torch.equal(each.take(), tensor) for each, tensor in zip(parked, tensors, strict=True))
+    parked = [pool.offload(tensor) for tensor in tensors]
+    assert pool.offload(tensors[0]) is None
+    assert all(torch.equal(each.fetch(), tensor) for each, tensor in zip(parked, tensors, strict=True))
     assert len(pool.free) == 6
 
 

@@ -18,6 +18,7 @@ from engine.planner.workload import Workload
 from engine.training.load import fetch_weights, load_model
 from engine.training.setup.model_setup import check_setup, plan_model
 from engine.weights.base import BaseWeights
+from engine.weights.store import LayerStore
 from tests.support import reference, tiny
 from tests.support.layouts import BATCHES, assert_same_run, merged, reference_steps, train_steps
 from tests.support.ranks import run_ranks
@@ -63,7 +64,7 @@ def load_and_watch(small, large, mode):
     return {
         "host": memory("VmHWM") - before,
         "gpu": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0,
-        "layer": model.decoder.blocks[0].layout.bytes,
+        "layer": model.decoder.layers[0].layout.bytes,
         "layers_read": {int(number) for name in names_read for number in re.findall(r"layers\.(\d+)", name)},
     }
 
@@ -89,7 +90,7 @@ def on_two_nodes(base, adapter, tight):
         gpus = tuple(replace(gpu, memory=least) for gpu in job.found)
         setup = replace(setup, cluster=replace(setup.cluster, gpus=gpus))
     model = load_model(setup, plan_model(setup, workload), fetch_weights(setup))
-    return train_steps(model) | {"shard_ranks": model.decoder.blocks[0].frozen.device_mesh.mesh.tolist()}
+    return train_steps(model) | {"shard_ranks": model.decoder.layers[0].frozen.device_mesh.mesh.tolist()}
 
 
 @pytest.mark.parametrize(("tight", "groups"), [(False, [[0, 1], [2, 3]]), (True, [[0, 1, 2, 3]] * 2)])
@@ -112,16 +113,15 @@ def gather_every_byte_pattern(base, mode):
     """Frozen bytes pose as fp32, so signalling NaNs and denormals must arrive unchanged."""
     patterns = torch.arange(1 << 16, dtype=torch.int32)
     patterns = torch.cat([patterns << 16 | 1, patterns]).to(reference.DEVICE)
-    from engine.layers.layer import Block
 
-    def read(block, buffer):
+    def read(store, base, buffer):
         buffer.data.view(torch.int32)[: len(patterns)] = patterns
 
-    Block.read = read
+    LayerStore.read = read
     seen = []
     model = engine.load(base, parallel=mode, dtype="fp32", lora=engine.Lora(target_modules="lm_head"))
-    for block in model.decoder.blocks:
-        block.register_forward_pre_hook(
+    for layer in model.decoder.layers:
+        layer.register_forward_pre_hook(
             lambda b, _: seen.append(b.frozen.data.view(torch.int32)[: len(patterns)].clone())
         )
     model.logprobs(BATCHES[0])

@@ -121,7 +121,7 @@ def train_and_inspect(base, adapter, layout, output):
 @functools.cache
 def one_process(base, adapter, quantize):
     model = engine.load(base, init_adapter=adapter, dtype="fp32", quantize=quantize)
-    sizes = {"layer": model.decoder.blocks[0].layout.bytes, "embedding": model.decoder.units()[0].layout.bytes}
+    sizes = {"layer": model.decoder.layers[0].layout.bytes, "embedding": model.decoder.units()[0].layout.bytes}
     return (
         reference_steps(reference.load(base, adapter, quantize), SHORT_BATCHES),
         sizes,
@@ -174,15 +174,15 @@ def test_three_steps_equal_one_process(base, adapter, short_base, short_adapter,
                 assert result["frozen"] == pytest.approx(whole / shards, rel=0.02)
 
 
-LONG_BATCHES = [tiny.make_rows([90, 100, 85, 20], seed) for seed in range(2)]
+LONG_BATCHES = [tiny.make_rows([190, 200, 185, 20], seed) for seed in range(2)]
 
 
 def run_with_held_weights(base, adapter, layout):
-    keys = {"dtype": "fp32", "quantize": "nf4", "micro_batch_tokens": 110, "recompute": "none"}
+    keys = {"dtype": "fp32", "quantize": "nf4", "micro_batch_tokens": 210, "recompute": "none"}
     model = engine.load(base, init_adapter=adapter, **keys, **layout)
     held = []
-    for block in model.decoder.blocks:
-        block.register_forward_pre_hook(lambda block, _: held.append(bool(block.provider.held)))
+    for layer in model.decoder.layers:
+        layer.register_forward_pre_hook(lambda layer, _: held.append(bool(layer.store.held)))
     return train_steps(model, LONG_BATCHES, max_grad_norm=0.1) | {"held": any(held)}
 
 

@@ -49,13 +49,14 @@ def test_a_plan_covers_every_layer_once_and_exceeds_no_gpu(shape, names, keys, l
     assert sum(rank.memory.pinned for rank in plan.ranks) <= keys.get("host_memory", 1e9) * GIB
     for number, (name, rank) in enumerate(zip(names, plan.ranks, strict=True)):
         assert rank.memory.peak + rank.placement.gpu.context <= min(GPUS[name].gib, keys.get("gpu_memory", 1e9)) * GIB
-        layers, kept = len(stages[number % len(stages)]), rank.policies.count("keep")
-        assert len(rank.policies) == layers
-        assert (kept, rank.policies.count("offload")) == (rank.kept, rank.offloaded)
+        layers = len(stages[number % len(stages)])
+        policies = rank.largest.policies(layers)
+        assert len(policies) == layers
+        assert (policies.count("keep"), policies.count("offload")) == rank.largest
         # Explicit settings win.
-        assert (
-            kept == {"none": layers, "all": 0, "offload": 0, 5: max(layers - 5, 0), None: kept}[keys.get("recompute")]
-        )
+        if "recompute" in keys:
+            kept = {"none": layers, "all": 0, "offload": 0, 5: max(layers - 5, 0)}[keys["recompute"]]
+            assert rank.largest.kept == rank.usual.kept == kept
         assert rank.budget == keys.get("micro_batch_tokens", rank.budget)
     assert plan.layout.name == keys.get("parallel", plan.layout.name)
 
@@ -106,9 +107,9 @@ def test_less_memory_means_smaller_micro_batches_then_recompute_then_offload():
         for gib in (60, 30, 18, 8.5)
     ]
     assert [rank.budget for rank in ranks] == [8192, 4096, 4096, 4096]
-    assert [rank.kept for rank in ranks[:2]] == [32, 32]
-    assert 0 < ranks[2].kept < 32
-    assert [rank.offloaded > 0 for rank in ranks] == [False, False, False, True]
+    assert [rank.largest.kept for rank in ranks[:2]] == [32, 32]
+    assert 0 < ranks[2].largest.kept < 32
+    assert [rank.largest.offloaded > 0 for rank in ranks] == [False, False, False, True]
 
 
 def test_long_rows_need_no_host_memory_and_keep_within_what_is_given():
@@ -125,7 +126,7 @@ def test_leaner_plans_shrink_until_there_is_none():
         assert plan.budget <= plans[-1].budget
         plans.append(plan)
     assert 5 < len(plans) < 20
-    assert (plans[-1].budget, plans[-1].kept, plans[-1].offloaded) == (2048, 0, 31)
+    assert (plans[-1].budget, plans[-1].largest.kept, plans[-1].largest.offloaded) == (2048, 0, 31)
 
 
 def test_a_row_beyond_max_length_gets_a_plan_of_its_size_at_once():

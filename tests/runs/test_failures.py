@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import engine
-from engine.layers.layer import Block
+from engine.layers.layer import Layer
 from engine.parallel import heartbeat, ranks
 from engine.training.loop.dataset import Dataset
 from engine.training.optimizer import Optimizer
@@ -35,7 +35,7 @@ def with_a_fault(config, rank, fault):
 
     def then_fail(optimizer):
         if optimizer.steps == 2 and ranks.join().rank == rank:
-            Block.run_forward = stuck_here
+            Layer.run_forward = stuck_here
         return step(optimizer)
 
     Optimizer.step = then_fail

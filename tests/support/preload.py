@@ -3,9 +3,9 @@
 import gc
 
 import torch
+import torch.distributed.fsdp
 
-import engine.parallel.modes.fsdp
-import engine.parallel.modes.pipeline
+import engine.parallel.modes.pipeline_schedule
 import engine.training.load
 
 if not torch.cuda.is_available():

@@ -11,7 +11,7 @@ import time
 from safetensors.torch import load_file
 
 import engine
-from engine.layers.layer import Block
+from engine.layers.layer import Layer
 from engine.parallel.ranks import join
 from engine.training.checkpointing import autosave
 from engine.training.optimizer import Optimizer
@@ -41,7 +41,7 @@ def train_until(config, step, number=signal.SIGTERM, rank=0):
     """The signal comes in the middle of the step after `step`, which never ends. The save has 20 seconds."""
     optimizers = []
     make = Optimizer.__init__
-    run_backward = Block.run_backward
+    run_backward = Layer.run_backward
     local_slices = TrainableState.local_slices
 
     def remember(optimizer, /, *arguments, **options):
@@ -64,7 +64,7 @@ def train_until(config, step, number=signal.SIGTERM, rank=0):
     autosave.LONG_STEP_SECONDS = 0
     TrainableState.local_slices = slices_outside_a_stop
     Optimizer.__init__ = remember
-    Block.run_backward = slow_backward
+    Layer.run_backward = slow_backward
     engine.train(config)
 
 

@@ -10,9 +10,20 @@ _GEMMA_3 = _GEMMA | {
     }
 }
 _LONGROPE = {
-    "rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75,
-    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [2.0, 3.0, 4.0, 5.0, 6.0, 7.0],
-}  # fmt: skip
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [2.0, 3.0, 4.0, 5.0, 6.0, 7.0],
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 8}
+_OLMO_ROPES = {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}, "full_attention": _YARN}
+_MINISTRAL_3 = {
+    "head_dim": 16,
+    "pad_token_id": 1,
+    "max_position_embeddings": 64,
+    "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5},
+}
 _VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -29,24 +40,54 @@ FUSED = {
     "qwen3": {"family": "qwen3", "head_dim": 32, "attention_bias": True, "tie_word_embeddings": True, **_QWEN_WINDOW},
     "phi3": {"family": "phi3", "pad_token_id": 1, "sliding_window": 5},
     "phi4": {
-        "family": "phi3", "pad_token_id": 1, "tie_word_embeddings": True, "rope_parameters": _LONGROPE,
-        "original_max_position_embeddings": 16, "max_position_embeddings": 512,
+        "family": "phi3",
+        "pad_token_id": 1,
+        "tie_word_embeddings": True,
+        "rope_parameters": _LONGROPE,
+        "original_max_position_embeddings": 16,
+        "max_position_embeddings": 512,
     },
     "gemma": {"family": "gemma", "head_dim": 32, "attention_bias": True},
     "gemma2": {"family": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **_GEMMA},
     "gemma3": {"family": "gemma3_text", "final_logit_softcapping": 3.0, **_GEMMA_3},
     "gemma3-with-images": {"family": "gemma3", "text_config": _GEMMA_3, "vision_config": _VISION},
-}  # fmt: skip
+    "granite": {
+        "family": "granite",
+        "logits_scaling": 4.0,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.5,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+    },
+    "smollm3": {
+        "family": "smollm3",
+        "pad_token_id": 1,
+        "no_rope_layers": [1, 0, 0],
+        "use_sliding_window": True,
+        **_ALTERNATING,
+    },
+    "olmo3": {
+        "family": "olmo3",
+        "max_position_embeddings": 64,
+        "attention_bias": True,
+        "rope_parameters": _OLMO_ROPES,
+        **_ALTERNATING,
+    },
+    "ministral3": _MINISTRAL_3 | {"family": "ministral3"},
+}
 GENERIC = {
     "gpt2": {"family": "gpt2"},
     "gpt-neox": {"family": "gpt_neox"},
     "mixtral": {"family": "mixtral", "num_local_experts": 4, "sliding_window": 5},
-    "granite": {"family": "granite", "logits_scaling": 4.0, "embedding_multiplier": 3.0},
+    "scaled-relu": FUSED["granite"] | {"hidden_act": "relu"},
     "phi2": {"family": "phi"},  # its head has a bias
     "mamba": {"family": "mamba", "state_size": 4},  # it has no attention to mask
     "capped-relu": FUSED["gemma2"] | {"hidden_activation": "relu"},
     "dynamic-relu": {
-        "hidden_act": "relu", "max_position_embeddings": 16,
+        "hidden_act": "relu",
+        "max_position_embeddings": 16,
         "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
     },
-}  # fmt: skip
+}

@@ -10,7 +10,7 @@ import torch
 
 import engine
 from engine.errors import TrainingError
-from engine.layers.layer import Block
+from engine.layers.layer import Layer
 from engine.parallel.ranks import join
 from engine.training.model import Model
 from tests.support import reference, tiny
@@ -23,11 +23,12 @@ DRIVER_ERROR = RuntimeError("CUDA driver error: out of memory")
 
 def failing_backward(calls, error=None):
     """A `run_backward` that does its work, and on these calls then runs out of memory. It records its policies."""
-    run_backward = Block.run_backward
+    run_backward = Layer.run_backward
 
-    def failing(block, *arguments):
-        result = run_backward(block, *arguments)
-        failing.policies.append(block.policy)
+    def failing(layer, *arguments):
+        result = run_backward(layer, *arguments)
+        batch = arguments[-1]
+        failing.policies.append(batch.policies[layer.number])
         if len(failing.policies) in calls:
             raise error or torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has")
         return result
@@ -38,7 +39,7 @@ def failing_backward(calls, error=None):
 
 def steps_with_a_failure(base, adapter, mode):
     if join().rank == 1:
-        Block.run_backward = failing_backward({2, 7})
+        Layer.run_backward = failing_backward({2, 7})
     model = engine.load(base, init_adapter=adapter, dtype="fp32", parallel=mode)
     return train_steps(model) | {"leaner": model.recovery.current != model.plan.ranks[join().rank]}
 
@@ -59,7 +60,7 @@ def test_a_retry_keeps_earlier_calls_gradients_and_the_dropout_masks(base, adapt
         return losses, reference.engine_gradients(model) | {"rows": model.decoder.row_gradient}
 
     expected = accumulate()
-    monkeypatch.setattr(Block, "run_backward", failing_backward({5}, DRIVER_ERROR))
+    monkeypatch.setattr(Layer, "run_backward", failing_backward({5}, DRIVER_ERROR))
     losses, gradients = accumulate()
     assert caplog.text.count("ran out of memory") == 1
     assert losses == pytest.approx(expected[0], rel=1e-6)
@@ -67,7 +68,7 @@ def test_a_retry_keeps_earlier_calls_gradients_and_the_dropout_masks(base, adapt
 
 
 def test_a_retry_ends_when_the_settings_allow_nothing_leaner(base, monkeypatch):
-    monkeypatch.setattr(Block, "run_backward", failing := failing_backward(range(100)))
+    monkeypatch.setattr(Layer, "run_backward", failing := failing_backward(range(100)))
     with pytest.raises(TrainingError, match=r"\(CUDA out of memory. Tried to allocate 2.00 GiB\).* recompute: auto"):
         engine.load(base, recompute="none").forward_backward(BATCHES[0])
     assert set(failing.policies) == {"keep"}
@@ -78,7 +79,7 @@ def test_a_retry_ends_when_the_settings_allow_nothing_leaner(base, monkeypatch):
 
 
 def test_other_errors_are_not_retried(base, monkeypatch):
-    monkeypatch.setattr(Block, "run_backward", failing_backward({1}, RuntimeError("an illegal memory access")))
+    monkeypatch.setattr(Layer, "run_backward", failing_backward({1}, RuntimeError("an illegal memory access")))
     with pytest.raises(RuntimeError, match="illegal"):
         engine.load(base).forward_backward(BATCHES[0])
 
@@ -100,15 +101,15 @@ def test_the_memory_check_meets_the_worst_row_first_and_changes_no_number(base, 
         expected = numbers("unchecked")
     assert numbers("checked") == pytest.approx(expected, rel=1e-5)
 
-    run_forward, seen = Block.run_forward, []
+    run_forward, seen = Layer.run_forward, []
 
-    def cannot_keep_long_rows(block, x, tokens, keep):
+    def cannot_keep_long_rows(layer, x, batch, keep):
         seen.append(len(x))
         if keep and len(x) > 60:
             raise DRIVER_ERROR
-        return run_forward(block, x, tokens, keep)
+        return run_forward(layer, x, batch, keep)
 
-    monkeypatch.setattr(Block, "run_forward", cannot_keep_long_rows)
+    monkeypatch.setattr(Layer, "run_forward", cannot_keep_long_rows)
     caplog.set_level("INFO")
     assert numbers("leaner") == pytest.approx(expected, rel=1e-5)
     assert seen[0] == len(rows[4])
@@ -117,7 +118,7 @@ def test_the_memory_check_meets_the_worst_row_first_and_changes_no_number(base, 
 
 def out_of_memory_on_rank_1(base, mode):
     if join().rank == 1:
-        Block.run_backward = failing_backward({1})
+        Layer.run_backward = failing_backward({1})
     train_steps(engine.load(base, parallel=mode))
 
 
@@ -133,14 +134,14 @@ def test_where_a_mode_cannot_retry_all_ranks_exit_and_name_a_setting(base, mode)
 
 def train_with_a_failing_check(config):
     """Rank 1 has no room to keep a layer's activations."""
-    run_forward = Block.run_forward
+    run_forward = Layer.run_forward
 
-    def cannot_keep(block, x, tokens, keep):
-        if keep and block.policy == "keep" and join().rank == 1:
+    def cannot_keep(layer, x, batch, keep):
+        if keep and join().rank == 1:
             raise DRIVER_ERROR
-        return run_forward(block, x, tokens, keep)
+        return run_forward(layer, x, batch, keep)
 
-    Block.run_forward = cannot_keep
+    Layer.run_forward = cannot_keep
     engine.train(config)
 
 

@@ -15,7 +15,7 @@ from tests.support.reference import DEVICE, engine_gradients, error
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not GpuProfile.detect(DEVICE).fp8, reason="needs FP8")
 # Whether a value rounds up or down is chance, and in one batch a few of them can double a small tensor's error.
 BATCHES = [tiny.make_rows([30, 50, 70], seed) for seed in range(4)]
-# On the CPU, the twins stand in for the GPU.
+# On the CPU, the PyTorch references stand in for the GPU.
 GPU = None if DEVICE.type == "cuda" else GpuProfile.named("h100")
 KERNELS = "auto" if DEVICE.type == "cuda" else "torch"
 
@@ -81,5 +81,5 @@ def test_the_plan_has_the_weights_in_8_bits(base):
 def test_it_is_refused_on_older_gpus_and_on_the_generic_path(base, zoo):
     with pytest.raises(engine.InputError, match=r"8\.9 or newer, which rtx3090 lacks"):
         load_as(GpuProfile.named("rtx3090"), base, quantize="fp8")
-    with pytest.raises(engine.InputError, match="fp8 needs the fused block"):
+    with pytest.raises(engine.InputError, match="fp8 needs the fused layers"):
         load_as(GpuProfile.named("rtx4090"), zoo("gpt2")[0], quantize="fp8")

@@ -121,7 +121,8 @@ def train_in_mode(models, mode):
 
 
 @pytest.mark.parametrize(
-    ("mode", "names"), [("fsdp", ["mistral3", "mistral3-ministral3", "qwen3_vl"]), ("pipeline", ["mistral3"])]
+    ("mode", "names"),
+    [("fsdp", ["mistral3", "mistral3-ministral3", "qwen3_vl"]), ("pipeline", ["mistral3", "mistral3-ministral3"])],
 )
 def test_three_steps_on_two_ranks(wrappers, mode, names):
     models = [wrappers(name) for name in names]

@@ -1,100 +1,126 @@
-"""The decoder of any other causal model: transformers' modules, between our tables, with our adapters and our loss.
+"""The decoder of any other causal model: transformers' modules, with our embedding, adapters, LM head and loss.
 
 Rows are padded on the right and run as a batch. A causal model cannot see such padding, whatever its layers are.
 """
 
 import functools
 import re
-from types import SimpleNamespace
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from engine.adapters.lora import a_name, b_name
-from engine.kernels import Kernels
 from engine.kernels.dropout import Dropout
 from engine.kernels.functions import add_update, project
 from engine.layers.batch import DeviceBatch
-from engine.layers.head import Head, Objective
-from engine.model.decoder import Decoder
+from engine.layers.head import Head, TokenLoss
+from engine.model.decoder import Decoder, DecoderPlacement
 from engine.model.definition import ModelDefinition
-from engine.model.generic.layer import GenericBlock, set_tensor
-from engine.model.generic.spec import GenericSpec
+from engine.model.generic.layer import GenericLayer, set_tensor
 from engine.model.generic.trial import try_out, up_to_head
 from engine.weights.skeleton import build_skeleton
-from engine.weights.store import DecodedLayer
+
+
+class _Inner:
+    """transformers' model. It is kept out of the decoder's submodules, so that sharding engines see only the units."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        # The model's own calls cannot pass the micro-batch on, so our hooks inside it find it here.
+        self.batch: DeviceBatch | None = None
+
+    def current_batch(self) -> DeviceBatch:
+        assert self.batch
+        return self.batch
 
 
 class GenericDecoder(Decoder):
-    spec: GenericSpec
+    def __init__(self, definition: ModelDefinition, placement: DecoderPlacement) -> None:
+        model = build_skeleton(definition.config, placement.dtype)
+        super().__init__(definition, placement, model)
+        spec = self.spec
+        self.inner = _Inner(model)
+        layers = [layer for layer in self.layers if isinstance(layer, GenericLayer)]
+        modules = model.get_submodule(spec.stack)
+        for layer, module in zip(layers, modules, strict=True):
+            layer.lend_scratch(module, self.device)
+        self._read_unsharded_tensors()
 
-    def __init__(
-        self, definition: ModelDefinition, parts: int, dtype: torch.dtype, device: torch.device, kernels: Kernels
-    ) -> None:
-        model = build_skeleton(definition.config, dtype)
-        super().__init__(definition, model, range(definition.spec.layers), parts, dtype, device, kernels)
-        spec, layers = self.spec, model.get_submodule(self.spec.stack)
-        # Not a submodule, so that engines see only the units.
-        self.inner = SimpleNamespace(model=model, dropout_keys=None)
-        self.blocks = nn.ModuleList(self._make_block(number, layer) for number, layer in enumerate(layers))
-        self._read_loose_tensors(device)
-        embedding, head = (model.get_submodule(name) for name in spec.embeddings)
-        self.logit_scale, cap = try_out(model, definition, self.decoding.scratch)
-        bias = None if head.bias is None else head.bias * self.logit_scale
-        self.head = Head(self._table(spec.head), self._head_projection(), bias=bias, cap=cap)
+        self.logit_scale, logit_cap = try_out(model, definition, self.context.storage, self.device)
+        bias = model.get_submodule(spec.head).bias
+        scaled_bias = None if bias is None else bias * self.logit_scale
+        self.head = Head(self.embedding_weight(spec.head), spec, self.context, None, scaled_bias, logit_cap)
 
-        # A copy, as some models change it in place.
-        embedding.forward = lambda ids: self._embed(ids.flatten()).unflatten(0, ids.shape).clone()
-        for block, layer in zip(self.blocks, layers, strict=True):
-            assert isinstance(block, GenericBlock)
-            block.take_over(layer)
-        for stream, module in enumerate(spec.modules()):
-            if module in self.adapters and module not in spec.embeddings:
-                model.get_submodule(module).register_forward_hook(functools.partial(self._adapt, module, stream))
-        self.rotaries = [module for module in model.modules() if hasattr(module, "max_seq_len_cached")]
+        model.get_submodule(spec.embedding).forward = self._embed_rows
+        for layer, module in zip(layers, modules, strict=True):
+            layer.take_over(module, self.inner.current_batch)
+        for name in definition.modules:
+            if name not in spec.embeddings:
+                model.get_submodule(name).register_forward_hook(functools.partial(self._add_lora, name))
+        self._length_aware_rotaries = []
+        if spec.most_tokens_together:
+            self._length_aware_rotaries = [
+                module for module in model.modules() if hasattr(module, "max_seq_len_cached")
+            ]
 
-    def forward(self, tokens: DeviceBatch, objective: Objective, hidden: Tensor | None = None) -> Tensor:
-        shape = (len(tokens.rows.lengths), max(tokens.rows.lengths))
-        at = ((tokens.positions == 0).cumsum(0) - 1) * shape[1] + tokens.positions
+    def forward(self, batch: DeviceBatch, loss: TokenLoss, hidden: Tensor | None = None) -> Tensor:
+        rows = len(batch.segments.lengths)
+        length = batch.segments.longest
+        row_of_token = (batch.positions == 0).cumsum(0) - 1
+        padded_index = row_of_token * length + batch.positions
 
         def padded(values: Tensor) -> Tensor:
-            return values.new_zeros(shape[0] * shape[1]).index_copy_(0, at, values)
+            return values.new_zeros(rows * length).index_copy_(0, padded_index, values)
 
-        self.inner.dropout_keys = None if tokens.dropout_keys is None else padded(tokens.dropout_keys)
-        for rotary in self.rotaries if self.spec.fixed_angles else ():
+        keys = None if batch.dropout_keys is None else padded(batch.dropout_keys)
+        self.inner.batch = replace(batch, dropout_keys=keys)
+        for rotary in self._length_aware_rotaries:
             rotary.max_seq_len_cached = 0  # or its angles would depend on the rows that this rank saw before
-        hidden = up_to_head(self.inner.model, self.spec, padded(tokens.ids).view(shape))[0].flatten(0, -2)[at]
-        return self.head.score(hidden if self.logit_scale == 1 else hidden * self.logit_scale, tokens, objective)
+        hidden, _ = up_to_head(self.inner.model, self.spec, padded(batch.ids).view(rows, length))
+        hidden = hidden.flatten(0, -2)[padded_index]
+        return self.head.score(hidden if self.logit_scale == 1 else hidden * self.logit_scale, batch, loss)
 
-    def _adapt(self, module: str, stream: int, _: nn.Module, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
-        x, lora, keys = inputs[0].to(y.dtype), self.adapters.lora, self.inner.dropout_keys
-        if not (count := x.numel() // x.shape[-1]):
+    def _embed_rows(self, ids: Tensor) -> Tensor:
+        hidden = self.embed(ids.flatten(), self.inner.current_batch().adapters)
+        # A copy, as some models change it in place.
+        return hidden.unflatten(0, ids.shape).clone()
+
+    def _add_lora(self, module: str, _: nn.Module, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
+        batch = self.inner.current_batch()
+        adapters = batch.adapters
+        x = inputs[0].to(y.dtype)
+        tokens = x.numel() // x.shape[-1]
+        if not tokens:
             return y
-        if keys is not None and len(keys) != count:  # an expert that is a module of its own sees only some tokens
-            keys = keys[torch.arange(count, device=keys.device) % len(keys)]
-        a, b = self.adapters.parameters[a_name(module)], self.adapters.parameters[b_name(module)]
-        s = project(x, a, lora.scale, None if keys is None else Dropout(lora.dropout, keys, stream), self.kernels)
-        return add_update(s, b, y, self.kernels)
+        dropout = None
+        if (keys := batch.dropout_keys) is not None:
+            if len(keys) != tokens:  # an expert that is a module of its own sees only some tokens
+                keys = keys[torch.arange(tokens, device=keys.device) % len(keys)]
+            dropout = Dropout(adapters.lora.dropout, keys, self.spec.dropout_streams[module])
+        kernels = self.context.kernels
+        xa = project(x, adapters.parameters[a_name(module)], adapters.lora.scale, dropout, kernels)
+        return add_update(xa, adapters.parameters[b_name(module)], y, kernels)
 
-    def _make_block(self, number: int, layer: nn.Module) -> GenericBlock:
-        margins = dict.fromkeys(self.spec.linears[number], 0)
-        return GenericBlock(DecodedLayer(self.spec, number, margins, self.checkpoint, self.decoding), layer)
-
-    def _read_loose_tensors(self, device: torch.device) -> None:
-        """Norms, biases, routers, position tables and stored buffers."""
-        model, tables = self.inner.model, [f"{name}.weight" for name in self.spec.embeddings]
-        wide = [*(model._keep_in_fp32_modules_strict or ())]
-        wide += (model._keep_in_fp32_modules or ()) if self.dtype == torch.float16 else ()
+    def _read_unsharded_tensors(self) -> None:
+        """Norms, biases, routers, position embeddings and stored buffers."""
+        model = self.inner.model
+        embeddings = [f"{name}.weight" for name in self.spec.embeddings]
+        in_fp32 = list(model._keep_in_fp32_modules_strict or ())
+        if self.dtype == torch.float16:
+            in_fp32 += model._keep_in_fp32_modules or ()
         ties = model.all_tied_weights_keys | {source: name for name, source in model.all_tied_weights_keys.items()}
         for name, tensor in model.state_dict(keep_vars=True).items():
-            key = name if name in self.checkpoint else ties.get(name, name)
-            if name in tables or key in tables:
-                # Our tables stand in for them. Code that reads one directly gets NaN, and is refused for it.
-                set_tensor(model, name, torch.full((), torch.nan, dtype=self.dtype, device=device).expand(tensor.shape))
-            elif tensor.is_meta or (not isinstance(tensor, nn.Parameter) and key in self.checkpoint):
-                self.checkpoint.check({key: tuple(tensor.shape)})
-                is_wide = tensor.is_floating_point() and any(re.search(part, name) for part in wide)
-                values = self.checkpoint.read(key).to(device, torch.float32 if is_wide else tensor.dtype, copy=True)
-                set_tensor(model, name, values)
+            key = name if name in self.base else ties.get(name, name)
+            if name in embeddings or key in embeddings:
+                # Our own units stand in for them. Code that reads one directly gets NaN, and is refused for it.
+                nan = torch.full((), torch.nan, dtype=self.dtype, device=self.device)
+                set_tensor(model, name, nan.expand(tensor.shape))
+            elif tensor.is_meta or (not isinstance(tensor, nn.Parameter) and key in self.base):
+                self.base.check({key: tuple(tensor.shape)})
+                stays_fp32 = tensor.is_floating_point() and any(re.search(pattern, name) for pattern in in_fp32)
+                dtype = torch.float32 if stays_fp32 else tensor.dtype
+                set_tensor(model, name, self.base.read(key).to(self.device, dtype, copy=True))
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-            set_tensor(model, name, buffer.to(device))
+            set_tensor(model, name, buffer.to(self.device))

@@ -8,54 +8,78 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from engine.errors import InputError
-from engine.layers.rotary import longest_with_fixed_angles
-from engine.weights.skeleton import build_skeleton
-from engine.weights.spec import LinearSpec, ModelSpec
+from engine.families import quirks
+from engine.hardware.profile import GpuProfile
+from engine.layers.context import LayerContext
+from engine.layers.cost import BatchShape
+from engine.layers.rotary import angle_bytes, longest_with_fixed_angles
+from engine.model.generic.layer import AttentionFacts, GenericLayer
+from engine.model.spec import DecoderSpec
+from engine.weights.skeleton import build_skeleton, module_name
+from engine.weights.spec import LinearSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenericSpec(ModelSpec):
-    reason: str  # why it is not fused
-    loose_values: int  # in the parameters that are neither tables nor matrices of a layer; every rank holds them whole
-    grouped_heads: bool
-    whole_scores: bool  # whether attention is quadratic in memory on any GPU
-    fixed_angles: int | None  # beyond this length, RoPE depends on the longest row of a call
+class GenericSpec(DecoderSpec):
+    attention: AttentionFacts
+
+    @property
+    def kernel_names(self) -> frozenset[str]:
+        return frozenset({"lora", "loss"})
+
+    def attention_name(self, gpu: GpuProfile) -> str:
+        return "transformers'"
+
+    def layer_key(self, layer: int) -> str:
+        return repr(self.linears[layer])
+
+    def build_layer(self, layer: int, context: LayerContext, needs_dx: bool = True) -> GenericLayer:
+        return GenericLayer(self, self.attention, layer, context)
+
+    def angle_bytes(self, shape: BatchShape) -> int:
+        return angle_bytes(self.attention.head_dim, shape.tokens, shape.longest_row)
 
 
 def generic_spec(config: Any, name: str, reason: str) -> GenericSpec:
     model = build_skeleton(config)
-    text, names = model.config.get_text_config(), {module: name for name, module in model.named_modules()}
-    embedding, head, stack = model.get_input_embeddings(), model.get_output_embeddings(), find_stack(model)
+    text = model.config.get_text_config()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    stack = find_stack(model)
     if not isinstance(embedding, nn.Embedding) or not isinstance(head, nn.Linear) or stack is None:
         raise unsupported(name, "it is not one embedding, one stack of layers and one linear head")
     if embedding.weight.shape != head.weight.shape:
         raise unsupported(name, "its embedding and its head differ in shape")
-    products, (vocab, hidden) = tuple(map(_products, stack)), embedding.weight.shape
-    matrices = [joined for layer in products for joined in layer.values()]
-    in_units = 2 * vocab * hidden + sum(joined.inputs * joined.rows for joined in matrices)
-    heads, has_rope = _first(text, "num_attention_heads") or 1, bool(getattr(text, "rope_parameters", None))
+
+    vocab, hidden = embedding.weight.shape
+    linears = tuple(map(_linears_in, stack))
+    in_layers = sum(linear.inputs * linear.rows for layer in linears for linear in layer.values())
+    in_all = sum(parameter.numel() for _, parameter in model.named_parameters(remove_duplicate=False))
+    tied_names = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    attention = _attention_facts(text, hidden)
+    has_rope = bool(getattr(text, "rope_parameters", None))
+    # Beyond this length, a row changes the RoPE angles of the rows beside it. Two such rows never share a micro-batch.
+    longest_fixed = longest_with_fixed_angles(text) if has_rope else None
     return GenericSpec(
-        reason=reason,
-        linears=products,
-        pads_rows=True,
+        why_generic=reason,
+        linears=linears,
+        norms=((),) * len(linears),
         hidden=hidden,
-        intermediate=max(joined.rows // (joined.experts or 1) for joined in matrices),
-        heads=heads,
-        head_dim=_first(text, "head_dim") or hidden // heads,
         vocab=vocab,
-        tied=f"{names[head]}.weight" in {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()},
-        embedding=names[embedding],
-        stack=names[stack],
-        head=names[head],
+        tied=f"{module_name(model, head)}.weight" in tied_names,
+        embedding=module_name(model, embedding),
+        stack=module_name(model, stack),
+        head=module_name(model, head),
         embedding_scale=_embedding_scale(embedding, name),
         padding_id=embedding.padding_idx,
-        positions=None if has_rope else _first(text, "max_position_embeddings", "max_seq_len"),
-        active_experts=_first(text, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 2,
-        loose_values=max(sum(p.numel() for _, p in model.named_parameters(remove_duplicate=False)) - in_units, 0),
+        positions=None if has_rope else _first_count(text, "max_position_embeddings", "max_seq_len"),
+        active_experts=_first_count(text, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 2,
         head_bias=head.bias is not None,
-        grouped_heads=_first(text, "num_key_value_heads") not in (None, heads),
-        whole_scores=text._attn_implementation == "eager",
-        fixed_angles=longest_with_fixed_angles(text) if has_rope else None,
+        attention=attention,
+        attention_width=attention.heads * attention.head_dim,
+        pads_rows=True,
+        most_tokens_together=2 * longest_fixed if longest_fixed else None,
+        unsharded_values=max(in_all - in_layers - 2 * vocab * hidden, 0),
     )
 
 
@@ -64,33 +88,42 @@ def unsupported(name: str, why: str) -> InputError:
 
 
 def find_stack(model: Any) -> nn.ModuleList | None:
+    """The list of decoder layers."""
     decoder = model.get_decoder()
     within = decoder if any(isinstance(module, nn.ModuleList) for module in decoder.modules()) else model
-    stacks = [each for each in within.modules() if isinstance(each, nn.ModuleList) and any(map(_products, each))]
-    return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=None)
+    stacks = [each for each in within.modules() if isinstance(each, nn.ModuleList) and any(map(_linears_in, each))]
+    return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()), default=None)
 
 
-def _products(layer: Any) -> dict[str, LinearSpec]:
-    found = {}
+def _attention_facts(config: Any, hidden: int) -> AttentionFacts:
+    heads = _first_count(config, "num_attention_heads") or 1
+    return AttentionFacts(
+        heads=heads,
+        head_dim=_first_count(config, "head_dim") or hidden // heads,
+        has_grouped_heads=_first_count(config, "num_key_value_heads") not in (None, heads),
+        is_eager=config._attn_implementation == "eager",
+    )
+
+
+def _linears_in(layer: Any) -> dict[str, LinearSpec]:
+    linears = {}
     for name, module in layer.named_modules():
         owner, _, leaf = name.rpartition(".")
-        # Other subclasses, such as routers, compute something else.
-        if name and (type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"):
-            # Mamba's kernels read these two weights directly, and PEFT refuses an adapter on them.
-            in_mamba = leaf in ("dt_proj", "out_proj") and "Mixer" in type(layer.get_submodule(owner)).__name__
-            found[name] = LinearSpec(module.in_features, {name: module.out_features}, adaptable=not in_mamba)
+        if name and quirks.is_plain_linear(module):
+            adaptable = quirks.takes_adapter(layer.get_submodule(owner), leaf)
+            linears[name] = LinearSpec(module.in_features, {name: module.out_features}, adaptable=adaptable)
         elif isinstance(module, Conv1D):
-            found[name] = LinearSpec(module.weight.shape[0], {name: module.weight.shape[1]}, transposed=True)
+            linears[name] = LinearSpec(module.weight.shape[0], {name: module.weight.shape[1]}, transposed=True)
         elif "expert" in name:
             for key, stacked in module.named_parameters(name, recurse=False):
                 if stacked.ndim == 3:
                     count, rows, inputs = stacked.shape
-                    found[key] = LinearSpec(inputs, {key: count * rows}, experts=count, adaptable=False)
-    return found
+                    linears[key] = LinearSpec(inputs, {key: count * rows}, experts=count, adaptable=False)
+    return linears
 
 
 def _embedding_scale(embedding: nn.Embedding, name: str) -> float:
-    """Our table takes the module's place, so all that the module may do beyond a lookup is to scale it."""
+    """Our own lookup takes the module's place, so all that the module may do beyond a lookup is to scale it."""
     row = torch.linspace(1, 2, embedding.weight.shape[1], device="cpu")
     if len(list(embedding.parameters())) == 1:
         ids = torch.zeros(1, 1, dtype=torch.long, device="cpu")
@@ -106,7 +139,7 @@ def _embedding_scale(embedding: nn.Embedding, name: str) -> float:
     raise unsupported(name, "its embedding does more than look a row up and scale it")
 
 
-def _first(config: Any, *fields: str) -> int | None:
+def _first_count(config: Any, *fields: str) -> int | None:
     # Where a field varies by layer, transformers raises an error unless a layer's own config is asked.
     layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
     values = (max(getattr(layer, field, None) or 0 for layer in layers) for field in fields)

@@ -13,7 +13,7 @@ from engine.errors import InputError, first_line, memory_shortage
 from engine.model.definition import ModelDefinition
 from engine.model.generic.spec import unsupported
 from engine.weights.spec import ModelSpec
-from engine.weights.store import Scratch
+from engine.weights.store import Storage
 
 # What the model gets as logits in the trial run. The first value shows their scale, and the last their soft cap.
 _PROBE = (2.0**-10, -1.0, 8.0, 64.0, 2.0**20)
@@ -40,27 +40,29 @@ def up_to_head(model: Any, spec: ModelSpec, ids: Tensor, logits: Tensor | None =
 
 
 @torch.no_grad()
-def try_out(model: Any, definition: ModelDefinition, scratch: Scratch) -> tuple[float, float | None]:
+def try_out(
+    model: Any, definition: ModelDefinition, storage: Storage, device: torch.device
+) -> tuple[float, float | None]:
     """Refuse a model that would train wrongly, and return the scale and the soft cap of its logits.
 
     It runs on random matrices, so before the real ones are read.
     """
     spec = definition.spec
     name = definition.source.name
-    _use_random_weights(model, spec, scratch)
-    probe = torch.zeros(1, 1, definition.vocabulary.stored, dtype=torch.float32, device=scratch.device)
+    _use_random_weights(model, spec, storage, device)
+    probe = torch.zeros(1, 1, definition.vocabulary.stored, dtype=torch.float32, device=device)
     probe[0, 0, : len(_PROBE)] = torch.tensor(_PROBE)
     targets = [module for module in definition.modules if module not in spec.embeddings]
     try:
         with _recording_calls(model, targets) as called:
-            hidden, logits = up_to_head(model, spec, torch.tensor(_TRIAL_IDS, device=scratch.device), probe)
+            hidden, logits = up_to_head(model, spec, torch.tensor(_TRIAL_IDS, device=device), probe)
     except Exception as error:  # each architecture raises its own classes
         if memory_shortage(error):
             raise
         raise unsupported(name, f"its forward fails here ({type(error).__name__}: {first_line(error)})") from None
 
     # In fp16, NaN may also be an overflow, which is dealt with once the real weights are loaded.
-    has_read_placeholder = hidden.isnan().any() and scratch.dtype != torch.float16
+    has_read_placeholder = hidden.isnan().any() and storage.dtype != torch.float16
     if hidden.shape != (2, 2, spec.hidden) or has_read_placeholder:
         raise unsupported(name, "it does not use its embedding and its head as plain modules")
     first_difference, last_difference = (hidden[0] - hidden[1]).float().norm(dim=1)
@@ -70,11 +72,11 @@ def try_out(model: Any, definition: ModelDefinition, scratch: Scratch) -> tuple[
     return _find_scale_and_cap(name, probe.flatten(), logits.flatten().float())
 
 
-def _use_random_weights(model: Any, spec: ModelSpec, scratch: Scratch) -> None:
-    generator = torch.Generator(scratch.device).manual_seed(0)
-    for matrix in scratch.buffers.values():
+def _use_random_weights(model: Any, spec: ModelSpec, storage: Storage, device: torch.device) -> None:
+    generator = torch.Generator(device).manual_seed(0)
+    for matrix in storage.scratch.buffers.values():
         matrix.normal_(0, matrix.shape[1] ** -0.5, generator=generator)
-    embedding = torch.randn(3, spec.hidden, generator=generator, dtype=scratch.dtype, device=scratch.device)
+    embedding = torch.randn(3, spec.hidden, generator=generator, dtype=storage.dtype, device=device)
     model.get_submodule(spec.embedding).forward = lambda ids: embedding[ids]
 
 

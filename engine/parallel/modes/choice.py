@@ -1,32 +1,79 @@
-"""From an arrangement to the mode that carries it out."""
-
-import importlib.util
+"""From the keys `parallel` and `pipeline_stages` to the modes that they allow."""
 
 from engine.config.schema import ModelSettings
 from engine.errors import InputError
-from engine.model.generic.spec import GenericSpec
-from engine.parallel.layout import ParallelLayout
+from engine.model.spec import DecoderSpec
+from engine.parallel.layout import ParallelLayout, possible_stages
 from engine.parallel.modes.ddp import Ddp
+from engine.parallel.modes.fsdp import Fsdp
+from engine.parallel.modes.mode import Mesh, Mode
+from engine.parallel.modes.pipeline import Pipeline
+from engine.parallel.modes.zero import Zero1, Zero2, Zero3
 from engine.parallel.ranks import Ranks
-from engine.weights.spec import ModelSpec
 
-Mode = Ddp
+_CLASSES: tuple[type[Mode], ...] = (Ddp, Fsdp, Pipeline, Zero1, Zero2, Zero3)
+MODES = {mode.name: mode for mode in _CLASSES}
 
 
-def check_mode(settings: ModelSettings, spec: ModelSpec, ranks: int) -> None:
-    name, stages, layers = settings.parallel, settings.pipeline_stages, spec.layers
-    if isinstance(spec, GenericSpec):
-        why = f"needs the fused block, which this model does not run on: {spec.reason}"
-        if name == "pipeline" or stages != "auto":
-            raise InputError(f"parallel: pipeline {why}. Use ddp, fsdp or a ZeRO mode, without pipeline_stages.")
-        if settings.recompute == "offload":
-            raise InputError(f"recompute: offload {why}. Use recompute: all.")
-    if stages != "auto" and name not in ("auto", "pipeline"):
-        raise InputError(f"pipeline_stages is set, but parallel is {name}. Leave it out, or use parallel: pipeline.")
-    if stages == "auto":
-        stages = ranks if name == "pipeline" else 1
-    if stages not in (possible := possible_stages(layers, ranks)):
-        cause = f"the model has only {layers} layers" if stages > layers else f"the rank count is {ranks}"
+def start_mode(layout: ParallelLayout, ranks: Ranks, spec: DecoderSpec) -> Mode:
+    return MODES[layout.name](ranks, spec, layout)
+
+
+def requested_stages(settings: ModelSettings, ranks: int) -> int | None:
+    """Of the pipeline that the settings ask for, if they do."""
+    if settings.pipeline_stages != "auto":
+        return settings.pipeline_stages
+    return ranks if settings.parallel == Pipeline.name else None
+
+
+def allowed_meshes(settings: ModelSettings, spec: DecoderSpec, ranks: int, node_size: int) -> list[Mesh]:
+    """Simplest first. ZeRO is never chosen unasked: it is an optional package, and fsdp splits the same things."""
+    if stages := requested_stages(settings, ranks):
+        return [Mesh(Pipeline.name, stages)]
+    if settings.parallel != "auto":
+        return MODES[settings.parallel].meshes(ranks, node_size)
+    meshes = Ddp.meshes(ranks, node_size)
+    if ranks > 1:
+        meshes += Fsdp.meshes(ranks, node_size)
+    if spec.supports("parallel: pipeline"):
+        meshes += [Mesh(Pipeline.name, count) for count in possible_stages(spec.layers, ranks)[1:]]
+    return meshes
+
+
+def uses_neighbour_links(settings: ModelSettings, ranks: int, node_size: int) -> bool:
+    """Whether a plan may depend on them: they decide a pipeline's speed, and that of shards within a node."""
+    return settings.parallel in ("auto", Pipeline.name) or node_size < ranks
+
+
+def most_ranks(settings: ModelSettings, spec: DecoderSpec) -> int | None:
+    """That the mode can use, if `pipeline_stages` is left to it."""
+    return spec.layers if settings.parallel == Pipeline.name else None
+
+
+def settings_of_every_mode(layers: int, ranks: int) -> dict[str, dict[str, object]]:
+    """By name, the keys that ask for each mode that can run here on several ranks."""
+    keys: dict[str, dict[str, object]] = {
+        name: {"parallel": name} for name, mode in MODES.items() if not mode.missing_package()
+    }
+    if (stages := possible_stages(layers, ranks)[-1]) > 1:
+        keys[Pipeline.name]["pipeline_stages"] = stages
+    else:
+        del keys[Pipeline.name]
+    return keys
+
+
+def check_mode(settings: ModelSettings, spec: DecoderSpec, ranks: int) -> None:
+    stages = requested_stages(settings, ranks)
+    if stages is None:
+        return
+    spec.require("parallel: pipeline", "Use ddp, fsdp or a ZeRO mode, without pipeline_stages.")
+    if settings.parallel not in ("auto", Pipeline.name):
+        raise InputError(
+            f"pipeline_stages is set, but parallel is {settings.parallel}. Leave it out, or use parallel: pipeline."
+        )
+    possible = possible_stages(spec.layers, ranks)
+    if stages not in possible:
+        cause = f"the model has only {spec.layers} layers" if stages > spec.layers else f"the rank count is {ranks}"
         raise InputError(
             f"pipeline_stages: {stages} stages are impossible, as {cause}. "
             f"Set pipeline_stages to {' or '.join(map(str, possible))}, or change the rank count."
@@ -34,29 +81,8 @@ def check_mode(settings: ModelSettings, spec: ModelSpec, ranks: int) -> None:
 
 
 def check_installed(name: str) -> None:
-    if name.startswith("zero") and importlib.util.find_spec("deepspeed") is None:
+    if name != "auto" and (package := MODES[name].missing_package()):
         raise InputError(
-            f'parallel: {name} needs DeepSpeed. Run pip install ".[deepspeed]" in lorafleet\'s folder, '
+            f'parallel: {name} needs the package {package}. Run pip install ".[{package}]" in lorafleet\'s folder, '
             "or use parallel: fsdp."
         )
-
-
-def possible_stages(layers: int, ranks: int) -> list[int]:
-    return [count for count in range(1, layers + 1) if ranks % count == 0]
-
-
-def start_mode(layout: ParallelLayout, ranks: Ranks, spec: ModelSpec) -> Mode:
-    """Each engine is imported only when it is asked for: they are slow to import, and DeepSpeed is optional."""
-    if layout.name == "pipeline":
-        from engine.parallel.modes.pipeline import Pipeline
-
-        return Pipeline(ranks, spec, layout)
-    if layout.name == "fsdp":
-        from engine.parallel.modes.fsdp import Fsdp
-
-        return Fsdp(ranks, spec, layout)
-    if layout.name.startswith("zero"):
-        from engine.parallel.modes.zero import Zero
-
-        return Zero(ranks, spec, layout)
-    return Ddp(ranks, spec, layout)

@@ -9,38 +9,71 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 
+from engine.data.packing import MicroBatch
+from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
-from engine.parallel.layout import Groups, ParallelLayout
+from engine.model.spec import DecoderSpec
+from engine.parallel.layout import Groups, ParallelLayout, RankPlacement
+from engine.parallel.modes import sharded_weights
 from engine.parallel.modes.ddp import Ddp
-from engine.parallel.modes.sharded_loading import fill_shards
+from engine.parallel.modes.mode import Mesh, ModeCost, RankSizes, ToDevice
 from engine.parallel.ranks import Ranks
-from engine.weights.spec import ModelSpec
 
 
 class Fsdp(Ddp):
-    def __init__(self, ranks: Ranks, spec: ModelSpec, layout: ParallelLayout) -> None:
+    name = "fsdp"
+    can_retry = False
+    allows_cuda_graphs = False
+
+    def __init__(self, ranks: Ranks, spec: DecoderSpec, layout: ParallelLayout) -> None:
         super().__init__(ranks, spec, layout)
         ranks.start_alone()
         self.row_sharding = replace(self.replicas, split=True)
 
+    @classmethod
+    def meshes(cls, ranks: int, node_size: int) -> list[Mesh]:
+        """Links between nodes are the slow ones, so each node may get a copy of its own."""
+        return [Mesh(cls.name, shards=shards) for shards in sorted({node_size, ranks})]
+
+    @classmethod
+    def cost(cls, placement: RankPlacement, sizes: RankSizes) -> ModeCost:
+        """Two gathers land in memory of their own stream, and the unit in use is copied out of there."""
+        return (
+            super()
+            .cost(placement, sizes)
+            ._replace(
+                row_shards=placement.replicas,
+                buffers=sizes.layer + max(sizes.layer, sizes.embedding) if placement.shards > 1 else 0,
+                layer_copy=sizes.layer,
+                embedding_copy=sizes.embedding,
+                loading=sharded_weights.loading_bytes(sizes, placement.shards),
+                gathered=sharded_weights.gathered_bytes(sizes, placement.shards),
+            )
+        )
+
     def load(self, decoder: Decoder) -> None:
+        # Slow to import, and most runs do without.
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.fsdp import fully_shard
+
         ranks = self.ranks
         units: list[Any] = decoder.units()
-        group = ranks.own_group(Groups(ranks.size, shards=self.shards).sharing())
+        group = ranks.own_group(Groups(ranks.size, shards=self.layout.shards).sharing())
         mesh = DeviceMesh.from_group(group, ranks.device.type)
         for unit in units:
-            unit.allocate(ranks.device, self.shards)
+            unit.allocate(ranks.device, self.layout.shards)
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
         fully_shard(decoder, mesh=mesh)
         with torch.no_grad():
-            fill_shards(units, [unit.frozen.to_local() for unit in units], group)
+            sharded_weights.fill_shards(decoder, [unit.frozen.to_local() for unit in units], group)
 
-        blocks: list[Any] = list(decoder.blocks)
-        for earlier, later in pairwise(blocks):
+        layers: list[Any] = list(decoder.layers)
+        for earlier, later in pairwise(layers):
             earlier.set_modules_to_forward_prefetch([later])
             later.set_modules_to_backward_prefetch([earlier])
-        # Left alone, the first block would fetch the embedding, which backward does not need.
-        blocks[0].set_modules_to_backward_prefetch([blocks[0]])
+        # Left alone, the first layer would fetch the embedding, which backward does not need.
+        layers[0].set_modules_to_backward_prefetch([layers[0]])
+
+    def run_alone(self, decoder: Decoder, largest: MicroBatch, to_device: ToDevice, loss: TokenLoss) -> None:
+        sharded_weights.run_without_gathering(decoder, to_device(largest), loss, self.layout.shards)

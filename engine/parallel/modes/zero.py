@@ -5,13 +5,14 @@ summed gradient and the optimizer's state. It gets a step's gradient once, howev
 zero3 adds an engine of stage 3 with no optimizer, which partitions and gathers the frozen weights.
 """
 
+import importlib.util
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -19,50 +20,44 @@ from torch import Tensor, nn
 
 from engine.adapters.buffer import Adapters
 from engine.data.packing import MicroBatch
-from engine.layers.head import Objective
+from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
-from engine.parallel.layout import ParallelLayout
-from engine.parallel.modes.ddp import Ddp, Place
-from engine.parallel.modes.sharded_loading import fill_shards
+from engine.model.spec import DecoderSpec
+from engine.parallel.layout import ParallelLayout, RankPlacement
+from engine.parallel.modes import sharded_weights
+from engine.parallel.modes.ddp import Ddp
+from engine.parallel.modes.mode import Mesh, ModeCost, RankSizes, ToDevice
 from engine.parallel.ranks import Ranks
-from engine.weights.spec import ModelSpec
 
 
-class Zero(Ddp):
-    def __init__(self, ranks: Ranks, spec: ModelSpec, layout: ParallelLayout) -> None:
+class Zero1(Ddp):
+    name = "zero1"
+    own_communicators = 1
+    adapter_stage: ClassVar[int] = 1
+
+    def __init__(self, ranks: Ranks, spec: DecoderSpec, layout: ParallelLayout) -> None:
         super().__init__(ranks, spec, layout)
         ranks.start_alone()
-        self.stage = int(self.name.removeprefix("zero"))
-        self.adapter_sharding = self.row_sharding = replace(self.replicas, split=True)
+        self.adapter_sharding = replace(self.replicas, split=True)
+        self.row_sharding = self.adapter_sharding
         self.adapter_engine: Any = None
 
-    def load(self, decoder: Decoder) -> None:
-        if self.stage < 3:
-            super().load(decoder)
-            return
-        units: list[Any] = decoder.units()
-        largest = max(unit.layout.bytes for unit in units) // 4
-        # The defaults would leave a small model whole, and keep a gigabyte or four of a large one gathered.
-        config = _config(
-            stage=3, overlap_comm=True, stage3_param_persistence_threshold=0, stage3_max_reuse_distance=0,
-            stage3_prefetch_bucket_size=1, stage3_max_live_parameters=3 * largest,
-        )  # fmt: skip
-        with self._deepspeed() as deepspeed:
-            for unit in units:
-                unit.allocate(self.ranks.device, self.shards)
-                deepspeed.zero.Init(module=unit, config_dict_or_path=config, dtype=torch.float32)
-            assert dist.group.WORLD is not None
-            fill_shards(units, [unit.frozen.ds_tensor for unit in units], dist.group.WORLD)
-            # The engine works through its hooks on the decoder.
-            self.weight_engine, *_ = deepspeed.initialize(model=decoder, config=config)
+    @classmethod
+    def missing_package(cls) -> str | None:
+        return None if importlib.util.find_spec("deepspeed") else "deepspeed"
 
-    def unload(self) -> None:
-        if self.stage == 3:
-            self.weight_engine.destroy()
+    @classmethod
+    def cost(cls, placement: RankPlacement, sizes: RankSizes) -> ModeCost:
+        """DeepSpeed adds an fp32 copy of the values to the state that it splits, and copies the gradient four times."""
+        return ModeCost(
+            adapter_state=(4 + sizes.state_per_value) * sizes.adapter_values / placement.replicas,
+            row_shards=placement.replicas,
+            update=16 * sizes.adapter_values,
+        )
 
-    def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], place: Place, objective: Objective) -> None:
+    def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], to_device: ToDevice, loss: TokenLoss) -> None:
         with self._deepspeed():
-            super().run(decoder, micro_batches, place, objective)
+            super().run(decoder, micro_batches, to_device, loss)
 
     # Until an optimizer is adopted, gradients are summed as in ddp, so that the user's own optimizer works too.
 
@@ -81,9 +76,11 @@ class Zero(Ddp):
         size = len(adapters.flat)
         # By default DeepSpeed all-reduces where a reduce will do, which sends half as much again.
         config = _config(
-            stage=min(self.stage, 2), reduce_bucket_size=size, allgather_bucket_size=size,
+            stage=self.adapter_stage,
+            reduce_bucket_size=size,
+            allgather_bucket_size=size,
             use_multi_rank_bucket_allreduce=False,
-        )  # fmt: skip
+        )
         with self._deepspeed() as deepspeed:
             engine, *_ = deepspeed.initialize(model=_KnownGradient(adapters.flat), optimizer=optimizer, config=config)
         self.adapter_engine = engine
@@ -117,6 +114,65 @@ class Zero(Ddp):
                 del os.environ[name]
                 if value is not None:
                     os.environ[name] = value
+
+
+class Zero2(Zero1):
+    name = "zero2"
+    adapter_stage = 2
+
+
+class Zero3(Zero2):
+    name = "zero3"
+    can_retry = False
+    allows_cuda_graphs = False
+    weight_engine: Any = None
+
+    @classmethod
+    def meshes(cls, ranks: int, node_size: int) -> list[Mesh]:
+        return [Mesh(cls.name, shards=ranks)]
+
+    @classmethod
+    def cost(cls, placement: RankPlacement, sizes: RankSizes) -> ModeCost:
+        cost = (
+            super()
+            .cost(placement, sizes)
+            ._replace(
+                loading=sharded_weights.loading_bytes(sizes, placement.shards),
+                gathered=sharded_weights.gathered_bytes(sizes, placement.shards),
+            )
+        )
+        if placement.shards == 1:
+            # With nothing to gather, DeepSpeed copies the unit in use.
+            return cost._replace(layer_copy=sizes.layer, embedding_copy=sizes.embedding)
+        # Gathers land in memory of their own stream, and the layers compute on them there.
+        return cost._replace(buffers=sizes.layer + 2 * max(sizes.layer, sizes.embedding))
+
+    def load(self, decoder: Decoder) -> None:
+        units: list[Any] = decoder.units()
+        largest = max(unit.layout.bytes for unit in units) // 4
+        # The defaults would leave a small model whole, and keep a gigabyte or four of a large one gathered.
+        config = _config(
+            stage=3,
+            overlap_comm=True,
+            stage3_param_persistence_threshold=0,
+            stage3_max_reuse_distance=0,
+            stage3_prefetch_bucket_size=1,
+            stage3_max_live_parameters=3 * largest,
+        )
+        with self._deepspeed() as deepspeed:
+            for unit in units:
+                unit.allocate(self.ranks.device, self.layout.shards)
+                deepspeed.zero.Init(module=unit, config_dict_or_path=config, dtype=torch.float32)
+            assert dist.group.WORLD is not None
+            sharded_weights.fill_shards(decoder, [unit.frozen.ds_tensor for unit in units], dist.group.WORLD)
+            # The engine works through its hooks on the decoder.
+            self.weight_engine, *_ = deepspeed.initialize(model=decoder, config=config)
+
+    def unload(self) -> None:
+        self.weight_engine.destroy()
+
+    def run_alone(self, decoder: Decoder, largest: MicroBatch, to_device: ToDevice, loss: TokenLoss) -> None:
+        sharded_weights.run_without_gathering(decoder, to_device(largest), loss, self.layout.shards)
 
 
 class _KnownGradient(nn.Module):

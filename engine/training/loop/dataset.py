@@ -19,6 +19,7 @@ from engine.data.token_file import Rows
 from engine.errors import InputError
 from engine.model.definition import ModelDefinition
 from engine.objectives.registry import choose_objective
+from engine.parallel.modes.choice import requested_stages
 from engine.planner.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -122,12 +123,7 @@ def batch_size_on(ranks: int, config: RunSettings) -> int:
     """
     if not config._deferred.batch_is_per_rank:
         return config.global_batch_size
-    if config.pipeline_stages != "auto":
-        stages = config.pipeline_stages
-    elif config.parallel == "pipeline":
-        stages = ranks
-    else:
-        stages = 1
+    stages = requested_stages(config, ranks) or 1
     return config.global_batch_size * max(ranks // stages, 1)
 
 

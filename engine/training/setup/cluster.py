@@ -14,6 +14,7 @@ from engine.hardware.profile import GIB, GpuProfile, free_memory
 from engine.model.definition import ModelDefinition
 from engine.parallel.layout import Groups
 from engine.parallel.links import LinkSpeeds, LinkTest
+from engine.parallel.modes.choice import uses_neighbour_links
 from engine.parallel.ranks import Ranks
 from engine.planner.job import Job
 from engine.planner.remedies import checked
@@ -55,8 +56,7 @@ class Cluster:
         job = Job(settings, definition, workload, self.gpus, ranks.node_size, optimizer, spare_host_memory)
         if ranks.size == 1:
             return job
-        # The links between neighbouring ranks decide the speed of a pipeline, and that of shards within a node.
-        with_neighbours = settings.parallel in ("auto", "pipeline") or ranks.node_size != ranks.size
+        with_neighbours = uses_neighbour_links(settings, ranks.size, ranks.node_size)
         links = _link_speeds(ranks, self._gpu_names, with_neighbours)
         self._opened.update([Groups(ranks.size), Groups(ranks.size, shards=ranks.size)])
         return replace(job, links=links) if self.is_measured else job

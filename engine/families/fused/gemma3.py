@@ -1,0 +1,20 @@
+"""Gemma 3: as Gemma 2, with a norm on each head of q and k in place of the cap on the scores."""
+
+from typing import Any
+
+from engine.families import parts
+from engine.families.family import Architecture, Family, NormClass
+from engine.families.fused import gemma2
+
+
+def _compose(config: Any) -> Architecture:
+    return gemma2.compose_with(config, qk_norms=parts.head_norms(config, adds_one=True))
+
+
+FAMILY = Family(
+    model_type="gemma3_text",
+    compose=_compose,
+    config_fields=(*gemma2.SHARED_FIELDS, "_sliding_window_pattern"),
+    norm_classes=(NormClass("Gemma3RMSNorm", adds_one=True, eps_attribute="eps", keeps_input_dtype=True),),
+    mlp_classes=("Gemma3MLP",),
+)

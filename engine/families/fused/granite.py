@@ -1,0 +1,41 @@
+"""Granite 3: constant multipliers on the embeddings, the attention scores, each branch and the logits."""
+
+from typing import Any
+
+from engine.families import parts
+from engine.families.family import Architecture, Family, NormClass
+from engine.layers.layer import LayerSpec
+
+
+def _layer(config: Any, number: int) -> LayerSpec:
+    attention = parts.attention(
+        config, number, score_scale=config.attention_multiplier, **parts.attention_biases(config)
+    )
+    mlp = parts.mlp(config, bias=config.mlp_bias)
+    return parts.pre_norm_layer(config, attention, mlp, scale=config.residual_multiplier)
+
+
+def _compose(config: Any) -> Architecture:
+    layers = tuple(_layer(config, number) for number in range(config.num_hidden_layers))
+    return Architecture(
+        layers,
+        parts.final_norm(config),
+        embedding_scale=config.embedding_multiplier,
+        logit_scale=1 / config.logits_scaling,
+    )
+
+
+FAMILY = Family(
+    model_type="granite",
+    compose=_compose,
+    config_fields=(
+        "attention_bias",
+        "mlp_bias",
+        "attention_multiplier",
+        "embedding_multiplier",
+        "residual_multiplier",
+        "logits_scaling",
+    ),
+    norm_classes=(NormClass("GraniteRMSNorm"),),
+    mlp_classes=("GraniteMLP",),
+)

@@ -1,0 +1,26 @@
+"""Mistral, and the text model of Mistral Small 3: a sliding window in every layer, or in none."""
+
+from typing import Any
+
+from engine.families import parts
+from engine.families.family import Architecture, Family, NormClass
+from engine.layers.layer import LayerSpec
+
+
+def _layer(config: Any, number: int) -> LayerSpec:
+    attention = parts.attention(config, number, window=config.sliding_window)
+    return parts.pre_norm_layer(config, attention, parts.mlp(config))
+
+
+def _compose(config: Any) -> Architecture:
+    layers = tuple(_layer(config, number) for number in range(config.num_hidden_layers))
+    return Architecture(layers, parts.final_norm(config))
+
+
+FAMILY = Family(
+    model_type="mistral",
+    compose=_compose,
+    config_fields=("sliding_window",),
+    norm_classes=(NormClass("MistralRMSNorm"), NormClass("MixtralRMSNorm")),
+    mlp_classes=("MistralMLP",),
+)

@@ -1,0 +1,26 @@
+"""Qwen2 and Qwen2.5: biases on q, k and v."""
+
+from typing import Any
+
+from engine.families import parts
+from engine.families.family import Architecture, Family, NormClass
+from engine.layers.layer import LayerSpec
+
+
+def _layer(config: Any, number: int) -> LayerSpec:
+    attention = parts.attention(config, number, window=parts.window_by_layer_type(config, number), qkv_bias=True)
+    return parts.pre_norm_layer(config, attention, parts.mlp(config))
+
+
+def _compose(config: Any) -> Architecture:
+    layers = tuple(_layer(config, number) for number in range(config.num_hidden_layers))
+    return Architecture(layers, parts.final_norm(config))
+
+
+FAMILY = Family(
+    model_type="qwen2",
+    compose=_compose,
+    config_fields=("sliding_window", "layer_types", "use_sliding_window", "max_window_layers"),
+    norm_classes=(NormClass("Qwen2RMSNorm"), NormClass("Qwen2MoeRMSNorm")),
+    mlp_classes=("Qwen2MLP",),
+)

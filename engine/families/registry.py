@@ -1,0 +1,21 @@
+"""The fused families, by the `model_type` of their text model."""
+
+from engine.families.family import Family
+from engine.families.fused import (
+    gemma,
+    gemma2,
+    gemma3,
+    granite,
+    llama,
+    ministral,
+    ministral3,
+    mistral,
+    olmo3,
+    phi3,
+    qwen2,
+    qwen3,
+    smollm3,
+)
+
+_FILES = (gemma, gemma2, gemma3, granite, llama, ministral, ministral3, mistral, olmo3, phi3, qwen2, qwen3, smollm3)
+FAMILIES: dict[str, Family] = {file.FAMILY.model_type: file.FAMILY for file in _FILES}

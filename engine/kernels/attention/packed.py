@@ -1,0 +1,192 @@
+"""Causal attention over packed rows, by the fastest of torch's operators that is right for them.
+
+q, k and v are `[tokens, heads, head_dim]`; k and v may have fewer heads. Results are differentiable.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from engine.hardware.profile import AttentionBackend, GpuProfile
+from engine.kernels.attention.segments import ROW_PADDING, Segments, padded_tokens
+
+_CAUSAL_FROM_TOP_LEFT = 1
+_NO_DROPOUT = 0.0
+# How many times longer than a large matmul each back end takes for a FLOP. Measured on an H100.
+_SLOWDOWN = {"cudnn": 1.6, "flash": 2.5, "efficient": 5.0, "plain": 2.0}
+
+
+def takes_flash(best: AttentionBackend, dtype: torch.dtype, head_dim: int) -> bool:
+    """Flash attention's backward for heads of 193 to 224 needs more shared memory than consumer GPUs have."""
+    fits = head_dim % 8 == 0 and (head_dim <= 192 or 224 < head_dim <= 256)
+    return best in ("cudnn", "flash") and dtype != torch.float32 and fits
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    window: int | None,
+    best: AttentionBackend,
+    scale: float | None = None,
+) -> Tensor:
+    """A token sees itself and, within its segment, the `window - 1` tokens before it."""
+    longest = segments.longest
+    head_dim = q.shape[2]
+    if window is not None and window >= longest:
+        window = None
+    if best == "plain" or q.is_cpu or head_dim % 8:
+        return _row_by_row(q, k, v, segments, window, scale)
+    if not takes_flash(best, q.dtype, head_dim):
+        return _MemoryEfficient.apply(q, k, v, segments, window, scale)
+    if best == "cudnn" and segments.is_dense and window is None and head_dim <= 128:
+        return _cudnn(q, k, v, longest, scale)
+    return _flash(q, k, v, segments, window, scale)
+
+
+def attention_flops(gpu: GpuProfile, q_width: int, tokens: int, row_length: float, window: int | None) -> float:
+    """Of forward and backward, as the FLOPs that a large matmul would do in the same time."""
+    if window is not None:
+        # Without a window, a token sees half of its row on average.
+        row_length = min(row_length, 2 * window)
+    backend = gpu.attention if gpu.has_tensor_cores else "plain"
+    return 7 * q_width * tokens * row_length * _SLOWDOWN[backend]
+
+
+def kept_bytes(
+    gpu: GpuProfile, dtype: torch.dtype, heads: int, head_dim: int, tokens: int, longest_row: int, window: int | None
+) -> int:
+    """What forward keeps for backward, beside q, k, v and its result."""
+    logsumexp = 4 * tokens * heads
+    if gpu.attention != "plain":
+        return logsumexp
+    each_rows_result = tokens * heads * head_dim * dtype.itemsize
+    mask = tokens * longest_row * dtype.itemsize if window is not None and window < longest_row else 0
+    return logsumexp + each_rows_result + mask
+
+
+def backward_bytes(
+    gpu: GpuProfile, dtype: torch.dtype, q_width: int, kv_width: int, tokens: int, rows: int, longest_row: int
+) -> int:
+    """What backward needs beside the gradients of q, k and v: an fp32 workspace, and k and v for each q head."""
+    repeated_kv = 2 * tokens * q_width * dtype.itemsize if kv_width < q_width else 0
+    if gpu.attention != "efficient" and dtype != torch.float32:
+        return repeated_kv + 4 * q_width * (tokens + ROW_PADDING * rows)
+    padded = min(padded_tokens(tokens), rows * (longest_row + ROW_PADDING))
+    # Without a kernel for it, as on a V100, the softmax's correction takes three fp32 copies of the output.
+    copies = 3 if gpu.capability == (7, 0) else 1
+    # This operator repeats both k and v and their gradients.
+    return 2 * repeated_kv + 4 * q_width * max(padded, copies * tokens)
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, scale: float | None) -> Tensor:
+    sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    out, *_ = torch.ops.aten._flash_attention_forward(
+        q,
+        k,
+        v,
+        segments.bounds,
+        segments.bounds,
+        segments.longest,
+        segments.longest,
+        _NO_DROPOUT,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        **sides,
+    )
+    return out
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float | None) -> Tensor:
+    """Its packed form gives wrong gradients, hence the dense one. A build without cuDNN takes flash attention."""
+    q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+def _row_by_row(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, scale: float | None) -> Tensor:
+    # Each k and v head is a batch of its own, seen by its group of q heads. With enable_gqa instead, older versions of
+    # torch would fall back to quadratic memory on the CPU.
+    group = q.shape[1] // k.shape[1]
+    grouped = [q.unflatten(1, (-1, group)), *(x[:, :, None].expand(-1, -1, group, -1) for x in (k, v))]
+    by_row = [x.permute(1, 2, 0, 3).split(list(segments.lengths), dim=2) for x in grouped]
+    outputs = []
+    for length, row_q, row_k, row_v in zip(segments.lengths, *by_row, strict=True):
+        mask = None
+        if window is not None and window < length:
+            mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+        out = scaled_dot_product_attention(row_q, row_k, row_v, mask, is_causal=mask is None, scale=scale)
+        outputs.append(out.permute(2, 0, 1, 3))
+    return torch.cat(outputs).flatten(1, 2)
+
+
+class _MemoryEfficient(torch.autograd.Function):
+    """The operator's own autograd formula forgets the window, so its backward is called here."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, scale: float | None
+    ) -> Tensor:
+        out = q.new_empty(q.shape)
+        ctx.segments = segments
+        ctx.options = {"window_size": window, "scale": scale}
+        ctx.states = []
+        for tokens, bounds, longest in segments.groups:
+            out[None, tokens], logsumexp, seed, offset, *_ = torch.ops.aten._efficient_attention_forward(
+                *_with_repeated_kv(q, k, v, tokens),
+                None,  # no bias
+                bounds,
+                bounds,
+                longest,
+                longest,
+                _NO_DROPOUT,
+                _CAUSAL_FROM_TOP_LEFT,
+                compute_log_sumexp=True,
+                **ctx.options,
+            )
+            ctx.states.append((logsumexp, seed, offset))
+        ctx.save_for_backward(q, k, v, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out = ctx.saved_tensors
+        by_group = []
+        for (tokens, bounds, longest), (logsumexp, seed, offset) in zip(ctx.segments.groups, ctx.states, strict=True):
+            dq, dk, dv, _ = torch.ops.aten._efficient_attention_backward(
+                grad[None, tokens].contiguous(),
+                *_with_repeated_kv(q, k, v, tokens),
+                None,  # no bias
+                out[None, tokens],
+                bounds,
+                bounds,
+                longest,
+                longest,
+                logsumexp,
+                _NO_DROPOUT,
+                seed,
+                offset,
+                _CAUSAL_FROM_TOP_LEFT,
+                bias_requires_grad=False,
+                **ctx.options,
+            )
+            if k.shape != q.shape:
+                dk, dv = (repeated.unflatten(2, (k.shape[1], -1)).sum(3) for repeated in (dk, dv))
+            by_group.append((dq[0], dk[0], dv[0]))
+        gradients = by_group[0] if len(by_group) == 1 else map(torch.cat, zip(*by_group, strict=True))
+        return *gradients, None, None, None
+
+
+def _with_repeated_kv(q: Tensor, k: Tensor, v: Tensor, tokens: slice) -> tuple[Tensor, Tensor, Tensor]:
+    """The operator wants a batch, and as many k and v heads as q has. The repeats are not kept for backward."""
+    q, k, v = (x[None, tokens] for x in (q, k, v))
+    group = q.shape[2] // k.shape[2]
+    if group == 1:
+        return q, k, v
+    return q, k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)

@@ -1,0 +1,197 @@
+"""One residual branch of a layer: `stream += scale * norm_after(part(norm_before(stream)))`.
+
+A branch does not add its update to the residual stream. The next branch's norm does, in the same pass over memory.
+Only a layer's last branch adds its own, and if it can, inside its last matmul.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.layers.batch import DeviceBatch
+from engine.layers.context import LayerContext
+from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, PartCost, Work
+from engine.layers.norm import norm_scratch_bytes, rstd_bytes
+from engine.layers.part import Part, PartSpec, StagedWeights
+from engine.weights.spec import NormSpec
+
+
+@dataclass(frozen=True)
+class BranchSpec:
+    part: PartSpec
+    norm_before: NormSpec | None = None
+    norm_after: NormSpec | None = None
+    scale: float = 1.0
+
+    @property
+    def norms(self) -> tuple[NormSpec, ...]:
+        return tuple(norm for norm in (self.norm_before, *self.part.norms, self.norm_after) if norm)
+
+
+class Stream(NamedTuple):
+    """The residual stream is `values + update`."""
+
+    values: Tensor
+    update: Tensor | None = None
+
+    def chunk(self, tokens: slice) -> "Stream":
+        return Stream(self.values[tokens], None if self.update is None else self.update[tokens])
+
+
+class _NormInput(NamedTuple):
+    values: Tensor
+    rstd: Tensor
+
+
+class SavedBranch(NamedTuple):
+    part: Any
+    norm_before: _NormInput | None = None
+    norm_after: _NormInput | None = None
+
+
+class Branch:
+    def __init__(self, spec: BranchSpec, part: Part, context: LayerContext) -> None:
+        self.spec = spec
+        self.part = part
+        self.context = context
+        self._hidden = part.first_linear.inputs
+        # Then the part's output is the update, and the stream's gradient is the part's dy.
+        self._is_plain = spec.norm_after is None and spec.scale == 1
+
+    def forward(
+        self, stream: Stream, weights: StagedWeights, batch: DeviceBatch, keep: bool
+    ) -> tuple[Stream, SavedBranch]:
+        x, values, norm_before = self._enter(stream, weights)
+        y, saved = self.part.forward(x, weights, batch, keep)
+        update = y if self._is_plain else values.new_empty(values.shape)
+        norm_after = None if self._is_plain else self._leave(y, weights, update)
+        return Stream(values, update), SavedBranch(saved, norm_before, norm_after) if keep else SavedBranch(saved)
+
+    def forward_into(
+        self, out: Tensor, stream: Stream, weights: StagedWeights, batch: DeviceBatch, keep: bool
+    ) -> SavedBranch:
+        """Write the stream after this branch, with its update added."""
+        # cuBLAS adds only to its own output. The norm writes the stream there too, for half the cost of a copy.
+        adds_in_place = self._is_plain and not self.part.last_linear.format.has_own_matmul
+        x, values, norm_before = self._enter(stream, weights, out if adds_in_place else None)
+        norm_after = None
+        if self._is_plain:
+            _, saved = self.part.forward(x, weights, batch, keep, out, residual=out if adds_in_place else values)
+        else:
+            y, saved = self.part.forward(x, weights, batch, keep)
+            norm_after = self._leave(y, weights, out)
+            out += values
+        return SavedBranch(saved, norm_before, norm_after) if keep else SavedBranch(saved)
+
+    def recompute(self, stream: Stream, weights: StagedWeights, batch: DeviceBatch, saved: SavedBranch) -> SavedBranch:
+        """Returns what `forward` with `keep` would have saved. `saved` is what it did save without."""
+        if self.spec.norm_after:
+            return self.forward(stream, weights, batch, keep=True)[1]
+        x, _, norm_before = self._enter(stream, weights)
+        return SavedBranch(self.part.recompute(x, weights, batch, saved.part), norm_before)
+
+    def backward(
+        self, grad: Tensor, saved: SavedBranch, weights: StagedWeights, batch: DeviceBatch, needs_dx: bool = True
+    ) -> Tensor | None:
+        """From the gradient of the stream after the branch, in a `gradient_buffer`, to that of the part's input."""
+        dy = grad if self._is_plain else self._backward_leave(grad, saved, weights)
+        return self.part.backward(dy, saved.part, weights, batch, needs_dx)
+
+    def backward_enter(self, dx: Tensor, grad: Tensor, saved: SavedBranch, weights: StagedWeights, out: Tensor) -> None:
+        """Write the gradient of the stream before the branch: what came through the part, plus what went past it."""
+        grad = grad[:, : self._hidden]
+        out = out[:, : self._hidden]
+        if self.spec.norm_before and saved.norm_before:
+            weight = weights.norms[self.spec.norm_before.module]
+            self.context.kernels.norm.backward(dx, saved.norm_before.values, weight, saved.norm_before.rstd, out, grad)
+        else:
+            torch.add(dx, grad, out=out)
+
+    def gradient_buffer(self, like: Tensor) -> Tensor:
+        """For the gradient of the stream after the branch. If that is also the part's dy, it has spare columns."""
+        return self.part.last_linear.output_buffer(like) if self._is_plain else like.new_empty(like.shape)
+
+    def in_gradient_buffer(self, grad: Tensor) -> Tensor:
+        """The next layer's backward has left spare columns beside its result. A gradient from elsewhere is copied."""
+        if not self._is_plain:
+            return grad.contiguous()
+        width = self._hidden + self.part.last_linear.spare_columns
+        is_view = grad.stride() == (width, 1) and grad.storage_offset() == 0
+        if is_view and grad.untyped_storage().nbytes() == len(grad) * width * grad.itemsize:
+            return grad.as_strided((len(grad), width), grad.stride())
+        buffer = self.gradient_buffer(grad)
+        buffer[:, : self._hidden] = grad
+        return buffer
+
+    def gradient_bytes(self, tokens: int) -> int:
+        """Of `gradient_buffer`."""
+        if self._is_plain:
+            return self.part.last_linear.output_bytes(tokens)
+        return tokens * self._hidden * self.context.stream_dtype.itemsize
+
+    def cost(self, shape: BatchShape) -> PartCost:
+        """The part's, with that of the norms. The stream itself is the layer's."""
+        spec = self.spec
+        tokens = shape.tokens
+        cost = self.part.cost(shape)
+        hidden = tokens * self._hidden * self.context.dtype.itemsize
+        kept = cost.kept + self.part.first_linear.input_bytes(tokens)
+        if spec.norm_before:
+            kept += rstd_bytes(tokens)
+        if spec.norm_after:
+            kept += hidden + rstd_bytes(tokens)
+        dy = 0 if self._is_plain else self.part.last_linear.output_bytes(tokens)
+        in_norms = hidden + norm_scratch_bytes(self.context, tokens, self._hidden)
+        passes = Work(traffic=PASSES_OVER_ACTIVATIONS * 2 * hidden)
+        return cost._replace(
+            kept=kept,
+            scratch=max(dy + cost.scratch, in_norms),
+            work=cost.work + passes,
+            recompute_work=cost.recompute_work + passes * 0.25 + (cost.output_work if spec.norm_after else Work()),
+            output_work=Work() if spec.norm_after else cost.output_work,
+        )
+
+    def _enter(
+        self, stream: Stream, weights: StagedWeights, copy: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, _NormInput | None]:
+        """Returns the part's input, and the stream with its update added, which `copy` gets too.
+
+        The sum takes the update's place.
+        """
+        x = self.part.first_linear.input_buffer(stream.values)
+        total = stream.values if stream.update is None else stream.update
+        if norm := self.spec.norm_before:
+            rstd = self.context.kernels.norm.forward(
+                stream.values, weights.norms[norm.module], norm.eps, x[:, : self._hidden], stream.update, copy
+            )
+            return x, total, _NormInput(total, rstd)
+        if stream.update is not None:
+            total += stream.values
+        x[:, : self._hidden] = total
+        if copy is not None:
+            copy.copy_(total)
+        return x, total, None
+
+    def _leave(self, y: Tensor, weights: StagedWeights, update: Tensor) -> _NormInput | None:
+        """Write the update that the part's output `y` makes."""
+        if (norm := self.spec.norm_after) is None:
+            torch.mul(y, self.spec.scale, out=update)
+            return None
+        rstd = self.context.kernels.norm.forward(y, weights.norms[norm.module], norm.eps, update)
+        if self.spec.scale != 1:
+            update *= self.spec.scale
+        return _NormInput(y, rstd)
+
+    def _backward_leave(self, grad: Tensor, saved: SavedBranch, weights: StagedWeights) -> Tensor:
+        buffer = self.part.last_linear.output_buffer(grad)
+        dy = buffer[:, : self._hidden]
+        if self.spec.norm_after is None or saved.norm_after is None:
+            torch.mul(grad, self.spec.scale, out=dy)
+            return buffer
+        weight = weights.norms[self.spec.norm_after.module]
+        self.context.kernels.norm.backward(grad, saved.norm_after.values, weight, saved.norm_after.rstd, dy)
+        if self.spec.scale != 1:
+            dy *= self.spec.scale
+        return buffer

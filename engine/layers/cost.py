@@ -1,0 +1,65 @@
+"""The terms in which a layer and its parts declare what they cost. The planner adds these up.
+
+A cost is written beside the code that allocates, from shapes alone. tests/planner/test_costs.py holds it to that code.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# How often the kernels between the matmuls read or write an activation, in forward and backward. Measured on an H100.
+PASSES_OVER_ACTIVATIONS = 7
+
+
+class BatchShape(NamedTuple):
+    """A micro-batch, as far as costs depend on it."""
+
+    tokens: int
+    rows: int
+    longest_row: int
+    attended: float  # the mean, over tokens, of their row's length
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], padded: bool = False) -> "BatchShape":
+        longest = max(lengths)
+        if padded:
+            return cls(len(lengths) * longest, len(lengths), longest, longest)
+        tokens = sum(lengths)
+        return cls(tokens, len(lengths), longest, sum(length * length for length in lengths) / tokens)
+
+
+@dataclass(frozen=True)
+class Work:
+    """What takes time on the GPU."""
+
+    flops: float = 0.0  # as a large 16-bit matmul does them
+    traffic: float = 0.0  # bytes that memory-bound kernels move
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.flops + other.flops, self.traffic + other.traffic)
+
+    def __mul__(self, factor: float) -> "Work":
+        return Work(self.flops * factor, self.traffic * factor)
+
+
+class PartCost(NamedTuple):
+    """Of one part of a layer for one micro-batch. Memory is in bytes."""
+
+    kept: int  # from forward to backward, unless the layer recomputes
+    always_kept: int  # even if it does
+    scratch: int  # the most that backward holds beside those, its result included
+    work: Work  # of forward and backward
+    recompute_work: Work  # of computing `kept` again
+    output_work: Work  # of computing the part's output again too
+
+
+class LayerCost(NamedTuple):
+    """Of one layer for one micro-batch. Memory is in bytes, and leaves out the layer's input."""
+
+    kept: int  # from forward to backward, under the policy "keep"
+    always_kept: int  # under any policy
+    backward: int  # the most that backward holds beside those
+    recomputed_backward: int  # the same, if it has to recompute
+    held_weights: int  # decoded weights that take the place of `kept` from backward to the next forward
+    work: Work
+    recompute_work: Work

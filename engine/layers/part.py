@@ -1,0 +1,93 @@
+"""The interface of a layer's parts, such as attention and the MLP. No part knows which family it is in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from engine.layers.batch import DeviceBatch
+from engine.layers.context import LayerContext
+from engine.layers.cost import BatchShape, PartCost
+from engine.layers.linear import Linear, Operands
+from engine.weights.spec import LinearSpec, NormSpec
+
+
+class StagedWeights(NamedTuple):
+    """A layer's weights for one pass. A part keeps no reference to them: they may be gone until its backward."""
+
+    norms: dict[str, Tensor]  # by module
+    linears: dict[str, Operands]
+
+
+class Part(ABC):
+    """A forward and a hand-written backward. The layer owns the norms around it, and the residual."""
+
+    first_linear: Linear  # the layer allocates x as its input buffer
+    last_linear: Linear  # and dy as its output buffer
+    is_tokenwise = False  # it treats each token alone, so it may run on chunks of the micro-batch
+
+    @abstractmethod
+    def forward(
+        self,
+        x: Tensor,
+        weights: StagedWeights,
+        batch: DeviceBatch,
+        keep: bool,
+        out: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> tuple[Tensor, Any]:
+        """Returns y + residual, in `out` if given, and what to save.
+
+        With `keep` that is what `backward` needs. Without, it is only what `recompute` needs.
+        """
+
+    def recompute(self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, saved: Any) -> Any:
+        """Returns what `backward` needs. y is not wanted, so a part may stop short of it."""
+        return self.forward(x, weights, batch, keep=True)[1]
+
+    @abstractmethod
+    def backward(
+        self, dy: Tensor, saved: Any, weights: StagedWeights, batch: DeviceBatch, needs_dx: bool
+    ) -> Tensor | None:
+        """Add to the adapters' gradients, and return dx. What was saved may be overwritten."""
+
+    @abstractmethod
+    def cost(self, shape: BatchShape) -> PartCost:
+        """Without x and dy, which the layer allocates."""
+
+
+class PartSpec(ABC):
+    """A part's sizes and module names: what a family composes."""
+
+    @property
+    @abstractmethod
+    def linears(self) -> dict[str, LinearSpec]:
+        """By names that are unique in the layer, in the order of transformers' modules."""
+
+    @property
+    def norms(self) -> tuple[NormSpec, ...]:
+        """Those inside the part."""
+        return ()
+
+    @property
+    def ropes(self) -> dict[str, int]:
+        """The types of RoPE that it reads from the micro-batch, each with its head size."""
+        return {}
+
+    @property
+    def attention_width(self) -> int:
+        """Of the queries, in a part whose work grows with the length of the row."""
+        return 0
+
+    @property
+    @abstractmethod
+    def kernel_names(self) -> frozenset[str]:
+        """The kernels that it calls, beside LoRA's."""
+
+    def fits_cuda_graph(self, context: LayerContext) -> bool:
+        """Whether its launches depend on nothing but the number of tokens."""
+        return True
+
+    @abstractmethod
+    def build(self, linears: Mapping[str, Linear], context: LayerContext) -> Part: ...

@@ -1,0 +1,1 @@
+"""The fused path: our own layers, for the families in engine/families/."""

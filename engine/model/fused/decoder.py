@@ -1,0 +1,68 @@
+"""The decoder of the fused families."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from engine.layers.batch import DeviceBatch
+from engine.layers.head import FinalNorm, Head, TokenLoss
+from engine.layers.rotary import Angles, Rotary
+from engine.model.decoder import Decoder, DecoderPlacement
+from engine.model.definition import ModelDefinition
+from engine.model.fused.graphs import Graphs
+from engine.model.fused.spec import FusedSpec
+from engine.weights.skeleton import build_skeleton
+
+
+class FusedDecoder(Decoder):
+    spec: FusedSpec
+
+    def __init__(self, definition: ModelDefinition, placement: DecoderPlacement) -> None:
+        skeleton = build_skeleton(definition.config)
+        super().__init__(definition, placement, skeleton)
+        ropes = [rope for number in placement.layers for rope in self.spec.architecture.layers[number].ropes]
+        self.rotary = Rotary(skeleton.get_decoder().rotary_emb, ropes, self.device, self.dtype)
+        self.head = self._make_head() if self.is_last else None
+        self.graphs: Graphs | None = None
+
+    def forward(self, batch: DeviceBatch, loss: TokenLoss, hidden: Tensor | None = None) -> Tensor:
+        self._drop_weights_without_room(batch)
+        if hidden is None:
+            hidden = self.embed(batch.ids, batch.adapters)
+        hidden = self.graphs.run(hidden, batch) if self.graphs else self._run_layers(hidden, batch)
+        return self.head.score(hidden, batch, loss) if self.head else hidden
+
+    def angles(self, positions: Tensor, lengths: Sequence[int]) -> Mapping[str, Angles]:
+        return self.rotary.angles(positions, lengths)
+
+    def use_graphs(self, most_tokens: int) -> None:
+        is_wanted = most_tokens > 0 and self.device.type == "cuda"
+        self.graphs = Graphs(self._run_layers, most_tokens) if is_wanted else None
+
+    @property
+    def graph_replays(self) -> int:
+        return self.graphs.replays if self.graphs else 0
+
+    def _run_layers(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
+        for layer in self.layers:
+            hidden = layer(hidden, batch)
+        return hidden
+
+    def _drop_weights_without_room(self, batch: DeviceBatch) -> None:
+        """Decoded weights wait in the place of kept activations. This micro-batch may have planned none there."""
+        for layer in self.layers:
+            if layer.store.held and not layer.holds_weights(batch):
+                layer.store.drop_held()
+
+    def _make_head(self) -> Head:
+        architecture = self.spec.architecture
+        norm = architecture.final_norm
+        name = f"{self.spec.trunk}.{norm.module}.weight"
+        self.base.check({name: (norm.width,)})
+        # The head is linear, so scaling the norm's weight scales the logits. In 16 bits that would round the weight.
+        weight = norm.multiplier(self.base.read(name)) * architecture.logit_scale
+        dtype = norm.dtype(self.dtype) if architecture.logit_scale == 1 else torch.float32
+        final_norm = FinalNorm(weight.to(self.device, dtype), norm.eps)
+        head_weight = self.embedding_weight(self.spec.head)
+        return Head(head_weight, self.spec, self.context, final_norm, logit_cap=architecture.logit_cap)

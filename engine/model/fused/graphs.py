@@ -1,0 +1,209 @@
+"""CUDA graphs of all the layers' forward and backward, for micro-batches so small that Python would be the limit.
+
+A graph has fixed shapes, so tokens are padded to one of a few counts by a row without targets. The embedding and the
+LM head stay outside, so any loss works. All graphs share one pool of memory, as each forward is followed by its own
+backward.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from engine.errors import first_line, memory_shortage
+from engine.kernels.attention.segments import Segments
+from engine.layers.batch import DeviceBatch, Policy
+from engine.layers.rotary import Angles
+from engine.weights.unit import round_up
+
+log = logging.getLogger(__name__)
+
+_FEWEST_ROWS = 16
+MOST_ROWS = 256
+# Fitted to benchmarks/memory.py.
+_GAPS_IN_POOL = 0.2
+_GRAPHS_OWN_BYTES = 256 << 20
+
+Layers = Callable[[Tensor, DeviceBatch], Tensor]
+
+
+def padded_count(tokens: int) -> int:
+    if tokens <= 2048:
+        return round_up(tokens, 128)
+    return round_up(tokens, 256 if tokens <= 4096 else 512)
+
+
+def graph_bytes(activations: int, hidden: int) -> int:
+    """Given those of the largest micro-batch to replay: the pool, the tensors at its two ends, and the graphs."""
+    return int((1 + _GAPS_IN_POOL) * activations) + 2 * hidden + _GRAPHS_OWN_BYTES
+
+
+class _Shape(NamedTuple):
+    """Micro-batches that agree in this share a recording."""
+
+    tokens: int
+    rows: int
+    is_dense: bool
+    policies: tuple[Policy, ...]
+
+    @classmethod
+    def of(cls, batch: DeviceBatch) -> "_Shape":
+        rows = len(batch.segments.lengths)
+        policies = tuple(batch.policies.values())
+        if batch.segments.is_dense:
+            return cls(len(batch.ids), rows, True, policies)
+        # The next power of two, which leaves room for the padding's row.
+        return cls(padded_count(len(batch.ids)), max(1 << rows.bit_length(), _FEWEST_ROWS), False, policies)
+
+
+@dataclass
+class _Recording:
+    batch: DeviceBatch  # whose tensors the graphs read
+    forward: Any = None
+    backward: Any = None
+    has_input_grad: bool = False
+
+
+class _Pool:
+    """What the recordings for one flat buffer of adapters share."""
+
+    def __init__(self, like: Tensor, most_tokens: int, adapters_address: int) -> None:
+        self.adapters_address = adapters_address
+        self.handle = torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream(like.device)
+        self.inputs = like.new_zeros(most_tokens, like.shape[1])
+        # It holds the layers' output, then the output's gradient, and then the input's.
+        self.results = like.new_zeros(most_tokens, like.shape[1])
+
+    @contextmanager
+    def capture(self) -> Iterator[Any]:
+        """torch.cuda.graph would also empty the allocator's cache each time."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self.stream):
+            # NCCL's watchdog, and the copies of a run that is being stopped, call CUDA from other threads.
+            graph.capture_begin(self.handle, capture_error_mode="thread_local")
+            try:
+                yield graph
+            finally:
+                graph.capture_end()
+
+
+class Graphs:
+    def __init__(self, layers: Layers, most_tokens: int) -> None:
+        self.layers = layers
+        self.most_tokens = most_tokens
+        self.recordings: dict[_Shape, _Recording] = {}
+        self.replays = 0
+        self._pool: _Pool | None = None
+
+    def run(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
+        shape = _Shape.of(batch)
+        is_too_large = shape.tokens > self.most_tokens or shape.rows > MOST_ROWS
+        if is_too_large or "offload" in shape.policies or not torch.is_grad_enabled():
+            return self.layers(hidden, batch)
+        pool = self._pool_for(hidden, batch)
+        if shape not in self.recordings:
+            # Nothing may compile in a recording. The first pass compiles our kernels, and each dense shape cuDNN's.
+            may_compile = shape.is_dense or not self.recordings
+            padded = _padded(batch, shape)
+            out = self.layers(pad(hidden, (0, 0, 0, shape.tokens - len(hidden))), padded) if may_compile else None
+            self.recordings[shape] = _Recording(padded)
+            if out is not None:
+                return out[: len(hidden)]
+        recording = self.recordings[shape]
+        _refill(recording.batch, batch)
+        if recording.backward is None and not self._record(recording, pool):
+            return self.layers(hidden, batch)
+        self.replays += 1
+        return _Replay.apply(hidden, recording, pool.inputs[: shape.tokens], pool.results[: shape.tokens])
+
+    def _pool_for(self, hidden: Tensor, batch: DeviceBatch) -> _Pool:
+        """A graph holds the adapters' address, which changes when ZeRO gets an optimizer."""
+        address = batch.adapters.flat.data_ptr()
+        if self._pool is None or self._pool.adapters_address != address:
+            self.recordings = {}
+            self._pool = _Pool(hidden, self.most_tokens, address)
+        return self._pool
+
+    def _record(self, recording: _Recording, pool: _Pool) -> bool:
+        """Recording runs nothing, so a failure leaves the gradient as it was."""
+        tokens = len(recording.batch.ids)
+        x = pool.inputs[:tokens].detach().requires_grad_()
+        results = pool.results[:tokens]
+        try:
+            with pool.capture() as forward:
+                out = self.layers(x, recording.batch)
+                results.copy_(out.detach())
+            with pool.capture() as backward:
+                (dx,) = torch.autograd.grad(out, x, results, allow_unused=True)
+                if dx is not None:
+                    results.copy_(dx)
+        except RuntimeError as error:
+            if memory_shortage(error):
+                raise
+            log.warning("CUDA graphs cannot be recorded (%s), so small steps are slower.", first_line(error))
+            self.most_tokens = 0
+            self.recordings = {}
+            return False
+        recording.forward = forward
+        recording.backward = backward
+        recording.has_input_grad = dx is not None
+        return True
+
+
+def _padded(batch: DeviceBatch, shape: _Shape) -> DeviceBatch:
+    """With tensors of its own. After the padding's row come empty rows."""
+
+    def longer(values: Tensor) -> Tensor:
+        return torch.cat([values, values.new_zeros(shape.tokens - len(values), *values.shape[1:])])
+
+    segments = batch.segments
+    if not shape.is_dense:
+        bounds = pad(segments.bounds, (0, shape.rows + 1 - len(segments.bounds)), value=shape.tokens)
+        segments = Segments((), bounds, longest=shape.tokens, is_dense=False)
+    return replace(
+        batch,
+        ids=longer(batch.ids),
+        positions=longer(batch.positions),
+        segments=segments,
+        angles={rope: Angles(longer(cos), longer(sin)) for rope, (cos, sin) in batch.angles.items()},
+        dropout_keys=None if batch.dropout_keys is None else longer(batch.dropout_keys),
+    )
+
+
+def _refill(recorded: DeviceBatch, batch: DeviceBatch) -> None:
+    def read_by_layers(each: DeviceBatch) -> list[Any]:
+        angles = [values for pair in each.angles.values() for values in pair]
+        return [each.segments.bounds, each.positions, each.dropout_keys, *angles]
+
+    recorded.segments.bounds.fill_(len(recorded.ids))
+    for target, source in zip(read_by_layers(recorded), read_by_layers(batch), strict=True):
+        if target is not None:
+            target[: len(source)] = source
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, recording: _Recording, inputs: Tensor, results: Tensor) -> Tensor:
+        ctx.recording = recording
+        ctx.results = results
+        _write_padded(hidden, inputs)
+        recording.forward.replay()
+        return results[: len(hidden)].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, None]:
+        _write_padded(grad, ctx.results)
+        ctx.recording.backward.replay()
+        dx = ctx.results[: len(grad)].clone() if ctx.recording.has_input_grad else None
+        return dx, None, None, None
+
+
+def _write_padded(values: Tensor, out: Tensor) -> None:
+    out[: len(values)] = values
+    out[len(values) :] = 0

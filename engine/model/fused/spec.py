@@ -1,0 +1,99 @@
+"""The spec of a model whose family composes it from our parts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import MODEL_MAPPING
+
+from engine.families.family import Architecture, NotFusable
+from engine.families.registry import FAMILIES
+from engine.hardware.profile import GpuProfile
+from engine.layers.branch import BranchSpec
+from engine.layers.context import LayerContext
+from engine.layers.cost import BatchShape
+from engine.layers.layer import Layer
+from engine.layers.rotary import angle_bytes
+from engine.model.spec import DecoderSpec
+from engine.weights.skeleton import build_skeleton, module_name
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedSpec(DecoderSpec):
+    architecture: Architecture
+    trunk: str  # the module that holds the embedding, the layers and the final norm
+
+    def stream_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """With norms on both sides of a part, nothing bounds the stream. In real models it outgrows fp16."""
+        is_unbounded = all(branch.norm_before and branch.norm_after for branch in self._branches())
+        return torch.float32 if is_unbounded and dtype == torch.float16 else dtype
+
+    def fits_cuda_graph(self, context: LayerContext) -> bool:
+        return all(branch.part.fits_cuda_graph(context) for branch in self._branches())
+
+    @property
+    def kernel_names(self) -> frozenset[str]:
+        return frozenset({"lora", "loss", "norm"}).union(*(branch.part.kernel_names for branch in self._branches()))
+
+    def attention_name(self, gpu: GpuProfile) -> str:
+        return gpu.attention
+
+    def layer_key(self, layer: int) -> str:
+        return repr(self.architecture.layers[layer])
+
+    def build_layer(self, layer: int, context: LayerContext, needs_dx: bool = True) -> Layer:
+        return Layer(self.architecture.layers[layer], self, layer, context, needs_dx)
+
+    def angle_bytes(self, shape: BatchShape) -> int:
+        return sum(angle_bytes(head_dim, shape.tokens, shape.longest_row) for head_dim in self.ropes.values())
+
+    @cached_property
+    def ropes(self) -> dict[str, int]:
+        return {rope: head_dim for layer in self.architecture.layers for rope, head_dim in layer.ropes.items()}
+
+    def _branches(self) -> Iterator[BranchSpec]:
+        return (branch for layer in self.architecture.layers for branch in layer.branches)
+
+
+def fused_spec(config: Any) -> FusedSpec:
+    """Raises NotFusable if no family composes this model."""
+    text = config.get_text_config()
+    if text.model_type not in FAMILIES:
+        raise NotFusable(f"its type is {config.model_type}")
+    architecture = FAMILIES[text.model_type].architecture(text)
+    trunk = "model"
+    head = "lm_head"
+    tied = getattr(config, "tie_word_embeddings", False)
+    if text is not config:
+        wrapper = build_skeleton(config)
+        _check_wrapper(wrapper, text, architecture)
+        trunk = module_name(wrapper, wrapper.get_decoder())
+        head = module_name(wrapper, wrapper.get_output_embeddings())
+        tied = f"{head}.weight" in wrapper.all_tied_weights_keys
+    layers = architecture.layers
+    return FusedSpec(
+        architecture=architecture,
+        trunk=trunk,
+        linears=tuple(layer.linears for layer in layers),
+        norms=tuple(layer.norms for layer in layers),
+        hidden=text.hidden_size,
+        vocab=text.vocab_size,
+        tied=tied,
+        embedding=f"{trunk}.embed_tokens",
+        stack=f"{trunk}.layers",
+        head=head,
+        embedding_scale=architecture.embedding_scale,
+        padding_id=text.pad_token_id,
+        lists_every_module=text is config,
+        attention_width=sum(branch.part.attention_width for layer in layers for branch in layer.branches) / len(layers),
+    )
+
+
+def _check_wrapper(wrapper: Any, text: Any, architecture: Architecture) -> None:
+    """A multimodal wrapper computes the logits itself, and need not do to them what its text model would."""
+    if type(wrapper.get_decoder()) is not MODEL_MAPPING[type(text)]:
+        raise NotFusable(f"its text model is a {type(wrapper.get_decoder()).__name__}")
+    if architecture.logit_cap or architecture.logit_scale != 1:
+        raise NotFusable("it is multimodal, and its text model's config scales or caps the logits")

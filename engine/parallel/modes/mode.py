@@ -1,0 +1,116 @@
+"""The interface of a parallel mode. The class declares what the planner needs to know; an instance runs the steps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from engine.adapters.buffer import Adapters
+from engine.data.packing import Group, MicroBatch
+from engine.layers.batch import DeviceBatch
+from engine.layers.head import TokenLoss
+from engine.model.decoder import Decoder
+from engine.model.spec import DecoderSpec
+from engine.parallel.buffer_sharding import BufferSharding
+from engine.parallel.layout import ParallelLayout, RankPlacement
+from engine.parallel.ranks import Ranks
+
+ToDevice = Callable[[MicroBatch], DeviceBatch]
+
+
+class Mesh(NamedTuple):
+    """One way in which a mode can arrange the ranks."""
+
+    mode: str
+    stages: int = 1
+    shards: int = 1
+
+
+class RankSizes(NamedTuple):
+    """What a mode's cost depends on. All but the count are in bytes."""
+
+    layer: int  # the largest one's frozen weights
+    embedding: int  # the frozen weight of the embedding, or of the LM head
+    hidden: int  # one micro-batch's residual stream
+    adapter_values: int
+    state_per_value: float  # of the optimizer
+
+
+class ModeCost(NamedTuple):
+    """What a mode allocates on one rank, and what it sends, in bytes."""
+
+    adapter_state: float  # the optimizer's, and any copy of the adapters that comes with it
+    row_shards: int = 1  # ranks that split the fp32 copy of the trained embedding rows, and their optimizer state
+    buffers: int = 0  # for gathering, sending and receiving; nothing else can use their memory
+    layer_copy: int = 0  # among the activations, while a layer runs
+    embedding_copy: int = 0  # the same for the embedding or the LM head
+    update: int = 0  # during the optimizer's step
+    loading: int = 0  # while the weights load
+    gathered: float = 0  # for each layer and micro-batch, in forward and backward together
+    sent: int = 0  # to and from a neighbouring stage, for each micro-batch
+
+
+class Mode(ABC):
+    name: ClassVar[str]  # as the key `parallel` has it
+    # Whether one rank can abandon `run` and start it again. Not if others wait in it, or an engine keeps state.
+    can_retry: ClassVar[bool]
+    # Whether the frozen weights keep their addresses and each forward is followed by its own backward.
+    allows_cuda_graphs: ClassVar[bool]
+    own_communicators: ClassVar[int] = 0  # that its engine opens, once the plan is final
+
+    def __init__(self, ranks: Ranks, spec: DecoderSpec, layout: ParallelLayout) -> None:
+        self.ranks = ranks
+        self.spec = spec
+        self.layout = layout
+        self.layers = layout.stages[ranks.rank % len(layout.stages)]
+        # The ranks that run these same layers on other rows.
+        self.replicas = BufferSharding(None, ranks.rank, ranks.size)
+        # How the optimizer's state is held, for the adapters and for the trained embedding rows.
+        self.adapter_sharding = self.replicas
+        self.row_sharding = self.replicas
+
+    @classmethod
+    def meshes(cls, ranks: int, node_size: int) -> list[Mesh]:
+        """Those that the planner tries."""
+        return [Mesh(cls.name)]
+
+    @classmethod
+    def missing_package(cls) -> str | None:
+        return None
+
+    @classmethod
+    @abstractmethod
+    def cost(cls, placement: RankPlacement, sizes: RankSizes) -> ModeCost: ...
+
+    @abstractmethod
+    def load(self, decoder: Decoder) -> None:
+        """Give the decoder's units their frozen weights."""
+
+    @abstractmethod
+    def unload(self) -> None:
+        """Let go of whatever would keep the decoder alive."""
+
+    @abstractmethod
+    def split(self, batch: Sequence[Group], budget: int) -> list[MicroBatch]:
+        """This rank's micro-batches."""
+
+    @abstractmethod
+    def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], to_device: ToDevice, loss: TokenLoss) -> None:
+        """Forward, and backward too if gradients are enabled."""
+
+    @abstractmethod
+    def run_alone(self, decoder: Decoder, largest: MicroBatch, to_device: ToDevice, loss: TokenLoss) -> None:
+        """Take this rank to its peak of memory without a collective, so that no other waits if it runs out."""
+
+    @abstractmethod
+    def open_gradient(self, adapters: Adapters) -> None:
+        """Before a batch. A sum left from an earlier one must enter the next sum only once."""
+
+    @abstractmethod
+    def close_gradient(self, adapters: Adapters) -> None:
+        """After a batch."""
+
+    @abstractmethod
+    def adopt(self, optimizer: torch.optim.Optimizer, adapters: Adapters) -> Callable[[], None]:
+        """Take the optimizer of the flat adapter parameter, and return the call that steps it."""

@@ -1,0 +1,136 @@
+"""One rank's plan: how much its layers recompute, for its largest micro-batch and for each that really comes."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from engine.layers.batch import Policy
+from engine.layers.cost import BatchShape
+from engine.model.fused.graphs import MOST_ROWS, graph_bytes, padded_count
+from engine.parallel.layout import RankPlacement
+from engine.parallel.modes.choice import MODES
+from engine.planner.job import Job
+from engine.planner.memory import Memory, MemoryModel, Recompute
+from engine.planner.step_time import python_bound_tokens
+from engine.planner.workload import Workload
+
+_FEWEST_GRAPH_TOKENS = 128
+
+Fits = Callable[[Recompute], bool]
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    placement: RankPlacement
+    budget: int  # the most tokens of a micro-batch, unless it is one longer row
+    largest: Recompute  # for the largest micro-batch
+    usual: Recompute  # for a full one without outliers
+    memory: Memory
+    by_micro_batch: bool  # smaller micro-batches recompute less than the largest
+    graph_tokens: int = 0  # micro-batches up to this size are replayed from CUDA graphs
+    graph_bytes: int = 0  # part of `memory.buffers`
+
+    @property
+    def shortfall(self) -> int:
+        return max(self.memory.peak - self.placement.gpu.memory, 0)
+
+    @property
+    def peak_without_graphs(self) -> int:
+        return self.memory.peak - self.graph_bytes
+
+
+def fit(job: Job, placement: RankPlacement, budget: int) -> RankPlan:
+    """The least recomputation that fits the GPU. If none does, the most that the settings allow."""
+    room = placement.gpu.memory
+    model = _model_of_worst(job, job.workload, placement, budget)
+    largest = _least_recompute(model, lambda recompute: model.estimate(recompute).peak <= room)
+    by_micro_batch = job.recomputes_by_micro_batch and largest.kept < placement.layers
+    plan = RankPlan(placement, budget, largest, largest, model.estimate(largest), by_micro_batch)
+    usual_rows = job.workload.without_outliers(budget)
+    if not by_micro_batch or usual_rows is job.workload or plan.shortfall:
+        return plan
+
+    # The outliers leave memory over, since they can keep only whole layers. Usual micro-batches may have it.
+    usual_model = _model_of_worst(job, usual_rows, placement, budget)
+    usual = _recompute_within(job, plan, usual_model, room)
+    memory = usual_model.estimate(usual)._replace(host=plan.memory.host, pinned=plan.memory.pinned)
+    return replace(plan, usual=usual, memory=max(plan.memory, memory, key=lambda each: each.peak))
+
+
+def policies_for(job: Job, plan: RankPlan, shape: BatchShape) -> list[Policy]:
+    """The least recomputation for one micro-batch that stays within the planned peak."""
+    recompute = plan.largest
+    if plan.by_micro_batch:
+        model = MemoryModel(job, plan.placement, shape)
+        recompute = _recompute_within(job, plan, model, plan.peak_without_graphs)
+    return recompute.policies(plan.placement.layers)
+
+
+def rows_for_memory_check(job: Job, plan: RankPlan) -> list[list[int]]:
+    """The row lengths of the micro-batches that take the rank to its planned peak."""
+    workloads = [job.workload]
+    if plan.usual != plan.largest:
+        workloads.append(job.workload.without_outliers(plan.budget))
+    return [workload.worst_rows(plan.budget, job.spec.pads_rows) for workload in workloads]
+
+
+def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
+    """CUDA graphs keep activations of their own. They get only memory that usual micro-batches do not need."""
+    placement = plan.placement
+    context = job.cost_on(placement.gpu).context
+    if not MODES[placement.mode].allows_cuda_graphs or not job.spec.fits_cuda_graph(context) or plan.usual.offloaded:
+        return plan
+    usual_tokens = sum(job.workload.without_outliers(plan.budget).worst(plan.budget))
+    tokens = padded_count(min(python_bound_tokens(job, placement.gpu), usual_tokens))
+    small_recompute = Recompute(placement.layers) if plan.by_micro_batch else plan.largest
+    while True:
+        small = _model_of_worst(job, Workload.assumed(tokens, MOST_ROWS), placement, tokens)
+        size = graph_bytes(small.peak_of_one_pass(small_recompute), small.passes.hidden)
+        beside = fit(job, with_room(placement, placement.gpu.memory - size), plan.budget)
+        if not beside.shortfall and beside.usual == plan.usual:
+            memory = beside.memory._replace(buffers=beside.memory.buffers + size)
+            return replace(beside, placement=placement, memory=memory, graph_tokens=tokens, graph_bytes=size)
+        if tokens == _FEWEST_GRAPH_TOKENS:
+            return plan
+        tokens = padded_count(tokens // 2)
+
+
+def with_room(placement: RankPlacement, room: int) -> RankPlacement:
+    return replace(placement, gpu=replace(placement.gpu, memory=room))
+
+
+def _model_of_worst(job: Job, workload: Workload, placement: RankPlacement, budget: int) -> MemoryModel:
+    return MemoryModel(job, placement, workload.worst_shape(budget, job.spec.pads_rows))
+
+
+def _recompute_within(job: Job, plan: RankPlan, model: MemoryModel, room: int) -> Recompute:
+    """For a micro-batch other than the largest. It never recomputes or offloads more than that does."""
+    if plan.placement.stages == 1:
+        recompute = _least_recompute(model, lambda each: model.estimate(each).peak <= room)
+    else:
+        # Micro-batches of any sizes are in flight together, so each has to stay within the largest one's share.
+        largest = _model_of_worst(job, job.workload, plan.placement, plan.budget)
+        most_held = largest.held(plan.largest)
+        highest_peak = largest.peak_of_one_pass(plan.largest)
+        recompute = _least_recompute(
+            model, lambda each: model.held(each) <= most_held and model.peak_of_one_pass(each) <= highest_peak
+        )
+    return Recompute(max(recompute.kept, plan.largest.kept), min(recompute.offloaded, plan.largest.offloaded))
+
+
+def _least_recompute(model: MemoryModel, fits: Fits) -> Recompute:
+    """Keep as many layers as fit. Offload only when recomputing all that may be recomputed is not enough."""
+    setting = model.job.settings.recompute
+    layers = model.placement.layers
+    if setting == "auto":
+        kept = bisect_left(range(1, layers + 1), True, key=lambda count: not fits(Recompute(count)))
+    elif isinstance(setting, int):
+        kept = max(layers - setting, 0)
+    else:
+        kept = layers if setting == "none" else 0
+    most = max(min(model.most_offloaded, layers - kept - 1), 0)
+    if setting == "offload":
+        return Recompute(kept, most)
+    if model.placement.gpu.capability is None:
+        return Recompute(kept)  # a CPU rank's host memory is the memory that it is short of
+    return Recompute(kept, bisect_left(range(most), True, key=lambda count: fits(Recompute(kept, count))))

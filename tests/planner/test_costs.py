@@ -1,0 +1,169 @@
+"""Every declared cost against the allocations that it declares. benchmarks/memory.py does it on a GPU, at full size."""
+
+import functools
+
+import pytest
+import torch
+
+import engine
+from engine.config.schema import ModelSettings, check
+from engine.data.packing import MicroBatch
+from engine.families.registry import FAMILIES
+from engine.layers.cost import BatchShape
+from engine.layers.layer import Layer
+from engine.model.micro_batch import to_device
+from engine.planner.workload import Workload
+from engine.training.load import fetch_weights, load_model
+from engine.training.setup.model_setup import check_setup, plan_model
+from tests.support import tiny
+from tests.support.allocations import trace
+from tests.support.ranks import run_ranks
+from tests.support.reference import error
+from tests.support.zoo import FUSED, GENERIC
+
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="a GPU's operators hide their workspaces from the trace"
+)
+
+# Wide enough that activations outweigh what is too small to declare.
+WIDE = {"hidden_size": 256, "intermediate_size": 896, "head_dim": 64}
+LENGTHS = [512, 512]
+ROWS = [engine.Example([5] * length) for length in LENGTHS]
+MOST_ABOVE = 1.35
+# What transformers' layers allocate is only estimated.
+MOST_ABOVE_IF_GENERIC = 2.5
+ZOO = {name: FUSED[name] for name in FUSED.keys() - {"phi4", "gemma3-with-images"}}
+ZOO |= {name: GENERIC[name] | {"max_position_embeddings": 1024} for name in ("gpt2", "mixtral")}
+ZOO["deep"] = {"num_hidden_layers": 8}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return functools.cache(lambda name: tiny.write_model(tmp_path_factory.mktemp(name), **ZOO[name] | WIDE))
+
+
+def loaded(model, lengths=LENGTHS, **keys):
+    setup = check_setup(check(ModelSettings, {"model": model, "dtype": "fp32", "micro_batch_tokens": 1024, **keys}))
+    return load_model(setup, plan_model(setup, Workload.of(lengths, len(lengths))), fetch_weights(setup))
+
+
+def assert_covers(declared, traced, most_above=MOST_ABOVE):
+    assert traced <= declared <= most_above * traced
+
+
+def assert_layer_costs(model, layer):
+    cost = layer.cost(BatchShape.of(LENGTHS))
+    x = torch.randn(sum(LENGTHS), model.definition.spec.hidden)
+    grad = torch.randn_like(x)
+    for keep in (True, False):
+        policies = ["keep" if keep else "recompute"] * len(model.decoder.layers)
+        micro_batch = MicroBatch(tuple(ROWS), tuple(ROWS), (0, 1))
+        seed = 0 if model.definition.lora.dropout else None
+        batch = to_device(micro_batch, model.decoder, lambda _, policies=policies: policies, seed)
+
+        def forward(batch=batch, keep=keep):
+            return layer.run_forward(x, batch, keep)[1]
+
+        def forward_and_backward(batch=batch):
+            layer.run_backward(grad.clone(), x, forward(), batch)
+
+        with torch.no_grad():
+            forward()  # the first fetch allocates the scratch
+            held = trace(forward).left
+            peak = trace(forward_and_backward).peak
+        layer.store.drop_held()
+        if keep:
+            assert_covers(cost.always_kept + cost.kept, held, most_above=1.02)
+            assert_covers(cost.always_kept + cost.kept + cost.held_weights + cost.backward, peak)
+        else:
+            assert cost.always_kept == held
+            assert_covers(cost.always_kept + cost.recomputed_backward, peak)
+
+
+def assert_plan_covers_a_step(model, most_above=MOST_ABOVE):
+    memory = model.plan.ranks[0].memory
+    # The first pass also makes the buffers.
+    assert_covers(memory.activations + memory.buffers, trace(model.check_memory).peak, most_above)
+    units = sum(unit.frozen.nbytes for unit in model.decoder.units())
+    assert memory.weights == units + 4 * model.definition.spec.unsharded_values
+
+
+def test_the_zoo_has_every_fused_family():
+    assert {keys.get("family", "llama") for keys in ZOO.values()} >= FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", sorted(ZOO.keys() - {"deep"}))
+def test_each_family(wide, name):
+    model = loaded(wide(name), recompute=2)
+    assert_plan_covers_a_step(model, MOST_ABOVE if name in FUSED else MOST_ABOVE_IF_GENERIC)
+    # In the zoo, the last two layers differ wherever a family's layers can.
+    for layer in model.decoder.layers[1:]:
+        if isinstance(layer, Layer):
+            assert_layer_costs(model, layer)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"quantize": "nf4"},
+        {"quantize": "int8"},
+        {"lora_dropout": 0.1},
+        {"lora_r": 128},
+        {"lora_target_modules": "embed_tokens,q_proj,lm_head"},
+        {"train_embeddings": "all"},
+    ],
+    ids=str,
+)
+def test_each_storage_format_and_kind_of_adapter(wide, keys):
+    model = loaded(wide("llama"), **keys)
+    assert_plan_covers_a_step(model)
+    assert_layer_costs(model, model.decoder.layers[1])
+    model = loaded(wide("deep"), **keys)
+    decoder = model.decoder
+    trained = [decoder.adapters.flat, decoder.adapters.gradient, decoder.row_values, decoder.row_gradient]
+    trained += [model.trainable.rows, *engine.Optimizer(model).state_dict().values()]
+    assert model.plan.ranks[0].memory.training == pytest.approx(sum(each.nbytes for each in trained), rel=0.005)
+
+
+@pytest.mark.parametrize(("recompute", "quantize"), [("all", "none"), ("offload", "none"), (4, "int8")])
+def test_each_policy(wide, recompute, quantize, monkeypatch):
+    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 256)
+    assert_plan_covers_a_step(loaded(wide("deep"), recompute=recompute, quantize=quantize))
+
+
+def trace_a_step(base, mode):
+    # Short rows, so that what the mode allocates is not lost among the activations.
+    rows = [engine.Example([5] * 64)] * 8
+    model = loaded(base, [64] * 8, parallel=mode, micro_batch_tokens=64, recompute="all")
+    optimizer = engine.Optimizer(model)
+
+    def step():
+        model.forward_backward(rows)
+        optimizer.step()
+
+    memory = model.plan.ranks[model.ranks.rank].memory
+    return memory.activations + memory.buffers, trace(step).peak
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp", "pipeline", "zero2", "zero3"])
+def test_each_mode(wide, mode):
+    for declared, traced in run_ranks(2, trace_a_step, wide("deep"), mode):
+        # DeepSpeed's cost is that on a GPU, where its buckets and gathers stay in the memory of their own streams.
+        assert_covers(declared, traced, most_above=2 if mode.startswith("zero") else MOST_ABOVE)
+
+
+@pytest.mark.parametrize(("length", "recompute", "share"), [(512, "none", 0.5), (512, 4, 0.75), (100, "none", 1)])
+def test_decoded_weights_wait_in_the_place_of_large_activations(wide, length, recompute, share, monkeypatch):
+    model = loaded(wide("deep"), recompute=recompute, quantize="int8")
+    batch = tiny.make_rows([length])
+    decoded = []
+    decode = model.kernels.quant.decode
+    monkeypatch.setattr(type(model.kernels.quant), "decode", lambda _, *arguments: decoded.append(decode(*arguments)))
+    for parameter in model.adapter_parameters().values():
+        parameter.data.normal_(0, 0.05)
+    model.forward_backward(batch)
+    first = len(decoded)
+    once = model.adapters.gradient.clone()
+    model.forward_backward(batch)
+    assert len(decoded) - first == share * first
+    assert error(model.adapters.gradient, 2 * once) < 1e-5
