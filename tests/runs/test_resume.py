@@ -188,6 +188,19 @@ def test_a_checkpoint_of_format_1(tmp_path):
     assert_same_end(folder / "run", folder / "unbroken", exactly=False)
 
 
+@pytest.mark.parametrize("family", ["granite", "smollm3", "olmo3", "ministral3"])
+def test_a_checkpoint_of_format_1_from_the_generic_path_goes_on_in_the_fused_layers(
+    family, tmp_path, monkeypatch, said
+):
+    """Made by the first release, with dropout, so the masks must be the same too. Never make them again."""
+    folder = shutil.copytree(Path(__file__).parent / "format-1/once-generic", tmp_path / "once-generic")
+    monkeypatch.chdir(folder / family)
+    engine.train(folder / "config.yaml")
+    assert "Going on from" in said.text
+    assert "generic path" not in said.text
+    assert_same_end(folder / family / "run", folder / family / "unbroken", exactly=False)
+
+
 def custom_loop(base, folder, mode, last_step):
     model = engine.load(base, lora=engine.Lora(r=4, dropout=0.1), add_tokens=["<new>"], dtype="fp32", parallel=mode)
     optimizer = engine.Optimizer(model, 1e-3, lr_scheduler="cosine", total_steps=6)

@@ -1,0 +1,11 @@
+model: base
+data: ../rows.jsonl
+output_dir: run
+lora_r: 2
+lora_dropout: 0.1
+global_batch_size: 4
+learning_rate: 0.01
+lr_scheduler: constant
+dtype: fp32
+max_steps: 4
+save_steps: 2
