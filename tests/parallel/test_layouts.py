@@ -163,7 +163,7 @@ def steps_in(base, adapter, mode):
         ({"parallel": "pipeline", "pipeline_stages": 4}, "only 3 layers. Set pipeline_stages to 1"),
         ({"parallel": "pipeline", "pipeline_stages": 2}, "the rank count is 1. Set pipeline_stages to 1"),
         ({"parallel": "fsdp", "pipeline_stages": 1}, "use parallel: pipeline"),
-        ({"parallel": "zero2"}, r'needs DeepSpeed. Run pip install "\.\[deepspeed\]"'),
+        ({"parallel": "zero2"}, r'needs the package deepspeed. Run pip install "\.\[deepspeed\]"'),
     ],
 )
 def test_impossible_layouts_are_refused_before_weights_load(base, monkeypatch, settings, message):
