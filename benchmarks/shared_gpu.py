@@ -20,7 +20,7 @@ from engine.diagnostics.benchmark import planned_peak
 from engine.hardware.cuda import limit_allocator
 from engine.hardware.profile import GIB, gpus_from
 from engine.parallel.ranks import join
-from engine.planner.report import as_json
+from engine.planner.description import as_json
 from engine.training.loop.train import run
 
 MARK = "@result "
@@ -43,7 +43,7 @@ def main(gpus, *arguments):
     has_graphs = model.decoder.graph_replays > 0
     mine = {
         "planned": planned_peak(model) / GIB,
-        "graphs": planned.graph_tokens * has_graphs,
+        "graphs": planned.graph_tokens if has_graphs else 0,
         "recomputed": planned.placement.layers - planned.largest.kept,
         "offloaded": planned.largest.offloaded,
         "reserved": torch.cuda.max_memory_reserved() / GIB,

@@ -9,7 +9,7 @@ import pytest
 
 import engine
 from engine.families.registry import FAMILIES
-from engine.parallel.modes.choice import MODES
+from engine.parallel.modes.registry import MODES
 
 ENGINE = Path(engine.__file__).parent
 FILES = {path.relative_to(ENGINE).as_posix(): ast.parse(path.read_bytes()) for path in ENGINE.rglob("*.py")}

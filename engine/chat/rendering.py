@@ -22,7 +22,7 @@ _MARK = re.compile(rf"{MARKER}(\d+)([a-z]+\d*)Z")
 _RESULT_END = "</tool_response>"
 
 
-class Part(NamedTuple):
+class MessagePart(NamedTuple):
     message: int
     kind: str  # text, reasoning, inline (reasoning inside the text), or call0, call1 and so on
 
@@ -69,23 +69,23 @@ class Rendering:
         return [message["role"] for message in self.messages] not in (["user"], ["system", "user"])
 
     @cached_property
-    def ends(self) -> dict[Part, int]:
+    def ends(self) -> dict[MessagePart, int]:
         """Where each part that the template prints ends, in the text's order."""
         texts, messages, kinds = self._split_at_marks
         positions = list(accumulate(map(len, texts)))
         unmarked = "".join(texts) + self.closing
         if unmarked != self.text:
             positions = _aligned(positions, unmarked, self.text)
-        ends: dict[Part, int] = {}
+        ends: dict[MessagePart, int] = {}
         for at, kind, position in zip(messages, kinds, positions, strict=False):
             # The first occurrence counts, since a call's name may be printed again with its result.
-            ends.setdefault(Part(int(at), kind), position)
+            ends.setdefault(MessagePart(int(at), kind), position)
         return ends
 
     def lost(self, at: int) -> list[str]:
         """The kinds of a message's parts that are not in the text."""
         kinds = [kind for _, kind in _MARK.findall(str(self._marked(at, self.messages[at])))]
-        return [kind for kind in dict.fromkeys(kinds) if Part(at, kind) not in self.ends]
+        return [kind for kind in dict.fromkeys(kinds) if MessagePart(at, kind) not in self.ends]
 
     def spans(self) -> list[Span]:
         """What the model writes: from the end of each generation prompt through the token that ends the answer."""
@@ -114,7 +114,7 @@ class Rendering:
     def _render(self, messages: list[Message]) -> str:
         return self.template.render(messages, self.tools, generation_prompt=self.prompt_of is not None)
 
-    def _after_input(self, before: Part, first: Part) -> int:
+    def _after_input(self, before: MessagePart, first: MessagePart) -> int:
         """Where an answer starts that follows a user, system or tool message. `first` is the answer's first part."""
         position = self.ends[before]
         expected = self.template.prompt_end(self.messages[before.message]["role"])
@@ -131,14 +131,14 @@ class Rendering:
             position += len(_RESULT_END)
         return min(position + shared_prefix_length(expected, self.text, position), self.ends[first])
 
-    def _after_answer(self, position: int, first: Part) -> int:
+    def _after_answer(self, position: int, first: MessagePart) -> int:
         """Where an answer starts that follows another. Between them is some suffix of the usual generation prompt."""
         header = self.template.prompt_end("user") or ""
         starts = [0, *(header.index(token) + len(token) for token in self.template.tokens.find(header))]
         position += max(shared_prefix_length(header[start:], self.text, position) for start in starts)
         return min(position, self.ends[first])
 
-    def _start_of(self, part: Part, earliest: int) -> int:
+    def _start_of(self, part: MessagePart, earliest: int) -> int:
         """Where an answer starts that no generation prompt leads up to, such as an opening greeting."""
         found = self.text.rfind(self.messages[part.message]["content"].strip(), earliest, self.ends[part])
         return found if found >= 0 else self.ends[part]

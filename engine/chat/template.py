@@ -39,7 +39,7 @@ REASONING_TAGS = (
 )
 
 
-class Ending(NamedTuple):
+class AnswerEnding(NamedTuple):
     """The tokens that end one kind of answer."""
 
     last: str | None  # at the end of a conversation
@@ -117,11 +117,11 @@ class Template:
         )
 
     @cached_property
-    def text_ending(self) -> Ending:
+    def text_ending(self) -> AnswerEnding:
         return self._ending(turn("assistant", MARKER), [_USER, turn("assistant")])
 
     @cached_property
-    def call_ending(self) -> Ending:
+    def call_ending(self) -> AnswerEnding:
         return self._ending(answer_with_calls(MARKER), [tool_result("a"), turn("assistant")])
 
     @cached_property
@@ -213,7 +213,7 @@ class Template:
     def _prefixed(self, jinja: str, note: str) -> "Template":
         return Template(self.tokens, jinja + self._body, self.variables, [*self.notes, note] if note else self.notes)
 
-    def _ending(self, answer: Message, following: list[Message]) -> Ending:
+    def _ending(self, answer: Message, following: list[Message]) -> AnswerEnding:
         """Find an answer's end tokens by comparing what follows it at the conversation's end and before more turns."""
         at_end = self._text_after_marker([_USER, answer]) or ""
         within = self._text_after_marker([_USER, answer, *following]) or at_end
@@ -228,10 +228,10 @@ class Template:
         is_open = not self.text_ending.last if answer.get("tool_calls") else not (in_both or last)
         if is_open:
             is_adjacent = earlier and within[shared:].lstrip().startswith(earlier[0])
-            return Ending(None, earlier[0] if is_adjacent else None)
+            return AnswerEnding(None, earlier[0] if is_adjacent else None)
         if in_both and not (last and answer.get("tool_calls") and in_both[-1] not in self.text_ending):
-            return Ending(in_both[-1], in_both[-1])
-        return Ending(next(iter(last), None), next(iter(earlier), None))
+            return AnswerEnding(in_both[-1], in_both[-1])
+        return AnswerEnding(next(iter(last), None), next(iter(earlier), None))
 
     def _without_header(self, text: str) -> str:
         """Remove an unasked generation prompt: what follows the end token when a user's turn comes before an answer."""

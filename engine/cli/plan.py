@@ -61,7 +61,7 @@ def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> 
     from engine.objectives.registry import objective_class
     from engine.parallel.launch.accelerate import follow_accelerate
     from engine.parallel.ranks import join
-    from engine.planner import report
+    from engine.planner import description
     from engine.planner.job import Job
     from engine.planner.remedies import check_hardware_keys, make_plan
     from engine.planner.workload import Workload
@@ -89,4 +89,4 @@ def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> 
     else:
         plan = make_plan(Job(hardware, *describe_run(), tuple(gpus), len(gpus), settings.optimizer))
     if not cluster or cluster.ranks.rank == 0:
-        print(json.dumps(report.as_json(plan)) if as_json else report.describe(plan), flush=True)
+        print(json.dumps(description.as_json(plan)) if as_json else description.describe(plan), flush=True)

@@ -18,7 +18,7 @@ from engine.data.example import Example
 from engine.diagnostics.random_model import LAYERS, write_random_model
 from engine.errors import InputError
 from engine.hardware.profile import GIB, GpuProfile
-from engine.parallel.modes.choice import settings_of_every_mode
+from engine.parallel.modes.registry import settings_of_every_mode
 from engine.parallel.ranks import Ranks
 from engine.planner.workload import Workload
 from engine.training.load import fetch_weights, load_model

@@ -18,7 +18,7 @@ from engine.kernels.attention.segments import Segments
 from engine.kernels.selftest.results import CannotTest, failed_kernels
 from engine.parallel.links import LinkTest
 from engine.parallel.ranks import Ranks
-from engine.planner.report import describe_links, describe_rate
+from engine.planner.description import describe_links, describe_rate
 from engine.training.setup.kernel_checks import describe_failures
 
 # Beyond this many ranks, only the links between neighbours are tested.

@@ -13,7 +13,7 @@ from engine.adapters.targets import short_name, short_names
 from engine.chat.encoder import ChatEncoder
 from engine.config.schema import GenerateSettings
 from engine.errors import InputError
-from engine.export.result import RunResult
+from engine.export.result import TrainedAdapter
 from engine.hardware.profile import GpuProfile, choose_dtype
 from engine.text import printable
 from engine.weights.bnb import import_bitsandbytes
@@ -25,7 +25,7 @@ _LOWEST_TEMPERATURE = 1e-6
 
 def generate(folder: Path, settings: GenerateSettings) -> None:
     """Prints the answer as it comes."""
-    result = RunResult.open(folder, settings)
+    result = TrainedAdapter.open(folder, settings)
     ids = _prompt_ids(result, settings)
     max_new_tokens = settings.max_new_tokens
     if positions := result.definition.spec.positions:
@@ -50,7 +50,7 @@ def generate(folder: Path, settings: GenerateSettings) -> None:
     )
 
 
-def _prompt_ids(result: RunResult, settings: GenerateSettings) -> list[int]:
+def _prompt_ids(result: TrainedAdapter, settings: GenerateSettings) -> list[int]:
     tokenizer = result.tokenizer
     if settings.raw or not tokenizer.chat_template:
         if settings.system:
@@ -62,7 +62,7 @@ def _prompt_ids(result: RunResult, settings: GenerateSettings) -> list[int]:
     return ChatEncoder(tokenizer).encode_prompt(messages, "--prompt")
 
 
-def _load_base(result: RunResult) -> Any:
+def _load_base(result: TrainedAdapter) -> Any:
     definition = result.definition
     dtype = _choose_dtype(result)
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": exact_attention(definition.config)}
@@ -89,7 +89,7 @@ def _load_base(result: RunResult) -> Any:
     return model
 
 
-def _choose_dtype(result: RunResult) -> torch.dtype:
+def _choose_dtype(result: TrainedAdapter) -> torch.dtype:
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
     dtype = choose_dtype("auto", [GpuProfile.detect(device) for device in devices])
     # Where fp16 overflows, training holds the hidden state in fp32, or everything. transformers can only do the latter.
@@ -97,7 +97,7 @@ def _choose_dtype(result: RunResult) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 and needs_fp32 else dtype
 
 
-def _add_adapter(base: Any, result: RunResult) -> Any:
+def _add_adapter(base: Any, result: TrainedAdapter) -> Any:
     key_form = result.definition.key_form
     key_mapping = key_form.key_mapping()
     if not key_mapping:

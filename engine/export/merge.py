@@ -15,7 +15,7 @@ import torch
 from engine.config.schema import MergeSettings
 from engine.errors import InputError, first_line
 from engine.export.merged_weights import LazyTensor, MergedWeights
-from engine.export.result import RunResult
+from engine.export.result import TrainedAdapter
 from engine.hardware.profile import DTYPES, dtype_name
 from engine.runs.checkpoints import is_write_error
 from engine.runs.folder import locked
@@ -40,7 +40,7 @@ def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
     """`out` appears whole or not at all."""
     if out.exists() and (not out.is_dir() or set(os.listdir(out)) - {_STAGING}):
         raise InputError(f"{out} exists already. Choose a new or empty folder.")
-    result = RunResult.open(folder, settings)
+    result = TrainedAdapter.open(folder, settings)
     dtype = DTYPES.get(settings.dtype) or _stored_dtype(result.definition.config)
     weights = MergedWeights(result, dtype, convert_all=settings.dtype != "auto")
     try:
@@ -124,7 +124,7 @@ def _write_shard(path: Path, shard: list[LazyTensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def _write_settings(folder: Path, result: RunResult, weights: MergedWeights) -> None:
+def _write_settings(folder: Path, result: TrainedAdapter, weights: MergedWeights) -> None:
     source = result.definition.source.folder
     config = copy.deepcopy(result.definition.config)
     config.get_text_config().vocab_size = result.definition.vocabulary.size

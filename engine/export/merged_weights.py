@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.adapters.lora import a_name, b_name
 from engine.errors import InputError
-from engine.export.result import RunResult
+from engine.export.result import TrainedAdapter
 from engine.export.rounding import round_stochastically
 from engine.kernels.quant import TorchQuant
 from engine.weights.formats import DENSE, StorageFormat, format_in_files, format_when_quantizing, tensors_of
@@ -28,7 +28,7 @@ class LazyTensor(NamedTuple):
 
 
 class MergedWeights:
-    def __init__(self, result: RunResult, dtype: torch.dtype, convert_all: bool) -> None:
+    def __init__(self, result: TrainedAdapter, dtype: torch.dtype, convert_all: bool) -> None:
         """Without `convert_all`, tensors that the adapter leaves alone keep their own dtype."""
         self.definition = result.definition
         self.spec = result.definition.spec
@@ -43,7 +43,8 @@ class MergedWeights:
     def tensors(self) -> Iterator[LazyTensor]:
         """Under the base's own keys, which other programs expect."""
         spec = self.spec
-        for module in [spec.embedding] if self.tied else spec.embeddings:
+        modules = [spec.embedding] if self.tied else spec.embeddings
+        for module in modules:
             make = functools.partial(self._merge_embedding, module)
             yield LazyTensor(self._key(f"{module}.weight"), spec.vocab * spec.hidden, make)
         changed = dict(self._layer_matrices())

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class RunResult:
+class TrainedAdapter:
     folder: Path
     definition: ModelDefinition
     tokenizer: Any
@@ -35,7 +35,7 @@ class RunResult:
     is_base_given: bool  # by --model, and not by the adapter's config
 
     @classmethod
-    def open(cls, folder: Path, settings: ResultSettings) -> "RunResult":
+    def open(cls, folder: Path, settings: ResultSettings) -> "TrainedAdapter":
         folder = adapter.newest(folder)
         if not (folder / CONFIG_FILE).is_file():
             raise InputError(

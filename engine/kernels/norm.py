@@ -77,6 +77,16 @@ def _launch_options(width: int, columns_per_warp: int) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // columns_per_warp, 1), 16)}
 
 
+def rstd_bytes(tokens: int) -> int:
+    """Forward returns each token's 1 / RMS in fp32, for backward."""
+    return 4 * tokens
+
+
+def norm_scratch_bytes(in_triton: frozenset[str], tokens: int, width: int) -> int:
+    """The PyTorch fallback's backward holds five fp32 copies."""
+    return 0 if "norm" in in_triton else 20 * tokens * width
+
+
 class TorchNorm:
     def forward(
         self,

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from engine.kernels.attention.capped import attend_capped, capped_backward_bytes
 from engine.kernels.attention.packed import attend, attention_flops, backward_bytes, kept_bytes, takes_flash
+from engine.kernels.norm import norm_scratch_bytes, rstd_bytes
 from engine.kernels.rope import HeadNorms
 from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
 from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, PartCost, Work
 from engine.layers.linear import Linear
-from engine.layers.norm import norm_scratch_bytes, rstd_bytes
 from engine.layers.part import Part, PartSpec, StagedWeights
 from engine.weights.spec import LinearSpec, NormSpec
 
@@ -166,7 +166,7 @@ class Attention(Part):
         # The gradients of attention's output and of q, k and v. Beside them lies its workspace, and later d_qkv.
         gradients = column * (spec.q_width + self.qkv.outputs)
         rope_fallback = 0 if "rope" in context.in_triton else 20 * tokens * self._qk_width
-        norms = norm_scratch_bytes(context, tokens, spec.q_width) if self._norms_span_heads else 0
+        norms = norm_scratch_bytes(context.in_triton, tokens, spec.q_width) if self._norms_span_heads else 0
         d_qkv = self.qkv.output_bytes(tokens)
         scratch = max(
             column * spec.q_width + self.o.scratch_bytes(tokens),

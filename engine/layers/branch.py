@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from engine.kernels.norm import norm_scratch_bytes, rstd_bytes
 from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
 from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, PartCost, Work
-from engine.layers.norm import norm_scratch_bytes, rstd_bytes
 from engine.layers.part import Part, PartSpec, StagedWeights
 from engine.weights.spec import NormSpec
 
@@ -143,7 +143,7 @@ class Branch:
         if spec.norm_after:
             kept += hidden + rstd_bytes(tokens)
         dy = 0 if self._is_plain else self.part.last_linear.output_bytes(tokens)
-        in_norms = hidden + norm_scratch_bytes(self.context, tokens, self._hidden)
+        in_norms = hidden + norm_scratch_bytes(self.context.in_triton, tokens, self._hidden)
         passes = Work(traffic=PASSES_OVER_ACTIVATIONS * 2 * hidden)
         return cost._replace(
             kept=kept,

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from engine.data.packing import MicroBatch
+from engine.kernels.norm import norm_scratch_bytes
 from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
 from engine.layers.cost import Work
 from engine.layers.embedding import EmbeddingWeight
 from engine.layers.linear import Linear, Operands
-from engine.layers.norm import norm_scratch_bytes
 from engine.weights.formats import DENSE
 from engine.weights.spec import LinearSpec, ModelSpec
 from engine.weights.store import Weight
@@ -47,7 +47,7 @@ def head_bytes(spec: ModelSpec, context: LayerContext, tokens: int, trained_rows
     logits = itemsize * (rows * round_up(spec.vocab, 64) + max(rows, trained_rows) * spec.hidden)
     if "loss" not in context.in_triton:
         logits += min(12 * rows * spec.vocab, _MOST_LOSS_FALLBACK_BYTES)
-    return 2 * stream + max(logits, stream, norm_scratch_bytes(context, tokens, spec.hidden))
+    return 2 * stream + max(logits, stream, norm_scratch_bytes(context.in_triton, tokens, spec.hidden))
 
 
 def head_work(spec: ModelSpec, tokens: float) -> Work:

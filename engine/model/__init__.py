@@ -1,1 +1,1 @@
-"""The decoder: its description, its weights, its adapters and its hand-written passes."""
+"""A model's definition, and the decoder that runs one rank's layers on the fused or the generic path."""

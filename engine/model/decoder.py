@@ -17,8 +17,8 @@ from engine.layers.embedding import EmbeddingWeight, TrainedRows, embed
 from engine.layers.head import TokenLoss
 from engine.layers.layer import DecoderLayer
 from engine.layers.rotary import Angles
-from engine.model.context import layer_context
 from engine.model.definition import ModelDefinition
+from engine.model.layer_context import layer_context
 from engine.model.offload import HostPool
 from engine.weights.base import BaseWeights
 from engine.weights.store import check_layer

@@ -60,7 +60,7 @@ def unlearned(definition: ModelDefinition, tokens: Collection[int]) -> list[int]
     frozen = set(tokens) - {*vocabulary.trained, *_only_padding(definition)}
     base = BaseWeights(definition.source.folder, build_skeleton(definition.config))
     found: set[int] = set()
-    for module in [spec.embedding] if spec.tied else spec.embeddings:
+    for module in spec.embedding_owners:
         if module not in definition.modules:
             found.update(_near_zero(definition.embedding_reader(base, module)(), frozen))
     return sorted(found)

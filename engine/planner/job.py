@@ -7,12 +7,12 @@ import torch
 
 from engine.config.schema import ModelSettings
 from engine.hardware.profile import GIB, GpuProfile, choose_dtype
-from engine.model.context import layer_context
 from engine.model.definition import ModelDefinition
+from engine.model.layer_context import layer_context
 from engine.model.spec import DecoderSpec
 from engine.parallel.layout import Groups
 from engine.parallel.links import LinkSpeeds
-from engine.parallel.modes.choice import MODES
+from engine.parallel.modes.registry import MODES
 from engine.planner.model_cost import ModelCost
 from engine.planner.workload import Workload
 

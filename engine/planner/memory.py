@@ -8,8 +8,8 @@ from engine.layers.cost import BatchShape
 from engine.layers.embedding import TrainedRows
 from engine.model import offload
 from engine.parallel.layout import RankPlacement
-from engine.parallel.modes.choice import MODES
 from engine.parallel.modes.mode import ModeCost, RankSizes
+from engine.parallel.modes.registry import MODES
 from engine.planner.job import Job
 
 _MIB = 1 << 20

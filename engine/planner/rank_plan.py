@@ -8,7 +8,7 @@ from engine.layers.batch import Policy
 from engine.layers.cost import BatchShape
 from engine.model.fused.graphs import MOST_ROWS, graph_bytes, padded_count
 from engine.parallel.layout import RankPlacement
-from engine.parallel.modes.choice import MODES
+from engine.parallel.modes.registry import MODES
 from engine.planner.job import Job
 from engine.planner.memory import Memory, MemoryModel, Recompute
 from engine.planner.step_time import python_bound_tokens
@@ -60,7 +60,7 @@ def fit(job: Job, placement: RankPlacement, budget: int) -> RankPlan:
 def policies_for(job: Job, plan: RankPlan, shape: BatchShape) -> list[Policy]:
     """The least recomputation for one micro-batch that stays within the planned peak."""
     recompute = plan.largest
-    if plan.by_micro_batch:
+    if plan.by_micro_batch and shape.tokens < sum(job.workload.worst(plan.budget)):
         model = MemoryModel(job, plan.placement, shape)
         recompute = _recompute_within(job, plan, model, plan.peak_without_graphs)
     return recompute.policies(plan.placement.layers)

@@ -10,7 +10,7 @@ from engine.config.schema import ModelSettings
 from engine.errors import InputError
 from engine.hardware.profile import GIB, GpuProfile
 from engine.model.spec import DecoderSpec
-from engine.parallel.modes.choice import check_mode, most_ranks
+from engine.parallel.modes.registry import check_mode, most_ranks
 from engine.planner.job import Job
 from engine.planner.search import Plan, best_plan, fits
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from engine.parallel.layout import Groups, ParallelLayout, RankPlacement
-from engine.parallel.modes.choice import allowed_meshes
 from engine.parallel.modes.mode import Mesh
+from engine.parallel.modes.registry import allowed_meshes
 from engine.planner.job import Job
 from engine.planner.rank_plan import RankPlan, fit, with_graphs
 from engine.planner.step_time import micro_batches, rank_seconds, replica_seconds
@@ -59,7 +59,8 @@ def budgets_for(job: Job, shards: int) -> list[int]:
         return [job.settings.micro_batch_tokens]
     # The longest row has to fit anyway. But an outlier that has a policy of its own need not set the others' size.
     smallest = job.workload.usual_longest if job.recomputes_by_micro_batch else job.workload.longest[0]
-    return sorted({max(budget, smallest) for budget in (_SHARDED_BUDGETS if shards > 1 else _BUDGETS)})
+    budgets = _SHARDED_BUDGETS if shards > 1 else _BUDGETS
+    return sorted({max(budget, smallest) for budget in budgets})
 
 
 def step_seconds(job: Job, replica: Sequence[RankPlan], rows: float) -> float:

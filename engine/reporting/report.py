@@ -16,7 +16,7 @@ from engine.config.values import source_names, without_folders
 from engine.data import preview
 from engine.data.token_file import Rows
 from engine.hardware.profile import GIB
-from engine.planner.report import describe
+from engine.planner.description import describe
 from engine.planner.search import Plan
 from engine.reporting.metrics import Metrics, last_step
 from engine.runs.folder import OWN_MARK, REPORT_FILE, replace_own

@@ -18,8 +18,8 @@ from engine.hardware.cuda import limit_allocator
 from engine.model import untrained
 from engine.model.build import build_decoder
 from engine.model.decoder import DecoderPlacement
-from engine.parallel.modes.choice import start_mode
-from engine.planner.report import describe
+from engine.parallel.modes.registry import start_mode
+from engine.planner.description import describe
 from engine.planner.search import Plan
 from engine.planner.workload import Workload
 from engine.training.model import Model

@@ -12,9 +12,9 @@ from engine.layers.batch import Policy
 from engine.layers.cost import BatchShape
 from engine.model.decoder import Decoder
 from engine.parallel.modes.mode import Mode
+from engine.planner.description import describe_recompute
 from engine.planner.leaner import leaner, leaner_together
 from engine.planner.rank_plan import RankPlan, policies_for
-from engine.planner.report import describe_recompute
 from engine.planner.search import Plan
 
 log = logging.getLogger(__name__)

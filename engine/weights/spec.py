@@ -106,6 +106,11 @@ class ModelSpec:
         """A tied LM head uses the embedding's weight."""
         return self.embedding if self.tied else module
 
+    @property
+    def embedding_owners(self) -> tuple[str, ...]:
+        """Those of the two that have a weight of their own."""
+        return (self.embedding,) if self.tied else self.embeddings
+
     def layer_name(self, layer: int) -> str:
         return f"{self.stack}.{layer}"
 

@@ -121,7 +121,8 @@ def edited(base, folder, factors=(), **fields):
     ],
 )
 def test_a_field_that_the_fused_layers_lack_sends_the_model_to_the_generic_path(zoo, name, fields, tmp_path, said):
-    base, adapter = edited(zoo(name)[0], tmp_path / "base", **fields), zoo(name)[1]
+    base = edited(zoo(name)[0], tmp_path / "base", **fields)
+    adapter = zoo(name)[1]
     model = engine.load(base, init_adapter=adapter, dtype="fp32")
     (line,) = [line for line in said.messages if "takes the generic path" in line]
     assert f"config.json has {next(iter(fields))} = " in line
@@ -143,7 +144,9 @@ def test_the_models_own_dropout_is_named(zoo, tmp_path, said):
 
 
 def on_a_gpu_without_bf16(base, adapter, mode):
-    gpu, decoders, build_model = GpuProfile.named("gtx1070"), [], load._build_model
+    gpu = GpuProfile.named("gtx1070")
+    decoders = []
+    build_model = load._build_model
     gpu = gpu if torch.cuda.is_available() else replace(gpu, triton_kernels=frozenset())
 
     def remember(*arguments):
@@ -155,7 +158,8 @@ def on_a_gpu_without_bf16(base, adapter, mode):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(load, "_build_model", remember)
         model = load_as(gpu, base, init_adapter=adapter, parallel=mode, max_length=64)
-    loss, first = model.forward_backward(ROWS).item(), engine_gradients(model)
+    loss = model.forward_backward(ROWS).item()
+    first = engine_gradients(model)
     optimizer = engine.Optimizer(model, 1e-2)
     for _ in range(4):
         optimizer.step()
@@ -172,7 +176,8 @@ def on_a_gpu_without_bf16(base, adapter, mode):
     ],
 )
 def test_a_model_that_overflows_fp16_trains_without_bf16(zoo, name, factors, dtype, mode, tmp_path):
-    base, adapter = edited(zoo(name)[0], tmp_path / "base", factors), zoo(name)[1]
+    base = edited(zoo(name)[0], tmp_path / "base", factors)
+    adapter = zoo(name)[1]
     assert not reference.logprobs(reference.load(base, adapter).half(), ROWS[1]).isfinite().all()
     results = run_ranks(1 if mode == "auto" else 2, on_a_gpu_without_bf16, base, adapter, mode)
     expected_loss, expected = reference.gradients(reference.load(base, adapter), ROWS)

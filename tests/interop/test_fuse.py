@@ -32,7 +32,9 @@ def gradients(model, rows=ROWS):
 
 
 def functions_in_graph(loss):
-    names, seen, nodes = set(), set(), [loss.grad_fn]
+    names = set()
+    seen = set()
+    nodes = [loss.grad_fn]
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
@@ -44,7 +46,8 @@ def functions_in_graph(loss):
 @pytest.mark.parametrize("name", ["llama", "qwen3", "phi3", "gemma2", "gemma3", "gpt2", "mixtral"])
 def test_same_numbers_and_names(zoo, name, tmp_path):
     model = reference.load(*zoo(name))
-    keys, (expected_loss, expected) = list(model.state_dict()), gradients(model)
+    keys = list(model.state_dict())
+    (expected_loss, expected) = gradients(model)
     assert engine.fuse(model) is model
     loss, found = gradients(model)
     assert loss == pytest.approx(expected_loss, rel=1e-5)
@@ -59,7 +62,8 @@ def test_same_numbers_and_names(zoo, name, tmp_path):
 
 
 def test_on_the_kernels(short_base, short_adapter):
-    model, rows = reference.load(short_base, short_adapter), tiny.make_rows([3], longest_prompt=1)
+    model = reference.load(short_base, short_adapter)
+    rows = tiny.make_rows([3], longest_prompt=1)
     expected = gradients(model, rows)[1]
     assert_same(gradients(engine.fuse(model, kernels="triton"), rows)[1], expected)
 
@@ -98,7 +102,8 @@ def test_under_autocast(base, adapter, dtype, stored):
 
 
 def test_pefts_own_switches_still_work(base, adapter):
-    plain, ids = reference.load(base, adapter), torch.tensor([[5, 6, 7, 8]])
+    plain = reference.load(base, adapter)
+    ids = torch.tensor([[5, 6, 7, 8]])
     fused = copy.deepcopy(engine.fuse(reference.load(base, adapter)))
 
     def states(model):
@@ -120,8 +125,10 @@ def test_pefts_own_switches_still_work(base, adapter):
 
 def test_dropout_is_unbiased_and_survives_checkpointing(base, tmp_path):
     model = engine.fuse(reference.load(base, tiny.write_adapter(base, tmp_path, lora_dropout=0.25))).to(DEVICE)
-    layer, x = model.base_model.model.model.layers[0].self_attn.q_proj, torch.ones(4000, 64, device=DEVICE)
-    without, dropped = layer(x) - layer.base_layer(x), layer.train()(x) - layer.base_layer(x)
+    layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    x = torch.ones(4000, 64, device=DEVICE)
+    without = layer(x) - layer.base_layer(x)
+    dropped = layer.train()(x) - layer.base_layer(x)
     assert error(dropped, without) > 0.3
     assert error(dropped.mean(0), without[0]) < 0.05
     torch.manual_seed(0)
@@ -182,7 +189,8 @@ def test_trl_under_accelerate_with_fsdp(base, adapter, version, tmp_path):
 
 def with_a_and_b_sharded(base, adapter):
     """As accelerate wraps a PEFT model: each A and each B is a unit that is freed after its own forward."""
-    model, mesh = engine.fuse(reference.load(base, adapter)), dist.init_device_mesh(join().device.type, (2,))
+    model = engine.fuse(reference.load(base, adapter))
+    mesh = dist.init_device_mesh(join().device.type, (2,))
     for name, module in model.named_modules():
         if name.endswith(("lora_A.default", "lora_B.default")):
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
@@ -203,7 +211,8 @@ STEPS = [tiny.make_rows([5, 7, 3, 9], seed) for seed in range(3)]
 
 def plain_loop(model, rank=0, size=1):
     """Two backwards a step on each of two ranks, or four alone."""
-    optimizer, losses = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1), []
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+    losses = []
     for rows in STEPS:
         for row in rows[rank::size]:
             ids = torch.tensor(row.input_ids[None], device=model.device).long()
@@ -217,7 +226,8 @@ def plain_loop(model, rank=0, size=1):
 
 
 def sharded_loop(models, out):
-    ranks, results = join(), []
+    ranks = join()
+    results = []
     for number, (base, adapter) in enumerate(models):
         model = reference.load(base, adapter)
         for parameter in reference.parameters(model).values():

@@ -40,7 +40,8 @@ def test_capped_scores_in_several_runs(kind, dtype, window, monkeypatch):
     lengths = [1, 20, 2] if interpreted else [1, 170, 33, 1300]
     monkeypatch.setattr("engine.kernels.attention.capped._MOST_QUERIES", 16 if interpreted else 128)
     monkeypatch.setattr("engine.kernels.softcap._BLOCK", 16 if interpreted else 1024)
-    rows, kernel = Segments.of(lengths, DEVICE), kernels(kind).softcap
+    rows = Segments.of(lengths, DEVICE)
+    kernel = kernels(kind).softcap
     check(lambda q, k, v: attend_capped(q, k, v, rows, window, SCALE, 2.0, kernel), dtype, lengths, window, cap=2.0)
 
 
@@ -56,7 +57,8 @@ def check(attention, dtype, lengths, window, cap=None, head_dim=64):
         row = torch.repeat_interleave(torch.tensor(lengths)).to(DEVICE)
         gap = torch.arange(len(q), device=DEVICE)[:, None] - torch.arange(len(q), device=DEVICE)
         visible = (row[:, None] == row) & (gap >= 0) & (gap < (window or len(q)))
-        k, v = k.repeat_interleave(2, dim=1), v.repeat_interleave(2, dim=1)
+        k = k.repeat_interleave(2, dim=1)
+        v = v.repeat_interleave(2, dim=1)
         scores = torch.einsum("qhd,khd->hqk", q, k) * SCALE
         scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(~visible, -torch.inf)
         return torch.einsum("hqk,khd->qhd", scores.softmax(2), v)

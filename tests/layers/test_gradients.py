@@ -19,23 +19,31 @@ MODELS = {
     "llama": {},
     "tied": {"tie_word_embeddings": True},
     "biases": {"attention_bias": True, "mlp_bias": True},
+    "biases-without-pre-norms": {"family": "olmo3", "attention_bias": True},
     "window": {"family": "mistral", "sliding_window": 5},
     "odd-shapes": {"hidden_size": 72, "intermediate_size": 88, "head_dim": 24, "num_key_value_heads": 1},
     "linear-rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
     "dynamic-rope": {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, **SHORT},
     "yarn": {
         "rope_parameters": {
-            "rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 16,
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "rope_theta": 1e4,
+            "original_max_position_embeddings": 16,
         },
         "max_position_embeddings": 64,
     },
     "llama3-rope": {
         "rope_parameters": {
-            "rope_type": "llama3", "factor": 8.0, "rope_theta": 5e5, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "rope_theta": 5e5,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
             "original_max_position_embeddings": 16,
         }
     },
-}  # fmt: skip
+}
 ADAPTERS = {
     "q-and-v": {"target_modules": ["q_proj", "v_proj"]},
     "up-only": {"target_modules": ["up_proj"], "r": 1},
@@ -118,7 +126,8 @@ def test_the_mlp_in_token_chunks(short_base, short_adapter, kernels, monkeypatch
 
 
 def test_logits_in_several_chunks(base, adapter):
-    rows, model = tiny.make_rows(), engine.load(base, init_adapter=adapter, dtype="fp32")
+    rows = tiny.make_rows()
+    model = engine.load(base, init_adapter=adapter, dtype="fp32")
     model.decoder.head.chunk_rows = 7
     model.forward_backward(rows)
     assert_same(engine_gradients(model), reference.gradients(reference.load(base, adapter), rows)[1])
@@ -169,7 +178,9 @@ def test_loss_fn_over_rows_and_pairs(base, adapter):
 @BOTH
 def test_dropout_equals_peft_given_the_same_masks(short_base, short_adapter, kernels, monkeypatch):
     monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 4)
-    (row,), base, adapter = tiny.make_rows([6], longest_prompt=1), short_base, short_adapter
+    (row,) = tiny.make_rows([6], longest_prompt=1)
+    base = short_base
+    adapter = short_adapter
     lora = engine.Lora(dropout=0.3)
     model = engine.load(base, init_adapter=adapter, lora=lora, dtype="fp32", kernels=kernels, recompute=1)
     seen = []
@@ -198,7 +209,8 @@ def test_packed_rows_do_not_see_each_other(base, adapter):
     first, second = tiny.make_rows([9, 9])
     changed = engine.Example((first.input_ids + 1) % tiny.VOCAB, first.labels)
     assert len(model.mode.split([first, second], model.recovery.current.budget)) == 1
-    before, after = model.logprobs([first, second]), model.logprobs([changed, second])
+    before = model.logprobs([first, second])
+    after = model.logprobs([changed, second])
     assert not torch.allclose(before[0], after[0])
     assert torch.equal(before[1], after[1])
 

@@ -57,7 +57,8 @@ def test_rows_do_not_see_each_other(zoo, name):
     first, second = tiny.make_rows([19, 9])
     changed = engine.Example((first.input_ids + 1) % tiny.VOCAB, first.labels)
     assert len(model.mode.split([first, second], model.recovery.current.budget)) == 1
-    before, after = model.logprobs([first, second]), model.logprobs([changed, second])
+    before = model.logprobs([first, second])
+    after = model.logprobs([changed, second])
     assert not torch.allclose(before[0], after[0])
     assert reference.error(after[1], before[1]) < 1e-6
 
@@ -83,7 +84,8 @@ def in_mode(models, mode):
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
 def test_three_steps_on_two_ranks(zoo, mode):
-    models = [zoo(name) for name in (MAIN[:1] if mode in ("zero1", "zero2") else MAIN)]
+    names = MAIN[:1] if mode in ("zero1", "zero2") else MAIN
+    models = [zoo(name) for name in names]
     for model, results in zip(models, zip(*run_ranks(2, in_mode, models, mode), strict=True), strict=True):
         assert_same_run(results, reference_steps(reference.load(*model), BATCHES, 0.3))
 
@@ -95,7 +97,8 @@ def test_dropout_does_not_depend_on_the_micro_batches_or_on_recompute(zoo):
         model.forward_backward(ROWS)
         return engine_gradients(model)
 
-    together, without = gradients(0.3, recompute="none"), gradients(0.0)
+    together = gradients(0.3, recompute="none")
+    without = gradients(0.0)
     assert_same(gradients(0.3, recompute="all", micro_batch_tokens=1), together)
     assert all(reference.error(together[name], without[name]) > 0.1 for name in without)
 
@@ -167,10 +170,18 @@ def test_real_gpt2_on_two_ranks(tmp_path):
     ]
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"text": text} for text in texts])
     config = {
-        "model": GPT2, "init_adapter": adapter, "data": data, "output_dir": tmp_path / "run", "global_batch_size": 2,
-        "shuffle": False, "optimizer": "sgd", "learning_rate": 0.1, "lr_scheduler": "constant", "dtype": "fp32",
+        "model": GPT2,
+        "init_adapter": adapter,
+        "data": data,
+        "output_dir": tmp_path / "run",
+        "global_batch_size": 2,
+        "shuffle": False,
+        "optimizer": "sgd",
+        "learning_rate": 0.1,
+        "lr_scheduler": "constant",
+        "dtype": "fp32",
         "max_length": 64,
-    }  # fmt: skip
+    }
     rows = engine.read_examples(data, transformers.AutoTokenizer.from_pretrained(GPT2))
     expected = reference_steps(reference.load(GPT2, adapter), [rows[:2], rows[2:]])
     for metrics in run_ranks(2, engine.train, config):

@@ -46,7 +46,8 @@ def test_replays_give_the_same_gradients(base, adapter, zoo, name, settings):
 
 
 def test_running_out_of_memory_while_recording_gives_the_graphs_up(base, adapter):
-    model, (batch,) = engine.load(base, init_adapter=adapter), batches(LENGTHS[:1])
+    model = engine.load(base, init_adapter=adapter)
+    (batch,) = batches(LENGTHS[:1])
     model.forward_backward(batch)
     expected = engine_gradients(model)
 

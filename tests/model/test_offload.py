@@ -22,7 +22,8 @@ def load(deep, **settings):
 
 def inputs_let_go(model, rows):
     """Trains on the rows, and says which layers' inputs were gone from the device by the end of forward."""
-    inputs, gone = [], []
+    inputs = []
+    gone = []
     hooks = [
         layer.register_forward_pre_hook(lambda _, given: inputs.append(StorageWeakRef(given[0].untyped_storage())))
         for layer in model.decoder.layers
@@ -69,7 +70,9 @@ def test_a_tensor_of_several_pages_comes_back_whole():
 
 
 def test_pinning_that_fails_on_the_third_call(deep, monkeypatch, caplog):
-    empty, start, calls = torch.empty, HostPool.__init__, []
+    empty = torch.empty
+    start = HostPool.__init__
+    calls = []
 
     def pin_twice(*shape, pin_memory=False, **options):
         calls.extend([shape] * pin_memory)

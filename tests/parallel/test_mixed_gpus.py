@@ -14,7 +14,7 @@ from engine.diagnostics.checkup import examine
 from engine.hardware.profile import GpuProfile
 from engine.parallel import buffer_sharding, links
 from engine.parallel.ranks import join
-from engine.planner.report import describe
+from engine.planner.description import describe
 from engine.weights.base import BaseWeights
 from tests.support import reference, tiny
 from tests.support.layouts import SHORT_BATCHES, assert_same_run, merged, reference_steps, train_steps

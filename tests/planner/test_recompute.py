@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 import engine
 from engine.hardware.profile import GIB
 from engine.layers.cost import BatchShape
+from engine.planner.description import describe
 from engine.planner.memory import MemoryModel, Recompute
 from engine.planner.rank_plan import policies_for
 from engine.planner.remedies import make_plan
-from engine.planner.report import describe
 from engine.planner.workload import Workload
 from engine.training.load import fetch_weights, load_model, model_settings
 from engine.training.setup.model_setup import check_setup, plan_model

@@ -153,7 +153,8 @@ def test_each_remedy_of_a_refusal_fits(gpus, keys, expected):
     remedies = str(refusal.value).partition("It would fit with ")[2].removesuffix(".")
     assert expected in remedies
     for remedy in remedies.split("; or with "):
-        changed, more = keys | dict(re.findall(r"(\w+): (\w+)", remedy)), re.search(r"(\d+) more (\S+)", remedy)
+        changed = keys | dict(re.findall(r"(\w+): (\w+)", remedy))
+        more = re.search(r"(\d+) more (\S+)", remedy)
         make_plan(job_for("llama-3-8b", f"{gpus},{more[2]}x{more[1]}" if more else gpus, **changed))
         if "max_length" in remedy:
             assert not fits(job_for("llama-3-8b", gpus, **changed | {"max_length": int(changed["max_length"]) + 128}))

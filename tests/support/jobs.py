@@ -26,7 +26,8 @@ def config_only(shape):
 
 def job_for(shape, gpu_names, config=None, node_size=None, **keys):
     flags = [f"--{key}={value}" for key, value in {"model": config_only(shape), **keys}.items()]
-    settings, gpus = read_settings(RunSettings, config and ROOT / "configs" / config, flags), gpus_from(gpu_names)
+    settings = read_settings(RunSettings, config and ROOT / "configs" / config, flags)
+    gpus = gpus_from(gpu_names)
     workload = Workload.assumed(settings.max_length, settings.global_batch_size)
     definition = ModelDefinition.from_settings(settings, needs_tokenizer=False)
     return Job(settings, definition, workload, tuple(gpus), node_size or len(gpus), settings.optimizer)

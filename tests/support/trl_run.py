@@ -25,10 +25,20 @@ def train(base, adapter, out, kind):
         engine.fuse(model)
     rows = datasets.Dataset.from_list([{"input_ids": row.input_ids.tolist()} for row in tiny.make_rows(range(3, 19))])
     settings = trl.SFTConfig(
-        out, max_steps=4, per_device_train_batch_size=2, gradient_accumulation_steps=2, optim="sgd", learning_rate=0.1,
-        logging_steps=1, bf16=False, use_cpu=not torch.cuda.is_available(), gradient_checkpointing=True, report_to=[],
-        save_strategy="no", disable_tqdm=True,
-    )  # fmt: skip
+        out,
+        max_steps=4,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        optim="sgd",
+        learning_rate=0.1,
+        logging_steps=1,
+        bf16=False,
+        use_cpu=not torch.cuda.is_available(),
+        gradient_checkpointing=True,
+        report_to=[],
+        save_strategy="no",
+        disable_tqdm=True,
+    )
     trainer = trl.SFTTrainer(model, args=settings, train_dataset=rows, processing_class=tiny.make_tokenizer())
     trainer.train()
     trainer.save_model()

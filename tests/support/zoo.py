@@ -68,10 +68,10 @@ FUSED = {
         "use_sliding_window": True,
         **_ALTERNATING,
     },
+    # No biases: without a norm before it, attention would see nearly equal tokens, and 16 bits would be mostly noise.
     "olmo3": {
         "family": "olmo3",
         "max_position_embeddings": 64,
-        "attention_bias": True,
         "rope_parameters": _OLMO_ROPES,
         **_ALTERNATING,
     },

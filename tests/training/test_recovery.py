@@ -101,7 +101,8 @@ def test_the_memory_check_meets_the_worst_row_first_and_changes_no_number(base, 
         expected = numbers("unchecked")
     assert numbers("checked") == pytest.approx(expected, rel=1e-5)
 
-    run_forward, seen = Layer.run_forward, []
+    run_forward = Layer.run_forward
+    seen = []
 
     def cannot_keep_long_rows(layer, x, batch, keep):
         seen.append(len(x))
@@ -190,6 +191,7 @@ def really_out_of_memory(base, adapter, rows):
 @pytest.mark.gpu
 def test_a_gpu_that_really_runs_out(tmp_path):
     base = tiny.write_model(tmp_path / "base", hidden_size=256, intermediate_size=1024, initializer_range=0.03)
-    adapter, rows = tiny.write_adapter(base, tmp_path / "adapter"), tiny.make_rows([500] * 16)
+    adapter = tiny.write_adapter(base, tmp_path / "adapter")
+    rows = tiny.make_rows([500] * 16)
     (gradients,) = run_ranks(1, really_out_of_memory, base, adapter, rows)
     reference.assert_same(gradients, reference.gradients(reference.load(base, adapter), rows)[1])

@@ -19,7 +19,7 @@ from engine.data.token_file import Rows
 from engine.errors import InputError
 from engine.model.definition import ModelDefinition
 from engine.objectives.registry import choose_objective
-from engine.parallel.modes.choice import requested_stages
+from engine.parallel.modes.registry import requested_stages
 from engine.planner.workload import Workload
 
 log = logging.getLogger(__name__)

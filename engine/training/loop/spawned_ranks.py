@@ -17,7 +17,7 @@ from engine.errors import InputError, Stopped, TrainingError
 from engine.reporting.metrics import Metrics
 from engine.signals import listening
 
-# The two files through which this process talks to engine.cli.job.
+# The two files through which this process talks to engine.cli.nproc.
 JOB_FILE = "job.pickle"
 RESULT_FILE = "result.json"
 
@@ -55,7 +55,7 @@ def _launcher_command(folder: str) -> list[str]:
     # The ranks must find the packages that this process has found. An empty entry stands for the current folder,
     # which may be another by now than when this package was imported.
     paths = [os.path.abspath(path or _FOLDER_OF_PACKAGE) for path in sys.path if isinstance(path, str)]
-    code = f"import sys; sys.path[:] = {paths!r}; from engine.cli.job import main; main({folder!r}, {os.getpid()})"
+    code = f"import sys; sys.path[:] = {paths!r}; from engine.cli.nproc import main; main({folder!r}, {os.getpid()})"
     return [sys.executable, "-c", code]
 
 

@@ -14,7 +14,7 @@ from engine.hardware.profile import GIB, GpuProfile, free_memory
 from engine.model.definition import ModelDefinition
 from engine.parallel.layout import Groups
 from engine.parallel.links import LinkSpeeds, LinkTest
-from engine.parallel.modes.choice import uses_neighbour_links
+from engine.parallel.modes.registry import uses_neighbour_links
 from engine.parallel.ranks import Ranks
 from engine.planner.job import Job
 from engine.planner.remedies import checked

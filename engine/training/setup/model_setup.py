@@ -11,7 +11,7 @@ from engine.hardware.profile import DTYPES, GpuProfile, choose_dtype
 from engine.kernels import Kernels, select_kernels
 from engine.model.definition import ModelDefinition
 from engine.parallel.launch.accelerate import follow_accelerate
-from engine.parallel.modes.choice import check_installed
+from engine.parallel.modes.registry import check_installed
 from engine.parallel.ranks import Ranks, join
 from engine.planner.remedies import check_hardware_keys
 from engine.planner.search import Plan
