@@ -20,13 +20,15 @@ from engine.weights.formats import DENSE, FORMATS
 def describe(plan: Plan) -> str:
     job = plan.job
     rows = [_row(plan, number, rank) for number, rank in enumerate(plan.ranks)]
+    # The headings are an ordinary row, or tabulate would pad them beyond a terminal's width.
+    table = [list(rows[0]), *(list(row.values()) for row in rows)]
     nodes = [plan.ranks[first : first + job.node_size] for first in range(0, len(plan.ranks), job.node_size)]
     host = max(sum(rank.memory.host for rank in node) for node in nodes) / GIB
     pinned = max(sum(rank.memory.pinned for rank in node) for node in nodes) / GIB
     return "\n".join(
         [
             f"{_headline(plan)}. Memory is in GiB.",
-            tabulate(rows, headers="keys", tablefmt="plain", floatfmt=".1f", stralign="right"),
+            tabulate(table, tablefmt="plain", stralign="right", disable_numparse=True),
             *_recompute_lines(plan),
             *_kernel_lines(plan),
             *measurements(job),
@@ -117,14 +119,18 @@ def _row(plan: Plan, number: int, rank: RankPlan) -> dict[str, object]:
         "keep": kept,
         "recompute": len(layers) - kept - offloaded,
         "offload": offloaded,
-        "weights": memory.weights / GIB,
-        "training": memory.training / GIB,
-        "activations": memory.activations / GIB,
-        "buffers": memory.buffers / GIB,
-        "other": (memory.slack + gpu.context) / GIB,
-        "peak": (memory.peak + gpu.context) / GIB,
-        "of": (gpu.memory + gpu.context) / GIB,
+        "weights": _gib(memory.weights),
+        "training": _gib(memory.training),
+        "activations": _gib(memory.activations),
+        "buffers": _gib(memory.buffers),
+        "other": _gib(memory.slack + gpu.context),
+        "peak": _gib(memory.peak + gpu.context),
+        "of": _gib(gpu.memory + gpu.context),
     }
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:.1f}"
 
 
 def _recompute_lines(plan: Plan) -> Iterator[str]:
