@@ -1,5 +1,6 @@
 """The costs that a model's layers declare, added up for one kind of GPU."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate
@@ -12,6 +13,8 @@ from engine.layers.head import head_bytes
 from engine.model.definition import ModelDefinition
 from engine.model.micro_batch import INDEX_BYTES_PER_TOKEN
 from engine.weights.unit import BufferLayout
+
+_CACHED_SHAPES = 256
 
 # A stage's layers are not known while the planner tries counts. So these lists have, at index n, the most that any n
 # layers take together.
@@ -43,7 +46,8 @@ class ModelCost:
         kinds = [self._kind_of(number) for number in range(spec.layers)]
         self._counts = list(Counter(kinds).values())
         self._layers = [spec.build_layer(kinds.index(kind), context) for kind in dict.fromkeys(kinds)]
-        self._passes: dict[BatchShape, PassCost] = {}
+        # Bounded, as a run asks for every micro-batch's shape.
+        self.of_pass = functools.lru_cache(_CACHED_SHAPES)(self._add_up)
 
         stores = [layer.store for layer in self._layers]
         self.layer_weights = self._by_count(store.layout.bytes for store in stores)
@@ -52,11 +56,6 @@ class ModelCost:
         self.loading = max(store.loading_bytes for store in stores)
         scratch = {item for store in stores for item in store.scratch_fields.items()}
         self.scratch = sum(BufferLayout({name: field}).bytes for name, field in scratch)
-
-    def of_pass(self, shape: BatchShape) -> PassCost:
-        if shape not in self._passes:
-            self._passes[shape] = self._add_up(shape)
-        return self._passes[shape]
 
     def _add_up(self, shape: BatchShape) -> PassCost:
         spec = self.definition.spec

@@ -49,7 +49,7 @@ class Model:
         self.ranks = setup.ranks
         self.device = setup.ranks.device
         self.dtype = setup.dtype
-        self.kernels = setup.kernels
+        self.kernels = decoder.context.kernels
         self.definition = setup.definition
         self.tokenizer = setup.definition.tokenizer
         self.mode = mode

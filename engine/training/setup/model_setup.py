@@ -8,7 +8,7 @@ import torch
 from engine.config.schema import ModelSettings
 from engine.errors import InputError
 from engine.hardware.profile import DTYPES, GpuProfile, choose_dtype
-from engine.kernels import Kernels, select_kernels
+from engine.kernels import select_kernels
 from engine.model.definition import ModelDefinition
 from engine.parallel.launch.accelerate import follow_accelerate
 from engine.parallel.modes.registry import check_installed
@@ -32,7 +32,6 @@ class ModelSetup:
     definition: ModelDefinition
     cluster: Cluster
     dtype: torch.dtype
-    kernels: Kernels  # this rank's
 
     @property
     def ranks(self) -> Ranks:
@@ -78,5 +77,6 @@ def _with_tested_kernels(
     settings: ModelSettings, definition: ModelDefinition, cluster: Cluster, dtype: torch.dtype
 ) -> ModelSetup:
     cluster = without_failing_kernels(cluster, settings, dtype)
-    kernels = select_kernels(settings.kernels, cluster.gpus[cluster.ranks.rank], dtype)
-    return ModelSetup(settings, definition, cluster, dtype, kernels)
+    # It refuses kernels that cannot run here, now and not after the download.
+    select_kernels(settings.kernels, cluster.gpus[cluster.ranks.rank], dtype)
+    return ModelSetup(settings, definition, cluster, dtype)
