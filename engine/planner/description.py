@@ -21,7 +21,7 @@ def describe(plan: Plan) -> str:
     job = plan.job
     rows = [_row(plan, number, rank) for number, rank in enumerate(plan.ranks)]
     # The headings are an ordinary row, or tabulate would pad them beyond a terminal's width.
-    table = [list(rows[0]), *(list(row.values()) for row in rows)]
+    table: list[list[Any]] = [list(rows[0]), *(list(row.values()) for row in rows)]
     nodes = [plan.ranks[first : first + job.node_size] for first in range(0, len(plan.ranks), job.node_size)]
     host = max(sum(rank.memory.host for rank in node) for node in nodes) / GIB
     pinned = max(sum(rank.memory.pinned for rank in node) for node in nodes) / GIB

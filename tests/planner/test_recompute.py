@@ -4,8 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import engine
 from engine.hardware.profile import GIB
@@ -48,14 +46,13 @@ def test_a_setting_holds_for_every_micro_batch():
     assert policies_for(plan.job, plan.ranks[0], BatchShape.of([100])) == ["recompute"] * 32
 
 
-@settings(max_examples=25)
-@given(st.sampled_from(["h100", "rtx3090x2"]), st.lists(st.integers(1, 16384), min_size=2, max_size=2))
-def test_no_micro_batches_together_exceed_the_plan(gpus, lengths):
-    plan = plan_for([*SHORT_ROWS, 16384], gpus, parallel="ddp" if gpus == "h100" else "pipeline")
+@pytest.mark.parametrize(("gpus", "mode"), [("h100", "ddp"), ("rtx3060x2", "pipeline")])
+def test_no_micro_batches_together_exceed_the_plan(gpus, mode):
+    plan = plan_for([*SHORT_ROWS, 16384], gpus, parallel=mode)
     rank = plan.ranks[0]
     held = []
     peaks = []
-    for length in lengths:
+    for length in range(16384, 0, -127):
         shape = BatchShape.of([length])
         policies = policies_for(plan.job, rank, shape)
         recompute = Recompute(policies.count("keep"), policies.count("offload"))
