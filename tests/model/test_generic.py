@@ -48,9 +48,10 @@ def test_quantized(zoo, name, quantize):
 def test_in_16_bits(zoo, name, dtype, tmp_path):
     if dtype == "bf16" and not GpuProfile.detect(reference.DEVICE).bf16:
         pytest.skip("this GPU lacks bf16")
-    base = zoo(name)[0]
-    # At the zoo's rank of 4, a tensor's error has so few degrees of freedom that its ratio to PEFT's is mostly chance.
-    adapter = tiny.write_adapter(base, tmp_path, r=16, lora_alpha=32)
+    base, adapter = zoo(name)
+    if name == "gpt2":
+        # At the zoo's rank of 4, its errors have so few degrees of freedom that their ratio to PEFT's is mostly chance.
+        adapter = tiny.write_adapter(base, tmp_path, r=16, lora_alpha=32)
     assert_16_bits_are_accurate(base, adapter, dtype, (40, 300, 7), recompute=1)
 
 
