@@ -42,14 +42,22 @@ class NotFusable(Exception):
 
 
 @dataclass(frozen=True)
+class Ends:
+    """What a model does before its first layer and after its last."""
+
+    embedding_scale: float = 1.0
+    final_norm_adds_one: bool = False
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+
+@dataclass(frozen=True)
 class Architecture:
     """One model, composed of parts."""
 
     layers: tuple[LayerSpec, ...]
     final_norm: NormSpec
-    embedding_scale: float = 1.0
-    logit_scale: float = 1.0
-    logit_cap: float | None = None
+    ends: Ends
 
 
 @dataclass(frozen=True)
@@ -65,16 +73,20 @@ class NormClass:
 @dataclass(frozen=True)
 class Family:
     model_type: str
-    compose: Callable[[Any], Architecture]  # from the config of the text model
-    config_fields: tuple[str, ...] = ()  # those beyond the common ones that `compose` reads, or may leave aside
+    # Both take the config of the text model.
+    layer: Callable[[Any, int], LayerSpec]
+    ends: Callable[[Any], Ends] | None = None
+    config_fields: tuple[str, ...] = ()  # those beyond the common ones that the two read, or may leave aside
     norm_classes: tuple[NormClass, ...] = ()
     mlp_classes: tuple[str, ...] = ()  # transformers' gated MLPs with separate gate and up, for `fuse`
 
     def architecture(self, config: Any) -> Architecture:
         """Any other field of the config's class, such as one that a later transformers adds, must be at its default."""
         known = {*_COMMON_FIELDS, *self.config_fields, *PreTrainedConfig().to_dict()}
-        architecture = self.compose(config)
+        layers = tuple(self.layer(config, number) for number in range(config.num_hidden_layers))
         for field, default in type(config)().to_dict().items():
             if field not in known and (getattr(config, field, None) or None) != (default or None):
                 raise NotFusable.because_of(config, field)
-        return architecture
+        ends = self.ends(config) if self.ends else Ends()
+        final_norm = NormSpec("norm", config.hidden_size, config.rms_norm_eps, ends.final_norm_adds_one)
+        return Architecture(layers, final_norm, ends)

@@ -67,10 +67,6 @@ def norm(config: Any, module: str, adds_one: bool = False) -> NormSpec:
     return NormSpec(module, config.hidden_size, config.rms_norm_eps, adds_one)
 
 
-def final_norm(config: Any, adds_one: bool = False) -> NormSpec:
-    return norm(config, "norm", adds_one)
-
-
 def pre_norm_layer(
     config: Any, mixer: PartSpec, feed_forward: PartSpec, scale: float = 1.0, adds_one: bool = False
 ) -> LayerSpec:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.families import parts
-from engine.families.family import Architecture, Family, NormClass
+from engine.families.family import Ends, Family, NormClass
 from engine.layers.layer import LayerSpec
 
 
@@ -12,14 +12,14 @@ def _layer(config: Any, number: int) -> LayerSpec:
     return parts.pre_norm_layer(config, attention, parts.mlp(config), adds_one=True)
 
 
-def _compose(config: Any) -> Architecture:
-    layers = tuple(_layer(config, number) for number in range(config.num_hidden_layers))
-    return Architecture(layers, parts.final_norm(config, adds_one=True), embedding_scale=config.hidden_size**0.5)
+def _ends(config: Any) -> Ends:
+    return Ends(embedding_scale=config.hidden_size**0.5, final_norm_adds_one=True)
 
 
 FAMILY = Family(
     model_type="gemma",
-    compose=_compose,
+    layer=_layer,
+    ends=_ends,
     config_fields=("attention_bias",),
     norm_classes=(NormClass("GemmaRMSNorm", adds_one=True, eps_attribute="eps", keeps_input_dtype=True),),
     mlp_classes=("GemmaMLP",),

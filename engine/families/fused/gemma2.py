@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.families import parts
-from engine.families.family import Architecture, Family, NormClass
+from engine.families.family import Ends, Family, NormClass
 from engine.layers.branch import BranchSpec
 from engine.layers.layer import LayerSpec
 
@@ -17,17 +17,14 @@ SHARED_FIELDS = (
 )
 
 
-def compose_with(config: Any, **attention_differences: Any) -> Architecture:
-    """What Gemma 2 and 3 share."""
-    return Architecture(
-        tuple(_layer(config, number, attention_differences) for number in range(config.num_hidden_layers)),
-        parts.final_norm(config, adds_one=True),
-        embedding_scale=config.hidden_size**0.5,
-        logit_cap=config.final_logit_softcapping,
+def ends(config: Any) -> Ends:
+    return Ends(
+        embedding_scale=config.hidden_size**0.5, final_norm_adds_one=True, logit_cap=config.final_logit_softcapping
     )
 
 
-def _layer(config: Any, number: int, attention_differences: dict[str, Any]) -> LayerSpec:
+def layer_with(config: Any, number: int, **attention_differences: Any) -> LayerSpec:
+    """What the layers of Gemma 2 and 3 share."""
     attention = parts.attention(
         config,
         number,
@@ -52,13 +49,14 @@ def _layer(config: Any, number: int, attention_differences: dict[str, Any]) -> L
     )
 
 
-def _compose(config: Any) -> Architecture:
-    return compose_with(config, score_cap=config.attn_logit_softcapping)
+def _layer(config: Any, number: int) -> LayerSpec:
+    return layer_with(config, number, score_cap=config.attn_logit_softcapping)
 
 
 FAMILY = Family(
     model_type="gemma2",
-    compose=_compose,
+    layer=_layer,
+    ends=ends,
     config_fields=(*SHARED_FIELDS, "attn_logit_softcapping"),
     norm_classes=(NormClass("Gemma2RMSNorm", adds_one=True, eps_attribute="eps", keeps_input_dtype=True),),
     mlp_classes=("Gemma2MLP",),

@@ -3,17 +3,19 @@
 from typing import Any
 
 from engine.families import parts
-from engine.families.family import Architecture, Family, NormClass
+from engine.families.family import Family, NormClass
 from engine.families.fused import gemma2
+from engine.layers.layer import LayerSpec
 
 
-def _compose(config: Any) -> Architecture:
-    return gemma2.compose_with(config, qk_norms=parts.head_norms(config, adds_one=True))
+def _layer(config: Any, number: int) -> LayerSpec:
+    return gemma2.layer_with(config, number, qk_norms=parts.head_norms(config, adds_one=True))
 
 
 FAMILY = Family(
     model_type="gemma3_text",
-    compose=_compose,
+    layer=_layer,
+    ends=gemma2.ends,
     config_fields=(*gemma2.SHARED_FIELDS, "_sliding_window_pattern"),
     norm_classes=(NormClass("Gemma3RMSNorm", adds_one=True, eps_attribute="eps", keeps_input_dtype=True),),
     mlp_classes=("Gemma3MLP",),

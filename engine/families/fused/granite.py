@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.families import parts
-from engine.families.family import Architecture, Family, NormClass
+from engine.families.family import Ends, Family, NormClass
 from engine.layers.layer import LayerSpec
 
 
@@ -15,19 +15,14 @@ def _layer(config: Any, number: int) -> LayerSpec:
     return parts.pre_norm_layer(config, attention, mlp, scale=config.residual_multiplier)
 
 
-def _compose(config: Any) -> Architecture:
-    layers = tuple(_layer(config, number) for number in range(config.num_hidden_layers))
-    return Architecture(
-        layers,
-        parts.final_norm(config),
-        embedding_scale=config.embedding_multiplier,
-        logit_scale=1 / config.logits_scaling,
-    )
+def _ends(config: Any) -> Ends:
+    return Ends(embedding_scale=config.embedding_multiplier, logit_scale=1 / config.logits_scaling)
 
 
 FAMILY = Family(
     model_type="granite",
-    compose=_compose,
+    layer=_layer,
+    ends=_ends,
     config_fields=(
         "attention_bias",
         "mlp_bias",

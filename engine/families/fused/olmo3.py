@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.families import parts
-from engine.families.family import Architecture, Family, NormClass
+from engine.families.family import Family, NormClass
 from engine.layers.attention import QkNorms
 from engine.layers.branch import BranchSpec
 from engine.layers.layer import LayerSpec
@@ -26,14 +26,9 @@ def _layer(config: Any, number: int) -> LayerSpec:
     )
 
 
-def _compose(config: Any) -> Architecture:
-    layers = tuple(_layer(config, number) for number in range(config.num_hidden_layers))
-    return Architecture(layers, parts.final_norm(config))
-
-
 FAMILY = Family(
     model_type="olmo3",
-    compose=_compose,
+    layer=_layer,
     config_fields=("attention_bias", "sliding_window", "layer_types"),
     norm_classes=(NormClass("Olmo3RMSNorm", keeps_input_dtype=True),),
     mlp_classes=("Olmo3MLP",),

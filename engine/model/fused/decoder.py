@@ -61,8 +61,8 @@ class FusedDecoder(Decoder):
         name = f"{self.spec.trunk}.{norm.module}.weight"
         self.base.check({name: (norm.width,)})
         # The head is linear, so scaling the norm's weight scales the logits. In 16 bits that would round the weight.
-        weight = norm.multiplier(self.base.read(name)) * architecture.logit_scale
-        dtype = norm.dtype(self.dtype) if architecture.logit_scale == 1 else torch.float32
+        weight = norm.multiplier(self.base.read(name)) * architecture.ends.logit_scale
+        dtype = norm.dtype(self.dtype) if architecture.ends.logit_scale == 1 else torch.float32
         final_norm = FinalNorm(weight.to(self.device, dtype), norm.eps)
         head_weight = self.embedding_weight(self.spec.head)
-        return Head(head_weight, self.spec, self.context, final_norm, logit_cap=architecture.logit_cap)
+        return Head(head_weight, self.spec, self.context, final_norm, logit_cap=architecture.ends.logit_cap)

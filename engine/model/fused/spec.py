@@ -84,7 +84,7 @@ def fused_spec(config: Any) -> FusedSpec:
         embedding=f"{trunk}.embed_tokens",
         stack=f"{trunk}.layers",
         head=head,
-        embedding_scale=architecture.embedding_scale,
+        embedding_scale=architecture.ends.embedding_scale,
         padding_id=text.pad_token_id,
         lists_every_module=text is config,
         attention_width=sum(branch.part.attention_width for layer in layers for branch in layer.branches) / len(layers),
@@ -95,5 +95,5 @@ def _check_wrapper(wrapper: Any, text: Any, architecture: Architecture) -> None:
     """A multimodal wrapper computes the logits itself, and need not do to them what its text model would."""
     if type(wrapper.get_decoder()) is not MODEL_MAPPING[type(text)]:
         raise NotFusable(f"its text model is a {type(wrapper.get_decoder()).__name__}")
-    if architecture.logit_cap or architecture.logit_scale != 1:
+    if architecture.ends.logit_cap or architecture.ends.logit_scale != 1:
         raise NotFusable("it is multimodal, and its text model's config scales or caps the logits")
