@@ -21,6 +21,7 @@ from engine.config.schema import ModelSettings
 from engine.config.values import tokens_to_add
 from engine.model.paths import spec_of
 from engine.model.spec import DecoderSpec
+from engine.text import read_json_object
 from engine.weights.base import BaseWeights
 from engine.weights.files import TensorFile
 from engine.weights.multimodal import is_multimodal
@@ -93,6 +94,11 @@ class ModelDefinition:
         """Where the run differs from what the settings and config.json might lead one to expect."""
         if self.spec.why_generic:
             yield f"The model takes the generic path, which is slower than the fused layers: {self.spec.why_generic}."
+        if is_multimodal(self.config):
+            yield "The model is multimodal. Only its text model trains; its image and audio encoders get no adapter."
+            says_tied = read_json_object(self.source.folder / "config.json").get("tie_word_embeddings")
+            if says_tied and not self.config.tie_word_embeddings:
+                yield "config.json ties the LM head to the embedding, but the stored head is used instead."
         fields = self.config.get_text_config().to_dict()
         if dropouts := [f"{key} = {value}" for key, value in fields.items() if value and _DROPOUT_FIELD.fullmatch(key)]:
             yield (

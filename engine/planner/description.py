@@ -135,12 +135,12 @@ def _gib(size: int) -> str:
 
 def _recompute_lines(plan: Plan) -> Iterator[str]:
     if any(rank.by_micro_batch and rank.usual.kept < rank.placement.layers for rank in plan.ranks):
-        yield "That is for a full micro-batch. Smaller ones recompute less."
+        yield "The counts of layers are for a full micro-batch. Smaller micro-batches recompute fewer."
     differing = [rank for rank in plan.ranks if rank.largest != rank.usual]
     if differing:
         rank = max(differing, key=lambda rank: rank.placement.layers - rank.largest.kept)
         yield (
-            f"A longer row runs alone. The longest, of {plan.job.workload.longest[0]:,} tokens, "
+            f"A row that exceeds a micro-batch runs alone. The longest, of {plan.job.workload.longest[0]:,} tokens, "
             f"has {describe_recompute(rank.largest, rank.placement.layers)}."
         )
 

@@ -55,7 +55,7 @@ def why_text_cannot_run_alone(model: Any) -> str | None:
         return f"transformers runs it only with {' and '.join(needed)}"
     try:
         model.get_input_embeddings()
-    except NotImplementedError:
+    except NotImplementedError:  # which is how transformers says that a class has none
         return "transformers' class for it has no token embedding"
     if model.get_output_embeddings() is None:
         return "transformers' class for it has no LM head"

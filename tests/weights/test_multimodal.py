@@ -361,6 +361,16 @@ def test_a_stored_head_is_known_before_the_weights_are_downloaded(published, cap
     assert "GiB" in capsys.readouterr().out
 
 
+def test_a_run_says_what_does_not_train_and_which_head_it_uses(published, said):
+    engine.load(published)
+    assert "Only its text model trains" in said.text
+    assert "the stored head is used" not in said.text
+    config_path = published / "config.json"
+    config_path.write_text(json.dumps(json.loads(config_path.read_text()) | {"tie_word_embeddings": True}))
+    assert not engine.load(published).definition.spec.tied
+    assert "the stored head is used" in said.text
+
+
 def test_a_tokenizer_that_is_only_a_tekken_file(published, tmp_path):
     """Mistral Small 3.2 has no other."""
     for name in ("tokenizer.json", "tokenizer_config.json"):
