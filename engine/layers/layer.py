@@ -17,7 +17,7 @@ from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape, LayerCost, PartCost, Work
 from engine.layers.linear import Linear
 from engine.layers.part import StagedWeights
-from engine.weights.spec import LinearSpec, ModelSpec, NormSpec
+from engine.weights.spec import LinearSpec, ModelSpec, NormSpec, TensorSpec
 from engine.weights.store import DecodingStore, InPlaceStore, LayerStore
 from engine.weights.unit import FrozenUnit
 
@@ -39,6 +39,10 @@ class LayerSpec:
     @property
     def norms(self) -> tuple[NormSpec, ...]:
         return tuple(norm for branch in self.branches for norm in branch.norms)
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        return tuple(tensor for branch in self.branches for tensor in branch.part.tensors)
 
     @property
     def ropes(self) -> dict[str, int]:
@@ -168,9 +172,9 @@ class Layer(DecoderLayer):
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
     def _fetch(self, batch: DeviceBatch, for_forward: bool, hold: bool = False) -> StagedWeights:
-        norms, weights = self.store.fetch(self.weights(), self.context.kernels, hold)
+        norms, tensors, weights = self.store.fetch(self.weights(), self.context.kernels, hold)
         operands = {name: self.linears[name].stage(weights[name], batch.adapters, for_forward) for name in weights}
-        return StagedWeights(norms, operands)
+        return StagedWeights(norms, tensors, operands)
 
     def _run_earlier_branches(
         self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, keep: bool

@@ -10,13 +10,14 @@ from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape, PartCost
 from engine.layers.linear import Linear, Operands
-from engine.weights.spec import LinearSpec, NormSpec
+from engine.weights.spec import LinearSpec, NormSpec, TensorSpec
 
 
 class StagedWeights(NamedTuple):
     """A layer's weights for one pass. A part keeps no reference to them: they may be gone until its backward."""
 
     norms: dict[str, Tensor]  # by module
+    tensors: dict[str, Tensor]  # by the names of their TensorSpecs
     linears: dict[str, Operands]
 
 
@@ -68,6 +69,11 @@ class PartSpec(ABC):
     @property
     def norms(self) -> tuple[NormSpec, ...]:
         """Those inside the part."""
+        return ()
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        """Its other frozen tensors."""
         return ()
 
     @property

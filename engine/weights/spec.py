@@ -69,10 +69,19 @@ class NormSpec:
         return stored.float() + 1 if self.adds_one else stored.float()
 
 
+@dataclass(frozen=True)
+class TensorSpec:
+    """A small tensor that is neither a matrix nor a norm's weight, such as a convolution's. It is held in fp32."""
+
+    name: str  # within the layer
+    shape: tuple[int, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     linears: tuple[dict[str, LinearSpec], ...]  # of each layer
     norms: tuple[tuple[NormSpec, ...], ...]  # of each layer, unless they stay inside transformers' modules
+    tensors: tuple[tuple[TensorSpec, ...], ...]  # the same
     hidden: int
     vocab: int
     tied: bool

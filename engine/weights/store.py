@@ -26,6 +26,7 @@ class Weight(NamedTuple):
 
 class LayerWeights(NamedTuple):
     norms: dict[str, Tensor]  # by module
+    tensors: dict[str, Tensor]
     linears: dict[str, Weight]
 
 
@@ -56,6 +57,7 @@ def check_layer(base: BaseWeights, spec: ModelSpec, layer: int) -> None:
     """Refuse weight files that lack one of the layer's tensors, or have it in another shape."""
     prefix = f"{spec.layer_name(layer)}."
     expected: dict[str, tuple[int, ...]] = {f"{norm.module}.weight": (norm.width,) for norm in spec.norms[layer]}
+    expected |= {tensor.name: tensor.shape for tensor in spec.tensors[layer]}
     for linear in spec.linears[layer].values():
         for module, rows in linear.outputs.items():
             is_quantized = base.encoding(prefix + linear.parameter(module)) != DENSE.name
@@ -72,6 +74,7 @@ class LayerStore(ABC):
         self.prefix = f"{spec.layer_name(layer)}."
         self.linears = spec.linears[layer]
         self.norms = spec.norms[layer]
+        self.tensors = spec.tensors[layer]
         self.shapes = {
             name: (linear.rows + spare_columns[name], linear.inputs + spare_columns[name])
             for name, linear in self.linears.items()
@@ -119,6 +122,8 @@ class LayerStore(ABC):
         stored = self.layout.views(buffer)
         for norm in self.norms:
             stored[norm.module].copy_(norm.multiplier(base.read(f"{self.prefix}{norm.module}.weight")))
+        for tensor in self.tensors:
+            stored[tensor.name].copy_(base.read(self.prefix + tensor.name))
         for name, linear in self.linears.items():
             for module, rows in linear.row_ranges().items():
                 self._write_matrix(stored, name, module, self._read_matrix(base, linear, module, buffer.device))
@@ -130,7 +135,8 @@ class LayerStore(ABC):
         self.fetches += 1
         stored = self.layout.views(buffer)
         norms = {norm.module: stored[norm.module] for norm in self.norms}
-        return LayerWeights(norms, self._weights(stored, buffer.device, kernels, hold))
+        tensors = {tensor.name: stored[tensor.name] for tensor in self.tensors}
+        return LayerWeights(norms, tensors, self._weights(stored, buffer.device, kernels, hold))
 
     def drop_held(self) -> None:
         self.held = {}
@@ -138,6 +144,7 @@ class LayerStore(ABC):
     def _vector_fields(self) -> dict[str, Field]:
         dtype = self.storage.dtype
         fields: dict[str, Field] = {norm.module: ((norm.width,), norm.dtype(dtype)) for norm in self.norms}
+        fields |= {tensor.name: (tensor.shape, torch.float32) for tensor in self.tensors}
         for name, linear in self.linears.items():
             if linear.bias:
                 fields[f"{name}.bias"] = ((linear.rows,), dtype)

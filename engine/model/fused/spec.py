@@ -78,6 +78,7 @@ def fused_spec(config: Any) -> FusedSpec:
         trunk=trunk,
         linears=tuple(layer.linears for layer in layers),
         norms=tuple(layer.norms for layer in layers),
+        tensors=tuple(layer.tensors for layer in layers),
         hidden=text.hidden_size,
         vocab=text.vocab_size,
         tied=tied,

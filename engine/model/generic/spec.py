@@ -64,6 +64,7 @@ def generic_spec(config: Any, name: str, reason: str) -> GenericSpec:
         why_generic=reason,
         linears=linears,
         norms=((),) * len(linears),
+        tensors=((),) * len(linears),
         hidden=hidden,
         vocab=vocab,
         tied=f"{module_name(model, head)}.weight" in tied_names,
