@@ -8,6 +8,11 @@ from tests.support.reference import DEVICE, error
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not GpuProfile.detect(DEVICE).fp8, reason="needs FP8")
 VERSIONS = [pytest.param(TorchFp8(), id="torch"), pytest.param(TritonFp8(), id="triton", marks=pytest.mark.gpu)]
+SHAPES = [
+    (37, 80, 208),
+    pytest.param((1111, 4096, 28672), marks=pytest.mark.gpu),
+    pytest.param((300, 5120, 16480), marks=pytest.mark.gpu),  # the outputs are no multiple of a tile
+]
 
 
 def rounded(x):
@@ -17,7 +22,7 @@ def rounded(x):
 
 @pytest.mark.parametrize("fp8", VERSIONS)
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(37, 80, 208), pytest.param((1111, 4096, 28672), marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_matmuls_equal_exact_ones_of_the_rounded_values(fp8, dtype, shape):
     """The bar is a seventh of what rounding to FP8 itself costs; tensor cores accumulate FP8 in low precision."""
     tokens, inputs, outputs = shape

@@ -6,7 +6,15 @@ from tests.support.kernels import every_version, kernels, poisoned, random
 
 @every_version
 @pytest.mark.parametrize(
-    ("rank", "spans"), [(3, [(0, 50), (50, 61), (61, 72)]), (8, [(0, 50), (61, 72)]), (48, [(50, 61)])], ids=str
+    ("rank", "spans"),
+    [
+        (3, [(0, 50), (50, 61), (61, 72)]),
+        (8, [(0, 50), (61, 72)]),
+        (48, [(50, 61)]),
+        (16, [(0, 44), (44, 66), (66, 69), (69, 72)]),
+        (3, [(2, 9), (9, 30), (33, 34), (40, 51), (51, 60), (65, 72)]),
+    ],
+    ids=str,
 )
 def test_staged_b_times_staged_a_gives_each_adapters_own_update(kind, dtype, rank, spans):
     width = -(-len(spans) * rank // 16) * 16

@@ -18,6 +18,7 @@ from torch import Tensor
 from engine.kernels.dropout import Dropout, column_key, drop, token_key
 from engine.kernels.splits import Tile, cdiv, rank_block
 
+MOST_ADAPTERS = 3
 # The keys are padded to a multiple of every tile's sides, so that no read of them needs a bounds check.
 _KEY_PADDING = 128
 # Without this, the assembler saves registers for a third program on each multiprocessor, and schedules the masks worse.
@@ -171,7 +172,7 @@ def dropout_matmuls(x: Tensor, factor: Tensor, rank: int, dropout: Dropout, tile
     tokens, k = x.shape
     xa_width = factor.shape[1 if over_tokens else 0]
     adapters = xa_width // rank
-    assert adapters <= 3
+    assert adapters <= MOST_ADAPTERS
     padded_columns = cdiv(k, _KEY_PADDING) * _KEY_PADDING
     padded_tokens = cdiv(tokens, _KEY_PADDING) * _KEY_PADDING
     keys_per_adapter = padded_columns + padded_tokens

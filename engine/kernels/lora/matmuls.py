@@ -7,13 +7,14 @@
 So `xa` is the input projected down to the rank, and `d_xa` is the gradient of `dropout(x) @ A.T`.
 
 Adapters that share an input, such as those of q, k and v, are stacked: A is `[adapters * rank, K]`, and `xa` and `d_xa`
-have `adapters * rank` columns. Each adapter has its own dropout mask.
+have `adapters * rank` columns. Each adapter has its own dropout mask. Adapters that one launch cannot take are left
+to a further one.
 
 In the kernels, a tile has BLOCK_T tokens, BLOCK_C columns of x or dy, and BLOCK_R of a rank's columns. The grid's
 second axis splits the summed axis (see splits.py).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.dropout import Dropout, keep_mask, mask_arguments
-from engine.kernels.lora.dropout_matmuls import dropout_matmuls
+from engine.kernels.lora.dropout_matmuls import MOST_ADAPTERS, dropout_matmuls
 from engine.kernels.splits import SplitSum, Tile, cdiv, finish_sums, rank_block
 
 
@@ -230,8 +231,7 @@ class TorchLora:
     ) -> None:
         """d_xa = scale * dy @ b, and db += dy.T @ xa, for each adapter. `spans` are the adapters' columns of dy.
 
-        `b` and `db` are fp32, with the adapters one above the other. The spans after the first must be of one width and
-        adjacent, as those of k and v are.
+        `b` and `db` are fp32, with the adapters one above the other.
         """
         heights = [span.stop - span.start for span in spans]
         rank = b.shape[1]
@@ -307,6 +307,10 @@ class TritonLora:
     def project(self, x: Tensor, a: Tensor, xa: Tensor, rank: int, scale: float, dropout: Dropout | None) -> None:
         tokens, k = x.shape
         tiles = self._tiles(x)
+        if dropout and len(a) > MOST_ADAPTERS * rank:
+            for ranks, its_dropout in _dropout_groups(len(a), rank, dropout):
+                self.project(x, a[ranks], xa[:, ranks], rank, scale, its_dropout)
+            return
         if dropout:
             partials = dropout_matmuls(x, a, rank, dropout, tiles.project_with_dropout, over_tokens=False)
             self._finish_sums(write=SplitSum(partials, xa, scale * dropout.gain))
@@ -326,6 +330,13 @@ class TritonLora:
     ) -> None:
         tokens = len(dy)
         rank = b.shape[1]
+        count = _spans_in_one_launch(spans)
+        if count < len(spans):
+            width = count * rank
+            height = sum(span.stop - span.start for span in spans[:count])
+            self.output_grads(dy, spans[:count], xa[:, :width], b[:height], d_xa[:, :width], db[:height], scale)
+            self.output_grads(dy, spans[count:], xa[:, width:], b[height:], d_xa[:, width:], db[height:], scale)
+            return
         tile = self._tiles(dy).output_grads
         first = spans[0]
         later = spans[1] if len(spans) > 1 else first
@@ -363,6 +374,10 @@ class TritonLora:
     def a_grad(self, x: Tensor, d_xa: Tensor, da: Tensor, rank: int, dropout: Dropout | None) -> None:
         tokens, k = x.shape
         tiles = self._tiles(x)
+        if dropout and len(da) > MOST_ADAPTERS * rank:
+            for ranks, its_dropout in _dropout_groups(len(da), rank, dropout):
+                self.a_grad(x, d_xa[:, ranks], da[ranks], rank, its_dropout)
+            return
         if dropout:
             partials = dropout_matmuls(x, d_xa, rank, dropout, tiles.a_grad_with_dropout, over_tokens=True)
             self._finish_sums(add=SplitSum(partials, da, dropout.gain))
@@ -404,6 +419,22 @@ class TritonLora:
 
     def _tiles(self, activations: Tensor) -> LoraTiles:
         return _SMALL if activations.dtype == torch.float32 else self.tiles_for_16_bits
+
+
+def _dropout_groups(xa_width: int, rank: int, dropout: Dropout) -> Iterator[tuple[slice, Dropout]]:
+    """The columns of `xa` and the masks of each group of adapters that `dropout_matmuls` takes at once."""
+    for first in range(0, xa_width // rank, MOST_ADAPTERS):
+        ranks = slice(first * rank, (first + MOST_ADAPTERS) * rank)
+        yield ranks, dropout._replace(first_stream=dropout.first_stream + first)
+
+
+def _spans_in_one_launch(spans: Sequence[slice]) -> int:
+    """`_output_grads` takes any first span, and after it spans that are adjacent and of one width, as k and v are."""
+    for index in range(2, len(spans)):
+        before = spans[index - 1]
+        if spans[index] != slice(before.stop, 2 * before.stop - before.start):
+            return index
+    return len(spans)
 
 
 def _kernel_constants(tile: Tile, xa_width: int, rank: int) -> dict[str, int]:

@@ -13,7 +13,14 @@ from torch import Tensor
 from engine.kernels.splits import cdiv
 
 _BLOCK = 1024
-_MOST_ADAPTERS = 3
+_MOST_ADAPTERS = 4  # of one launch
+
+
+@triton.jit
+def _of_adapter(column, RANK: tl.constexpr, value_0, value_1, value_2, value_3):
+    """For each column of `b_out`, the value that belongs to its adapter."""
+    of_later_two = tl.where(column < 3 * RANK, value_2, value_3)
+    return tl.where(column < RANK, value_0, tl.where(column < 2 * RANK, value_1, of_later_two))
 
 
 @triton.jit
@@ -32,14 +39,21 @@ def _stage(
     BLOCK: tl.constexpr,
     START_0: tl.constexpr,
     STOP_0: tl.constexpr,
+    SHIFT_0: tl.constexpr,
     START_1: tl.constexpr,
     STOP_1: tl.constexpr,
+    SHIFT_1: tl.constexpr,
     START_2: tl.constexpr,
     STOP_2: tl.constexpr,
+    SHIFT_2: tl.constexpr,
+    START_3: tl.constexpr,
+    STOP_3: tl.constexpr,
+    SHIFT_3: tl.constexpr,
 ):
     """The first programs write `a_out`, which is `[WIDTH, K]`. The others write `b_out`, which is `[N, WIDTH]`.
 
-    The adapters fill USED_WIDTH of that WIDTH. Adapter i has the rows of `b_out` from START_i to STOP_i.
+    The adapters fill USED_WIDTH of that WIDTH. Adapter i has the rows of `b_out` from START_i to STOP_i. In
+    `b`, which has no gaps between the adapters, those rows come SHIFT_i earlier.
     """
     a_blocks: tl.constexpr = (WIDTH * K + BLOCK - 1) // BLOCK
     if tl.program_id(0) < a_blocks:
@@ -50,19 +64,17 @@ def _stage(
         index = (tl.program_id(0) - a_blocks) * BLOCK + tl.arange(0, BLOCK)
         row = index // WIDTH
         column = index % WIDTH
-        in_first = column < RANK
-        in_first_two = column < 2 * RANK
-        start = tl.where(in_first, START_0, tl.where(in_first_two, START_1, START_2))
-        stop = tl.where(in_first, STOP_0, tl.where(in_first_two, STOP_1, STOP_2))
-        earlier_rows = tl.where(in_first, 0, STOP_0 - START_0) + tl.where(in_first_two, 0, STOP_1 - START_1)
+        start = _of_adapter(column, RANK, START_0, START_1, START_2, START_3)
+        stop = _of_adapter(column, RANK, STOP_0, STOP_1, STOP_2, STOP_3)
+        shift = _of_adapter(column, RANK, SHIFT_0, SHIFT_1, SHIFT_2, SHIFT_3)
         on_diagonal = (row >= start) & (row < stop) & (column < USED_WIDTH)
-        b = tl.load(b_ptr + (earlier_rows + row - start) * RANK + column % RANK, on_diagonal, 0.0)
+        b = tl.load(b_ptr + (row - shift) * RANK + column % RANK, on_diagonal, 0.0)
         tl.store(b_out_ptr + row.to(tl.int64) * b_out_stride + column, b, row < N)
 
 
 class TorchStaging:
     def stage(self, a: Tensor, b: Tensor, spans: Sequence[slice], a_out: Tensor, b_out: Tensor, with_b: bool) -> None:
-        """In `a` and `b`, up to three adapters lie one above the other. `spans` are their rows of `b_out`."""
+        """In `a` and `b`, the adapters lie one above the other. `spans` are their rows of `b_out`."""
         a_out[: len(a)] = a
         a_out[len(a) :] = 0
         if with_b:
@@ -75,9 +87,21 @@ class TorchStaging:
 
 class TritonStaging:
     def stage(self, a: Tensor, b: Tensor, spans: Sequence[slice], a_out: Tensor, b_out: Tensor, with_b: bool) -> None:
+        if len(spans) > _MOST_ADAPTERS:
+            first = spans[:_MOST_ADAPTERS]
+            ranks = _MOST_ADAPTERS * b.shape[1]
+            height = sum(rows.stop - rows.start for rows in first)
+            self.stage(a[:ranks], b[:height], first, a_out[:ranks], b_out[:, :ranks], with_b)
+            self.stage(a[ranks:], b[height:], spans[_MOST_ADAPTERS:], a_out[ranks:], b_out[:, ranks:], with_b)
+            return
         width, k = a_out.shape
-        bounds = [bound for rows in spans for bound in (rows.start, rows.stop)]
-        bounds += [0, 0] * (_MOST_ADAPTERS - len(spans))
+        bounds = []
+        height = 0
+        for rows in spans:
+            bounds += [rows.start, rows.stop, rows.start - height]
+            height += rows.stop - rows.start
+        # Missing adapters repeat the last one, so that the compiler drops the choice between them.
+        bounds += bounds[-3:] * (_MOST_ADAPTERS - len(spans))
         programs = cdiv(width * k, _BLOCK)
         if with_b:
             programs += cdiv(b_out.numel(), _BLOCK)
