@@ -10,6 +10,7 @@ from engine.adapters.buffer import Adapters
 from engine.data.packing import MicroBatch
 from engine.kernels.attention.segments import Segments
 from engine.layers.rotary import Angles
+from engine.layers.shared import NOTHING_SHARED, Shared
 
 # What a layer holds between its forward and its backward: all its activations, its input, or its input on the host.
 Policy = Literal["keep", "recompute", "offload"]
@@ -42,7 +43,9 @@ class DeviceBatch:
     dropout_keys: Tensor | None  # one for each token, if LoRA's dropout is on
     policies: Mapping[int, Policy]  # by the layer's number in the model
     offloaded: InputStack
+    shared: Shared = NOTHING_SHARED  # a layer that reads or writes any gives its parts a copy with its own
 
     def chunk(self, tokens: slice) -> "DeviceBatch":
-        """For a part that treats each token alone, and so reads nothing of a token but its dropout key."""
-        return self if self.dropout_keys is None else replace(self, dropout_keys=self.dropout_keys[tokens])
+        """For a part that treats each token alone, and so reads nothing of a token but these two."""
+        chunk = self if self.dropout_keys is None else replace(self, dropout_keys=self.dropout_keys[tokens])
+        return chunk if self.shared is NOTHING_SHARED else replace(chunk, shared=self.shared.chunk(tokens))

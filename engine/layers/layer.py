@@ -1,10 +1,12 @@
 """A decoder layer: its branches in turn, as one node of the autograd graph.
 
-Adapter gradients are added straight into the flat gradient buffer, so autograd only carries the residual stream.
+Adapter gradients are added straight into the flat gradient buffer, so autograd only carries the residual stream,
+and any tensors that the layer shares with others.
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +19,7 @@ from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape, LayerCost, PartCost, Work
 from engine.layers.linear import Linear
 from engine.layers.part import StagedWeights
+from engine.layers.shared import Shared
 from engine.weights.spec import LinearSpec, ModelSpec, NormSpec, TensorSpec
 from engine.weights.store import DecodingStore, InPlaceStore, LayerStore
 from engine.weights.unit import FrozenUnit
@@ -45,12 +48,24 @@ class LayerSpec:
         return tuple(tensor for branch in self.branches for tensor in branch.part.tensors)
 
     @property
+    def reads(self) -> dict[str, int]:
+        return {name: width for branch in self.branches for name, width in branch.part.reads.items()}
+
+    @property
+    def writes(self) -> dict[str, int]:
+        return {name: width for branch in self.branches for name, width in branch.part.writes.items()}
+
+    @property
     def ropes(self) -> dict[str, int]:
         return {rope: head_dim for branch in self.branches for rope, head_dim in branch.part.ropes.items()}
 
 
 class DecoderLayer(FrozenUnit):
     """What the decoder, the modes and the planner know of a layer, whether ours or one of transformers'."""
+
+    # The names of the shared tensors that its forward takes after the micro-batch, and returns after the stream.
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
 
     def __init__(self, number: int, store: LayerStore, context: LayerContext) -> None:
         super().__init__(store.layout)
@@ -84,12 +99,23 @@ class Layer(DecoderLayer):
         self.linears = linears
         self.branches = [Branch(branch, branch.part.build(linears, context), context) for branch in spec.branches]
         self.needs_dx = needs_dx
+        self.reads = tuple(spec.reads)
+        self.writes = tuple(spec.writes)
         self._hidden = model.hidden
 
-    def forward(self, x: Tensor, batch: DeviceBatch) -> Tensor:
-        if not torch.is_grad_enabled():
-            return self.run_forward(x, batch, keep=False)[0]
-        return _LayerFunction.apply(x, self, batch)
+    def forward(self, x: Tensor, batch: DeviceBatch, *read: Tensor) -> tuple[Tensor, ...]:
+        if torch.is_grad_enabled():
+            return _LayerFunction.apply(x, self, batch, *read)
+        batch = self.with_shared(batch, read)
+        out, _ = self.run_forward(x, batch, keep=False)
+        return out, *map(batch.shared.read, self.writes)
+
+    def with_shared(self, batch: DeviceBatch, read: Sequence[Tensor], gradients: Sequence[Tensor] = ()) -> DeviceBatch:
+        """The micro-batch for `run_forward`, or with the gradients of what the layer wrote for `run_backward`."""
+        if not self.reads and not self.writes:
+            return batch
+        values = {name: value.detach() for name, value in zip(self.reads, read, strict=True)}
+        return replace(batch, shared=Shared(values, dict(zip(self.writes, gradients, strict=False))))
 
     def run_forward(self, x: Tensor, batch: DeviceBatch, keep: bool) -> tuple[Tensor, _SavedLayer]:
         weights = self._fetch(batch, for_forward=True)
@@ -223,21 +249,26 @@ class _LayerFunction(torch.autograd.Function):
     """Holds activations only. The frozen weights are fetched again in backward, and may be absent in between."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Layer, batch: DeviceBatch) -> Tensor:
+    def forward(ctx: Any, x: Tensor, layer: Layer, batch: DeviceBatch, *read: Tensor) -> tuple[Tensor, ...]:
+        ctx.layer = layer
+        ctx.batch = batch
         policy = batch.policies[layer.number]
         # The copy to the host runs beside this layer's forward.
         is_offloaded = policy == "offload" and batch.offloaded.push(x)
+        batch = layer.with_shared(batch, read)
         out, ctx.saved = layer.run_forward(x, batch, keep=policy == "keep")
         if is_offloaded:
             batch.offloaded.wait()
-        ctx.layer = layer
-        ctx.batch = batch
-        ctx.save_for_backward(None if is_offloaded else x)
-        return out
+        ctx.save_for_backward(None if is_offloaded else x, *read)
+        # A part may have saved what it wrote. As an output, that very tensor would refer to ctx and never be freed.
+        return out, *(batch.shared.read(name).detach() for name in layer.writes)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        (x,) = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        x, *read = ctx.saved_tensors
         if x is None:
             x = ctx.batch.offloaded.pop()
-        return ctx.layer.run_backward(grad, x, ctx.saved, ctx.batch), None, None
+        layer = ctx.layer
+        batch = layer.with_shared(ctx.batch, read, gradients)
+        dx = layer.run_backward(grad, x, ctx.saved, batch)
+        return dx, None, None, *map(batch.shared.take_given, layer.reads)

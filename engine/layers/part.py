@@ -1,4 +1,14 @@
-"""The interface of a layer's parts, such as attention and the MLP. No part knows which family it is in."""
+"""The interface of a layer's parts, such as attention and the MLP. No part knows which family it is in.
+
+A part may pass tensors to parts of later layers. Its spec names them in `writes`, and theirs in `reads`. They go
+through `batch.shared` (see shared.py):
+
+                  forward                  backward
+    the writer    write(name, value)       gradient(name)
+    a reader      read(name)               give_gradient(name, gradient)
+
+Their memory, and that of their gradients between two layers, is not part of a part's `cost`: the decoder declares it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -75,6 +85,16 @@ class PartSpec(ABC):
     def tensors(self) -> tuple[TensorSpec, ...]:
         """Its other frozen tensors."""
         return ()
+
+    @property
+    def reads(self) -> dict[str, int]:
+        """The widths of the shared tensors that it takes from earlier layers, by name."""
+        return {}
+
+    @property
+    def writes(self) -> dict[str, int]:
+        """The same of those that it leaves for later layers. At least one of these must read each."""
+        return {}
 
     @property
     def ropes(self) -> dict[str, int]:

@@ -45,8 +45,10 @@ class FusedDecoder(Decoder):
         return self.graphs.replays if self.graphs else 0
 
     def _run_layers(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
+        shared: dict[str, Tensor] = {}
         for layer in self.layers:
-            hidden = layer(hidden, batch)
+            hidden, *written = layer(hidden, batch, *(shared[name] for name in layer.reads))
+            shared.update(zip(layer.writes, written, strict=True))
         return hidden
 
     def _drop_weights_without_room(self, batch: DeviceBatch) -> None:
