@@ -44,7 +44,7 @@ def main(gpus, *arguments):
     mine = {
         "planned": planned_peak(model) / GIB,
         "graphs": planned.graph_tokens if has_graphs else 0,
-        "recomputed": planned.placement.layers - planned.largest.kept,
+        "recomputed": len(planned.placement.layers) - planned.largest.kept,
         "offloaded": planned.largest.offloaded,
         "reserved": torch.cuda.max_memory_reserved() / GIB,
         "allocated": torch.cuda.max_memory_allocated() / GIB,

@@ -43,6 +43,10 @@ class DecoderSpec(ModelSpec, ABC):
         """Of the residual stream, when matmuls run in `dtype`."""
         return dtype
 
+    def boundary_width(self, layer: int) -> int:
+        """How many values of each token a pipeline stage that starts at this layer gets from the stage before."""
+        return self.hidden
+
     def fits_cuda_graph(self, context: LayerContext) -> bool:
         return False
 

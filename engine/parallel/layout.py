@@ -1,7 +1,9 @@
 """How the ranks divide the model and the rows. The planner chooses a layout, and a mode carries it out."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from engine.hardware.profile import GpuProfile
 
@@ -26,7 +28,7 @@ class RankPlacement:
 
     gpu: GpuProfile
     mode: str
-    layers: int
+    layers: range
     stage: int = 0
     stages: int = 1
     replicas: int = 1
@@ -79,9 +81,12 @@ class Groups:
 
     def further_communicators(self, rank: int) -> int:
         """Sending to a neighbour in a pipeline counts as one."""
-        groups = [members for partition in self.partitions() for members in partition if rank in members]
         neighbours = [stage for stage in range(self.stages) if abs(stage - rank % self.stages) == 1]
-        return len(groups) + len(neighbours)
+        return self._memberships[rank] + len(neighbours)
+
+    @cached_property
+    def _memberships(self) -> Counter[int]:
+        return Counter(rank for partition in self.partitions() for members in partition for rank in members)
 
     def _consecutive(self, length: int) -> list[Sequence[int]]:
         return [range(first, first + length) for first in range(0, self.ranks, length)]

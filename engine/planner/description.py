@@ -19,7 +19,7 @@ from engine.weights.formats import DENSE, FORMATS
 
 def describe(plan: Plan) -> str:
     job = plan.job
-    rows = [_row(plan, number, rank) for number, rank in enumerate(plan.ranks)]
+    rows = [_row(number, rank) for number, rank in enumerate(plan.ranks)]
     # The headings are an ordinary row, or tabulate would pad them beyond a terminal's width.
     table: list[list[Any]] = [list(rows[0]), *(list(row.values()) for row in rows)]
     nodes = [plan.ranks[first : first + job.node_size] for first in range(0, len(plan.ranks), job.node_size)]
@@ -44,7 +44,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     ranks = []
     for rank in plan.ranks:
         gpu = rank.placement.gpu
-        layers = plan.layout.stages[rank.placement.stage]
+        layers = rank.placement.layers
         peak = round((rank.memory.peak + gpu.context) / GIB, 3)
         ranks.append({"gpu": gpu.name, "layers": [layers.start, layers.stop], "peak_gib": peak})
     return {
@@ -107,10 +107,10 @@ def _headline(plan: Plan) -> str:
     return ", ".join(facts)
 
 
-def _row(plan: Plan, number: int, rank: RankPlan) -> dict[str, object]:
+def _row(number: int, rank: RankPlan) -> dict[str, object]:
     gpu = rank.placement.gpu
     memory = rank.memory
-    layers = plan.layout.stages[rank.placement.stage]
+    layers = rank.placement.layers
     kept, offloaded = rank.usual
     return {
         "rank": number,
@@ -134,14 +134,14 @@ def _gib(size: int) -> str:
 
 
 def _recompute_lines(plan: Plan) -> Iterator[str]:
-    if any(rank.by_micro_batch and rank.usual.kept < rank.placement.layers for rank in plan.ranks):
+    if any(rank.by_micro_batch and rank.usual.kept < len(rank.placement.layers) for rank in plan.ranks):
         yield "The counts of layers are for a full micro-batch. Smaller micro-batches recompute fewer."
     differing = [rank for rank in plan.ranks if rank.largest != rank.usual]
     if differing:
-        rank = max(differing, key=lambda rank: rank.placement.layers - rank.largest.kept)
+        rank = max(differing, key=lambda rank: len(rank.placement.layers) - rank.largest.kept)
         yield (
             f"A row that exceeds a micro-batch runs alone. The longest, of {plan.job.workload.longest[0]:,} tokens, "
-            f"has {describe_recompute(rank.largest, rank.placement.layers)}."
+            f"has {describe_recompute(rank.largest, len(rank.placement.layers))}."
         )
 
 

@@ -27,8 +27,14 @@ class Recompute(NamedTuple):
     kept: int
     offloaded: int = 0
 
-    def policies(self, layers: int) -> list[Policy]:
+    def keeping(self, layers: range) -> range:
         """The last layers keep: by the time backward recomputes the others, their activations are gone."""
+        return range(layers.stop - self.kept, layers.stop)
+
+    def recomputing(self, layers: range) -> range:
+        return range(layers.start, layers.stop - self.kept)
+
+    def policies(self, layers: int) -> list[Policy]:
         policies: list[Policy] = ["recompute"] * layers
         # A stage's own input is held by whatever made it, so its first layer has nothing to gain from offloading.
         policies[1 : 1 + self.offloaded] = ["offload"] * self.offloaded
@@ -56,15 +62,18 @@ def adapter_values(job: Job, placement: RankPlacement) -> int:
     ends = spec.embeddings_of(placement.is_first, placement.is_last)
     adapted_ends = [module for module in ends if module in job.definition.modules]
     in_ends = len(adapted_ends) * job.definition.lora.r * (spec.vocab + spec.hidden)
-    return job.cost_on(placement.gpu).adapter_values[placement.layers] + in_ends
+    return job.cost_on(placement.gpu).adapter_values.total(placement.layers) + in_ends
 
 
 def mode_cost(job: Job, placement: RankPlacement, shape: BatchShape) -> ModeCost:
     model = job.cost_on(placement.gpu)
     sizes = RankSizes(
-        layer=model.layer_weights[1],
+        layer=model.layer_weights.largest(placement.layers),
+        all_layers=model.layer_weights.total(placement.layers),
         embedding=model.embedding,
         hidden=model.of_pass(shape).hidden,
+        incoming=model.boundary_bytes(placement.layers.start, shape.tokens),
+        outgoing=model.boundary_bytes(placement.layers.stop, shape.tokens),
         adapter_values=adapter_values(job, placement),
         state_per_value=_STATE_PER_VALUE[job.optimizer],
     )
@@ -77,6 +86,7 @@ class MemoryModel:
     def __init__(self, job: Job, placement: RankPlacement, shape: BatchShape) -> None:
         self.job = job
         self.placement = placement
+        self.layers = placement.layers
         self.model = job.cost_on(placement.gpu)
         self.passes = self.model.of_pass(shape)
         self.mode = mode_cost(job, placement, shape)
@@ -86,19 +96,22 @@ class MemoryModel:
         self._host_bytes_a_layer = placement.in_flight * offload.host_bytes(self.passes.hidden)
         self._weights = self._weight_bytes()
         self._training = self._training_bytes()
+        self._buffers = self.model.scratch(self.layers) + self.mode.buffers
+        self._loading = self.mode.loading + self.model.loading.largest(self.layers) - self._training
+        in_embedding = self.passes.embedding if placement.is_first else 0
+        self._under_any_policy = in_embedding + self.passes.batch + self.passes.always_kept.total(self.layers)
 
     @property
     def most_offloaded(self) -> int:
-        return min(self.job.offload_limit // self._host_bytes_a_layer, self.placement.layers - 1)
+        return min(self.job.offload_limit // self._host_bytes_a_layer, len(self.layers) - 1)
 
     def estimate(self, recompute: Recompute) -> Memory:
-        buffers = self.model.scratch + self.mode.buffers
+        buffers = self._buffers
         # The passes, the update and the loading come one after another, and use the same memory.
         passes = (self.placement.in_flight - 1) * self.held(recompute) + self.peak_of_one_pass(recompute)
         cast_rows = self.job.dtype.itemsize * self._row_values
-        update = self.mode.update + cast_rows + recompute.kept * self.passes.held_weights
-        loading = self.mode.loading + self.model.loading - self._training
-        activations = max(passes, update, loading)
+        update = self.mode.update + cast_rows + self.passes.held_weights.total(recompute.keeping(self.layers))
+        activations = max(passes, update, self._loading)
 
         slack = _SLACK_OF_LASTING * (self._weights + self._training + buffers) + _SLACK_OF_PASSING * activations
         # A large tensor may find no gap that it fits.
@@ -114,31 +127,38 @@ class MemoryModel:
 
     def held(self, recompute: Recompute) -> int:
         """What a micro-batch holds between its forward and its backward."""
-        inputs = (self.placement.layers - recompute.offloaded) * self.passes.hidden
-        return self._under_any_policy() + inputs + self.passes.kept[recompute.kept]
+        inputs = (len(self.layers) - recompute.offloaded) * self.passes.hidden
+        return self._under_any_policy + inputs + self.passes.kept.total(recompute.keeping(self.layers))
 
     def peak_of_one_pass(self, recompute: Recompute) -> int:
-        passes = self.passes
-        kept, offloaded = recompute
-        held = self.held(recompute)
-        peaks = []
-        if self.placement.is_last:
-            peaks.append(held + passes.hidden + self.mode.embedding_copy + passes.head)
-        if kept:
-            peaks.append(held + self.mode.layer_copy + passes.held_weights + passes.backward)
-        if kept < self.placement.layers:
-            # By now the layers that kept their activations are done, and may hold their decoded weights.
-            inputs = max(self.placement.layers - kept - offloaded, 1 + min(offloaded, offload.INPUTS_ON_GPU))
-            waiting = self._under_any_policy() + inputs * passes.hidden + kept * passes.held_weights
-            peaks.append(waiting + self.mode.layer_copy + passes.recomputed_backward)
-        return max(peaks)
+        """Backward frees memory as it goes, so among layers of one kind the last has the highest peak."""
+        keeping = self.model.kinds_in(recompute.keeping(self.layers))
+        recomputing = self.model.kinds_in(recompute.recomputing(self.layers))
+        in_layers = [self._in_backward(kind.last, recompute) for kind in keeping]
+        in_layers += [self._in_recomputed_backward(kind.last, recompute) for kind in recomputing]
+        peak = self._under_any_policy + self.mode.layer_copy + max(in_layers)
+        if not self.placement.is_last:
+            return peak
+        return max(peak, self.held(recompute) + self.passes.hidden + self.mode.embedding_copy + self.passes.head)
 
-    def _under_any_policy(self) -> int:
-        embedding = self.passes.embedding if self.placement.is_first else 0
-        return embedding + self.passes.batch + self.passes.always_kept[self.placement.layers]
+    def _in_backward(self, layer: int, recompute: Recompute) -> int:
+        """The layers before it still have what they hold. It and those after it may have their decoded weights."""
+        passes = self.passes
+        inputs = layer + 1 - self.layers.start - recompute.offloaded
+        kept = passes.kept.total(range(recompute.keeping(self.layers).start, layer + 1))
+        held_weights = passes.held_weights.total(range(layer, self.layers.stop))
+        return inputs * passes.hidden + kept + held_weights + passes.layers[layer].backward
+
+    def _in_recomputed_backward(self, layer: int, recompute: Recompute) -> int:
+        """By now the layers that kept their activations are done, and may hold their decoded weights."""
+        passes = self.passes
+        offloaded = recompute.offloaded
+        inputs = max(layer + 1 - self.layers.start - offloaded, 1 + min(offloaded, offload.INPUTS_ON_GPU))
+        held_weights = passes.held_weights.total(recompute.keeping(self.layers))
+        return inputs * passes.hidden + held_weights + passes.layers[layer].recomputed_backward
 
     def _weight_bytes(self) -> int:
-        in_units = self.model.layer_weights[self.placement.layers] + self._embeddings * self.model.embedding
+        in_units = self.model.layer_weights.total(self.layers) + self._embeddings * self.model.embedding
         return in_units // self.placement.shards + self.job.dtype.itemsize * self.job.spec.unsharded_values
 
     def _training_bytes(self) -> int:

@@ -1,40 +1,59 @@
 """The costs that a model's layers declare, added up for one kind of GPU."""
 
 import functools
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from engine.layers.context import LayerContext
-from engine.layers.cost import BatchShape, Work
+from engine.layers.cost import BatchShape, LayerCost
 from engine.layers.embedding import embed_kept_bytes, embedding_layout
 from engine.layers.head import head_bytes
+from engine.layers.layer import DecoderLayer
 from engine.model.definition import ModelDefinition
 from engine.model.micro_batch import INDEX_BYTES_PER_TOKEN
 from engine.weights.unit import BufferLayout
 
 _CACHED_SHAPES = 256
 
-# A stage's layers are not known while the planner tries counts. So these lists have, at index n, the most that any n
-# layers take together.
-ByCount = list[int]
+T = TypeVar("T")
+
+
+class ByLayer:
+    """A size for each of the model's layers."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._sizes = sizes
+        self._totals = list(accumulate(sizes, initial=0))
+
+    def __getitem__(self, layer: int) -> int:
+        return self._sizes[layer]
+
+    def total(self, layers: range) -> int:
+        return self._totals[layers.stop] - self._totals[layers.start]
+
+    def largest(self, layers: range) -> int:
+        return max(self._sizes[layers.start : layers.stop])
 
 
 class PassCost(NamedTuple):
-    """Of one micro-batch. The terms are those of LayerCost, and each is that of the costliest layer."""
+    """Of one micro-batch. The layers' terms are those of LayerCost."""
 
     hidden: int  # the residual stream
     batch: int  # ids, positions and angles
     embedding: int
     head: int
-    kept: ByCount
-    always_kept: ByCount
-    backward: int
-    recomputed_backward: int
-    held_weights: int
-    work: Work  # of the average layer
-    recompute_work: Work
+    layers: list[LayerCost]
+    kept: ByLayer
+    always_kept: ByLayer
+    held_weights: ByLayer
+
+
+class Kind(NamedTuple):
+    """Those among some layers that cost the same."""
+
+    last: int  # the number of the last one
+    layers: int
 
 
 class ModelCost:
@@ -42,47 +61,58 @@ class ModelCost:
         self.definition = definition
         self.context = context
         spec = definition.spec
-        # Most layers are alike, so one of each kind is built.
-        kinds = [self._kind_of(number) for number in range(spec.layers)]
-        self._counts = list(Counter(kinds).values())
-        self._layers = [spec.build_layer(kinds.index(kind), context) for kind in dict.fromkeys(kinds)]
+        # Most layers are alike, so only the first of each kind is built.
+        keys = [self._key_of(number) for number in range(spec.layers)]
+        self._first_alike = [keys.index(key) for key in keys]
+        self._layers = {number: spec.build_layer(number, context) for number in dict.fromkeys(self._first_alike)}
         # Bounded, as a run asks for every micro-batch's shape.
         self.of_pass = functools.lru_cache(_CACHED_SHAPES)(self._add_up)
+        self.kinds_in = functools.cache(self._kinds_in)
+        self.scratch = functools.cache(self._scratch)
 
-        stores = [layer.store for layer in self._layers]
-        self.layer_weights = self._by_count(store.layout.bytes for store in stores)
-        self.adapter_values = self._by_count(self._adapter_values(layer.number) for layer in self._layers)
+        self.layer_weights = ByLayer(self._of_each_layer(lambda layer: layer.store.layout.bytes))
+        self.adapter_values = ByLayer(self._of_each_layer(self._adapter_values))
+        self.loading = ByLayer(self._of_each_layer(lambda layer: layer.store.loading_bytes))
         self.embedding = embedding_layout(definition.vocabulary, spec.hidden, context.dtype).bytes
-        self.loading = max(store.loading_bytes for store in stores)
-        scratch = {item for store in stores for item in store.scratch_fields.items()}
-        self.scratch = sum(BufferLayout({name: field}).bytes for name, field in scratch)
+
+    def boundary_bytes(self, layer: int, tokens: int) -> int:
+        """What a pipeline stage that starts at this layer receives. Nothing crosses the model's two ends."""
+        spec = self.definition.spec
+        if layer in (0, spec.layers):
+            return 0
+        return tokens * spec.boundary_width(layer) * self.context.stream_dtype.itemsize
 
     def _add_up(self, shape: BatchShape) -> PassCost:
         spec = self.definition.spec
-        costs = [layer.cost(shape) for layer in self._layers]
+        costs = self._of_each_layer(lambda layer: layer.cost(shape))
         return PassCost(
             hidden=shape.tokens * spec.hidden * self.context.stream_dtype.itemsize,
             batch=shape.tokens * INDEX_BYTES_PER_TOKEN + spec.angle_bytes(shape),
             embedding=embed_kept_bytes(spec, self.context, shape.tokens),
             head=head_bytes(spec, self.context, shape.tokens, len(self.definition.vocabulary.trained)),
-            kept=self._by_count(cost.kept for cost in costs),
-            always_kept=self._by_count(cost.always_kept for cost in costs),
-            backward=max(cost.backward for cost in costs),
-            recomputed_backward=max(cost.recomputed_backward for cost in costs),
-            held_weights=max(cost.held_weights for cost in costs),
-            work=self._mean(cost.work for cost in costs),
-            recompute_work=self._mean(cost.recompute_work for cost in costs),
+            layers=costs,
+            kept=ByLayer([cost.kept for cost in costs]),
+            always_kept=ByLayer([cost.always_kept for cost in costs]),
+            held_weights=ByLayer([cost.held_weights for cost in costs]),
         )
 
-    def _by_count(self, of_each_kind: Iterable[int]) -> ByCount:
-        sizes = [size for size, count in zip(of_each_kind, self._counts, strict=True) for _ in range(count)]
-        return list(accumulate(sorted(sizes, reverse=True), initial=0))
+    def _of_each_layer(self, value_of: Callable[[DecoderLayer], T]) -> list[T]:
+        values = {number: value_of(layer) for number, layer in self._layers.items()}
+        return [values[first] for first in self._first_alike]
 
-    def _mean(self, of_each_kind: Iterable[Work]) -> Work:
-        total = sum((work * count for work, count in zip(of_each_kind, self._counts, strict=True)), start=Work())
-        return total * (1 / sum(self._counts))
+    def _kinds_in(self, layers: range) -> list[Kind]:
+        members: dict[int, list[int]] = {}
+        for number in layers:
+            members.setdefault(self._first_alike[number], []).append(number)
+        return [Kind(last=numbers[-1], layers=len(numbers)) for numbers in members.values()]
 
-    def _kind_of(self, number: int) -> tuple[object, ...]:
+    def _scratch(self, layers: range) -> int:
+        """Layers share a buffer of the scratch if they need it under the same name and in the same shape."""
+        stores = [self._layers[self._first_alike[kind.last]].store for kind in self.kinds_in(layers)]
+        buffers = {item for store in stores for item in store.scratch_fields.items()}
+        return sum(BufferLayout({name: field}).bytes for name, field in buffers)
+
+    def _key_of(self, number: int) -> tuple[object, ...]:
         spec = self.definition.spec
         prefix = f"{spec.layer_name(number)}."
         modules = [(prefix + name, linear) for linear in spec.linears[number].values() for name in linear.outputs]
@@ -91,6 +121,6 @@ class ModelCost:
         formats = tuple(format_of(linear.parameter(module), linear).name for module, linear in modules)
         return spec.layer_key(number), adapted, formats
 
-    def _adapter_values(self, number: int) -> int:
-        sizes = self.definition.spec.projections(number)
+    def _adapter_values(self, layer: DecoderLayer) -> int:
+        sizes = self.definition.spec.projections(layer.number)
         return self.context.lora.r * sum(sum(size) for module, size in sizes.items() if module in self.context.adapted)

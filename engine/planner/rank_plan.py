@@ -44,7 +44,7 @@ def fit(job: Job, placement: RankPlacement, budget: int) -> RankPlan:
     room = placement.gpu.memory
     model = _model_of_worst(job, job.workload, placement, budget)
     largest = _least_recompute(model, lambda recompute: model.estimate(recompute).peak <= room)
-    by_micro_batch = job.recomputes_by_micro_batch and largest.kept < placement.layers
+    by_micro_batch = job.recomputes_by_micro_batch and largest.kept < len(placement.layers)
     plan = RankPlan(placement, budget, largest, largest, model.estimate(largest), by_micro_batch)
     usual_rows = job.workload.without_outliers(budget)
     if not by_micro_batch or usual_rows is job.workload or plan.shortfall:
@@ -63,7 +63,7 @@ def policies_for(job: Job, plan: RankPlan, shape: BatchShape) -> list[Policy]:
     if plan.by_micro_batch and shape.tokens < sum(job.workload.worst(plan.budget)):
         model = MemoryModel(job, plan.placement, shape)
         recompute = _recompute_within(job, plan, model, plan.peak_without_graphs)
-    return recompute.policies(plan.placement.layers)
+    return recompute.policies(len(plan.placement.layers))
 
 
 def rows_for_memory_check(job: Job, plan: RankPlan) -> list[list[int]]:
@@ -82,7 +82,7 @@ def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
         return plan
     usual_tokens = sum(job.workload.without_outliers(plan.budget).worst(plan.budget))
     tokens = padded_count(min(python_bound_tokens(job, placement.gpu), usual_tokens))
-    small_recompute = Recompute(placement.layers) if plan.by_micro_batch else plan.largest
+    small_recompute = Recompute(len(placement.layers)) if plan.by_micro_batch else plan.largest
     while True:
         small = _model_of_worst(job, Workload.assumed(tokens, MOST_ROWS), placement, tokens)
         size = graph_bytes(small.peak_of_one_pass(small_recompute), small.passes.hidden)
@@ -121,7 +121,7 @@ def _recompute_within(job: Job, plan: RankPlan, model: MemoryModel, room: int) -
 def _least_recompute(model: MemoryModel, fits: Fits) -> Recompute:
     """Keep as many layers as fit. Offload only when recomputing all that may be recomputed is not enough."""
     setting = model.job.settings.recompute
-    layers = model.placement.layers
+    layers = len(model.layers)
     if setting == "auto":
         kept = bisect_left(range(1, layers + 1), True, key=lambda count: not fits(Recompute(count)))
     elif isinstance(setting, int):
@@ -133,4 +133,9 @@ def _least_recompute(model: MemoryModel, fits: Fits) -> Recompute:
         return Recompute(kept, most)
     if model.placement.gpu.capability is None:
         return Recompute(kept)  # a CPU rank's host memory is the memory that it is short of
+    # Most often, no offloading is needed or none is enough.
+    if fits(Recompute(kept)):
+        return Recompute(kept)
+    if not fits(Recompute(kept, most)):
+        return Recompute(kept, most)
     return Recompute(kept, bisect_left(range(most), True, key=lambda count: fits(Recompute(kept, count))))

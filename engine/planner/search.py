@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 
+from engine.hardware.profile import GpuProfile
 from engine.parallel.layout import Groups, ParallelLayout, RankPlacement
 from engine.parallel.modes.mode import Mesh
 from engine.parallel.modes.registry import allowed_meshes
 from engine.planner.job import Job
 from engine.planner.rank_plan import RankPlan, fit, with_graphs
+from engine.planner.stages import Burden, split_layers
 from engine.planner.step_time import micro_batches, rank_seconds, replica_seconds
 
 # Matmuls gain nothing above 8,192 tokens. Sharded weights do, since each micro-batch gathers the whole model.
@@ -94,19 +95,23 @@ def _lay_out(job: Job, mesh: Mesh, budget: int) -> Plan:
     usual_count, usual_tokens = micro_batches(job, math.ceil(batch_size / replicas), budget, stages)
     # Waves are of equal length, so with room for two pipelines' worth, none is too short for 1F1B.
     wave = min(max(math.ceil(1.25 * usual_count), 2 * stages), _LONGEST_WAVE * stages, max(batch_size, stages))
-    gpus = [job.gpu_in(mode, job.groups(stages, shards), rank) for rank in range(rank_count)]
-    fitted = functools.cache(lambda placement: fit(job, placement, budget))
-
-    def plan_for(rank: int, layers: int) -> RankPlan:
-        return fitted(RankPlacement(gpus[rank], mode, layers, rank % stages, stages, replicas, shards, wave))
+    groups = job.groups(stages, shards)
+    gpus = [job.gpu_in(mode, groups, rank) for rank in range(rank_count)]
+    gpus_by_stage = [set(gpus[stage::stages]) for stage in range(stages)]
 
     @functools.cache
-    def burden(stage: int, layers: int) -> tuple[int, float]:
-        plans = {plan_for(rank, layers) for rank in range(stage, rank_count, stages)}
-        return max((plan.shortfall, rank_seconds(job, plan.placement, plan.usual.kept, usual_tokens)) for plan in plans)
+    def plan_for(gpu: GpuProfile, stage: int, layers: range) -> RankPlan:
+        return fit(job, RankPlacement(gpu, mode, layers, stage, stages, replicas, shards, wave), budget)
 
-    counts = _split_layers(job.spec.layers, stages, burden)
-    ranks = tuple(plan_for(rank, counts[rank % stages]) for rank in range(rank_count))
+    @functools.cache
+    def burden(stage: int, layers: range) -> Burden:
+        plans = [plan_for(gpu, stage, layers) for gpu in gpus_by_stage[stage]]
+        return max(
+            Burden(plan.shortfall, rank_seconds(job, plan.placement, plan.usual.kept, usual_tokens)) for plan in plans
+        )
+
+    split = split_layers(job.spec.layers, stages, burden)
+    ranks = tuple(plan_for(gpu, rank % stages, split[rank % stages]) for rank, gpu in enumerate(gpus))
     seconds = functools.cache(functools.partial(step_seconds, job))
     # Ranks that gather each other's weights move in step, so a faster GPU gains nothing from more rows.
     times = [1.0 if shards > 1 else seconds(replica, batch_size) for replica in by_replica(ranks)]
@@ -114,16 +119,5 @@ def _lay_out(job: Job, mesh: Mesh, budget: int) -> Plan:
     shares = [batch_size * speed / sum(speeds) for speed in speeds]
     # Rows that do not divide evenly go to the fastest replicas.
     rows = [math.ceil(share) if speed == 1 else share for share, speed in zip(shares, speeds, strict=True)]
-    layers = tuple(range(start, end) for start, end in pairwise(accumulate(counts, initial=0)))
-    layout = ParallelLayout(mode, layers, speeds, shards, wave)
+    layout = ParallelLayout(mode, split, speeds, shards, wave)
     return Plan(job, layout, ranks, max(map(seconds, by_replica(ranks), rows)))
-
-
-def _split_layers(layers: int, stages: int, burden: Callable[[int, int], tuple[int, float]]) -> list[int]:
-    """Each layer goes to the stage that it burdens least: where it fits, and then where it is done soonest."""
-    if stages == 1:
-        return [layers]
-    counts = [1] * stages
-    while sum(counts) < layers:
-        counts[min(range(stages), key=lambda stage: burden(stage, counts[stage] + 1))] += 1
-    return counts

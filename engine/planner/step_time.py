@@ -1,15 +1,15 @@
 """How long a step takes. It only has to rank layouts, so it is simple: the layers' declared work, links and Python."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from engine.hardware.data_sheets import NVLINK
 from engine.hardware.profile import GpuProfile
-from engine.layers.cost import Work
+from engine.layers.cost import LayerCost, Work
 from engine.layers.head import head_work
 from engine.parallel.layout import RankPlacement, fewest_micro_batches
 from engine.planner.job import Job
-from engine.planner.memory import adapter_values, mode_cost
+from engine.planner.memory import Recompute, adapter_values, mode_cost
 
 _PYTHON_SECONDS = 4e-3  # the least that Python needs for a layer, measured beside an H100
 # Assumed.
@@ -36,17 +36,23 @@ def rank_seconds(job: Job, placement: RankPlacement, kept: int, tokens: float) -
     """One micro-batch's forward and backward."""
     gpu = placement.gpu
     shape = job.workload.usual_shape(tokens)
-    passes = job.cost_on(gpu).of_pass(shape)
+    model = job.cost_on(gpu)
+    costs = model.of_pass(shape).layers
     mode = mode_cost(job, placement, shape)
-    gathering = mode.gathered / _collective_rate(job, placement, placement.shards)
+    gathering = mode.gathered / len(placement.layers) / _collective_rate(job, placement, placement.shards)
 
-    def layer_seconds(work: Work) -> float:
-        """Python and the next layer's gather run beside the GPU's work, but are never wholly hidden."""
-        *shorter, longest = sorted([_seconds(job, gpu, work), gathering, _PYTHON_SECONDS])
-        return longest + _NOT_HIDDEN * sum(shorter)
+    def seconds_of(layers: range, work_of: Callable[[LayerCost], Work]) -> float:
+        """Python and the next layer's gather run beside the GPU's work, but are never wholly hidden.
 
-    total = kept * layer_seconds(passes.work)
-    total += (placement.layers - kept) * layer_seconds(passes.work + passes.recompute_work)
+        Python runs ahead of the GPU, so what counts is the work of the average layer.
+        """
+        shares = [work_of(costs[kind.last]) * (kind.layers / len(layers)) for kind in model.kinds_in(layers)]
+        *shorter, longest = sorted([_seconds(job, gpu, sum(shares, start=Work())), gathering, _PYTHON_SECONDS])
+        return len(layers) * (longest + _NOT_HIDDEN * sum(shorter))
+
+    recompute = Recompute(kept)
+    total = seconds_of(recompute.keeping(placement.layers), lambda cost: cost.work)
+    total += seconds_of(recompute.recomputing(placement.layers), lambda cost: cost.work + cost.recompute_work)
     if placement.is_last:
         total += _seconds(job, gpu, head_work(job.spec, tokens))
     if mode.sent:

@@ -119,4 +119,5 @@ class Recovery:
 
 
 def _described(plan: RankPlan) -> str:
-    return f"micro-batches of up to {plan.budget} tokens and {describe_recompute(plan.largest, plan.placement.layers)}"
+    recomputed = describe_recompute(plan.largest, len(plan.placement.layers))
+    return f"micro-batches of up to {plan.budget} tokens and {recomputed}"

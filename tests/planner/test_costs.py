@@ -1,9 +1,11 @@
 """Every declared cost against the allocations that it declares. benchmarks/memory.py does it on a GPU, at full size."""
 
 import functools
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import engine
 from engine.config.schema import ModelSettings, check
@@ -17,6 +19,7 @@ from engine.training.load import fetch_weights, load_model
 from engine.training.setup.model_setup import check_setup, plan_model
 from tests.support import tiny
 from tests.support.allocations import trace
+from tests.support.jobs import llama_with_wide_layers
 from tests.support.ranks import run_ranks
 from tests.support.reference import error
 from tests.support.zoo import FUSED, GENERIC
@@ -129,6 +132,20 @@ def test_each_storage_format_and_kind_of_adapter(wide, keys):
 def test_each_policy(wide, recompute, quantize, monkeypatch):
     monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 256)
     assert_plan_covers_a_step(loaded(wide("deep"), recompute=recompute, quantize=quantize))
+
+
+@pytest.mark.parametrize("recompute", ["none", 2, 6, "all", "offload"])
+def test_layers_that_differ_much(wide, recompute, tmp_path, monkeypatch):
+    numbers = (1, 3)
+    monkeypatch.setitem(FAMILIES, "llama", llama_with_wide_layers(numbers, 6))
+    base = shutil.copytree(wide("deep"), tmp_path / "base")
+    weights = load_file(base / "model.safetensors")
+    for number in numbers:
+        for module, repeats in {"gate_proj": (6, 1), "up_proj": (6, 1), "down_proj": (1, 6)}.items():
+            name = f"model.layers.{number}.mlp.{module}.weight"
+            weights[name] = weights[name].repeat(repeats)
+    save_file(weights, base / "model.safetensors")
+    assert_plan_covers_a_step(loaded(base, recompute=recompute, quantize="int8"))
 
 
 def trace_a_step(base, mode):

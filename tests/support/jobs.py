@@ -1,7 +1,9 @@
 """Jobs for the planner, at real models' shapes, from config.json alone."""
 
+import copy
 import functools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import transformers
@@ -9,6 +11,7 @@ import transformers
 from benchmarks.shapes import SHAPES
 from engine.config.read import read_settings
 from engine.config.schema import RunSettings
+from engine.families.fused import llama
 from engine.hardware.profile import gpus_from
 from engine.model.definition import ModelDefinition
 from engine.planner.job import Job
@@ -22,6 +25,18 @@ _FOLDER = tempfile.TemporaryDirectory()
 def config_only(shape):
     transformers.AutoConfig.for_model(**SHAPES[shape]).save_pretrained(folder := Path(_FOLDER.name, shape))
     return folder
+
+
+def llama_with_wide_layers(numbers, factor):
+    """A family in which these layers' MLPs are wider than the config says."""
+
+    def layer(config, number):
+        config = copy.copy(config)
+        if number in numbers:
+            config.intermediate_size *= factor
+        return llama.FAMILY.layer(config, number)
+
+    return replace(llama.FAMILY, layer=layer)
 
 
 def job_for(shape, gpu_names, config=None, node_size=None, **keys):

@@ -30,9 +30,12 @@ class Mesh(NamedTuple):
 class RankSizes(NamedTuple):
     """What a mode's cost depends on. All but the count are in bytes."""
 
-    layer: int  # the largest one's frozen weights
+    layer: int  # the frozen weights of the rank's largest layer
+    all_layers: int  # and of all its layers
     embedding: int  # the frozen weight of the embedding, or of the LM head
     hidden: int  # one micro-batch's residual stream
+    incoming: int  # what the stage before sends for one micro-batch, if there is one
+    outgoing: int  # the same for the stage after
     adapter_values: int
     state_per_value: float  # of the optimizer
 
@@ -47,7 +50,7 @@ class ModeCost(NamedTuple):
     embedding_copy: int = 0  # the same for the embedding or the LM head
     update: int = 0  # during the optimizer's step
     loading: int = 0  # while the weights load
-    gathered: float = 0  # for each layer and micro-batch, in forward and backward together
+    gathered: float = 0  # of the layers' weights, for each micro-batch, in forward and backward together
     sent: int = 0  # to and from a neighbouring stage, for each micro-batch
 
 

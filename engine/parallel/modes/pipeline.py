@@ -51,13 +51,14 @@ class Pipeline(Ddp):
     @classmethod
     def cost(cls, placement: RankPlacement, sizes: RankSizes) -> ModeCost:
         """For each neighbour, a buffer for every micro-batch of a wave and for those in flight; and a padded copy."""
-        neighbours = [placement.is_first, placement.is_last].count(False)
+        widest = max(sizes.incoming, sizes.outgoing)
+        padded_copy = max(widest, sizes.hidden)
         return (
             super()
             .cost(placement, sizes)
             ._replace(
-                buffers=(neighbours * (placement.wave + placement.in_flight) + 1) * sizes.hidden,
-                sent=2 * sizes.hidden if neighbours else 0,
+                buffers=(placement.wave + placement.in_flight) * (sizes.incoming + sizes.outgoing) + padded_copy,
+                sent=2 * widest,
             )
         )
 
@@ -83,13 +84,13 @@ class Pipeline(Ddp):
         """As many forward passes as 1F1B has under way on this stage, beside the schedule's buffers."""
         from engine.parallel.modes.pipeline_schedule import Stage
 
-        def receive_buffers() -> list[Tensor]:
-            shape = (largest.tokens, self.spec.hidden)
+        def receive_buffers(boundary: int) -> list[Tensor]:
+            shape = (largest.tokens, self.spec.boundary_width(boundary))
             dtype = decoder.context.stream_dtype
             return [torch.zeros(shape, dtype=dtype, device=decoder.device) for _ in range(self.layout.wave)]
 
-        inputs = [] if decoder.is_first else [buffer.requires_grad_() for buffer in receive_buffers()]
-        gradients = [] if decoder.is_last else receive_buffers()
+        inputs = [] if decoder.is_first else [buffer.requires_grad_() for buffer in receive_buffers(self.layers.start)]
+        gradients = [] if decoder.is_last else receive_buffers(self.layers.stop)
         stage = Stage(decoder, map(to_device, [largest] * self.in_flight), loss, largest.tokens, self.in_flight)
         outputs = [stage(inputs[number] if inputs else torch.zeros(1)) for number in range(self.in_flight)]
         for number, output in enumerate(outputs):

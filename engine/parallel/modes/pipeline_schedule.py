@@ -53,8 +53,11 @@ def run_wave(module: Stage, micro_batches: int, index: int, stages: int, group: 
     is_training = torch.is_grad_enabled()
     # The schedule counts micro-batches by splitting its input and its target, so both are placeholders.
     placeholder = torch.zeros(1)
-    shape = (module.capacity, decoder.spec.hidden)
-    hidden = torch.empty(shape, dtype=decoder.context.stream_dtype, device="meta", requires_grad=is_training)
+
+    def crossing(boundary: int) -> Tensor:
+        shape = (module.capacity, decoder.spec.boundary_width(boundary))
+        return torch.empty(shape, dtype=decoder.context.stream_dtype, device="meta", requires_grad=is_training)
+
     stage_class = _SelfSending if decoder.device.type == "cpu" and torch.__version__ < "2.8" else PipelineStage
     stage = stage_class(
         module,
@@ -62,8 +65,8 @@ def run_wave(module: Stage, micro_batches: int, index: int, stages: int, group: 
         stages,
         decoder.device,
         group=group,
-        input_args=(placeholder if decoder.is_first else hidden,),
-        output_args=(placeholder if decoder.is_last else hidden,),
+        input_args=(placeholder if decoder.is_first else crossing(decoder.layers[0].number),),
+        output_args=(placeholder if decoder.is_last else crossing(decoder.layers[-1].number + 1),),
     )
     # In torch 2.7, 1F1B cannot run without a backward.
     schedule = (

@@ -14,7 +14,7 @@ from engine.parallel.modes.mode import RankSizes
 
 def gathered_bytes(sizes: RankSizes, shards: int) -> float:
     """A layer is gathered for its forward and again for its backward."""
-    return 2 * sizes.layer * (shards - 1) / shards
+    return 2 * sizes.all_layers * (shards - 1) / shards
 
 
 def loading_bytes(sizes: RankSizes, shards: int) -> int:
