@@ -17,6 +17,7 @@ from triton.testing import do_bench, do_bench_cudagraph
 from benchmarks.trainers import kernel_times
 from engine.hardware.profile import GpuProfile
 from engine.kernels import select_kernels
+from engine.kernels.attention.heads import HeadLayout
 from engine.kernels.dropout import Dropout
 from engine.kernels.fp8 import Terms
 from engine.kernels.glu_lora import Down, GateUp
@@ -56,10 +57,12 @@ def layer_cases(tokens, random, dtype):
     yield "norm + residual", 4 * size(x), call("norm", "forward", x, weight, 1e-5, out, delta=y)
     yield "norm backward", 4 * size(x), call("norm", "backward", y, x, weight, ones, out, skip=z)
 
-    qk = random(tokens, 6144)[:, :5120]
-    q, k = qk.unflatten(1, (-1, 128)).split([32, 8], dim=1)
+    qkv = random(tokens, 6144)
+    layout = HeadLayout(32, 8, 128)
+    heads = layout.split(qkv)
     angles = random(tokens, 64, dtype=angle_dtype(dtype))
-    yield "rope", 2 * size(qk, angles), call("rope", "rotate", q, k, angles.cos(), angles.sin(), qk)
+    rope = call("rope", "forward", qkv, layout, angles.cos(), angles.sin(), None, heads)
+    yield "rope", 2 * size(heads.q, heads.k, angles), rope
 
     gate_up = random(tokens, 2 * MLP)
     gate, up = gate_up.chunk(2, dim=1)

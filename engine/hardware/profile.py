@@ -14,7 +14,9 @@ from engine.hardware.timing import measured_speed
 
 AttentionBackend = Literal["cudnn", "flash", "efficient", "plain"]
 
-KERNEL_NAMES = frozenset({"lora", "rope", "loss", "norm", "glu", "glu_lora", "fp8", "quant", "softcap", "staging"})
+KERNEL_NAMES = frozenset(
+    {"lora", "rope", "loss", "norm", "glu", "glu_lora", "fp8", "quant", "attention_gate", "softcap", "staging"}
+)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 GIB = 1 << 30

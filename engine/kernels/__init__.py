@@ -14,6 +14,7 @@ from triton.runtime import JITFunction
 
 from engine.errors import InputError
 from engine.hardware.profile import KERNEL_NAMES, GpuProfile
+from engine.kernels.attention.gate import TorchAttentionGate, TritonAttentionGate
 from engine.kernels.fp8 import TorchFp8, TritonFp8
 from engine.kernels.glu import TorchGlu, TritonGlu
 from engine.kernels.glu_lora import TorchGluLora, TritonGluLora
@@ -38,6 +39,7 @@ class Kernels:
     glu_lora: TritonGluLora | TorchGluLora
     fp8: TorchFp8
     quant: TritonQuant | TorchQuant
+    attention_gate: TritonAttentionGate | TorchAttentionGate
     softcap: TritonSoftcap | TorchSoftcap
     staging: TritonStaging | TorchStaging
     in_triton: frozenset[str]  # the names of the fields above that run in Triton
@@ -68,6 +70,7 @@ def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels
         glu_lora=TritonGluLora(gpu.shared_memory) if "glu_lora" in names else TorchGluLora(),
         fp8=TritonFp8() if "fp8" in names else TorchFp8(),
         quant=TritonQuant() if "quant" in names else TorchQuant(),
+        attention_gate=TritonAttentionGate() if "attention_gate" in names else TorchAttentionGate(),
         softcap=TritonSoftcap() if "softcap" in names else TorchSoftcap(),
         staging=TritonStaging() if "staging" in names else TorchStaging(),
         in_triton=names,

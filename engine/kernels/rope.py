@@ -1,28 +1,19 @@
-"""Rotary position embedding of the query and key heads, with the RMSNorm that some families give each head before it.
+"""Rotary position embedding of the query and key heads, with the RMSNorms that some families give each head before it.
 
-`cos` and `sin` are `[tokens, rotated / 2]`, in `angle_dtype`. The rest of a head, if any, is passed on as it is.
+Forward takes the heads from the output of the q, k and v projections, and backward writes that output's gradient.
+`cos` and `sin` are `[tokens, rotated / 2]`, in `angle_dtype`. The rest of a head, if any, is not rotated.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.attention.heads import HeadLayout, HeadNorms, Heads
 from engine.kernels.splits import cdiv, next_power_of_2
 
 _PAIRS_PER_PROGRAM = 1024
 _WARPS = 8
-
-
-class HeadNorms(NamedTuple):
-    """The RMSNorms of the query and key heads. They work only for heads that are rotated whole."""
-
-    q_weight: Tensor
-    k_weight: Tensor
-    eps: float
-    inputs: Tensor  # for backward: the q and k heads before the norm, side by side
 
 
 def angle_dtype(activations: torch.dtype) -> torch.dtype:
@@ -31,235 +22,340 @@ def angle_dtype(activations: torch.dtype) -> torch.dtype:
 
 
 @triton.jit
-def _rotate_heads(
-    source_ptr,
-    target_ptr,
-    norm_input,
+def _load(head_ptrs, exists, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr):
+    """Heads in three pieces: the two that RoPE pairs with each other, and the rest."""
+    pairs = tl.arange(0, BLOCK)[None, :]
+    first = tl.load(head_ptrs + pairs, (pairs < HALF) & exists, 0.0).to(tl.float32)
+    second = tl.load(head_ptrs + HALF + pairs, (pairs < HALF) & exists, 0.0).to(tl.float32)
+    rest = 0.0
+    if REST > 0:
+        others = 2 * HALF + tl.arange(0, REST)[None, :]
+        rest = tl.load(head_ptrs + others, (others < DIM) & exists, 0.0).to(tl.float32)
+    return first, second, rest
+
+
+@triton.jit
+def _mean(in_pairs, in_rest, DIM: tl.constexpr, REST: tl.constexpr):
+    total = tl.sum(in_pairs, 1)
+    if REST > 0:
+        total += tl.sum(in_rest, 1)
+    return total[:, None] / DIM
+
+
+@triton.jit
+def _transform(
+    projected_ptrs,
+    head_ptrs,
+    exists,
+    cos,
+    sin,
     weight_ptr,
-    head_stride,
-    token_cos_ptr,
-    token_sin_ptr,
+    norm_input_ptrs,
+    dv_ptrs,
     eps,
-    heads,
-    HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
+    REST: tl.constexpr,
     NORM: tl.constexpr,
     BACKWARD: tl.constexpr,
 ):
-    """Rotate some heads of one token. A head's value i is paired with its value HALF + i."""
-    pairs = tl.arange(0, BLOCK)[None, :]
-    mask = (heads < HEADS) & (pairs < HALF)
-    read_ptrs = source_ptr + heads * head_stride + pairs
-    write_ptrs = target_ptr + heads * DIM + pairs
-    first = tl.load(read_ptrs, mask, 0.0).to(tl.float32)
-    second = tl.load(read_ptrs + HALF, mask, 0.0).to(tl.float32)
-    cos = tl.load(token_cos_ptr + pairs, pairs < HALF, 0.0).to(tl.float32)
-    sin = tl.load(token_sin_ptr + pairs, pairs < HALF, 0.0).to(tl.float32)
-    if BACKWARD:
-        sin = -sin
-    if NORM:
-        first_weight = tl.load(weight_ptr + pairs, pairs < HALF, 0.0).to(tl.float32)
-        second_weight = tl.load(weight_ptr + HALF + pairs, pairs < HALF, 0.0).to(tl.float32)
+    """Normalize, weight and rotate some heads of one token, or go back. A step whose argument is None is left out."""
+    source_ptrs = head_ptrs if BACKWARD else projected_ptrs
+    target_ptrs = projected_ptrs if BACKWARD else head_ptrs
+    first, second, rest = _load(source_ptrs, exists, DIM, HALF, BLOCK, REST)
+    if weight_ptr is not None:
+        first_weight, second_weight, rest_weight = _load(weight_ptr, True, DIM, HALF, BLOCK, REST)
     if NORM and not BACKWARD:
-        rstd = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / DIM + eps)
-        first = first * rstd * first_weight
-        second = second * rstd * second_weight
-    rotated_first = first * cos - second * sin
-    second = second * cos + first * sin
-    first = rotated_first
+        rstd = tl.rsqrt(_mean(first * first + second * second, rest * rest, DIM, REST) + eps)
+        first *= rstd
+        second *= rstd
+        rest *= rstd
+        if weight_ptr is not None:
+            first *= first_weight
+            second *= second_weight
+            rest *= rest_weight
+    if cos is not None:
+        rotated_first = first * cos - second * sin
+        second = second * cos + first * sin
+        first = rotated_first
     if NORM and BACKWARD:
-        first_x = tl.load(norm_input + heads * DIM + pairs, mask, 0.0).to(tl.float32)
-        second_x = tl.load(norm_input + heads * DIM + HALF + pairs, mask, 0.0).to(tl.float32)
-        rstd = tl.rsqrt(tl.sum(first_x * first_x + second_x * second_x, 1)[:, None] / DIM + eps)
-        first = first * first_weight
-        second = second * second_weight
-        projection = tl.sum(first * first_x + second * second_x, 1)[:, None] * rstd * rstd / DIM
+        if weight_ptr is not None:
+            first *= first_weight
+            second *= second_weight
+            rest *= rest_weight
+        if dv_ptrs is not None:
+            first_dv, second_dv, rest_dv = _load(dv_ptrs, exists, DIM, HALF, BLOCK, REST)
+            first += first_dv
+            second += second_dv
+            rest += rest_dv
+        first_x, second_x, rest_x = _load(norm_input_ptrs, exists, DIM, HALF, BLOCK, REST)
+        rstd = tl.rsqrt(_mean(first_x * first_x + second_x * second_x, rest_x * rest_x, DIM, REST) + eps)
+        projection = _mean(first * first_x + second * second_x, rest * rest_x, DIM, REST) * rstd * rstd
         first = rstd * (first - first_x * projection)
         second = rstd * (second - second_x * projection)
-    tl.store(write_ptrs, first, mask)
-    tl.store(write_ptrs + HALF, second, mask)
-    # Copy the part of each head that is not rotated.
-    for rest in tl.static_range(2 * HALF, DIM, BLOCK):
-        in_rest = (heads < HEADS) & (rest + pairs < DIM)
-        tl.store(write_ptrs + rest, tl.load(read_ptrs + rest, in_rest, 0.0), in_rest)
+        rest = rstd * (rest - rest_x * projection)
+    pairs = tl.arange(0, BLOCK)[None, :]
+    tl.store(target_ptrs + pairs, first, (pairs < HALF) & exists)
+    tl.store(target_ptrs + HALF + pairs, second, (pairs < HALF) & exists)
+    if REST > 0:
+        others = 2 * HALF + tl.arange(0, REST)[None, :]
+        tl.store(target_ptrs + others, rest, (others < DIM) & exists)
 
 
 @triton.jit
 def _rotate(
+    projected_ptr,
     q_ptr,
     k_ptr,
-    dv_ptr,
-    out_ptr,
+    v_ptr,
     cos_ptr,
     sin_ptr,
     q_weight_ptr,
     k_weight_ptr,
     eps,
     norm_inputs_ptr,
+    projected_stride,
+    norm_inputs_stride,
     q_stride,
     q_head_stride,
     k_stride,
     k_head_stride,
-    dv_stride,
-    dv_head_stride,
-    out_stride,
-    norm_inputs_stride,
+    v_stride,
+    v_head_stride,
     Q_HEADS: tl.constexpr,
-    K_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    Q_COLUMNS: tl.constexpr,
+    K_IS_V: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
+    REST: tl.constexpr,
     GROUP: tl.constexpr,
     Q_GROUPS: tl.constexpr,
     K_GROUPS: tl.constexpr,
+    V_GROUPS: tl.constexpr,
     NORM: tl.constexpr,
+    V_NORM: tl.constexpr,
     BACKWARD: tl.constexpr,
 ):
     """A program takes one group of GROUP heads of one token, so that none of its reads waits for a write.
 
-    A token has groups of q heads, then of k heads, and in backward also of dv heads, which are only copied.
+    A token has groups of q heads, then of k heads, then of v heads. A q head and any gate of it take Q_COLUMNS.
     """
-    groups = Q_GROUPS + K_GROUPS * (2 if BACKWARD else 1)
-    token = (tl.program_id(0) // groups).to(tl.int64)
-    group = tl.program_id(0) % groups
+    token = (tl.program_id(0) // (Q_GROUPS + K_GROUPS + V_GROUPS)).to(tl.int64)
+    group = tl.program_id(0) % (Q_GROUPS + K_GROUPS + V_GROUPS)
     heads = (group * GROUP + tl.arange(0, GROUP)[:, None]).to(tl.int64)
-    out = out_ptr + token * out_stride
-    norm_input = norm_inputs_ptr + token * norm_inputs_stride
-    token_cos_ptr = cos_ptr + token * HALF
-    token_sin_ptr = sin_ptr + token * HALF
+    projected = projected_ptr + token * projected_stride
+    norm_inputs = norm_inputs_ptr + token * norm_inputs_stride
+    pairs = tl.arange(0, BLOCK)[None, :]
+    cos = tl.load(cos_ptr + token * HALF + pairs, pairs < HALF, 0.0).to(tl.float32)
+    sin = tl.load(sin_ptr + token * HALF + pairs, pairs < HALF, 0.0).to(tl.float32)
+    if BACKWARD:
+        sin = -sin
     if group < Q_GROUPS:
-        _rotate_heads(
-            q_ptr + token * q_stride,
-            out,
-            norm_input,
+        columns = heads * Q_COLUMNS
+        _transform(
+            projected + columns,
+            q_ptr + token * q_stride + heads * q_head_stride,
+            heads < Q_HEADS,
+            cos,
+            sin,
             q_weight_ptr,
-            q_head_stride,
-            token_cos_ptr,
-            token_sin_ptr,
+            norm_inputs + columns,
+            None,
             eps,
-            heads,
-            Q_HEADS,
             DIM,
             HALF,
             BLOCK,
+            REST,
             NORM,
             BACKWARD,
         )
     elif group < Q_GROUPS + K_GROUPS:
-        _rotate_heads(
-            k_ptr + token * k_stride,
-            out + Q_HEADS * DIM,
-            norm_input + Q_HEADS * DIM,
+        heads -= Q_GROUPS * GROUP
+        columns = Q_HEADS * Q_COLUMNS + heads * DIM
+        _transform(
+            projected + columns,
+            k_ptr + token * k_stride + heads * k_head_stride,
+            heads < KV_HEADS,
+            cos,
+            sin,
             k_weight_ptr,
-            k_head_stride,
-            token_cos_ptr,
-            token_sin_ptr,
+            norm_inputs + columns,
+            v_ptr + token * v_stride + heads * v_head_stride if K_IS_V else None,
             eps,
-            heads - Q_GROUPS * GROUP,
-            K_HEADS,
             DIM,
             HALF,
             BLOCK,
+            REST,
             NORM,
             BACKWARD,
         )
-    elif BACKWARD:
-        v_heads = heads - (Q_GROUPS + K_GROUPS) * GROUP
-        for start in tl.static_range(0, DIM, 2 * BLOCK):
-            index = start + tl.arange(0, 2 * BLOCK)[None, :]
-            mask = (v_heads < K_HEADS) & (index < DIM)
-            dv = tl.load(dv_ptr + token * dv_stride + v_heads * dv_head_stride + index, mask)
-            tl.store(out + (Q_HEADS + K_HEADS + v_heads) * DIM + index, dv, mask)
+    elif V_GROUPS > 0:
+        heads -= (Q_GROUPS + K_GROUPS) * GROUP
+        columns = Q_HEADS * Q_COLUMNS + (heads if K_IS_V else KV_HEADS + heads) * DIM
+        _transform(
+            projected + columns,
+            v_ptr + token * v_stride + heads * v_head_stride,
+            heads < KV_HEADS,
+            None,
+            None,
+            None,
+            norm_inputs + columns,
+            None,
+            eps,
+            DIM,
+            HALF,
+            BLOCK,
+            REST,
+            V_NORM,
+            BACKWARD,
+        )
+
+
+def rope_scratch_bytes(in_triton: frozenset[str], tokens: int, q_width: int) -> int:
+    """The PyTorch fallback's backward holds four fp32 copies of q."""
+    return 0 if "rope" in in_triton else 16 * tokens * q_width
 
 
 class TorchRope:
-    def rotate(
+    def forward(
+        self, projected: Tensor, layout: HeadLayout, cos: Tensor, sin: Tensor, norms: HeadNorms | None, out: Heads
+    ) -> None:
+        """Write the finished heads to `out`. Without norms it may be views of `projected`.
+
+        v is written only if it has a norm.
+        """
+        inputs = layout.split(projected)
+        weights = (norms.q_weight, norms.k_weight) if norms else (None, None)
+        for x, weight, target in zip(inputs[:2], weights, out[:2], strict=True):
+            if norms and weight is not None:
+                x = _normalized(x, norms.eps)[0].mul_(weight)
+            target.copy_(_rotated(x, cos, sin))
+        if norms and norms.includes_v:
+            out.v.copy_(_normalized(inputs.v, norms.eps)[0])
+
+    def backward(
         self,
-        q: Tensor,
-        k: Tensor,
+        grads: Heads,
+        layout: HeadLayout,
         cos: Tensor,
         sin: Tensor,
+        norms: HeadNorms | None,
+        projected: Tensor,
         out: Tensor,
-        norms: HeadNorms | None = None,
-        dv: Tensor | None = None,
     ) -> None:
-        """Write `[tokens, heads, head_dim]` q and k, rotated, side by side to `out`, which they may be views of.
+        """Write the gradient of `projected` to `out`, but for that of any gates. Only norms read `projected`."""
+        targets = layout.split(out)
+        if norms is None:
+            targets.q.copy_(_rotated(grads.q, cos, -sin))
+            targets.k.copy_(_rotated(grads.k, cos, -sin))
+            targets.v.copy_(grads.v)
+            return
+        inputs = layout.split(projected)
+        targets.q.copy_(_through_norm(_rotated(grads.q, cos, -sin).float().mul_(norms.q_weight), inputs.q, norms.eps))
+        dk = _rotated(grads.k, cos, -sin).float().mul_(norms.k_weight)
+        if layout.k_is_v:
+            # Up to k's weight, k and v are the same normalized heads.
+            dk += grads.v
+        elif norms.includes_v:
+            targets.v.copy_(_through_norm(grads.v.to(torch.float32, copy=True), inputs.v, norms.eps))
+        else:
+            targets.v.copy_(grads.v)
+        targets.k.copy_(_through_norm(dk, inputs.k, norms.eps))
 
-        With `dv` this is the backward pass: q and k are gradients, which are rotated by the opposite angle, and dv is
-        written beside them.
-        """
-        heads = torch.cat([q, k], dim=1)
-        half = cos.shape[1]
-        backward = dv is not None
-        if norms:
-            weight = torch.cat([norms.q_weight.expand(q.shape[1:]), norms.k_weight.expand(k.shape[1:])])
-            normalized = (norms.inputs.view_as(heads) if backward else heads).to(torch.float32, copy=True)
-            rstd = torch.rsqrt(normalized.square().mean(2, keepdim=True) + norms.eps)
-            normalized *= rstd
-            if not backward:
-                heads = normalized.mul_(weight)
-        cos = cos[:, None]
-        sin = -sin[:, None] if backward else sin[:, None]
-        first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
-        heads = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
-        if norms and backward:
-            heads *= weight
-            heads.sub_(normalized * (heads * normalized).mean(2, keepdim=True)).mul_(rstd)
-        width = heads[0].numel()
-        out[:, :width] = heads.flatten(1)
-        if dv is not None:
-            out[:, width : width + dv[0].numel()] = dv.flatten(1)
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[1]
+    cos = cos[:, None]
+    sin = sin[:, None]
+    first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
+
+
+def _normalized(heads: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """In fp32, with each head's 1 / RMS."""
+    heads = heads.to(torch.float32, copy=True)
+    rstd = torch.rsqrt(heads.square().mean(2, keepdim=True) + eps)
+    return heads.mul_(rstd), rstd
+
+
+def _through_norm(grad: Tensor, x: Tensor, eps: float) -> Tensor:
+    """Turn the fp32 gradient of the normalized heads into that of `x`, in place."""
+    normalized, rstd = _normalized(x, eps)
+    return grad.sub_(normalized * (grad * normalized).mean(2, keepdim=True)).mul_(rstd)
 
 
 class TritonRope:
-    def rotate(
+    def forward(
+        self, projected: Tensor, layout: HeadLayout, cos: Tensor, sin: Tensor, norms: HeadNorms | None, out: Heads
+    ) -> None:
+        _launch(projected, out, layout, cos, sin, norms, projected, backward=False)
+
+    def backward(
         self,
-        q: Tensor,
-        k: Tensor,
+        grads: Heads,
+        layout: HeadLayout,
         cos: Tensor,
         sin: Tensor,
+        norms: HeadNorms | None,
+        projected: Tensor,
         out: Tensor,
-        norms: HeadNorms | None = None,
-        dv: Tensor | None = None,
     ) -> None:
-        tokens, half = cos.shape
-        backward = dv is not None
-        # The kernel takes every pointer even if it reads nothing from it, so other tensors stand in for missing ones.
-        q_weight, k_weight, eps, norm_inputs = norms or (out, out, 0.0, out)
-        if dv is None:
-            dv = k
-        block = next_power_of_2(half)
-        heads_per_group = cdiv(_PAIRS_PER_PROGRAM, block)
-        q_groups = cdiv(q.shape[1], heads_per_group)
-        k_groups = cdiv(k.shape[1], heads_per_group)
-        dv_groups = k_groups if backward else 0
-        _rotate[(tokens * (q_groups + k_groups + dv_groups),)](
-            q,
-            k,
-            dv,
-            out,
-            cos,
-            sin,
-            q_weight,
-            k_weight,
-            eps,
-            norm_inputs,
-            *q.stride()[:2],
-            *k.stride()[:2],
-            *dv.stride()[:2],
-            out.stride(0),
-            norm_inputs.stride(0),
-            q.shape[1],
-            k.shape[1],
-            q.shape[2],
-            half,
-            block,
-            heads_per_group,
-            q_groups,
-            k_groups,
-            NORM=norms is not None,
-            BACKWARD=backward,
-            num_warps=_WARPS,
-        )
+        _launch(out, grads, layout, cos, sin, norms, projected, backward=True)
+
+
+def _launch(
+    projected: Tensor,
+    heads: Heads,
+    layout: HeadLayout,
+    cos: Tensor,
+    sin: Tensor,
+    norms: HeadNorms | None,
+    norm_inputs: Tensor,
+    backward: bool,
+) -> None:
+    """In backward, `projected` and `heads` are gradients."""
+    tokens, half = cos.shape
+    q_weight, k_weight, eps, normalizes_v = norms or (None, None, 0.0, False)
+    block = next_power_of_2(half)
+    unrotated = layout.head_dim - 2 * half
+    rest = next_power_of_2(unrotated) if unrotated else 0
+    heads_per_group = cdiv(_PAIRS_PER_PROGRAM, max(block, rest // 2))
+    q_groups = cdiv(layout.heads, heads_per_group)
+    k_groups = cdiv(layout.kv_heads, heads_per_group)
+    # Backward copies v's gradient even if v has no norm, unless it goes into that of k.
+    takes_v = not layout.k_is_v if backward else normalizes_v
+    v_groups = k_groups if takes_v else 0
+    _rotate[(tokens * (q_groups + k_groups + v_groups),)](
+        projected,
+        *heads,
+        cos,
+        sin,
+        q_weight,
+        k_weight,
+        eps,
+        norm_inputs,
+        projected.stride(0),
+        norm_inputs.stride(0),
+        *heads.q.stride()[:2],
+        *heads.k.stride()[:2],
+        *heads.v.stride()[:2],
+        layout.heads,
+        layout.kv_heads,
+        layout.head_dim,
+        layout.columns_per_q_head,
+        layout.k_is_v,
+        half,
+        block,
+        rest,
+        heads_per_group,
+        q_groups,
+        k_groups,
+        v_groups,
+        NORM=norms is not None,
+        V_NORM=normalizes_v,
+        BACKWARD=backward,
+        num_warps=_WARPS,
+    )

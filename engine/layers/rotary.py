@@ -62,10 +62,13 @@ class Rotary:
 
     def _compute(self, rows: Sequence[tuple[Any, Tensor]]) -> dict[str, Angles]:
         """Of the positions in `rows`, each with the module to ask."""
+        # M-RoPE has positions along several axes, for images. Text's are the same on all, so one is broadcast.
+        leading = (1, 1) if hasattr(self._module, "mrope_section") else (1,)
         angles = {}
         for rope in self._rope_types:
             layer_type = () if rope == ONLY_ROPE else (rope,)
-            cosines, sines = zip(*(module(row.float(), row[None], *layer_type) for module, row in rows), strict=True)
+            by_row = [module(row.float(), row.view(*leading, -1), *layer_type) for module, row in rows]
+            cosines, sines = zip(*by_row, strict=True)
             angles[rope] = Angles(self._joined(cosines), self._joined(sines))
         return angles
 

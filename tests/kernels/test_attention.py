@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 
 from engine.hardware.profile import GpuProfile
 from engine.kernels.attention.capped import attend_capped
+from engine.kernels.attention.heads import HeadLayout
 from engine.kernels.attention.packed import attend
 from engine.kernels.attention.segments import Segments, padded_tokens
-from tests.support.kernels import DTYPES, assert_accurate, every_version, inset, kernels, random
+from tests.support.kernels import DTYPES, assert_accurate, every_version, inset, kernels, poisoned, random
 from tests.support.reference import DEVICE
 
 SCALE = 0.15
@@ -86,3 +87,27 @@ def test_memory_is_linear_in_the_tokens_on_old_gpus(lengths):
     attend(*qkv.split([8, 2, 2], dim=1), Segments.of(lengths, DEVICE), None, "efficient").sum().backward()
     # The scores of one head alone would be 11 times qkv, and the second case's rows padded to the longest 170 times.
     assert torch.cuda.max_memory_allocated() - before < 10 * qkv.nbytes
+
+
+@every_version
+@pytest.mark.parametrize(("heads", "head_dim"), [(3, 24), (5, 256)])
+def test_the_gate_reads_and_writes_between_the_q_heads(kind, dtype, heads, head_dim):
+    def formula(attended, gates, grad):
+        inputs = [each.clone().requires_grad_() for each in (attended, gates)]
+        gated = (inputs[0] * inputs[1].sigmoid()).flatten(1)
+        return gated, gated, *torch.autograd.grad(gated, inputs, grad)
+
+    layout = HeadLayout(heads, 0, head_dim, is_gated=True)
+    width = heads * head_dim
+    attended = random(heads, 7, head_dim, dtype=dtype).transpose(0, 1)
+    gates = layout.gates(random(7, 2 * width, dtype=dtype, scale=3))
+    grad = random(7, width, dtype=dtype)
+    gated = poisoned(7, width, dtype)
+    gated_again = poisoned(7, width, dtype)
+    d_attended = grad.clone()
+    d_projected = poisoned(7, 2 * width, dtype)
+    kernels(kind).attention_gate.forward(attended, gates, gated)
+    kernels(kind).attention_gate.backward(attended, gates, gated_again, d_attended, layout.gates(d_projected))
+    results = [gated, gated_again, d_attended.view_as(attended), layout.gates(d_projected)]
+    assert_accurate(results, formula, attended, gates, grad)
+    assert layout.split(d_projected).q.isnan().all(), "wrote over q's gradient"

@@ -9,7 +9,11 @@ from tests.support.ranks import ROOT
 
 GPUS = {"gtx1070": (6, 1), "v100-16gb": (7, 0), "t4": (7, 5), "a100-40gb": (8, 0), "h100": (9, 0)}
 # The operations whose kernels are not all in the file of their name.
-FILES = {"lora": ["lora/matmuls", "lora/dropout_matmuls", "splits"], "staging": ["lora/staging"]}
+FILES = {
+    "lora": ["lora/matmuls", "lora/dropout_matmuls", "splits"],
+    "staging": ["lora/staging"],
+    "attention_gate": ["attention/gate"],
+}
 
 
 def test_every_kernel_in_use_compiles_for_each_generation_within_its_shared_memory():

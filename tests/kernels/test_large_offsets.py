@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from engine.kernels.attention.heads import HeadLayout
 from engine.kernels.dropout import Dropout
 from engine.weights.formats import to_nf4
 from tests.support.kernels import kernels, random
@@ -31,8 +32,16 @@ def glu(operations, x, narrow):
 
 def rope(operations, x, narrow):
     angles = narrow.float().repeat(1, 4)
-    operations.rope.rotate(*x.unflatten(1, (-1, 128)).split([24, 8], dim=1), angles.cos(), angles.sin(), x)
+    layout = HeadLayout(16, 8, 128)
+    operations.rope.forward(x, layout, angles.cos(), angles.sin(), None, layout.split(x))
     return x[-TAIL:]
+
+
+def attention_gate(operations, x, narrow):
+    layout = HeadLayout(16, 0, 128, is_gated=True)
+    gated = x.new_empty(len(x), WIDTH // 2)
+    operations.attention_gate.forward(layout.split(x).q, layout.gates(x), gated)
+    return gated[-TAIL:]
 
 
 def loss(operations, x, narrow):
@@ -62,7 +71,7 @@ def _room():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("operation", [norm, glu, rope, loss, lora])
+@pytest.mark.parametrize("operation", [norm, glu, rope, attention_gate, loss, lora])
 def test_last_rows(operation):
     tails = [random(TAIL, WIDTH, dtype=torch.float16), random(TAIL, 16, dtype=torch.float16)]
     wholes = [tail.new_zeros(TOKENS, tail.shape[1]) for tail in tails]

@@ -39,7 +39,7 @@ def three_generations(base, adapter):
 def test_capabilities_61_70_and_86_agree_on_fp16_and_say_which_kernels_they_run(base, adapter):
     results = run_ranks(3, three_generations, base, adapter)
     loss, gradients = reference.gradients(reference.load(base, adapter), SHORT_BATCHES[0])
-    common = {"glu", "loss", "norm", "quant", "rope", "softcap", "staging"}
+    common = {"attention_gate", "glu", "loss", "norm", "quant", "rope", "softcap", "staging"}
     assert [result["kernels"] for result in results] == [common, common, common | {"lora"}]
     for result in results:
         assert result["dtype"] == "torch.float16"

@@ -43,7 +43,7 @@ def attend(
         return _row_by_row(q, k, v, segments, window, scale)
     if not takes_flash(best, q.dtype, head_dim):
         return _MemoryEfficient.apply(q, k, v, segments, window, scale)
-    if best == "cudnn" and segments.is_dense and window is None and head_dim <= 128:
+    if best == "cudnn" and segments.is_dense and window is None and (head_dim <= 128 or head_dim == 256):
         return _cudnn(q, k, v, longest, scale)
     return _flash(q, k, v, segments, window, scale)
 
@@ -103,7 +103,10 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | No
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float | None) -> Tensor:
-    """Its packed form gives wrong gradients, hence the dense one. A build without cuDNN takes flash attention."""
+    """Its packed form gives wrong gradients, hence the dense one.
+
+    torch takes flash attention instead if it lacks cuDNN, or for heads of 256 unless on Hopper with a recent cuDNN.
+    """
     q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)

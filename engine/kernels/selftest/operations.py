@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from engine.kernels import Kernels
+from engine.kernels.attention.heads import HeadLayout, HeadNorms, Heads
 from engine.kernels.dropout import Dropout
 from engine.kernels.fp8 import Terms, TorchFp8
 from engine.kernels.glu_lora import Down, GateUp
 from engine.kernels.quant import Int8, Nf4
-from engine.kernels.rope import HeadNorms, angle_dtype
+from engine.kernels.rope import angle_dtype
 
 _TOKENS = 3
 # These are a 7B model's sizes, since a kernel's use of registers and shared memory depends on them.
@@ -34,17 +35,30 @@ def _norm(kernels: Kernels, random: Random) -> list[Tensor]:
 
 
 def _rope(kernels: Kernels, random: Random) -> list[Tensor]:
-    head_norms = HeadNorms(random(128), random(128), 1e-5, random(_TOKENS, 40 * 128))
+    norms = HeadNorms(random(128), random(128), 1e-5, includes_v=True)
     results = []
-    # A forward pass that rotates part of each head, and a backward pass through norms.
-    for pairs, backward, norms in ((48, False, None), (64, True, head_norms)):
-        heads = random(_TOKENS, 40, 128)
-        angles = random(_TOKENS, pairs).to(angle_dtype(heads.dtype))
-        q, k = heads.split([32, 8], dim=1)
-        out = random(_TOKENS, 48 * 128)
-        kernels.rope.rotate(q, k, angles.cos(), angles.sin(), out, norms, dv=k if backward else None)
-        results.append(out)
+    for pairs, layout, head_norms in (
+        (48, HeadLayout(32, 8, 128), None),
+        (16, HeadLayout(16, 8, 128, is_gated=True), norms),
+        (64, HeadLayout(32, 8, 128, k_is_v=True), norms),
+    ):
+        projected = random(_TOKENS, 48 * 128)
+        heads = layout.split(random(_TOKENS, 48 * 128))._replace(v=random(_TOKENS, 8, 128))
+        d_projected = random(_TOKENS, 48 * 128)
+        angles = random(_TOKENS, pairs).to(angle_dtype(projected.dtype))
+        kernels.rope.forward(projected, layout, angles.cos(), angles.sin(), head_norms, heads)
+        grads = Heads(*(random(*each.shape) for each in heads))
+        kernels.rope.backward(grads, layout, angles.cos(), angles.sin(), head_norms, projected, d_projected)
+        results += [*heads, d_projected]
     return results
+
+
+def _attention_gate(kernels: Kernels, random: Random) -> list[Tensor]:
+    attended, gates, d_gates = (random(_TOKENS, 16, 256) for _ in range(3))
+    gated, gated_again, grad = (random(_TOKENS, _HIDDEN) for _ in range(3))
+    kernels.attention_gate.forward(attended, gates, gated)
+    kernels.attention_gate.backward(attended, gates, gated_again, grad, d_gates)
+    return [gated, gated_again, grad, d_gates]
 
 
 def _glu(kernels: Kernels, random: Random) -> list[Tensor]:
@@ -147,6 +161,7 @@ _OPERATIONS = {
     "loss": _loss,
     "quant": _quant,
     "lora": _lora,
+    "attention_gate": _attention_gate,
     "softcap": _softcap,
     "staging": _staging,
 }

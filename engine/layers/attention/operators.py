@@ -1,0 +1,81 @@
+"""The ways from finished q, k and v to attention's output, each with its cost."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from engine.kernels.attention.capped import attend_capped, capped_backward_bytes
+from engine.kernels.attention.heads import Heads
+from engine.kernels.attention.packed import attend, attention_flops, backward_bytes, kept_bytes, takes_flash
+from engine.kernels.attention.segments import Segments
+from engine.layers.context import LayerContext
+from engine.layers.cost import BatchShape
+
+if TYPE_CHECKING:
+    from engine.layers.attention.spec import AttentionSpec
+
+
+class Operator:
+    """The fastest of torch's own operators."""
+
+    kernel_names: frozenset[str] = frozenset()
+
+    def __init__(self, spec: "AttentionSpec", context: LayerContext) -> None:
+        self.spec = spec
+        self.context = context
+
+    @property
+    def fits_cuda_graph(self) -> bool:
+        """Of torch's operators, only flash attention reads the rows' bounds on the device."""
+        return takes_flash(self.context.gpu.attention, self.context.dtype, self.spec.head_dim)
+
+    def attend(self, heads: Heads, segments: Segments) -> Tensor:
+        """The result is differentiable, and has q's shape."""
+        return attend(*heads, segments, self.spec.window, self.context.gpu.attention, self.spec.score_scale)
+
+    def kept_bytes(self, shape: BatchShape) -> int:
+        """Beside q, k, v and the result."""
+        spec = self.spec
+        context = self.context
+        return kept_bytes(
+            context.gpu, context.dtype, spec.heads, spec.head_dim, shape.tokens, shape.longest_row, spec.window
+        )
+
+    def backward_bytes(self, shape: BatchShape) -> int:
+        """Beside the gradients of q, k and v."""
+        spec = self.spec
+        context = self.context
+        return backward_bytes(
+            context.gpu, context.dtype, spec.q_width, spec.kv_width, shape.tokens, shape.rows, shape.longest_row
+        )
+
+    def flops(self, shape: BatchShape) -> float:
+        return attention_flops(self.context.gpu, self.spec.q_width, shape.tokens, shape.attended, self.spec.window)
+
+
+class CappedOperator(Operator):
+    kernel_names = frozenset({"softcap"})
+
+    @property
+    def fits_cuda_graph(self) -> bool:
+        return False
+
+    def attend(self, heads: Heads, segments: Segments) -> Tensor:
+        spec = self.spec
+        assert spec.score_cap is not None
+        softcap = self.context.kernels.softcap
+        return attend_capped(*heads, segments, spec.window, spec.score_scale, spec.score_cap, softcap)
+
+    def kept_bytes(self, shape: BatchShape) -> int:
+        return 0
+
+    def backward_bytes(self, shape: BatchShape) -> int:
+        spec = self.spec
+        in_triton = "softcap" in self.context.in_triton
+        return capped_backward_bytes(
+            self.context.dtype, spec.heads, spec.kv_width, shape.tokens, shape.longest_row, in_triton
+        )
+
+
+def operator_for(spec: "AttentionSpec") -> type[Operator]:
+    return Operator if spec.score_cap is None else CappedOperator
