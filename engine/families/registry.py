@@ -14,8 +14,24 @@ from engine.families.fused import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     smollm3,
 )
 
-_FILES = (gemma, gemma2, gemma3, granite, llama, ministral, ministral3, mistral, olmo3, phi3, qwen2, qwen3, smollm3)
+_FILES = (
+    gemma,
+    gemma2,
+    gemma3,
+    granite,
+    llama,
+    ministral,
+    ministral3,
+    mistral,
+    olmo3,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    smollm3,
+)
 FAMILIES: dict[str, Family] = {file.FAMILY.model_type: file.FAMILY for file in _FILES}

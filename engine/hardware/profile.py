@@ -15,7 +15,22 @@ from engine.hardware.timing import measured_speed
 AttentionBackend = Literal["cudnn", "flash", "efficient", "plain"]
 
 KERNEL_NAMES = frozenset(
-    {"lora", "rope", "loss", "norm", "glu", "glu_lora", "fp8", "quant", "attention_gate", "softcap", "staging"}
+    {
+        "lora",
+        "rope",
+        "loss",
+        "norm",
+        "glu",
+        "glu_lora",
+        "fp8",
+        "quant",
+        "attention_gate",
+        "softcap",
+        "staging",
+        "convolution",
+        "delta_rule",
+        "gated_norm",
+    }
 )
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -53,7 +68,7 @@ class GpuProfile:
             attention = "flash"
         kernels = KERNEL_NAMES
         if capability < (8, 0):
-            kernels -= {"lora"}  # tl.dot cannot use these GPUs' tensor cores, while cuBLAS can
+            kernels -= {"lora", "delta_rule"}  # tl.dot cannot use these GPUs' tensor cores, while cuBLAS can
         if capability != (9, 0):
             kernels -= {"glu_lora"}  # it is faster only with large tiles, which are tuned for Hopper
         if capability < _FIRST_WITH_FP8:

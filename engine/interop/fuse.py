@@ -81,7 +81,7 @@ def _kernels_for(setting: str, device: torch.device, dtype: torch.dtype) -> Kern
     gpu = GpuProfile.detect(device)
     if gpu.capability and setting == "auto":
         with suppress(CannotTest):
-            if failed := failed_kernels(gpu.triton_kernels - {"fp8", "glu_lora"}, gpu, device, dtype):
+            if failed := failed_kernels(gpu.triton_kernels & {"lora", "norm", "glu", "loss"}, gpu, device, dtype):
                 log.warning("The self-test of %s failed. They fall back to PyTorch.", ", ".join(failed))
                 gpu = replace(gpu, triton_kernels=gpu.triton_kernels - set(failed))
     return select_kernels(setting, gpu, dtype)

@@ -15,6 +15,9 @@ from triton.runtime import JITFunction
 from engine.errors import InputError
 from engine.hardware.profile import KERNEL_NAMES, GpuProfile
 from engine.kernels.attention.gate import TorchAttentionGate, TritonAttentionGate
+from engine.kernels.deltanet.convolution import TorchConvolution, TritonConvolution
+from engine.kernels.deltanet.delta_rule import TorchDeltaRule, TritonDeltaRule
+from engine.kernels.deltanet.gated_norm import TorchGatedNorm, TritonGatedNorm
 from engine.kernels.fp8 import TorchFp8, TritonFp8
 from engine.kernels.glu import TorchGlu, TritonGlu
 from engine.kernels.glu_lora import TorchGluLora, TritonGluLora
@@ -42,17 +45,22 @@ class Kernels:
     attention_gate: TritonAttentionGate | TorchAttentionGate
     softcap: TritonSoftcap | TorchSoftcap
     staging: TritonStaging | TorchStaging
+    convolution: TritonConvolution | TorchConvolution
+    delta_rule: TritonDeltaRule | TorchDeltaRule
+    gated_norm: TritonGatedNorm | TorchGatedNorm
     in_triton: frozenset[str]  # the names of the fields above that run in Triton
 
 
-def wanted_in_triton(setting: str, gpu: GpuProfile) -> frozenset[str]:
+def wanted_in_triton(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> frozenset[str]:
     """The operations that the config's `kernels` setting runs in Triton on this GPU."""
     possible = KERNEL_NAMES if gpu.fp8 else KERNEL_NAMES - {"fp8"}
-    return {"auto": gpu.triton_kernels, "triton": possible, "torch": frozenset[str]()}[setting]
+    names = {"auto": gpu.triton_kernels, "triton": possible, "torch": frozenset[str]()}[setting]
+    # Under fp16 too the delta rule runs in fp32, whose tiles would not fit a GPU's registers.
+    return names - {"delta_rule"} if gpu.capability and dtype != torch.bfloat16 else names
 
 
 def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels:
-    names = wanted_in_triton(setting, gpu)
+    names = wanted_in_triton(setting, gpu, dtype)
     interpreted = not isinstance(_normalize, JITFunction)
     if names and gpu.capability is None and not interpreted:
         raise InputError(
@@ -73,5 +81,8 @@ def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels
         attention_gate=TritonAttentionGate() if "attention_gate" in names else TorchAttentionGate(),
         softcap=TritonSoftcap() if "softcap" in names else TorchSoftcap(),
         staging=TritonStaging() if "staging" in names else TorchStaging(),
+        convolution=TritonConvolution() if "convolution" in names else TorchConvolution(),
+        delta_rule=TritonDeltaRule(gpu.shared_memory) if "delta_rule" in names else TorchDeltaRule(),
+        gated_norm=TritonGatedNorm() if "gated_norm" in names else TorchGatedNorm(),
         in_triton=names,
     )

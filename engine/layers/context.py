@@ -30,7 +30,7 @@ class LayerContext:
     @cached_property
     def in_triton(self) -> frozenset[str]:
         """The kernels that run in Triton. The others fall back to PyTorch."""
-        return wanted_in_triton(self.kernel_setting, self.gpu)
+        return wanted_in_triton(self.kernel_setting, self.gpu, self.dtype)
 
     @cached_property
     def kernels(self) -> Kernels:

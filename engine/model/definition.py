@@ -24,6 +24,7 @@ from engine.model.spec import DecoderSpec
 from engine.text import read_json_object
 from engine.weights.base import BaseWeights
 from engine.weights.files import TensorFile
+from engine.weights.formats import FORMATS
 from engine.weights.multimodal import is_multimodal
 from engine.weights.source import ModelSource, has_tokenizer, stored_quantization
 from engine.weights.spec import ModelSpec
@@ -89,6 +90,10 @@ class ModelDefinition:
             already_quantized=checkpoint_format is not None,
             max_length=min(settings.max_length, spec.positions or settings.max_length),
         )
+
+    @property
+    def kernel_names(self) -> frozenset[str]:
+        return self.spec.kernel_names | FORMATS[self.quantize].kernel_names
 
     def notes(self, settings: ModelSettings) -> Iterator[str]:
         """Where the run differs from what the settings and config.json might lead one to expect."""

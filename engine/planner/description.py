@@ -147,10 +147,11 @@ def _recompute_lines(plan: Plan) -> Iterator[str]:
 
 def _kernel_lines(plan: Plan) -> Iterator[str]:
     job = plan.job
-    used = job.spec.kernel_names | FORMATS[job.definition.quantize].kernel_names
+    used = job.definition.kernel_names
 
     def code_paths(rank: int) -> tuple[frozenset[str], str]:
-        return wanted_in_triton(job.settings.kernels, job.gpus[rank]), job.spec.attention_name(job.gpus[rank])
+        gpu = job.gpus[rank]
+        return wanted_in_triton(job.settings.kernels, gpu, job.dtype), job.spec.attention_name(gpu)
 
     for (in_triton, attention), members in groupby(range(len(job.gpus)), key=code_paths):
         yield (

@@ -74,7 +74,15 @@ class TensorSpec:
     """A small tensor that is neither a matrix nor a norm's weight, such as a convolution's. It is held in fp32."""
 
     name: str  # within the layer
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # as it is stored
+    transposed: bool = False  # it is held with its axes in reverse order
+
+    @property
+    def held_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.transposed else self.shape
+
+    def as_held(self, stored: Tensor) -> Tensor:
+        return stored.permute(*reversed(range(stored.ndim))) if self.transposed else stored
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -123,7 +123,7 @@ class LayerStore(ABC):
         for norm in self.norms:
             stored[norm.module].copy_(norm.multiplier(base.read(f"{self.prefix}{norm.module}.weight")))
         for tensor in self.tensors:
-            stored[tensor.name].copy_(base.read(self.prefix + tensor.name))
+            stored[tensor.name].copy_(tensor.as_held(base.read(self.prefix + tensor.name)))
         for name, linear in self.linears.items():
             for module, rows in linear.row_ranges().items():
                 self._write_matrix(stored, name, module, self._read_matrix(base, linear, module, buffer.device))
@@ -144,7 +144,7 @@ class LayerStore(ABC):
     def _vector_fields(self) -> dict[str, Field]:
         dtype = self.storage.dtype
         fields: dict[str, Field] = {norm.module: ((norm.width,), norm.dtype(dtype)) for norm in self.norms}
-        fields |= {tensor.name: (tensor.shape, torch.float32) for tensor in self.tensors}
+        fields |= {tensor.name: (tensor.held_shape, torch.float32) for tensor in self.tensors}
         for name, linear in self.linears.items():
             if linear.bias:
                 fields[f"{name}.bias"] = ((linear.rows,), dtype)

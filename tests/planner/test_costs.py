@@ -35,7 +35,7 @@ ROWS = [engine.Example([5] * length) for length in LENGTHS]
 MOST_ABOVE = 1.35
 # What transformers' layers allocate is only estimated.
 MOST_ABOVE_IF_GENERIC = 2.5
-ZOO = {name: FUSED[name] for name in FUSED.keys() - {"phi4", "gemma3-with-images"}}
+ZOO = {name: FUSED[name] for name in FUSED.keys() - {"phi4", "gemma3-with-images", "qwen3.5-with-images"}}
 ZOO |= {name: GENERIC[name] | {"max_position_embeddings": 1024} for name in ("gpt2", "mixtral")}
 ZOO["deep"] = {"num_hidden_layers": 8}
 

@@ -24,6 +24,24 @@ _MINISTRAL_3 = {
     "max_position_embeddings": 64,
     "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5},
 }
+_QWEN_3_5 = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25},
+}
+_QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 2,
+    "num_position_embeddings": 4,
+}
 _VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -38,6 +56,21 @@ FUSED = {
     "ministral": {"family": "ministral", "head_dim": 16, **_ALTERNATING},
     "qwen2": {"family": "qwen2", **_QWEN_WINDOW},
     "qwen3": {"family": "qwen3", "head_dim": 32, "attention_bias": True, "tie_word_embeddings": True, **_QWEN_WINDOW},
+    "qwen3.5": {"family": "qwen3_5_text", "attention_bias": True, **_QWEN_3_5},
+    # With the head size that the delta rule's Triton kernels take.
+    "qwen3.5-with-images": {
+        "family": "qwen3_5",
+        "text_config": _QWEN_3_5
+        | {
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "tie_word_embeddings": True,
+        },
+        "tie_word_embeddings": True,
+        "vision_config": _QWEN_VISION,
+    },
     "phi3": {"family": "phi3", "pad_token_id": 1, "sliding_window": 5},
     "phi4": {
         "family": "phi3",

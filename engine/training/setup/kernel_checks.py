@@ -17,16 +17,26 @@ from engine.training.setup.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
+# A model does not list these, which do parts of LoRA's work.
+_WITH_LORA = frozenset({"staging", "glu_lora"})
+
 
 class _Outcome(NamedTuple):
     failures: dict[str, str]  # the reason, by the kernel's name
     warning: str | None = None
 
 
-def without_failing_kernels(cluster: Cluster, settings: ModelSettings, dtype: torch.dtype) -> Cluster:
-    """The cluster, with each GPU's profile listing only the Triton kernels that have not failed on it."""
+def without_failing_kernels(
+    cluster: Cluster, settings: ModelSettings, used: frozenset[str], dtype: torch.dtype
+) -> Cluster:
+    """The cluster, with each GPU's profile listing only the Triton kernels that have not failed on it.
+
+    Only those that the model has `used` are tested, since each takes seconds to compile.
+    """
     ranks = cluster.ranks
-    outcomes = ranks.gather(_test_own_gpu(ranks, cluster.gpus[ranks.rank], settings, dtype))
+    own_gpu = cluster.gpus[ranks.rank]
+    names = wanted_in_triton(settings.kernels, own_gpu, dtype) & (used | _WITH_LORA)
+    outcomes = ranks.gather(_test_own_gpu(ranks, own_gpu, names, dtype))
     gpus = []
     for rank, (gpu, outcome) in enumerate(zip(cluster.gpus, outcomes, strict=True)):
         if outcome.warning:
@@ -50,12 +60,9 @@ def describe_failures(failures: Mapping[str, str]) -> str:
     )
 
 
-def _test_own_gpu(ranks: Ranks, gpu: GpuProfile, settings: ModelSettings, dtype: torch.dtype) -> _Outcome:
+def _test_own_gpu(ranks: Ranks, gpu: GpuProfile, names: frozenset[str], dtype: torch.dtype) -> _Outcome:
     if gpu.capability is None:
         return _Outcome({})
-    names = wanted_in_triton(settings.kernels, gpu)
-    if settings.quantize != "fp8":
-        names = names - {"fp8"}
     try:
         return _Outcome(failed_kernels(names, gpu, ranks.device, dtype))
     except CannotTest as error:  # such as on a GPU in exclusive mode

@@ -76,7 +76,7 @@ def plan_model(setup: ModelSetup, workload: Workload, optimizer: str = "adamw") 
 def _with_tested_kernels(
     settings: ModelSettings, definition: ModelDefinition, cluster: Cluster, dtype: torch.dtype
 ) -> ModelSetup:
-    cluster = without_failing_kernels(cluster, settings, dtype)
+    cluster = without_failing_kernels(cluster, settings, definition.kernel_names, dtype)
     # It refuses kernels that cannot run here, now and not after the download.
     select_kernels(settings.kernels, cluster.gpus[cluster.ranks.rank], dtype)
     return ModelSetup(settings, definition, cluster, dtype)

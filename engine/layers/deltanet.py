@@ -1,0 +1,193 @@
+"""Gated DeltaNet, a linear attention: a projection, a convolution, the delta rule, a gated norm and a projection.
+
+Backward runs the convolution and the scan through the states again, as their results are twice as large as all that is
+kept, and cheap beside the matmuls.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.kernels.deltanet.convolution import Convolution, convolution_scratch_bytes
+from engine.kernels.deltanet.delta_rule import DeltaHeads, DeltaInputs, TorchDeltaRule, TritonDeltaRule
+from engine.kernels.deltanet.gated_norm import gated_norm_scratch_bytes
+from engine.layers.batch import DeviceBatch
+from engine.layers.context import LayerContext
+from engine.layers.cost import BatchShape, PartCost, Work
+from engine.layers.linear import Linear
+from engine.layers.part import Part, PartSpec, StagedWeights
+from engine.weights.spec import LinearSpec, NormSpec, TensorSpec
+
+_CONVOLUTION = "linear_attn.conv1d.weight"
+_A_LOG = "linear_attn.A_log"
+_DT_BIAS = "linear_attn.dt_bias"
+_NORM = "linear_attn.norm"
+# How often forward and backward read or write q, k and v, counted from the kernels.
+_PASSES = 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec(PartSpec):
+    hidden: int
+    heads: DeltaHeads
+    taps: int  # of the convolution
+    norm_eps: float
+
+    @property
+    def linears(self) -> dict[str, LinearSpec]:
+        projections = {
+            "linear_attn.in_proj_qkv": self.heads.qkv_width,
+            "linear_attn.in_proj_z": self.heads.value_width,
+            "linear_attn.in_proj_b": self.heads.values,
+            "linear_attn.in_proj_a": self.heads.values,
+        }
+        return {
+            "out": LinearSpec(self.heads.value_width, {"linear_attn.out_proj": self.hidden}),
+            "in": LinearSpec(self.hidden, projections),
+        }
+
+    @property
+    def norms(self) -> tuple[NormSpec, ...]:
+        return (NormSpec(_NORM, self.heads.value_dim, self.norm_eps),)
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        return (
+            TensorSpec(_CONVOLUTION, (self.heads.qkv_width, 1, self.taps), transposed=True),
+            TensorSpec(_A_LOG, (self.heads.values,)),
+            TensorSpec(_DT_BIAS, (self.heads.values,)),
+        )
+
+    @property
+    def kernel_names(self) -> frozenset[str]:
+        names = frozenset({"convolution", "gated_norm"})
+        return names | {"delta_rule"} if self.heads.fits_triton else names
+
+    def build(self, linears: Mapping[str, Linear], context: LayerContext) -> "DeltaNet":
+        return DeltaNet(self, linears["in"], linears["out"], context)
+
+
+class _Saved(NamedTuple):
+    x: Tensor
+    xa_in: Tensor
+    projected: Tensor  # qkv before the convolution, the norm's gate z, and the delta rule's gates
+    recalled: Tensor  # the delta rule's output
+    delta_rule: list[Tensor]
+    xa_out: Tensor
+
+
+class DeltaNet(Part):
+    def __init__(self, spec: DeltaNetSpec, project_in: Linear, project_out: Linear, context: LayerContext) -> None:
+        self.spec = spec
+        self.context = context
+        self.first_linear = self.project_in = project_in
+        self.last_linear = self.project_out = project_out
+        self._is_in_triton = spec.heads.fits_triton and "delta_rule" in context.in_triton
+        # Between the projections fp16 has too little range: the delta rule's output may be tiny, and the norm then
+        # multiplies its gradient by up to a thousand.
+        self._inner_dtype = torch.bfloat16 if context.dtype == torch.bfloat16 else torch.float32
+        qkv, z, b, a = project_in.spec.row_ranges().values()
+        self._qkv_columns = qkv
+        self._z_columns = z
+        self._gate_columns = slice(b.start, a.stop)
+
+    def forward(
+        self,
+        x: Tensor,
+        weights: StagedWeights,
+        batch: DeviceBatch,
+        keep: bool,
+        out: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> tuple[Tensor, _Saved | None]:
+        # With spare columns, because backward turns it into its own gradient.
+        projected = self.project_in.output_buffer(x)
+        outputs = projected[:, : self.project_in.outputs]
+        _, xa_in = self.project_in.forward(x, weights.linears["in"], batch.dropout_keys, outputs)
+        recalled, delta_rule = self._delta_rule.forward(self._convolve(projected, weights, batch))
+        gated = self.project_out.input_buffer(x)
+        self.context.kernels.gated_norm.forward(
+            recalled,
+            projected[:, self._z_columns],
+            weights.norms[_NORM],
+            self.spec.norm_eps,
+            gated[:, : self.project_out.inputs],
+        )
+        y, xa_out = self.project_out.forward(gated, weights.linears["out"], batch.dropout_keys, out, residual)
+        # A copy of xa, as a view would keep all of `gated` alive.
+        return y, _Saved(x, xa_in, projected, recalled, delta_rule, xa_out.clone()) if keep else None
+
+    def backward(
+        self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch, needs_dx: bool
+    ) -> Tensor | None:
+        projected = saved.projected
+        self._backward_to_recalled(dy, saved, weights, batch)
+        d_qkv = self._delta_rule.backward(self._convolve(projected, weights, batch), saved.recalled, saved.delta_rule)
+        before_convolution = projected[:, self._qkv_columns]
+        self.context.kernels.convolution.backward(
+            before_convolution, self._convolution(weights), batch.positions, d_qkv
+        )
+        del d_qkv
+
+        w = weights.linears["in"]
+        d_xa = self.project_in.backward_b(projected, saved.xa_in, w)
+        self.project_in.backward_a(saved.x, d_xa, w, batch.dropout_keys)
+        return self.project_in.input_gradient(projected, d_xa, w, batch.dropout_keys) if needs_dx else None
+
+    def cost(self, shape: BatchShape) -> PartCost:
+        context = self.context
+        heads = self.spec.heads
+        tokens = shape.tokens
+        column = tokens * context.dtype.itemsize
+        inner_column = tokens * self._inner_dtype.itemsize
+        version = TritonDeltaRule if self._is_in_triton else TorchDeltaRule
+        delta_rule = version.cost(heads, tokens, self._inner_dtype, context.gpu.has_tensor_cores)
+
+        kept = self.project_in.output_bytes(tokens) + inner_column * heads.value_width + delta_rule.kept
+        norm = gated_norm_scratch_bytes(context.in_triton, tokens, heads.value_width)
+        convolution = convolution_scratch_bytes(context.in_triton, tokens, heads.qkv_width, self._inner_dtype)
+        scratch = max(
+            column * heads.value_width + max(norm, self.project_out.scratch_bytes(tokens)),
+            delta_rule.gradient + max(inner_column * heads.qkv_width + delta_rule.scratch, convolution),
+            column * self.spec.hidden + self.project_in.scratch_bytes(tokens),
+        )
+
+        matmuls = self.project_in.matmul_work(tokens) + self.project_out.matmul_work(tokens)
+        rest = Work(delta_rule.flops, _PASSES * inner_column * heads.qkv_width)
+        kept += self.project_out.xa_bytes(tokens)
+        return PartCost(kept, 0, scratch, matmuls * 2 + rest, matmuls + rest * 0.25, Work())
+
+    @property
+    def _delta_rule(self) -> TritonDeltaRule | TorchDeltaRule:
+        return self.context.kernels.delta_rule if self._is_in_triton else TorchDeltaRule()
+
+    def _convolution(self, weights: StagedWeights) -> Convolution:
+        return Convolution(weights.tensors[_CONVOLUTION], self.spec.heads.keys, self.spec.heads.key_dim)
+
+    def _convolve(self, projected: Tensor, weights: StagedWeights, batch: DeviceBatch) -> DeltaInputs:
+        heads = self.spec.heads
+        qkv = projected.new_empty(len(projected), heads.qkv_width, dtype=self._inner_dtype)
+        before = projected[:, self._qkv_columns]
+        self.context.kernels.convolution.forward(before, self._convolution(weights), batch.positions, qkv)
+        return DeltaInputs(
+            heads=heads,
+            qkv=qkv,
+            gates=projected[:, self._gate_columns],
+            a_log=weights.tensors[_A_LOG],
+            dt_bias=weights.tensors[_DT_BIAS],
+            positions=batch.positions,
+            bounds=batch.segments.bounds,
+        )
+
+    def _backward_to_recalled(self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch) -> None:
+        """`saved.recalled` and z become their own gradients."""
+        w = weights.linears["out"]
+        d_xa = self.project_out.backward_b(dy, saved.xa_out, w)
+        d_gated = self.project_out.input_gradient(dy, d_xa, w, batch.dropout_keys)
+        z = saved.projected[:, self._z_columns]
+        # The projection's A needs that projection's input, which the kernel leaves in its gradient's place.
+        self.context.kernels.gated_norm.backward(saved.recalled, z, weights.norms[_NORM], self.spec.norm_eps, d_gated)
+        self.project_out.backward_a(d_gated, d_xa, w, batch.dropout_keys)
