@@ -66,8 +66,9 @@ class KeyForm:
         return PEFT_PREFIX + _move(key.removeprefix(PEFT_PREFIX), self.in_files, self.in_engine)
 
     def foreign_keys(self, spec: ModelSpec, keys: Collection[str]) -> list[str]:
-        """Those of a file's keys that are not of the text model's layers, embedding or LM head."""
-        prefixes = tuple(f"{PEFT_PREFIX}{self.name_in_files(module)}." for module in (spec.stack, *spec.embeddings))
+        """Those of a file's keys that are not of the text model's layers or its other modules."""
+        outside_layers = [module for module in spec.modules() if not module.startswith(f"{spec.stack}.")]
+        prefixes = tuple(f"{PEFT_PREFIX}{self.name_in_files(module)}." for module in (spec.stack, *outside_layers))
         return [key for key in keys if not key.startswith(prefixes)]
 
     @property

@@ -16,8 +16,11 @@ from engine.errors import InputError
 from engine.export.result import TrainedAdapter
 from engine.hardware.profile import GpuProfile, choose_dtype
 from engine.text import printable
+from engine.weights.base import BaseWeights
 from engine.weights.bnb import import_bitsandbytes
 from engine.weights.skeleton import exact_attention
+from engine.weights.spec import ModelSpec
+from engine.weights.table import table_rows
 
 # Dividing the logits by a lower temperature would overflow, and would choose the likeliest token anyway.
 _LOWEST_TEMPERATURE = 1e-6
@@ -74,7 +77,7 @@ def _load_base(result: TrainedAdapter) -> Any:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
-    result.open_weights()
+    base = result.open_weights()
     import_bitsandbytes()  # before PEFT imports it, which could download a kernel
     transformers.utils.logging.set_verbosity_error()
     auto_class = getattr(transformers, definition.key_form.auto_class)
@@ -86,7 +89,17 @@ def _load_base(result: TrainedAdapter) -> Any:
         model = auto_class.from_pretrained(base_only, trust_remote_code=False, **options)
     if definition.vocabulary.size != definition.vocabulary.stored:
         model.resize_token_embeddings(definition.vocabulary.size, mean_resizing=False)
+        _fill_added_rows_of_table(model, definition.spec, base)
     return model
+
+
+def _fill_added_rows_of_table(model: Any, spec: ModelSpec, base: BaseWeights) -> None:
+    """The adapter has no rows for it, and `mean_resizing` would take an fp32 copy of all of it."""
+    if spec.table:
+        weight = model.get_per_layer_input_embeddings().weight.data
+        for start, rows in table_rows(base, spec.table_weight, spec.vocab):
+            if start >= spec.table.rows:
+                weight[start : start + len(rows)] = rows
 
 
 def _choose_dtype(result: TrainedAdapter) -> torch.dtype:

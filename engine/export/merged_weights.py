@@ -17,6 +17,7 @@ from engine.export.rounding import round_stochastically
 from engine.kernels.quant import TorchQuant
 from engine.weights.formats import DENSE, StorageFormat, format_in_files, format_when_quantizing, tensors_of
 from engine.weights.spec import LinearSpec
+from engine.weights.table import table_rows
 
 _VALUES_AT_A_TIME = 1 << 18
 
@@ -39,6 +40,7 @@ class MergedWeights:
         self.training_dtype = result.dtype or dtype
         # An adapter on the embedding or on the LM head makes the two differ.
         self.tied = self.spec.tied and not set(self.spec.embeddings) & set(self.definition.modules)
+        self.grows_table = self.spec.table is not None and self.spec.vocab > self.spec.table.rows
 
     def tensors(self) -> Iterator[LazyTensor]:
         """Under the base's own keys, which other programs expect."""
@@ -49,6 +51,9 @@ class MergedWeights:
             yield LazyTensor(self._key(f"{module}.weight"), spec.vocab * spec.hidden, make)
         changed = dict(self._layer_matrices())
         changed |= {name: tensor for name, tensor in self._other_quantized_matrices() if name not in changed}
+        if self.grows_table:
+            name = spec.table_weight
+            changed[name] = LazyTensor(self._key(name), spec.vocab * self.base.shape(name)[1], self._grown_table)
         yield from changed.values()
         yield from self._unchanged_tensors(replaced={*changed, *(f"{module}.weight" for module in spec.embeddings)})
 
@@ -58,7 +63,7 @@ class MergedWeights:
         for layer, linears in enumerate(self.spec.linears):
             for linear in linears.values():
                 for name_in_layer, rows in linear.outputs.items():
-                    module = f"{self.spec.layer_name(layer)}.{name_in_layer}"
+                    module = self.spec.prefix(layer, linear) + name_in_layer
                     name = linear.parameter(module)
                     if module in adapted or self._format(name, linear) is not DENSE:
                         make = functools.partial(self._merge_matrix, module, linear, rows)
@@ -140,6 +145,14 @@ class MergedWeights:
         generator = _seeded_generator(owner)
         for ids, rows in zip(torch.tensor(trained).split(step), values.split(step), strict=True):
             out[ids] = self._round(rows.float(), module, generator)
+        return out
+
+    def _grown_table(self) -> Tensor:
+        """With the rows that the added tokens had in training."""
+        name = self.spec.table_weight
+        out = torch.empty(self.spec.vocab, self.base.shape(name)[1], dtype=self.dtype)
+        for start, rows in table_rows(self.base, name, self.spec.vocab):
+            out[start : start + len(rows)] = self._round(rows, name)
         return out
 
     def _add_update(self, module: str, frozen: Tensor, out: Tensor | None = None) -> Tensor:

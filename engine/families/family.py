@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from engine.layers.layer import LayerSpec
-from engine.weights.spec import NormSpec
+from engine.weights.spec import NormSpec, TableSpec
 
 # Fields that every family implements, or that leave the maths alone. A run names the dropouts, which stay off.
 _COMMON_FIELDS = {
@@ -46,6 +46,7 @@ class Ends:
     """What a model does before its first layer and after its last."""
 
     embedding_scale: float = 1.0
+    table: TableSpec | None = None  # of the per-layer inputs
     final_norm_adds_one: bool = False
     logit_scale: float = 1.0
     logit_cap: float | None = None
@@ -71,6 +72,14 @@ class NormClass:
 
 
 @dataclass(frozen=True)
+class Wrapper:
+    """A multimodal wrapper that is known to scale and cap the logits as its text model's own class does."""
+
+    model_type: str
+    placeholder_fields: tuple[str, ...]  # of its config: the image and audio tokens, which it looks up as padding
+
+
+@dataclass(frozen=True)
 class Family:
     model_type: str
     # Both take the config of the text model.
@@ -79,6 +88,7 @@ class Family:
     config_fields: tuple[str, ...] = ()  # those beyond the common ones that the two read, or may leave aside
     norm_classes: tuple[NormClass, ...] = ()
     mlp_classes: tuple[str, ...] = ()  # transformers' gated MLPs with separate gate and up, for `fuse`
+    wrapper: Wrapper | None = None
 
     def architecture(self, config: Any) -> Architecture:
         """Any other field of the config's class, such as one that a later transformers adds, must be at its default."""

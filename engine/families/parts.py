@@ -11,7 +11,7 @@ from engine.layers.part import PartSpec
 from engine.layers.rotary import ONLY_ROPE
 from engine.weights.spec import NormSpec
 
-_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
 _SILU = ("silu", "swish")
 _TANH_GELU = ("gelu_pytorch_tanh", "gelu_new")
 
@@ -83,7 +83,8 @@ def _rope(config: Any, layer: int, allows_partial: bool) -> str:
     is_by_layer_type = any(isinstance(value, dict) for value in config.rope_parameters.values())
     name = config.layer_types[layer] if is_by_layer_type else ONLY_ROPE
     rope = config.rope_parameters[name] if is_by_layer_type else config.rope_parameters
-    is_partial = rope.get("partial_rotary_factor", 1) != 1
+    # Proportional RoPE has an angle for every pair of a head, which is 0 for those that it leaves alone.
+    is_partial = rope.get("partial_rotary_factor", 1) != 1 and rope.get("rope_type") != "proportional"
     if rope.get("rope_type") not in _ROPE_TYPES or (is_partial and not allows_partial):
         raise NotFusable.because_of(config, "rope_parameters")
     return name

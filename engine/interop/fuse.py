@@ -120,10 +120,11 @@ def _lora_b(module: Any, setting: str, xa: Tensor, onto: Tensor | None = None) -
 
 
 def _norm(kind: NormClass, module: Any, setting: str, x: Tensor) -> Tensor:
-    if module.weight.requires_grad or not x.numel():
+    if not hasattr(module, "weight") or module.weight.requires_grad or not x.numel():
         return type(module).forward(module, x)
     weight = module.weight.float() + 1 if kind.adds_one else module.weight
-    eps = getattr(module, kind.eps_attribute)
+    # In older versions of transformers, more classes call it `eps`.
+    eps = getattr(module, kind.eps_attribute if hasattr(module, kind.eps_attribute) else "eps")
     dtype = x.dtype if kind.keeps_input_dtype else torch.promote_types(x.dtype, module.weight.dtype)
     with torch.cuda.device_of(x):
         return functions.rms_norm(x, weight, eps, dtype, _kernels_for(setting, x.device, x.dtype))

@@ -1,4 +1,4 @@
-"""RMSNorm. Forward can first add a sublayer's output to the residual, and backward can add the residual's gradient."""
+"""RMSNorm, with the additions to the residual stream before and after it, and to the stream's gradient."""
 
 import torch
 import triton
@@ -44,12 +44,47 @@ def _normalize(
 
 
 @triton.jit
+def _add_normalized(
+    y_ptr,
+    y_scales_ptr,
+    weight_ptr,
+    stream_ptr,
+    factor_ptr,
+    out_ptr,
+    rstd_ptr,
+    y_stride,
+    stream_stride,
+    out_stride,
+    eps,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    mask = columns < WIDTH
+    y = tl.load(y_ptr + token * y_stride + columns, mask, 0.0).to(tl.float32)
+    stream = tl.load(stream_ptr + token * stream_stride + columns, mask, 0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + columns, mask, 0.0).to(tl.float32)
+    if y_scales_ptr is not None:
+        y_scale = tl.load(y_scales_ptr + token)
+        eps = eps * y_scale * y_scale
+    rstd = tl.rsqrt(tl.sum(y * y) / WIDTH + eps)
+    # The update is rounded before it is added, as in transformers.
+    total = stream + (y * rstd * weight).to(out_ptr.dtype.element_ty).to(tl.float32)
+    if factor_ptr is not None:
+        total *= tl.load(factor_ptr)
+    tl.store(out_ptr + token * out_stride + columns, total, mask)
+    tl.store(rstd_ptr + token, rstd)
+
+
+@triton.jit
 def _normalize_backward(
     grad_ptr,
     x_ptr,
     weight_ptr,
     rstd_ptr,
     skip_ptr,
+    factor_ptr,
     out_ptr,
     grad_stride,
     x_stride,
@@ -65,6 +100,9 @@ def _normalize_backward(
     rstd = tl.load(rstd_ptr + token)
     normalized = tl.load(x_ptr + token * x_stride + columns, mask, 0.0).to(tl.float32) * rstd
     grad = tl.load(grad_ptr + token * grad_stride + columns, mask, 0.0).to(tl.float32)
+    if factor_ptr is not None:
+        grad *= tl.load(factor_ptr)
+        tl.store(grad_ptr + token * grad_stride + columns, grad, mask)
     grad *= tl.load(weight_ptr + columns, mask, 0.0).to(tl.float32)
     result = rstd * (grad - normalized * (tl.sum(grad * normalized) / WIDTH))
     if ADD:
@@ -108,10 +146,44 @@ class TorchNorm:
         out.copy_(x_fp32 * rstd[:, None] * weight)
         return rstd
 
+    def add_normalized(
+        self,
+        y: Tensor,
+        weight: Tensor,
+        eps: float,
+        stream: Tensor,
+        out: Tensor,
+        factor: Tensor | None = None,
+        y_scales: Tensor | None = None,
+    ) -> Tensor:
+        """Write (stream + norm(y)) * factor to `out` and return 1/rms. `factor` has one fp32 value.
+
+        If each token of `y` has been multiplied by one of `y_scales`, the result is as if it had not.
+        """
+        y_fp32 = y.float()
+        rstd = torch.rsqrt(y_fp32.square().mean(1) + (eps if y_scales is None else eps * y_scales.square()))
+        out.copy_(y_fp32 * rstd[:, None] * weight)
+        out += stream
+        if factor is not None:
+            out *= factor
+        return rstd
+
     def backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, rstd: Tensor, out: Tensor, skip: Tensor | None = None
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        rstd: Tensor,
+        out: Tensor,
+        skip: Tensor | None = None,
+        factor: Tensor | None = None,
     ) -> None:
-        """Write the gradient of the normalized `x` to `out`, plus `skip`, the gradient that bypassed the norm."""
+        """Write the gradient of the normalized `x` to `out`, plus `skip`, the gradient that bypassed the norm.
+
+        With the `factor` of `add_normalized`, `grad` is first multiplied by it in place.
+        """
+        if factor is not None:
+            grad *= factor
         normalized = x.float() * rstd[:, None]
         weighted = grad.float() * weight
         result = rstd[:, None] * (weighted - normalized * (weighted * normalized).mean(1, keepdim=True))
@@ -149,8 +221,43 @@ class TritonNorm:
         )
         return rstd
 
+    def add_normalized(
+        self,
+        y: Tensor,
+        weight: Tensor,
+        eps: float,
+        stream: Tensor,
+        out: Tensor,
+        factor: Tensor | None = None,
+        y_scales: Tensor | None = None,
+    ) -> Tensor:
+        tokens, width = y.shape
+        rstd = y.new_empty(tokens, dtype=torch.float32)
+        _add_normalized[(tokens,)](
+            y,
+            y_scales,
+            weight,
+            stream,
+            factor,
+            out,
+            rstd,
+            y.stride(0),
+            stream.stride(0),
+            out.stride(0),
+            eps,
+            **_launch_options(width, 1024),
+        )
+        return rstd
+
     def backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, rstd: Tensor, out: Tensor, skip: Tensor | None = None
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        rstd: Tensor,
+        out: Tensor,
+        skip: Tensor | None = None,
+        factor: Tensor | None = None,
     ) -> None:
         tokens, width = x.shape
         added = grad if skip is None else skip  # without ADD the kernel ignores it
@@ -160,6 +267,7 @@ class TritonNorm:
             weight,
             rstd,
             added,
+            factor,
             out,
             grad.stride(0),
             x.stride(0),

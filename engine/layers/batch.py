@@ -46,6 +46,8 @@ class DeviceBatch:
     shared: Shared = NOTHING_SHARED  # a layer that reads or writes any gives its parts a copy with its own
 
     def chunk(self, tokens: slice) -> "DeviceBatch":
-        """For a part that treats each token alone, and so reads nothing of a token but these two."""
+        """For a part that treats each token alone, and so reads nothing of a token but what is cut here."""
         chunk = self if self.dropout_keys is None else replace(self, dropout_keys=self.dropout_keys[tokens])
-        return chunk if self.shared is NOTHING_SHARED else replace(chunk, shared=self.shared.chunk(tokens))
+        if self.shared is NOTHING_SHARED or tokens.stop - tokens.start >= len(self.ids):
+            return chunk
+        return replace(chunk, ids=self.ids[tokens], shared=self.shared.chunk(tokens))

@@ -53,6 +53,9 @@ class PartCost(NamedTuple):
     output_work: Work  # of computing the part's output again too
 
 
+NO_COST = PartCost(0, 0, 0, Work(), Work(), Work())
+
+
 class LayerCost(NamedTuple):
     """Of one layer for one micro-batch. Memory is in bytes, and leaves out the layer's input."""
 

@@ -15,10 +15,12 @@ from torch import Tensor
 
 from engine.layers.batch import DeviceBatch
 from engine.layers.branch import Branch, BranchSpec, SavedBranch, Stream
+from engine.layers.branch_pair import BranchPair
 from engine.layers.context import LayerContext
-from engine.layers.cost import BatchShape, LayerCost, PartCost, Work
+from engine.layers.cost import NO_COST, BatchShape, LayerCost, PartCost, Work
 from engine.layers.linear import Linear
 from engine.layers.part import StagedWeights
+from engine.layers.per_layer_input import InputProjection, InputProjectionSpec, SavedProjection
 from engine.layers.shared import Shared
 from engine.weights.spec import LinearSpec, ModelSpec, NormSpec, TensorSpec
 from engine.weights.store import DecodingStore, InPlaceStore, LayerStore
@@ -31,13 +33,15 @@ CHUNK_TOKENS = 4096
 @dataclass(frozen=True)
 class LayerSpec:
     branches: tuple[BranchSpec, ...]
+    projection: InputProjectionSpec | None = None  # of the layer's input, to shared tensors
 
     def __post_init__(self) -> None:
         assert len(self.branches) > 1, "the last branch takes the stream together with the update of the one before"
 
     @property
     def linears(self) -> dict[str, LinearSpec]:
-        return {name: linear for branch in self.branches for name, linear in branch.part.linears.items()}
+        linears = {name: linear for branch in self.branches for name, linear in branch.part.linears.items()}
+        return linears | self.projection.linears if self.projection else linears
 
     @property
     def norms(self) -> tuple[NormSpec, ...]:
@@ -45,15 +49,29 @@ class LayerSpec:
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
-        return tuple(tensor for branch in self.branches for tensor in branch.part.tensors)
+        return tuple(tensor for branch in self.branches for tensor in branch.tensors)
 
     @property
     def reads(self) -> dict[str, int]:
-        return {name: width for branch in self.branches for name, width in branch.part.reads.items()}
+        """What it takes from earlier layers."""
+        written = self.all_writes
+        return {name: width for name, width in self._all_reads.items() if name not in written}
 
     @property
     def writes(self) -> dict[str, int]:
-        return {name: width for branch in self.branches for name, width in branch.part.writes.items()}
+        """What it leaves for later layers."""
+        read = self._all_reads
+        return {name: width for name, width in self.all_writes.items() if name not in read}
+
+    @property
+    def all_writes(self) -> dict[str, int]:
+        """With what it reads itself."""
+        writes = {name: width for branch in self.branches for name, width in branch.part.writes.items()}
+        return writes | self.projection.writes if self.projection else writes
+
+    @property
+    def _all_reads(self) -> dict[str, int]:
+        return {name: width for branch in self.branches for name, width in branch.part.reads.items()}
 
     @property
     def ropes(self) -> dict[str, int]:
@@ -87,7 +105,8 @@ class _SavedLayer:
 
     is_kept: bool
     earlier: list[SavedBranch]  # of each branch but the last; nothing unless it is kept
-    last: list[SavedBranch]  # of each chunk of tokens
+    last: list[Any]  # of each chunk of tokens
+    projection: SavedProjection | None
 
 
 class Layer(DecoderLayer):
@@ -97,11 +116,17 @@ class Layer(DecoderLayer):
         store_class = DecodingStore if context.storage.format.needs_decoding else InPlaceStore
         super().__init__(number, store_class(model, number, spare_columns, context.storage), context)
         self.linears = linears
-        self.branches = [Branch(branch, branch.part.build(linears, context), context) for branch in spec.branches]
+        self.projection = InputProjection(spec.projection, linears) if spec.projection else None
+        branches = [Branch(branch, branch.part.build(linears, context), context) for branch in spec.branches]
+        ends_in_pair = len(branches) > 2 and branches[-2].is_tokenwise and branches[-1].is_tokenwise
+        self.earlier = branches[:-2] if ends_in_pair else branches[:-1]
+        self.last = BranchPair(*branches[-2:]) if ends_in_pair else branches[-1]
         self.needs_dx = needs_dx
         self.reads = tuple(spec.reads)
         self.writes = tuple(spec.writes)
         self._hidden = model.hidden
+        self._written_width = sum(spec.all_writes.values())
+        self._keeps_stream = [index > 0 and bool(branch.norm_before) for index, branch in enumerate(spec.branches)]
 
     def forward(self, x: Tensor, batch: DeviceBatch, *read: Tensor) -> tuple[Tensor, ...]:
         if torch.is_grad_enabled():
@@ -119,29 +144,24 @@ class Layer(DecoderLayer):
 
     def run_forward(self, x: Tensor, batch: DeviceBatch, keep: bool) -> tuple[Tensor, _SavedLayer]:
         weights = self._fetch(batch, for_forward=True)
+        projection = self.projection.forward(x, weights, batch) if self.projection else None
         stream, earlier = self._run_earlier_branches(x, weights, batch, keep)
         out = x.new_empty(x.shape)
         last = [
-            self.branches[-1].forward_into(out[tokens], stream.chunk(tokens), weights, batch.chunk(tokens), keep)
+            self.last.forward_into(out[tokens], stream.chunk(tokens), weights, batch.chunk(tokens), keep)
             for tokens in self._chunks(len(x), keep)
         ]
-        return out, _SavedLayer(keep, earlier, last)
+        return out, _SavedLayer(keep, earlier, last, projection)
 
     def run_backward(self, grad: Tensor, x: Tensor, saved: _SavedLayer, batch: DeviceBatch) -> Tensor | None:
         weights = self._fetch(batch, for_forward=not saved.is_kept, hold=self.holds_weights(batch))
-        grad = self._backward_last_branch(grad, x, saved, weights, batch)
-        for index in reversed(range(len(saved.earlier))):
-            branch = self.branches[index]
-            saved_branch = saved.earlier.pop()
-            dx = branch.backward(grad, saved_branch, weights, batch, needs_dx=index > 0 or self.needs_dx)
-            if dx is None:
-                return None
-            # Before the first branch comes the last of another layer, which is most likely like our own.
-            before = self.branches[index - 1].gradient_buffer(x)
-            branch.backward_enter(dx, grad, saved_branch, weights, before)
-            grad = before
-            del dx, saved_branch
-        return grad[:, : self._hidden]
+        if self.projection is None or saved.projection is None:
+            return self._backward_branches(grad, x, saved, weights, batch)
+        self.projection.restore(saved.projection, batch)
+        dx = self._backward_branches(grad, x, saved, weights, batch)
+        self.projection.backward(x, saved.projection, weights, batch, dx)
+        saved.projection = None
+        return dx
 
     def holds_weights(self, batch: DeviceBatch) -> bool:
         """They do if they are the smaller of the two. That saves every second decoding."""
@@ -152,28 +172,31 @@ class Layer(DecoderLayer):
         stream = self._stream_bytes(shape.tokens)
         kept = self._kept_bytes(shape)
         # The incoming gradient, its copy with spare columns, and the one that is being written.
-        gradients = stream + 2 * max(branch.gradient_bytes(shape.tokens) for branch in self.branches)
+        gradients = stream + 2 * max(branch.gradient_bytes(shape.tokens) for branch in (*self.earlier, self.last))
         throughout = gradients + sum(linear.staged_bytes() for linear in self.linears.values())
         throughout += self.store.decoding_bytes(self.context.in_triton)
 
         # While a branch runs its backward, those before it still have their activations.
         in_earlier = max(sum(kept[: index + 1]) + cost.scratch for index, cost in enumerate(earlier))
-        chunk = self.branches[-1].cost(shape._replace(tokens=self._chunk_size(shape.tokens, keep=False)))
+        chunk = self.last.cost(shape._replace(tokens=self._chunk_size(shape.tokens, keep=False)))
         in_last_chunk = sum(kept[:-1]) + stream + chunk.kept + chunk.scratch
+
+        projection = self.projection.cost(shape) if self.projection else NO_COST
+        written = shape.tokens * self._written_width * self.context.dtype.itemsize
 
         weights = Work(traffic=self.store.traffic)
         return LayerCost(
             kept=sum(kept),
-            always_kept=sum(cost.always_kept for cost in (*earlier, last)),
-            backward=throughout + max(last.scratch, in_earlier - sum(kept)),
-            recomputed_backward=throughout + max(in_last_chunk, in_earlier),
+            always_kept=written + sum(cost.always_kept for cost in (projection, *earlier, last)),
+            backward=throughout + max(last.scratch, max(in_earlier, projection.scratch) - sum(kept)),
+            recomputed_backward=throughout + max(in_last_chunk, in_earlier, projection.scratch),
             held_weights=self.store.decoded_bytes if shape.tokens >= self._fewest_tokens_to_hold else 0,
-            work=sum((cost.work for cost in (*earlier, last)), start=weights * 2),
+            work=sum((cost.work for cost in (projection, *earlier, last)), start=weights * 2),
             recompute_work=sum((cost.recompute_work + cost.output_work for cost in earlier), start=last.recompute_work),
         )
 
     def _branch_costs(self, shape: BatchShape) -> list[PartCost]:
-        return [branch.cost(shape) for branch in self.branches]
+        return [branch.cost(shape) for branch in (*self.earlier, self.last)]
 
     def _stream_bytes(self, tokens: int) -> int:
         return tokens * self._hidden * self.context.stream_dtype.itemsize
@@ -181,8 +204,8 @@ class Layer(DecoderLayer):
     def _kept_bytes(self, shape: BatchShape) -> list[int]:
         """By branch. A norm before a branch keeps the stream, which for the first is the layer's input."""
         kept = [cost.kept for cost in self._branch_costs(shape)]
-        for index, branch in enumerate(self.branches):
-            if index > 0 and branch.spec.norm_before:
+        for index in range(len(kept)):
+            if self._keeps_stream[index]:
                 kept[index] += self._stream_bytes(shape.tokens)
         return kept
 
@@ -191,7 +214,7 @@ class Layer(DecoderLayer):
         return self.store.decoded_bytes / sum(self._kept_bytes(BatchShape.of([1])))
 
     def _chunk_size(self, tokens: int, keep: bool) -> int:
-        return min(tokens, CHUNK_TOKENS) if self.branches[-1].part.is_tokenwise and not keep else tokens
+        return min(tokens, CHUNK_TOKENS) if self.last.is_tokenwise and not keep else tokens
 
     def _chunks(self, tokens: int, keep: bool) -> list[slice]:
         size = self._chunk_size(tokens, keep)
@@ -207,38 +230,53 @@ class Layer(DecoderLayer):
     ) -> tuple[Stream, list[SavedBranch]]:
         stream = Stream(x)
         saved = []
-        for branch in self.branches[:-1]:
+        for branch in self.earlier:
             stream, saved_branch = branch.forward(stream, weights, batch, keep)
             if keep:
                 saved.append(saved_branch)
         return stream, saved
 
+    def _backward_branches(
+        self, grad: Tensor, x: Tensor, saved: _SavedLayer, weights: StagedWeights, batch: DeviceBatch
+    ) -> Tensor | None:
+        grad = self._backward_last_branch(grad, x, saved, weights, batch)
+        for index in reversed(range(len(saved.earlier))):
+            branch = self.earlier[index]
+            saved_branch = saved.earlier.pop()
+            dx = branch.backward(grad, saved_branch, weights, batch, needs_dx=index > 0 or self.needs_dx)
+            if dx is None:
+                return None
+            # Before the first branch comes the last of another layer, which is most likely like our own.
+            before = (self.earlier[index - 1] if index > 0 else self.last).gradient_buffer(x)
+            branch.backward_enter(dx, grad, saved_branch, weights, before)
+            grad = before
+            del dx, saved_branch
+        return grad[:, : self._hidden]
+
     def _backward_last_branch(
         self, grad: Tensor, x: Tensor, saved: _SavedLayer, weights: StagedWeights, batch: DeviceBatch
     ) -> Tensor:
         """Returns the gradient of the stream before it. What the layer has not kept is recomputed on the way."""
-        branch = self.branches[-1]
+        branch = self.last
         grad = branch.in_gradient_buffer(grad)
         stream = None
         if not saved.is_kept:
             stream, saved.earlier = self._run_earlier_branches(x, weights, batch, keep=True)
-        before = self.branches[-2].gradient_buffer(x)
+        before = self.earlier[-1].gradient_buffer(x)
         for tokens in self._chunks(len(x), saved.is_kept):
             chunk = batch.chunk(tokens)
             saved_chunk = saved.last.pop(0)
             if stream:
                 saved_chunk = branch.recompute(stream.chunk(tokens), weights, chunk, saved_chunk)
-            dx = branch.backward(grad[tokens], saved_chunk, weights, chunk)
-            assert dx is not None
-            branch.backward_enter(dx, grad[tokens], saved_chunk, weights, before[tokens])
-            del dx, saved_chunk
+            branch.backward_into(before[tokens], grad[tokens], saved_chunk, weights, chunk)
+            del saved_chunk
         return before
 
 
 def _make_linears(model: ModelSpec, number: int, context: LayerContext) -> dict[str, Linear]:
-    prefix = f"{model.layer_name(number)}."
     linears = {}
     for name, spec in model.linears[number].items():
+        prefix = model.prefix(number, spec)
         first_module = prefix + next(iter(spec.outputs))
         storage_format = context.storage.format_of(spec.parameter(first_module), spec)
         linears[name] = Linear(prefix, spec, storage_format, model.dropout_streams[first_module], context)

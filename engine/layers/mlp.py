@@ -7,10 +7,12 @@ so that wide tensor is never kept, and recomputing the MLP stops after gate and 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from engine.kernels.glu import scales_bytes
 from engine.kernels.glu_lora import LARGEST_RANK, Down, GateUp
 from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
@@ -27,6 +29,10 @@ class MlpSpec(PartSpec):
     gelu: bool  # with the tanh approximation; otherwise SiLU
     bias: bool = False
     has_one_gate_up_module: bool = False
+    scales_in_fp16: bool = False  # each token's activation is scaled down to fit, which needs a norm after the MLP
+
+    def __post_init__(self) -> None:
+        assert not (self.scales_in_fp16 and self.bias), "the down projection's bias would not be scaled"
 
     @property
     def linears(self) -> dict[str, LinearSpec]:
@@ -51,6 +57,7 @@ class _Saved(NamedTuple):
     xa_gate_up: Tensor
     gate_up: Tensor
     xa_down: Tensor
+    scales: Tensor | None = None
 
 
 class Mlp(Part):
@@ -61,6 +68,7 @@ class Mlp(Part):
         self.context = context
         self.first_linear = self.gate_up = gate_up
         self.last_linear = self.down = down
+        self._is_scaled = spec.scales_in_fp16 and context.dtype == torch.float16
 
     def forward(
         self,
@@ -74,11 +82,15 @@ class Mlp(Part):
         w_down = weights.linears["down"]
         gate_up, xa_gate_up = self._gate_and_up(x, weights, batch)
         activated = self.down.input_buffer(x)
-        xa_down = self._activate(gate_up, activated, w_down, batch)
+        scales = self.context.kernels.glu.scales(*self._halves(gate_up), self.spec.gelu) if self._is_scaled else None
+        xa_down = self._activate(gate_up, scales, activated, w_down, batch)
         y, xa_down = self.down.forward(activated, w_down, batch.dropout_keys, out, residual, xa_down)
         # A copy, as a view would keep all of `activated` alive.
         xa_down = xa_down.clone()
-        return y, _Saved(x, xa_gate_up, gate_up, xa_down) if keep else xa_down
+        return y, _Saved(x, xa_gate_up, gate_up, xa_down, scales) if keep or self._is_scaled else xa_down
+
+    def output_scales(self, saved: Any) -> Tensor | None:
+        return saved.scales if self._is_scaled else None
 
     def recompute(self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, saved: Tensor) -> _Saved:
         gate_up, xa_gate_up = self._gate_and_up(x, weights, batch)
@@ -96,7 +108,8 @@ class Mlp(Part):
         tokens = shape.tokens
         column = tokens * self.context.dtype.itemsize
         activated = column * self.spec.intermediate
-        glu_fallback = 0 if "glu" in self.context.in_triton else 4 * activated
+        copies_in_fallback = 9 if self._is_scaled else 4
+        glu_fallback = 0 if "glu" in self.context.in_triton else copies_in_fallback * activated
         scratch = max(
             activated + self.gate_up.xa_bytes(tokens) + max(glu_fallback, self.down.scratch_bytes(tokens)),
             column * self.spec.hidden + self.gate_up.scratch_bytes(tokens),
@@ -105,7 +118,7 @@ class Mlp(Part):
         down = self.down.matmul_work(tokens)
         passes = Work(traffic=PASSES_OVER_ACTIVATIONS * 2 * activated)
         return PartCost(
-            kept=self.gate_up.output_bytes(tokens),
+            kept=self.gate_up.output_bytes(tokens) + (scales_bytes(tokens) if self._is_scaled else 0),
             always_kept=self.down.xa_bytes(tokens),
             scratch=scratch,
             work=(gate_up + down) * 2 + passes,
@@ -119,7 +132,7 @@ class Mlp(Part):
         has_all_adapters = len(self.gate_up.a_names) == 2 and len(self.down.a_names) == 1
         # If only the activation has a Triton kernel, that is faster than the fallback of the fused one.
         is_faster = "glu_lora" in self.context.in_triton or "glu" not in self.context.in_triton
-        return has_all_adapters and self.down.rank <= LARGEST_RANK and is_faster
+        return has_all_adapters and self.down.rank <= LARGEST_RANK and is_faster and not self._is_scaled
 
     def _gate_and_up(self, x: Tensor, weights: StagedWeights, batch: DeviceBatch) -> tuple[Tensor, Tensor]:
         # With spare columns, because backward turns it into its own gradient.
@@ -132,12 +145,14 @@ class Mlp(Part):
         width = self.spec.intermediate
         return gate_up[:, :width], gate_up[:, width : 2 * width]
 
-    def _activate(self, gate_up: Tensor, out: Tensor, w_down: Operands, batch: DeviceBatch) -> Tensor | None:
+    def _activate(
+        self, gate_up: Tensor, scales: Tensor | None, out: Tensor, w_down: Operands, batch: DeviceBatch
+    ) -> Tensor | None:
         """Returns the down projection's xa, if that was computed on the way."""
         kernels = self.context.kernels
         width = self.spec.intermediate
         if not self._fuses_lora:
-            kernels.glu.forward(*self._halves(gate_up), out[:, :width], self.spec.gelu)
+            kernels.glu.forward(*self._halves(gate_up), out[:, :width], self.spec.gelu, scales)
             return None
         rank = self.down.rank
         xa = self.down.xa_buffer(out, w_down)
@@ -162,7 +177,7 @@ class Mlp(Part):
         if not self._fuses_lora:
             # The down projection's A needs that projection's input, which the kernel leaves in its gradient's place.
             needs_input = self.down.total_rank > 0
-            kernels.glu.backward(*self._halves(saved.gate_up), d_activated, self.spec.gelu, remake=needs_input)
+            kernels.glu.backward(*self._halves(saved.gate_up), d_activated, self.spec.gelu, needs_input, saved.scales)
             self.down.backward_a(d_activated, d_xa_down, w_down, batch.dropout_keys)
             del d_activated
             return self.gate_up.backward_b(saved.gate_up, saved.xa_gate_up, w_gate_up)

@@ -7,7 +7,8 @@ through `batch.shared` (see shared.py):
     the writer    write(name, value)       gradient(name)
     a reader      read(name)               give_gradient(name, gradient)
 
-Their memory, and that of their gradients between two layers, is not part of a part's `cost`: the decoder declares it.
+Their memory, and that of their gradients between two layers, is not part of a part's `cost`: the layer and the
+planner add it.
 """
 
 from abc import ABC, abstractmethod
@@ -37,6 +38,7 @@ class Part(ABC):
     first_linear: Linear  # the layer allocates x as its input buffer
     last_linear: Linear  # and dy as its output buffer
     is_tokenwise = False  # it treats each token alone, so it may run on chunks of the micro-batch
+    takes_stream = False  # with no norm before it, x is the residual stream itself, and dx may have its type too
 
     @abstractmethod
     def forward(
@@ -52,6 +54,10 @@ class Part(ABC):
 
         With `keep` that is what `backward` needs. Without, it is only what `recompute` needs.
         """
+
+    def output_scales(self, saved: Any) -> Tensor | None:
+        """If it has multiplied each token's y by a factor to keep it within fp16, those. A norm must follow it."""
+        return None
 
     def recompute(self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, saved: Any) -> Any:
         """Returns what `backward` needs. y is not wanted, so a part may stop short of it."""

@@ -22,6 +22,7 @@ from engine.model.layer_context import layer_context
 from engine.model.offload import HostPool
 from engine.weights.base import BaseWeights
 from engine.weights.store import check_layer
+from engine.weights.table import read_table
 from engine.weights.unit import FrozenUnit
 
 
@@ -68,7 +69,10 @@ class Decoder(nn.Module):
 
     @abstractmethod
     def forward(self, batch: DeviceBatch, loss: TokenLoss, hidden: Tensor | None = None) -> Tensor:
-        """Returns the hidden state, or at the model's end a scalar to call backward on."""
+        """Returns what the next stage takes as `hidden`, or at the model's end a scalar to call backward on.
+
+        That is the residual stream, with any shared tensors that later stages read beside it.
+        """
 
     def angles(self, positions: Tensor, lengths: Sequence[int]) -> Mapping[str, Angles]:
         """What a micro-batch has to bring for RoPE."""
@@ -89,8 +93,15 @@ class Decoder(nn.Module):
         return [unit for unit in self._readers if unit.layout.bytes]
 
     def read_weights(self, unit: FrozenUnit, buffer: Tensor) -> None:
-        """Fill a buffer of the unit's layout from the weight files."""
+        """Fill a buffer of the unit's layout from the weight files. `read_table` has to follow."""
         self._readers[unit](buffer)
+
+    def read_table(self, shards: Sequence[Tensor], index: int = 0) -> None:
+        """Fill in the layers' columns of the table, if the model has one. `shards` has the `index`th of each unit."""
+        if self.spec.table:
+            shard_of = dict(zip(self.units(), shards, strict=True))
+            parts = [layer.store.table_part(shard_of[layer], index) for layer in self.layers]
+            read_table(self.base, self.spec.table_weight, self.spec.table, self.spec.vocab, parts)
 
     def drop_held_weights(self) -> None:
         for layer in self.layers:

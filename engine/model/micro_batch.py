@@ -38,10 +38,15 @@ def to_device(
         row_numbers = _indices(np.repeat(micro_batch.row_numbers, lengths), device)
         dropout_keys = scramble(scramble(row_numbers.int() ^ dropout_seed) + positions.int())
 
-    policies = choose_policies(BatchShape.of(lengths, decoder.spec.pads_rows))
+    ids = np.concatenate([row.input_ids for row in rows])
+    spec = decoder.spec
+    if spec.ids_read_as_padding and spec.padding_id is not None:
+        ids[np.isin(ids, spec.ids_read_as_padding)] = spec.padding_id
+
+    policies = choose_policies(BatchShape.of(lengths, spec.pads_rows))
     return DeviceBatch(
         micro_batch=micro_batch,
-        ids=_indices(np.concatenate([row.input_ids for row in rows]), device),
+        ids=_indices(ids, device),
         positions=positions,
         segments=Segments.of(lengths, device, decoder.definition.max_length),
         angles=decoder.angles(positions, lengths),

@@ -24,6 +24,7 @@ class DecoderSpec(ModelSpec, ABC):
     pads_rows: bool = False  # a micro-batch's rows are padded to its longest, and not packed
     most_tokens_together: int | None = None  # in a micro-batch of several rows, if the model limits that
     unsharded_values: int = 0  # in frozen tensors outside the units, which every rank holds whole
+    ids_read_as_padding: tuple[int, ...] = ()  # the model looks the padding token up in their place
 
     @property
     def attention_parity(self) -> float:
@@ -43,9 +44,13 @@ class DecoderSpec(ModelSpec, ABC):
         """Of the residual stream, when matmuls run in `dtype`."""
         return dtype
 
+    def shared_before(self, layer: int) -> dict[str, int]:
+        """The widths of the shared tensors that are written before this layer, and read by it or a later one."""
+        return {}
+
     def boundary_width(self, layer: int) -> int:
         """How many values of each token a pipeline stage that starts at this layer gets from the stage before."""
-        return self.hidden
+        return self.hidden + sum(self.shared_before(layer).values())
 
     def fits_cuda_graph(self, context: LayerContext) -> bool:
         return False

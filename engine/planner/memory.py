@@ -100,6 +100,9 @@ class MemoryModel:
         self._loading = self.mode.loading + self.model.loading.largest(self.layers) - self._training
         in_embedding = self.passes.embedding if placement.is_first else 0
         self._under_any_policy = in_embedding + self.passes.batch + self.passes.always_kept.total(self.layers)
+        if self.model.context.stream_dtype != job.dtype:
+            # Shared tensors arrive from the stage before in the stream's type, and are converted.
+            self._under_any_policy += self.passes.shared[self.layers.start]
 
     @property
     def most_offloaded(self) -> int:
@@ -147,7 +150,8 @@ class MemoryModel:
         inputs = layer + 1 - self.layers.start - recompute.offloaded
         kept = passes.kept.total(range(recompute.keeping(self.layers).start, layer + 1))
         held_weights = passes.held_weights.total(range(layer, self.layers.stop))
-        return inputs * passes.hidden + kept + held_weights + passes.layers[layer].backward
+        shared_gradients = passes.shared[layer + 1]
+        return inputs * passes.hidden + kept + held_weights + shared_gradients + passes.layers[layer].backward
 
     def _in_recomputed_backward(self, layer: int, recompute: Recompute) -> int:
         """By now the layers that kept their activations are done, and may hold their decoded weights."""
@@ -155,7 +159,11 @@ class MemoryModel:
         offloaded = recompute.offloaded
         inputs = max(layer + 1 - self.layers.start - offloaded, 1 + min(offloaded, offload.INPUTS_ON_GPU))
         held_weights = passes.held_weights.total(recompute.keeping(self.layers))
-        return inputs * passes.hidden + held_weights + passes.layers[layer].recomputed_backward
+        shared_gradients = passes.shared[layer + 1]
+        if offloaded:
+            # These grow as backward goes on, and offloaded layers free no input to make up for that.
+            shared_gradients = passes.shared.largest(range(self.layers.start + 1, layer + 2))
+        return inputs * passes.hidden + held_weights + shared_gradients + passes.layers[layer].recomputed_backward
 
     def _weight_bytes(self) -> int:
         in_units = self.model.layer_weights.total(self.layers) + self._embeddings * self.model.embedding

@@ -47,6 +47,7 @@ class PassCost(NamedTuple):
     kept: ByLayer
     always_kept: ByLayer
     held_weights: ByLayer
+    shared: ByLayer  # the shared tensors that pass from before each layer to it or beyond; one more for the model's end
 
 
 class Kind(NamedTuple):
@@ -65,6 +66,7 @@ class ModelCost:
         keys = [self._key_of(number) for number in range(spec.layers)]
         self._first_alike = [keys.index(key) for key in keys]
         self._layers = {number: spec.build_layer(number, context) for number in dict.fromkeys(self._first_alike)}
+        self._shared_widths = [sum(spec.shared_before(number).values()) for number in range(spec.layers + 1)]
         # Bounded, as a run asks for every micro-batch's shape.
         self.of_pass = functools.lru_cache(_CACHED_SHAPES)(self._add_up)
         self.kinds_in = functools.cache(self._kinds_in)
@@ -94,6 +96,7 @@ class ModelCost:
             kept=ByLayer([cost.kept for cost in costs]),
             always_kept=ByLayer([cost.always_kept for cost in costs]),
             held_weights=ByLayer([cost.held_weights for cost in costs]),
+            shared=ByLayer([shape.tokens * width * self.context.dtype.itemsize for width in self._shared_widths]),
         )
 
     def _of_each_layer(self, value_of: Callable[[DecoderLayer], T]) -> list[T]:
@@ -114,8 +117,8 @@ class ModelCost:
 
     def _key_of(self, number: int) -> tuple[object, ...]:
         spec = self.definition.spec
-        prefix = f"{spec.layer_name(number)}."
-        modules = [(prefix + name, linear) for linear in spec.linears[number].values() for name in linear.outputs]
+        linears = spec.linears[number].values()
+        modules = [(spec.prefix(number, linear) + name, linear) for linear in linears for name in linear.outputs]
         adapted = tuple(module in self.context.adapted for module, _ in modules)
         format_of = self.context.storage.format_of
         formats = tuple(format_of(linear.parameter(module), linear).name for module, linear in modules)

@@ -17,6 +17,7 @@ class LinearSpec:
     transposed: bool = False  # stored as `[inputs, outputs]`, as transformers' Conv1D is
     experts: int = 0  # if any, the name is that of a parameter which stacks their matrices
     adaptable: bool = True
+    beside_layers: bool = False  # the model has it beside the list of layers, and its name is relative to their owner
 
     @property
     def rows(self) -> int:
@@ -60,6 +61,7 @@ class NormSpec:
     width: int
     eps: float
     adds_one: bool = False  # it multiplies by 1 + weight
+    beside_layers: bool = False  # as in LinearSpec
 
     def dtype(self, compute: torch.dtype) -> torch.dtype:
         """1 + weight is held in fp32, as 16 bits would round the weight away."""
@@ -85,11 +87,21 @@ class TensorSpec:
         return stored.permute(*reversed(range(stored.ndim))) if self.transposed else stored
 
 
+@dataclass(frozen=True)
+class TableSpec:
+    """A second embedding beside the list of layers, with `width` columns for each layer. A layer stores its own."""
+
+    module: str
+    rows: int  # in the checkpoint
+    width: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     linears: tuple[dict[str, LinearSpec], ...]  # of each layer
     norms: tuple[tuple[NormSpec, ...], ...]  # of each layer, unless they stay inside transformers' modules
     tensors: tuple[tuple[TensorSpec, ...], ...]  # the same
+    table: TableSpec | None = None
     hidden: int
     vocab: int
     tied: bool
@@ -131,6 +143,20 @@ class ModelSpec:
     def layer_name(self, layer: int) -> str:
         return f"{self.stack}.{layer}"
 
+    def prefix(self, layer: int, module: LinearSpec | NormSpec) -> str:
+        """What makes the full names of modules that this layer stores."""
+        return self._beside_layers if module.beside_layers else f"{self.layer_name(layer)}."
+
+    @property
+    def table_weight(self) -> str:
+        """Its full name."""
+        assert self.table
+        return f"{self._beside_layers}{self.table.module}.weight"
+
+    @property
+    def _beside_layers(self) -> str:
+        return f"{self.stack.rpartition('.')[0]}."
+
     def active_weights(self, layer: int) -> float:
         """How many of a layer's weights work on one token."""
         total = 0.0
@@ -146,7 +172,7 @@ class ModelSpec:
     def projections(self, layer: int) -> dict[str, tuple[int, int]]:
         """A layer's modules that can take an adapter, with their outputs and inputs."""
         return {
-            f"{self.layer_name(layer)}.{name}": (outputs, linear.inputs)
+            self.prefix(layer, linear) + name: (outputs, linear.inputs)
             for linear in self.linears[layer].values()
             for name, outputs in linear.outputs.items()
             if linear.adaptable
@@ -155,6 +181,8 @@ class ModelSpec:
     def modules(self) -> dict[str, tuple[int, int]]:
         """The same for the whole model, in the order of the adapters' buffer."""
         inner = {name: size for layer in range(self.layers) for name, size in self.projections(layer).items()}
+        # A stable sort, which moves those beside the layers behind them, where transformers has them.
+        inner = dict(sorted(inner.items(), key=lambda item: not item[0].startswith(f"{self.stack}.")))
         return {self.embedding: (self.hidden, self.vocab), **inner, self.head: (self.vocab, self.hidden)}
 
     @cached_property

@@ -15,6 +15,7 @@ from engine.kernels import Kernels
 from engine.weights.base import BaseWeights
 from engine.weights.formats import DENSE, FormatOf, StorageFormat, tensors_of
 from engine.weights.spec import LinearSpec, ModelSpec
+from engine.weights.table import VALUES_AT_A_TIME, TablePart
 from engine.weights.unit import BufferLayout, Field
 
 
@@ -55,23 +56,28 @@ class Storage:
 
 def check_layer(base: BaseWeights, spec: ModelSpec, layer: int) -> None:
     """Refuse weight files that lack one of the layer's tensors, or have it in another shape."""
-    prefix = f"{spec.layer_name(layer)}."
-    expected: dict[str, tuple[int, ...]] = {f"{norm.module}.weight": (norm.width,) for norm in spec.norms[layer]}
-    expected |= {tensor.name: tensor.shape for tensor in spec.tensors[layer]}
+    expected = {f"{spec.layer_name(layer)}.{tensor.name}": tensor.shape for tensor in spec.tensors[layer]}
+    for norm in spec.norms[layer]:
+        expected[f"{spec.prefix(layer, norm)}{norm.module}.weight"] = (norm.width,)
     for linear in spec.linears[layer].values():
+        prefix = spec.prefix(layer, linear)
         for module, rows in linear.outputs.items():
-            is_quantized = base.encoding(prefix + linear.parameter(module)) != DENSE.name
-            expected[linear.parameter(module)] = (rows, linear.inputs) if is_quantized else linear.stored_shape(module)
+            name = prefix + linear.parameter(module)
+            is_quantized = base.encoding(name) != DENSE.name
+            expected[name] = (rows, linear.inputs) if is_quantized else linear.stored_shape(module)
             if linear.bias:
-                expected[f"{module}.bias"] = (rows,)
-    base.check({prefix + name: shape for name, shape in expected.items()})
+                expected[f"{prefix}{module}.bias"] = (rows,)
+    if spec.table:
+        expected[spec.table_weight] = (spec.table.rows, spec.layers * spec.table.width)
+    base.check(expected)
 
 
 class LayerStore(ABC):
     def __init__(self, spec: ModelSpec, layer: int, spare_columns: Mapping[str, int], storage: Storage) -> None:
         """Each matrix gets as many spare rows as spare columns."""
         self.storage = storage
-        self.prefix = f"{spec.layer_name(layer)}."
+        self._spec = spec
+        self._layer = layer
         self.linears = spec.linears[layer]
         self.norms = spec.norms[layer]
         self.tensors = spec.tensors[layer]
@@ -80,11 +86,15 @@ class LayerStore(ABC):
             for name, linear in self.linears.items()
         }
         self.formats = {
-            module: storage.format_of(self.prefix + linear.parameter(module), linear)
+            module: storage.format_of(spec.prefix(layer, linear) + linear.parameter(module), linear)
             for linear in self.linears.values()
             for module in linear.outputs
         }
-        self.layout = BufferLayout(self._vector_fields() | self._matrix_fields())
+        self._table_fields: dict[str, Field] = {}
+        if spec.table:
+            self._table_fields[spec.table.module] = ((spec.vocab, spec.table.width), storage.dtype)
+        self._tensor_names = [*(tensor.name for tensor in self.tensors), *self._table_fields]
+        self.layout = BufferLayout(self._vector_fields() | self._matrix_fields() | self._table_fields)
         self.held: dict[str, Tensor] = {}  # decoded matrices that wait for the next fetch
         self.fetches = 0  # shows another thread that the passes go on
 
@@ -100,12 +110,14 @@ class LayerStore(ABC):
     @property
     def traffic(self) -> int:
         """The bytes that a fetch and the matmuls after it move through the GPU's memory."""
-        return 2 * self.decoded_bytes or self.layout.bytes
+        return 2 * self.decoded_bytes or self.layout.bytes - BufferLayout(self._table_fields).bytes
 
     @property
     def loading_bytes(self) -> int:
-        """The temporaries of `read`: a matrix, and what quantizing it takes."""
+        """The temporaries of `read`: a matrix, and what quantizing it takes. Or those of reading the table."""
         largest = max((linear.largest_matrix for linear in self.linears.values()), default=0)
+        if table := self._spec.table:
+            largest = max(largest, min(VALUES_AT_A_TIME, self._spec.vocab * self._spec.layers * table.width))
         return 2 * largest * self.storage.dtype.itemsize
 
     def decoding_bytes(self, in_triton: frozenset[str]) -> int:
@@ -118,24 +130,32 @@ class LayerStore(ABC):
         return max(sizes, default=0)
 
     def read(self, base: BaseWeights, buffer: Tensor) -> None:
-        """Fill a buffer of this layout from the weight files."""
+        """Fill a buffer of this layout from the weight files, except for its columns of a table."""
+        spec = self._spec
+        layer = self._layer
         stored = self.layout.views(buffer)
         for norm in self.norms:
-            stored[norm.module].copy_(norm.multiplier(base.read(f"{self.prefix}{norm.module}.weight")))
+            stored[norm.module].copy_(norm.multiplier(base.read(f"{spec.prefix(layer, norm)}{norm.module}.weight")))
         for tensor in self.tensors:
-            stored[tensor.name].copy_(tensor.as_held(base.read(self.prefix + tensor.name)))
+            stored[tensor.name].copy_(tensor.as_held(base.read(f"{spec.layer_name(layer)}.{tensor.name}")))
         for name, linear in self.linears.items():
             for module, rows in linear.row_ranges().items():
                 self._write_matrix(stored, name, module, self._read_matrix(base, linear, module, buffer.device))
                 if linear.bias:
-                    stored[f"{name}.bias"][rows] = base.read(f"{self.prefix}{module}.bias")
+                    stored[f"{name}.bias"][rows] = base.read(f"{spec.prefix(layer, linear)}{module}.bias")
+
+    def table_part(self, shard: Tensor, index: int) -> TablePart:
+        """Where its columns of the table go in the `index`th of the equal shards of its buffer."""
+        (name,) = self._table_fields
+        memory = shard.data.view(self.storage.dtype)
+        return TablePart(self._layer, memory, self.layout.start_of(name) - index * len(memory))
 
     def fetch(self, buffer: Tensor, kernels: Kernels, hold: bool = False) -> LayerWeights:
         """With `hold`, there is room to keep what had to be decoded until the next fetch."""
         self.fetches += 1
         stored = self.layout.views(buffer)
         norms = {norm.module: stored[norm.module] for norm in self.norms}
-        tensors = {tensor.name: stored[tensor.name] for tensor in self.tensors}
+        tensors = {name: stored[name] for name in self._tensor_names}
         return LayerWeights(norms, tensors, self._weights(stored, buffer.device, kernels, hold))
 
     def drop_held(self) -> None:
@@ -153,7 +173,7 @@ class LayerStore(ABC):
     def _read_matrix(
         self, base: BaseWeights, linear: LinearSpec, module: str, device: torch.device
     ) -> Mapping[str, Tensor]:
-        name = self.prefix + linear.parameter(module)
+        name = self._spec.prefix(self._layer, linear) + linear.parameter(module)
         if base.encoding(name) != DENSE.name:
             return tensors_of(base.read_quantized(name))
         # What is quantized is first rounded to the compute type. A dense matrix is converted as it is written.

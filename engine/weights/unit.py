@@ -33,6 +33,10 @@ class BufferLayout:
             self._places[name] = (dtype, shape, strides, self.bytes // dtype.itemsize)
             self.bytes += round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT)
 
+    def start_of(self, name: str) -> int:
+        """In values of the tensor's own type."""
+        return self._places[name][-1]
+
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
         """One call into torch for each, since a quantized layer has dozens."""
         typed = {dtype: buffer.data.view(dtype) for dtype in self._dtypes}

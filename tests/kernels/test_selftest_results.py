@@ -16,7 +16,7 @@ BROKEN = """
 import os, sys
 from engine.kernels import TritonGlu, TritonRope
 from engine.kernels.selftest import compare
-TritonGlu.forward = lambda self, gate, up, out: out.zero_()
+TritonGlu.forward = lambda self, gate, up, out, **_: out.zero_()
 TritonRope.rotate = lambda *_, **__: print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True) or os.abort()
 compare.main(sys.argv[1:])
 """

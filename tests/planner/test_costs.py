@@ -35,7 +35,7 @@ ROWS = [engine.Example([5] * length) for length in LENGTHS]
 MOST_ABOVE = 1.35
 # What transformers' layers allocate is only estimated.
 MOST_ABOVE_IF_GENERIC = 2.5
-ZOO = {name: FUSED[name] for name in FUSED.keys() - {"phi4", "gemma3-with-images", "qwen3.5-with-images"}}
+ZOO = {name: FUSED[name] for name in FUSED if name != "phi4" and not name.endswith("-with-images")}
 ZOO |= {name: GENERIC[name] | {"max_position_embeddings": 1024} for name in ("gpt2", "mixtral")}
 ZOO["deep"] = {"num_hidden_layers": 8}
 
@@ -58,6 +58,9 @@ def assert_layer_costs(model, layer):
     cost = layer.cost(BatchShape.of(LENGTHS))
     x = torch.randn(sum(LENGTHS), model.definition.spec.hidden)
     grad = torch.randn_like(x)
+    layer_spec = model.definition.spec.architecture.layers[layer.number]
+    read = [torch.randn(len(x), width) for width in layer_spec.reads.values()]
+    gradients = [torch.randn(len(x), width) for width in layer_spec.writes.values()]
     for keep in (True, False):
         policies = ["keep" if keep else "recompute"] * len(model.decoder.layers)
         micro_batch = MicroBatch(tuple(ROWS), tuple(ROWS), (0, 1))
@@ -65,10 +68,12 @@ def assert_layer_costs(model, layer):
         batch = to_device(micro_batch, model.decoder, lambda _, policies=policies: policies, seed)
 
         def forward(batch=batch, keep=keep):
-            return layer.run_forward(x, batch, keep)[1]
+            batch = layer.with_shared(batch, read)
+            return layer.run_forward(x, batch, keep)[1], batch.shared
 
         def forward_and_backward(batch=batch):
-            layer.run_backward(grad.clone(), x, forward(), batch)
+            saved, _written = forward()
+            layer.run_backward(grad.clone(), x, saved, layer.with_shared(batch, read, gradients))
 
         with torch.no_grad():
             forward()  # the first fetch allocates the scratch
@@ -100,8 +105,8 @@ def test_each_family(wide, name):
     model = loaded(wide(name), recompute=2)
     assert_plan_covers_a_step(model, MOST_ABOVE if name in FUSED else MOST_ABOVE_IF_GENERIC)
     # In the zoo, the last two layers differ wherever a family's layers can.
-    for layer in model.decoder.layers[1:]:
-        if isinstance(layer, Layer):
+    for layer in model.decoder.layers:
+        if isinstance(layer, Layer) and (layer.number > 0 or layer.projection):
             assert_layer_costs(model, layer)
 
 

@@ -1,7 +1,5 @@
 """The reference for every number: one process of plain transformers + peft, a row at a time."""
 
-import re
-
 import peft
 import torch
 import transformers
@@ -26,7 +24,7 @@ def _quantize_in_place(model, quantize, rounded):
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
         is_matrix = isinstance(owner, torch.nn.Linear | transformers.Conv1D) or name.endswith("proj")
-        is_in_a_layer = re.search(r"\.\d", name)
+        is_in_a_layer = tiny.IN_A_LAYER.search(name)
         if is_matrix and parameter.ndim > 1 and is_in_a_layer:
             matrix = parameter.data.T if isinstance(owner, transformers.Conv1D) else parameter.data.flatten(0, -2)
             matrix.copy_(decoded(matrix.to(DEVICE, rounded).contiguous(), quantize))

@@ -13,6 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 import engine
 
 VOCAB = 320
+# The names of the modules that the engine stores with a layer.
+IN_A_LAYER = re.compile(r"\.\d|per_layer_model_projection")
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
@@ -85,6 +87,13 @@ def write_model(folder, family="llama", shard_size="1GB", **fields):
         if parameter.ndim == 1:
             mean = 1.0 if re.search(r"(norm|ln_)\w*\.weight", name) else 0.0
             parameter.data.normal_(mean, 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
+    # Scores that are not scaled make a random model's softmax so sharp that it magnifies rounding.
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "k_norm"):
+            module.k_norm.weight.data *= module.head_dim**-0.5
     # The padding token's row starts at zero too, but is not zero in trained models.
     embedding = model.get_input_embeddings()
     if embedding.padding_idx is not None:
@@ -112,7 +121,7 @@ def _linear_targets(model):
     in_layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | transformers.Conv1D) and re.search(r"\.\d", name)
+        if isinstance(module, torch.nn.Linear | transformers.Conv1D) and IN_A_LAYER.search(name)
     }
     if "text_config" in model.config.sub_configs:
         text_modules = set(model.get_decoder().modules())

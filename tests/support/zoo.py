@@ -9,6 +9,29 @@ _GEMMA_3 = _GEMMA | {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     }
 }
+_GEMMA_4 = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 5,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 3.0,
+}
+_GEMMA_4_SMALL = _GEMMA_4 | {
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 320,
+}
+_GEMMA_4_LARGE = _GEMMA_4 | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+}
+# The tests' rows have these tokens.
+_PLACEHOLDERS = {"image_token_id": 5, "video_token_id": 7, "audio_token_id": 23}
 _LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,
@@ -84,6 +107,15 @@ FUSED = {
     "gemma2": {"family": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **_GEMMA},
     "gemma3": {"family": "gemma3_text", "final_logit_softcapping": 3.0, **_GEMMA_3},
     "gemma3-with-images": {"family": "gemma3", "text_config": _GEMMA_3, "vision_config": _VISION},
+    "gemma4": {"family": "gemma4_text", **_GEMMA_4_SMALL},
+    "gemma4-large": {"family": "gemma4_text", "hidden_size_per_layer_input": 0, **_GEMMA_4_LARGE},
+    "gemma4-with-images": {
+        "family": "gemma4",
+        "text_config": _GEMMA_4_SMALL,
+        "vision_config": _VISION | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8},
+        **_PLACEHOLDERS,
+    },
+    "gemma4-unified": {"family": "gemma4_unified_text", "attention_bias": True, **_GEMMA_4_LARGE},
     "granite": {
         "family": "granite",
         "logits_scaling": 4.0,
@@ -115,6 +147,8 @@ GENERIC = {
     "gpt-neox": {"family": "gpt_neox"},
     "mixtral": {"family": "mixtral", "num_local_experts": 4, "sliding_window": 5},
     "scaled-relu": FUSED["granite"] | {"hidden_act": "relu"},
+    "gemma4-with-experts": FUSED["gemma4-large"]
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
     "phi2": {"family": "phi"},  # its head has a bias
     "mamba": {"family": "mamba", "state_size": 4},  # it has no attention to mask
     "capped-relu": FUSED["gemma2"] | {"hidden_activation": "relu"},

@@ -34,7 +34,12 @@ def _norm(kernels: Kernels, random: Random) -> list[Tensor]:
     kernels.norm.forward(x, weight, 1e-5, out_of_sum, delta, copy)
     kernels.norm.backward(grad, x, weight, rstd, dx)
     kernels.norm.backward(grad, x, weight, rstd, dx_with_skip, skip=delta)
-    return [out, out_of_sum, copy, dx, dx_with_skip]
+    added = torch.empty_like(x)
+    dx_with_factor = torch.empty_like(x)
+    factor = random(1).float()
+    kernels.norm.add_normalized(x, weight, 1.0, delta, added, factor, y_scales=random(_TOKENS).float())
+    kernels.norm.backward(grad, x, weight, rstd, dx_with_factor, factor=factor)
+    return [out, out_of_sum, copy, dx, dx_with_skip, added, dx_with_factor, grad]
 
 
 def _rope(kernels: Kernels, random: Random) -> list[Tensor]:
@@ -70,8 +75,12 @@ def _glu(kernels: Kernels, random: Random) -> list[Tensor]:
     grad = random(_TOKENS, _HIDDEN)
     gate, up = gate_up.chunk(2, dim=1)
     kernels.glu.forward(gate, up, out)
-    kernels.glu.backward(gate, up, grad, gelu=True, remake=True)
-    return [out, gate_up, grad]
+    gate_up *= 4  # so that the scales are not 1
+    scaled = torch.empty_like(out)
+    scales = kernels.glu.scales(gate, up, gelu=True)
+    kernels.glu.forward(gate, up, scaled, gelu=True, scales=scales)
+    kernels.glu.backward(gate, up, grad, gelu=True, remake=True, scales=scales)
+    return [out, scaled, gate_up, grad]
 
 
 def _loss(kernels: Kernels, random: Random) -> list[Tensor]:

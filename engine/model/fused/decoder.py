@@ -25,6 +25,8 @@ class FusedDecoder(Decoder):
         self.rotary = Rotary(skeleton.get_decoder().rotary_emb, ropes, self.device, self.dtype)
         self.head = self._make_head() if self.is_last else None
         self.graphs: Graphs | None = None
+        self._received = self.spec.shared_before(placement.layers.start)
+        self._sent = self.spec.shared_before(placement.layers.stop)
 
     def forward(self, batch: DeviceBatch, loss: TokenLoss, hidden: Tensor | None = None) -> Tensor:
         self._drop_weights_without_room(batch)
@@ -38,7 +40,7 @@ class FusedDecoder(Decoder):
 
     def use_graphs(self, most_tokens: int) -> None:
         is_wanted = most_tokens > 0 and self.device.type == "cuda"
-        self.graphs = Graphs(self._run_layers, most_tokens) if is_wanted else None
+        self.graphs = Graphs(self._run_layers, most_tokens, reads_ids=bool(self.spec.table)) if is_wanted else None
 
     @property
     def graph_replays(self) -> int:
@@ -46,10 +48,14 @@ class FusedDecoder(Decoder):
 
     def _run_layers(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
         shared: dict[str, Tensor] = {}
+        if self._received:
+            hidden, *received = hidden.split([self.spec.hidden, *self._received.values()], dim=1)
+            hidden = hidden.contiguous()
+            shared = {name: values.to(self.dtype) for name, values in zip(self._received, received, strict=True)}
         for layer in self.layers:
             hidden, *written = layer(hidden, batch, *(shared[name] for name in layer.reads))
             shared.update(zip(layer.writes, written, strict=True))
-        return hidden
+        return torch.cat([hidden, *(shared[name] for name in self._sent)], dim=1) if self._sent else hidden
 
     def _drop_weights_without_room(self, batch: DeviceBatch) -> None:
         """Decoded weights wait in the place of kept activations. This micro-batch may have planned none there."""

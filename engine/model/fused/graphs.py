@@ -94,8 +94,9 @@ class _Pool:
 
 
 class Graphs:
-    def __init__(self, layers: Layers, most_tokens: int) -> None:
+    def __init__(self, layers: Layers, most_tokens: int, reads_ids: bool = False) -> None:
         self.layers = layers
+        self.reads_ids = reads_ids
         self.most_tokens = most_tokens
         self.recordings: dict[_Shape, _Recording] = {}
         self.replays = 0
@@ -117,6 +118,8 @@ class Graphs:
                 return out[: len(hidden)]
         recording = self.recordings[shape]
         _refill(recording.batch, batch)
+        if self.reads_ids:
+            recording.batch.ids[: len(batch.ids)] = batch.ids
         if recording.backward is None and not self._record(recording, pool):
             return self.layers(hidden, batch)
         self.replays += 1

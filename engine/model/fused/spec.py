@@ -27,8 +27,11 @@ class FusedSpec(DecoderSpec):
 
     def stream_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """With norms on both sides of a part, nothing bounds the stream. In real models it outgrows fp16."""
-        is_unbounded = all(branch.norm_before and branch.norm_after for branch in self._branches())
+        is_unbounded = any(branch.norm_before and branch.norm_after for branch in self._branches())
         return torch.float32 if is_unbounded and dtype == torch.float16 else dtype
+
+    def shared_before(self, layer: int) -> dict[str, int]:
+        return self._shared_at_boundaries[layer]
 
     def fits_cuda_graph(self, context: LayerContext) -> bool:
         return all(branch.part.fits_cuda_graph(context) for branch in self._branches())
@@ -53,6 +56,16 @@ class FusedSpec(DecoderSpec):
     def ropes(self) -> dict[str, int]:
         return {rope: head_dim for layer in self.architecture.layers for rope, head_dim in layer.ropes.items()}
 
+    @cached_property
+    def _shared_at_boundaries(self) -> list[dict[str, int]]:
+        """Before each layer, and after the last."""
+        boundaries: list[dict[str, int]] = [{}]
+        for layer in reversed(self.architecture.layers):
+            written = layer.writes
+            earlier = {name: width for name, width in boundaries[0].items() if name not in written}
+            boundaries.insert(0, layer.reads | earlier)
+        return boundaries
+
     def _branches(self) -> Iterator[BranchSpec]:
         return (branch for layer in self.architecture.layers for branch in layer.branches)
 
@@ -62,13 +75,17 @@ def fused_spec(config: Any) -> FusedSpec:
     text = config.get_text_config()
     if text.model_type not in FAMILIES:
         raise NotFusable(f"its type is {config.model_type}")
-    architecture = FAMILIES[text.model_type].architecture(text)
+    family = FAMILIES[text.model_type]
+    architecture = family.architecture(text)
+    known_wrapper = family.wrapper if family.wrapper and family.wrapper.model_type == config.model_type else None
+    placeholders = [getattr(config, field) for field in known_wrapper.placeholder_fields] if known_wrapper else []
     trunk = "model"
     head = "lm_head"
     tied = getattr(config, "tie_word_embeddings", False)
     if text is not config:
         wrapper = build_skeleton(config)
-        _check_wrapper(wrapper, text, architecture)
+        if not known_wrapper:
+            _check_wrapper(wrapper, text, architecture)
         trunk = module_name(wrapper, wrapper.get_decoder())
         head = module_name(wrapper, wrapper.get_output_embeddings())
         tied = f"{head}.weight" in wrapper.all_tied_weights_keys
@@ -79,6 +96,7 @@ def fused_spec(config: Any) -> FusedSpec:
         linears=tuple(layer.linears for layer in layers),
         norms=tuple(layer.norms for layer in layers),
         tensors=tuple(layer.tensors for layer in layers),
+        table=architecture.ends.table,
         hidden=text.hidden_size,
         vocab=text.vocab_size,
         tied=tied,
@@ -87,6 +105,7 @@ def fused_spec(config: Any) -> FusedSpec:
         head=head,
         embedding_scale=architecture.ends.embedding_scale,
         padding_id=text.pad_token_id,
+        ids_read_as_padding=tuple(id_ for id_ in placeholders if id_ is not None),
         lists_every_module=text is config,
         attention_width=sum(branch.part.attention_width for layer in layers for branch in layer.branches) / len(layers),
     )

@@ -28,6 +28,7 @@ class Ddp(Mode):
         for unit in decoder.units():
             unit.allocate(self.ranks.device)
             decoder.read_weights(unit, unit.frozen)
+        decoder.read_table([unit.frozen for unit in decoder.units()])
 
     def unload(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Pipeline parallelism through torch's 1F1B schedule. Only hidden states and their gradients cross the links.
+"""Pipeline parallelism through torch's 1F1B schedule. Only activations and their gradients cross the links.
 
 The library wants tensors of one shape, and a receive buffer for each micro-batch. So micro-batches go in waves:
 each wave gets a schedule of its own, with buffers as long as its longest micro-batch, and only real tokens are

@@ -49,6 +49,7 @@ def fill_shards(decoder: Decoder, shards: Sequence[Tensor], group: dist.ProcessG
                 received = shard if me == owner else discarded[: len(shard)]
                 part = parts[owner] if me == reader else received
                 dist.broadcast(part, members[reader], group)
+    decoder.read_table(shards, me)
 
 
 def run_without_gathering(decoder: Decoder, batch: DeviceBatch, loss: TokenLoss, shards: int) -> None:
