@@ -7,7 +7,9 @@ from engine.cli import generate as command
 from tests.support import tiny
 
 
-@pytest.mark.parametrize(("name", "quantize"), [("llama", "none"), ("qwen3", "nf4"), ("gpt2", "none")])
+@pytest.mark.parametrize(
+    ("name", "quantize"), [("llama", "none"), ("qwen3", "nf4"), ("qwen3.5-with-images", "none"), ("gpt2", "none")]
+)
 def test_it_gives_the_trained_answer_and_stops(zoo, name, quantize, tmp_path, capsys):
     answer = "<new> one \x1b two"
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"instruction": "say", "output": answer}])

@@ -38,6 +38,7 @@ def assert_same_logits(merged, expected, ids=IDS):
         *((name, "none") for name in ("llama", "phi4", "gemma3-with-images", "gpt2", "gpt-neox", "mixtral")),
         *((name, "nf4") for name in ("llama", "gpt2", "mixtral")),
         ("qwen3", "int8"),
+        ("qwen3.5", "nf4"),
     ],
 )
 def test_logits_equal_base_plus_adapter(zoo, name, quantize, tmp_path):

@@ -52,7 +52,7 @@ def test_alone(zoo, name, monkeypatch):
     assert_as_peft([zoo(name)], [gradients([zoo(name)], recompute=2)])
 
 
-@pytest.mark.parametrize("name", ["phi4", "gemma2", "gemma3", "granite", "smollm3", "olmo3"])
+@pytest.mark.parametrize("name", ["phi4", "gemma2", "gemma3", "granite", "smollm3", "olmo3", "qwen3.5-with-images"])
 @pytest.mark.slow
 def test_on_the_kernels(zoo, name):
     rows = tiny.make_rows([3], longest_prompt=1)

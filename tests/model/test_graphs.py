@@ -25,6 +25,8 @@ def batches(lengths=LENGTHS):
         ("llama", {"dtype": "fp16", "quantize": "nf4", "recompute": 2, "lora": engine.Lora(dropout=0.2)}),
         ("llama", {"add_tokens": ["<new>"], "train_embeddings": "all"}),
         ("gemma3", {}),
+        ("qwen3.5", {"dtype": "fp16"}),
+        ("qwen3.5-with-images", {"recompute": 1}),
     ],
     ids=str,
 )
@@ -61,8 +63,9 @@ def test_running_out_of_memory_while_recording_gives_the_graphs_up(base, adapter
     assert all(error(found, 2 * expected[name]) < 0.01 for name, found in engine_gradients(model).items())
 
 
-@pytest.mark.parametrize("rate", [0, 0.1])
-def test_a_new_length_compiles_nothing(base, rate, monkeypatch):
+@pytest.mark.parametrize(("name", "rate"), [("llama", 0), ("llama", 0.1), ("qwen3.5-with-images", 0.1)])
+def test_a_new_length_compiles_nothing(base, zoo, name, rate, monkeypatch):
+    base = base if name == "llama" else zoo(name)[0]
     model = engine.load(
         base, lora=engine.Lora(dropout=rate), quantize="nf4", micro_batch_tokens=40_000, recompute="none"
     )
