@@ -25,6 +25,7 @@ KERNEL_NAMES = frozenset(
         "fp8",
         "quant",
         "attention_gate",
+        "wide_attention",
         "softcap",
         "staging",
         "convolution",
@@ -68,7 +69,8 @@ class GpuProfile:
             attention = "flash"
         kernels = KERNEL_NAMES
         if capability < (8, 0):
-            kernels -= {"lora", "delta_rule"}  # tl.dot cannot use these GPUs' tensor cores, while cuBLAS can
+            # tl.dot cannot use these GPUs' tensor cores, while cuBLAS and torch's attention can.
+            kernels -= {"lora", "delta_rule", "wide_attention"}
         if capability != (9, 0):
             kernels -= {"glu_lora"}  # it is faster only with large tiles, which are tuned for Hopper
         if capability < _FIRST_WITH_FP8:

@@ -9,7 +9,7 @@ from engine.kernels.attention.heads import HeadLayout
 from engine.kernels.attention.packed import attend
 from engine.kernels.attention.segments import Segments, padded_tokens
 from tests.support.kernels import DTYPES, assert_accurate, every_version, inset, kernels, poisoned, random
-from tests.support.reference import DEVICE
+from tests.support.reference import DEVICE, error
 
 SCALE = 0.15
 BACKENDS = ["plain", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("efficient", "flash", "cudnn"))]
@@ -34,6 +34,13 @@ def test_gemmas_wide_heads(backend):
     check(lambda q, k, v: attend(q, k, v, rows, 40, backend, SCALE), torch.float16, rows.lengths, 40, head_dim=256)
 
 
+@pytest.mark.gpu
+def test_dense_heads_of_256_take_cudnn_where_it_has_them():
+    rows = Segments.of([256, 256], DEVICE)
+    best = GpuProfile.detect(DEVICE).attention
+    check(lambda q, k, v: attend(q, k, v, rows, None, best, SCALE), torch.float16, rows.lengths, None, head_dim=256)
+
+
 @every_version
 @pytest.mark.parametrize("window", [None, 5])
 def test_capped_scores_in_several_runs(kind, dtype, window, monkeypatch):
@@ -44,6 +51,56 @@ def test_capped_scores_in_several_runs(kind, dtype, window, monkeypatch):
     rows = Segments.of(lengths, DEVICE)
     kernel = kernels(kind).softcap
     check(lambda q, k, v: attend_capped(q, k, v, rows, window, SCALE, 2.0, kernel), dtype, lengths, window, cap=2.0)
+
+
+@every_version
+@pytest.mark.parametrize(("window", "is_recorded"), [(70, False), (None, True)], ids=["window", "as-in-a-graph"])
+def test_wide_heads_in_several_chunks(kind, dtype, window, is_recorded, monkeypatch):
+    interpreted = DEVICE.type == "cpu"
+    lengths = [1, 130, 33, 40] if interpreted else [1, 170, 33, 700, 128]
+    monkeypatch.setattr("engine.kernels.attention.wide._KEYS_PER_TOKEN", 128 if interpreted else 256)
+    rows = Segments.of(lengths, DEVICE)
+    if is_recorded and kind == "triton":
+        rows = Segments((), torch.cat([rows.bounds, rows.bounds[-1].repeat(3)]), longest=sum(lengths), is_dense=False)
+    kernel = kernels(kind).wide_attention
+    head_dim = 64 if interpreted else 512
+    check(lambda q, k, v: kernel.attend(q, k, v, rows, window, SCALE), dtype, lengths, window, head_dim=head_dim)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_large_scores_of_wide_heads_err_at_most_twice_as_much_as_in_torchs_operator(dtype):
+    if not GpuProfile.detect(DEVICE).bf16:
+        pytest.skip("this GPU does not use the kernels")
+    triton = kernels("triton").wide_attention
+    fallback = kernels("torch").wide_attention
+    rows = Segments.of([1500, 37, 1100], DEVICE)
+    inputs = [random(sum(rows.lengths), heads, 512, dtype=dtype, scale=0.6) for heads in (8, 2, 2, 8)]
+    exact = through_wide(fallback, rows, *(each.float() for each in inputs))
+    results = zip(through_wide(triton, rows, *inputs), through_wide(fallback, rows, *inputs), exact, strict=True)
+    for ours, torchs, reference in results:
+        assert error(ours, reference) <= 2 * error(torchs, reference)
+
+
+@pytest.mark.gpu
+def test_a_graph_of_wide_heads_follows_new_bounds():
+    triton = kernels("triton").wide_attention
+    inputs = [random(640, heads, 512, dtype=torch.float16, scale=0.3) for heads in (8, 2, 2, 8)]
+    rows = Segments.of([5, 400, 235], DEVICE)
+    expected = through_wide(triton, rows, *inputs)
+    recorded = Segments((), torch.tensor([0, 300, 640, 640], dtype=torch.int32, device=DEVICE), 640, is_dense=False)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = through_wide(triton, recorded, *inputs)
+    recorded.bounds.copy_(rows.bounds)
+    graph.replay()
+    assert all(map(torch.equal, results, expected))
+
+
+def through_wide(wide, rows, q, k, v, grad):
+    leaves = [each.detach().requires_grad_() for each in (q, k, v)]
+    out = wide.attend(*leaves, rows, None, 1.0)
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
 
 def check(attention, dtype, lengths, window, cap=None, head_dim=64):

@@ -1,5 +1,6 @@
 """The variants of the attention part against their formulas and autograd, and their costs against their allocations."""
 
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -34,6 +35,7 @@ VARIANTS = {
     "writes-kv": {"normalizes_v": True, "writes_kv": "kv"},
     "writes-k-as-v": {"normalizes_v": True, "k_is_v": True, "writes_kv": "kv"},
     "reads-kv": {"normalizes_v": True, "reads_kv": "kv"},
+    "wide": {"normalizes_v": True, "heads": 2, "kv_heads": 1, "head_dim": 384},
 }
 
 
@@ -146,9 +148,11 @@ def test_results_and_gradients(variant, kernels):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's operators hide their workspaces from the trace")
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_costs(variant):
-    case = Case(variant, "torch", [128, 128])
+@pytest.mark.parametrize(("variant", "kernels"), [*product(VARIANTS, ["torch"]), ("wide", "triton")])
+def test_costs(variant, kernels, monkeypatch):
+    # Kernels allocate nothing, and the interpreter would take minutes.
+    monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None)
+    case = Case(variant, kernels, [128, 128])
     cost = case.part.cost(BatchShape.of(case.lengths))
     written = sum(case.shared.gradient(name).nbytes for name in case.spec.writes)
     held = trace(lambda: case.forward()[1]).left

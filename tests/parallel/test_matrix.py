@@ -131,7 +131,7 @@ def one_process(base, adapter, quantize):
 
 def expected_kernels(quantize, has_head):
     # The activation runs fused with its adapters, as glu_lora.
-    kernels = KERNEL_NAMES - {"attention_gate", "softcap", "fp8", "glu"}
+    kernels = KERNEL_NAMES - {"attention_gate", "wide_attention", "softcap", "fp8", "glu"}
     if quantize == "none":
         kernels -= {"quant"}
     if not has_head:

@@ -12,9 +12,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from engine.hardware.profile import AttentionBackend, GpuProfile
 from engine.kernels.attention.segments import ROW_PADDING, Segments, padded_tokens
+from engine.kernels.splits import cdiv
 
 _CAUSAL_FROM_TOP_LEFT = 1
 _NO_DROPOUT = 0.0
+# The memory-efficient operator's backward splits the keys among up to this many thread blocks, so many at a time.
+_EFFICIENT_BLOCKS = 200
+_EFFICIENT_KEYS = 64
 # How many times longer than a large matmul each back end takes for a FLOP. Measured on an H100.
 _SLOWDOWN = {"cudnn": 1.6, "flash": 2.5, "efficient": 5.0, "plain": 2.0}
 
@@ -70,17 +74,32 @@ def kept_bytes(
 
 
 def backward_bytes(
-    gpu: GpuProfile, dtype: torch.dtype, q_width: int, kv_width: int, tokens: int, rows: int, longest_row: int
+    gpu: GpuProfile,
+    dtype: torch.dtype,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    tokens: int,
+    rows: int,
+    longest_row: int,
 ) -> int:
     """What backward needs beside the gradients of q, k and v: an fp32 workspace, and k and v for each q head."""
-    repeated_kv = 2 * tokens * q_width * dtype.itemsize if kv_width < q_width else 0
-    if gpu.attention != "efficient" and dtype != torch.float32:
+    q_width = heads * head_dim
+    repeated_kv = 2 * tokens * q_width * dtype.itemsize if kv_heads < heads else 0
+    is_plain_in_16_bits = gpu.attention == "plain" and dtype != torch.float32
+    if is_plain_in_16_bits or takes_flash(gpu.attention, dtype, head_dim):
         return repeated_kv + 4 * q_width * (tokens + ROW_PADDING * rows)
     padded = min(padded_tokens(tokens), rows * (longest_row + ROW_PADDING))
     # Without a kernel for it, as on a V100, the softmax's correction takes three fp32 copies of the output.
     copies = 3 if gpu.capability == (7, 0) else 1
+    workspace = 4 * q_width * max(padded, copies * tokens)
+    if head_dim > 128 and dtype != torch.float32:
+        # The sums for dk and dv no longer fit the registers, so each thread block has those of its keys in memory.
+        heads_in_call = heads * min(rows, padded // ROW_PADDING)
+        blocks = min(max(heads_in_call, _EFFICIENT_BLOCKS), heads_in_call * cdiv(longest_row, _EFFICIENT_KEYS))
+        workspace += 8 * blocks * _EFFICIENT_KEYS * head_dim
     # This operator repeats both k and v and their gradients.
-    return 2 * repeated_kv + 4 * q_width * max(padded, copies * tokens)
+    return 2 * repeated_kv + workspace
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, scale: float | None) -> Tensor:

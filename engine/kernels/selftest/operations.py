@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.kernels import Kernels
 from engine.kernels.attention.heads import HeadLayout, HeadNorms, Heads
+from engine.kernels.attention.segments import Segments
 from engine.kernels.deltanet.convolution import Convolution
 from engine.kernels.deltanet.delta_rule import DeltaHeads, DeltaInputs
 from engine.kernels.dropout import Dropout
@@ -67,6 +68,14 @@ def _attention_gate(kernels: Kernels, random: Random) -> list[Tensor]:
     kernels.attention_gate.forward(attended, gates, gated)
     kernels.attention_gate.backward(attended, gates, gated_again, grad, d_gates)
     return [gated, gated_again, grad, d_gates]
+
+
+def _wide_attention(kernels: Kernels, random: Random) -> list[Tensor]:
+    lengths = [_TOKENS, 128]  # the second row ends in another tile
+    q, k, v = (random(sum(lengths), heads, 512).requires_grad_() for heads in (2, 1, 1))
+    with torch.enable_grad():
+        out = kernels.wide_attention.attend(q, k, v, Segments.of(lengths, q.device), None, 0.05)
+    return [out.detach(), *torch.autograd.grad(out, (q, k, v), random(*out.shape))]
 
 
 def _glu(kernels: Kernels, random: Random) -> list[Tensor]:
@@ -212,6 +221,7 @@ _OPERATIONS = {
     "quant": _quant,
     "lora": _lora,
     "attention_gate": _attention_gate,
+    "wide_attention": _wide_attention,
     "softcap": _softcap,
     "staging": _staging,
 }

@@ -1,5 +1,6 @@
 """The ways from finished q, k and v to attention's output, each with its cost."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from engine.kernels.attention.capped import attend_capped, capped_backward_bytes
 from engine.kernels.attention.heads import Heads
 from engine.kernels.attention.packed import attend, attention_flops, backward_bytes, kept_bytes, takes_flash
 from engine.kernels.attention.segments import Segments
+from engine.kernels.attention.wide import is_wide, wide_backward_bytes, wide_kept_bytes
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape
 
@@ -46,7 +48,14 @@ class Operator:
         spec = self.spec
         context = self.context
         return backward_bytes(
-            context.gpu, context.dtype, spec.q_width, spec.kv_width, shape.tokens, shape.rows, shape.longest_row
+            context.gpu,
+            context.dtype,
+            spec.heads,
+            spec.kv_heads,
+            spec.head_dim,
+            shape.tokens,
+            shape.rows,
+            shape.longest_row,
         )
 
     def flops(self, shape: BatchShape) -> float:
@@ -77,5 +86,41 @@ class CappedOperator(Operator):
         )
 
 
+class WideOperator(Operator):
+    """Our kernels for heads that flash attention refuses. They fall back to torch's operator."""
+
+    kernel_names = frozenset({"wide_attention"})
+
+    @property
+    def fits_cuda_graph(self) -> bool:
+        return self._in_triton
+
+    def attend(self, heads: Heads, segments: Segments) -> Tensor:
+        return self.context.kernels.wide_attention.attend(*heads, segments, self.spec.window, self.spec.score_scale)
+
+    def kept_bytes(self, shape: BatchShape) -> int:
+        if not self._in_triton:
+            return super().kept_bytes(shape)
+        return wide_kept_bytes(self.spec.heads, shape.tokens)
+
+    def backward_bytes(self, shape: BatchShape) -> int:
+        if not self._in_triton:
+            return super().backward_bytes(shape)
+        return wide_backward_bytes(self.context.dtype, self.spec.heads, self.spec.kv_width, shape.tokens)
+
+    def flops(self, shape: BatchShape) -> float:
+        """For each FLOP, the kernels take about as long as flash attention."""
+        gpu = self.context.gpu
+        if gpu.capability:
+            gpu = replace(gpu, attention="flash" if self._in_triton else "efficient")
+        return attention_flops(gpu, self.spec.q_width, shape.tokens, shape.attended, self.spec.window)
+
+    @property
+    def _in_triton(self) -> bool:
+        return "wide_attention" in self.context.in_triton
+
+
 def operator_for(spec: "AttentionSpec") -> type[Operator]:
-    return Operator if spec.score_cap is None else CappedOperator
+    if spec.score_cap is not None:
+        return CappedOperator
+    return WideOperator if is_wide(spec.head_dim) else Operator
