@@ -9,6 +9,7 @@ import json
 import math
 import random
 import re
+import shutil
 import sys
 import tempfile
 import threading
@@ -24,7 +25,7 @@ import torch
 import transformers
 
 import engine
-from benchmarks.shapes import SHAPES, SMALL_MODEL, write_model
+from benchmarks.shapes import SHAPES, SMALL_MODEL, write_weights
 from benchmarks.shared_gpu import MARK
 from engine.cli import train
 from engine.config.read import from_file
@@ -71,15 +72,35 @@ CASES = {
     "qwen3": Case("qwen3-1.7b", "rtx3060", "--max_length 4096 --global_batch_size 4", "mixed"),
     "gemma2": Case("gemma-2-2b", "rtx3060", "--max_length 8192 --global_batch_size 2", "mixed"),
     "gemma3-t4": Case("gemma-3-1b", "t4", "--max_length 4096 --global_batch_size 8", "mixed"),
+    "qwen3.5-t4": Case("qwen3.5-9b", "t4", "--quantize nf4 --global_batch_size 2", steps=2),
+    "qwen3.5-two-t4": Case("qwen3.5-9b", "t4x2", "--global_batch_size 4", steps=2),
+    "qwen3.5-h100": Case("qwen3.5-4b", "h100", "--global_batch_size 4"),
+    "gemma4-two-1070": Case(
+        "gemma-4-e4b", "gtx1070x2", "--quantize nf4 --max_length 512 --global_batch_size 4", steps=2
+    ),
+    "gemma4-h100": Case("gemma-4-e4b", "h100", "--global_batch_size 4"),
     "generic": Case("pythia-1.4b", "rtx3060", "--global_batch_size 8", "mixed"),
 }
 
 
 def checkpoint(shape, folder):
-    """A checkpoint of this shape, with a made-up tokenizer that is as large as its vocabulary."""
+    """A checkpoint of this shape, with a made-up tokenizer that is as large as its vocabulary.
+
+    Its weights are links to those that the other benchmarks use.
+    """
+    model = folder / f"{shape}-words"
+    if (model / "config.json").exists():
+        return model
+    config = write_weights(SHAPES[shape], folder / shape)
+    shutil.rmtree(model, ignore_errors=True)
+    model.mkdir()
+    for path in (folder / shape).glob("model*"):
+        (model / path.name).symlink_to(path.resolve())
     words = {f"w{number}": number for number in range(SHAPES[shape]["vocab_size"])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
-    return write_model(shape, folder / f"{shape}-words", transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(model)
+    config.save_pretrained(model)
+    return model
 
 
 def write_rows(case, settings, options, path):
@@ -173,9 +194,11 @@ def measure_all(names, options, flags):
                 running.remove(size)
                 changed.notify_all()
 
+    # In turn, because building a model's skeleton changes torch's modules for all threads.
+    for name in names:
+        checkpoint(CASES[name].shape, options.models)
+    torch.cuda.empty_cache()
     with ThreadPoolExecutor(len(names)) as pool:
-        list(pool.map(lambda shape: checkpoint(shape, options.models), {CASES[name].shape for name in names}))
-        torch.cuda.empty_cache()
         return list(pool.map(when_there_is_room, names))
 
 
