@@ -19,15 +19,20 @@ TITLES = {
     "alpaca": "Alpaca rows, NF4",
     "fp8": "FP8, against 16 bits",
     "fp8-both": "FP8",
+    "gemma-4-e4b": "Gemma 4 E4B",
+    "qwen3.5-4b": "Qwen3.5-4B",
+    "qwen3.5-9b": "Qwen3.5-9B",
+    "qwen3.5-16k": "Qwen3.5-9B, NF4, one row of 16,384",
+    "qwen3.5-alpaca": "Qwen3.5-4B, Alpaca rows, NF4",
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("image", type=Path)
     arguments = parser.parse_args()
-    table = json.loads(arguments.results.read_text())
+    table = {name: row for path in arguments.results for name, row in json.loads(path.read_text()).items()}
     table = {name: row for name, row in table.items() if row["unsloth"] and "error" not in row["lorafleet"]}
     ours = [row["lorafleet"]["tokens_per_second"] for row in table.values()]
     theirs = [max(result["tokens_per_second"] for result in row["unsloth"]) for row in table.values()]

@@ -1,13 +1,20 @@
 """The headline table: lorafleet beside Unsloth at its best settings, in one run. Every job is a new process.
 
-On an H100 it takes 11 to 14 minutes.
+Where Unsloth compiles for minutes, its jobs are first rehearsed together on a few layers of the same widths, which
+fills the compilers' caches. They then load and warm up together as far as the GPU's memory allows, and each is timed
+while the others are paused. Ours run alone, since the planner reads the free memory.
 """
 
 import argparse
+import copy
 import json
 import re
+import sys
 import tempfile
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,19 +23,31 @@ import transformers
 
 import engine
 from benchmarks import trainers, workers
-from benchmarks.shapes import add_model_arguments, write_model
+from benchmarks.shapes import SHAPES, add_model_arguments, write_model
+from engine.config.schema import ModelSettings
+from engine.model.definition import ModelDefinition
 
 USUAL = {"shape": "llama-3-8b", "rows": 4, "length": 2048, "quantize": "none", "recompute": "none", "dropout": 0.0}
 NF4 = {"quantize": "nf4"}
 DROPOUT = {"dropout": 0.05}
 OFFLOAD = {"recompute": "offload"}
+LONG_ROW = NF4 | {"recompute": "auto", "rows": 1, "length": 16384, "steps": 3}
+ALPACA = NF4 | {"rows": 8, "data": None}
+BOTH_CHECKPOINTINGS = ({"recompute": "all"}, OFFLOAD)
+BOTH_PADDINGS = ({"padding_free": True}, {"padding_free": False})
+# Unsloth computes its loss in smaller chunks, and so more slowly, if less than this is free.
+_FREE_FOR_UNSLOTH_GIB = 8
+_UNSLOTH_REHEARSAL_GIB = 11
+_OUR_REHEARSAL_GIB = 9
 # gpu_memory includes CUDA's context, and torch's figures do not.
 _CONTEXT_GIB = 1
 # The planner leaves at least this much unallocated, for the allocator's fragmentation.
 _GAPS_GIB = 0.25
 # For the profile: each part of a step, with a pattern for its kernels' names. The first that matches counts.
 _PARTS = {
-    "attention": "cudnn|flash|fmha",
+    "DeltaNet": "^_convolve|^_delta_|^_gated_norm",
+    "attention": "cudnn|flash|fmha|^_gate$|^_capped_softmax",
+    "attention with wide heads": "^_head_dots|^_softmax_statistics|^_sum_over_|^_weights",
     "matmuls": "nvjet|gemm|cutlass|splitK",
     "GLU with its LoRA": "_glu",
     "other LoRA": "_project|_prepare_dropout|_dropout_matmuls|_output_grads|_a_grad|_add_dropped|_sum_splits|_stage",
@@ -43,6 +62,7 @@ class Setting(NamedTuple):
     job: dict
     peers: tuple[dict, ...] = ({},)  # Unsloth's ways to run it; the fastest counts
     is_capped: bool = False  # whether lorafleet gets only as much memory as the leanest of those used
+    peer_gib: float | None = None  # the most GPU memory that one of those takes; without it they run alone
 
 
 SETTINGS = {
@@ -50,76 +70,162 @@ SETTINGS = {
     "nf4": Setting(NF4),
     "16-bit-dropout": Setting(DROPOUT),
     "nf4-dropout": Setting(NF4 | DROPOUT),
-    "nf4-lean": Setting(NF4 | {"recompute": "auto"}, ({"recompute": "all"}, OFFLOAD), is_capped=True),
-    "nf4-16k": Setting(NF4 | {"recompute": "auto", "rows": 1, "length": 16384, "steps": 3}, (OFFLOAD,), is_capped=True),
+    "nf4-lean": Setting(NF4 | {"recompute": "auto"}, BOTH_CHECKPOINTINGS, is_capped=True),
+    "nf4-16k": Setting(LONG_ROW, (OFFLOAD,), is_capped=True),
     "512": Setting({"rows": 1, "length": 512, "steps": 15}),
     "1b": Setting({"shape": "llama-3.2-1b", "steps": 15}),
-    "alpaca": Setting(NF4 | {"rows": 8, "data": None}, ({"padding_free": True}, {"padding_free": False})),
+    "alpaca": Setting(ALPACA, BOTH_PADDINGS),
     "fp8": Setting({"quantize": "fp8"}, ({"quantize": "none"},)),
     "fp8-both": Setting({"quantize": "fp8"}),  # Unsloth's needs torchao
+    "gemma-4-e4b": Setting({"shape": "gemma-4-e4b"}, peer_gib=72),
+    "qwen3.5-4b": Setting({"shape": "qwen3.5-4b"}, peer_gib=46),
+    "qwen3.5-9b": Setting({"shape": "qwen3.5-9b"}, peer_gib=66),
+    "qwen3.5-16k": Setting(LONG_ROW | {"shape": "qwen3.5-9b"}, BOTH_CHECKPOINTINGS, is_capped=True, peer_gib=23),
+    # Unsloth compiles again for some row lengths, so both trainers are timed on a second pass over the same rows.
+    "qwen3.5-alpaca": Setting(ALPACA | {"shape": "qwen3.5-4b", "warm_up_steps": 30}, BOTH_PADDINGS, peer_gib=32),
 }
 
 
-def write_ids(data, tokenizer, count, path):
+def write_ids(data, tokenizer, count, path, passes=1):
     rows = engine.read_examples(data, tokenizer, USUAL["length"])[:count]
-    path.write_text("".join(json.dumps({"input_ids": row.input_ids.tolist()}) + "\n" for row in rows))
+    path.write_text("".join(json.dumps({"input_ids": row.input_ids.tolist()}) + "\n" for row in rows) * passes)
     return str(path)
 
 
-def plan_jobs(arguments, folder):
+def plan_jobs(arguments, tokenizer, folder):
     """For each setting, Unsloth's jobs and then ours."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer)
     planned = {}
     for name in arguments.settings:
-        job = USUAL | {"steps": arguments.steps} | SETTINGS[name].job
-        job["model"] = str(write_model(job["shape"], arguments.models / job["shape"], tokenizer).resolve())
+        setting = SETTINGS[name]
+        job = USUAL | {"steps": arguments.steps, "timeout": arguments.timeout} | setting.job
+        job["model"] = str((arguments.models / job["shape"]).resolve())
         if "data" in job:
-            job["data"] = write_ids(arguments.data, tokenizer, job["rows"] * arguments.data_steps, folder / "ids.jsonl")
-        peers = [job | peer | {"trainer": "unsloth"} for peer in SETTINGS[name].peers if not arguments.alone]
-        planned[name] = [*peers, job | {"trainer": "lorafleet", "profile": name in arguments.profile}]
-    torch.cuda.empty_cache()
+            count = job["rows"] * job.get("warm_up_steps", arguments.data_steps)
+            passes = 2 if "warm_up_steps" in job else 1
+            job["data"] = write_ids(arguments.data, tokenizer, count, folder / f"{name}.jsonl", passes)
+        for_peers = {"trainer": "unsloth", "targets": unsloth_targets(job["shape"], folder)}
+        if setting.peer_gib:
+            for_peers["gib"] = setting.peer_gib
+        peers = [job | peer | for_peers for peer in setting.peers if not arguments.alone]
+        # The cached speed may be a rehearsal's, from a busy GPU.
+        ours = job | {"trainer": "lorafleet", "profile": name in arguments.profile, "measures_speed": True}
+        planned[name] = [*peers, ours]
     return planned
+
+
+def unsloth_targets(shape, folder):
+    """The modules that we adapt. Unsloth drops some names from a list, but takes a regular expression as it is."""
+    transformers.AutoConfig.for_model(**copy.deepcopy(SHAPES[shape])).save_pretrained(folder / shape)
+    definition = ModelDefinition.from_settings(ModelSettings(model=str(folder / shape)), needs_tokenizer=False)
+    names = sorted({module.rpartition(".")[2] for module in definition.modules})
+    if names == sorted(trainers.TARGETS):
+        return trainers.TARGETS
+    return rf".*\.({'|'.join(names)})"
+
+
+def plan_rehearsals(jobs, trainer, folder):
+    """One trainer's jobs on a few layers, for the shapes that have such a variant."""
+    rehearsals = []
+    for job in jobs:
+        shape = f"{job['shape']}-few-layers"
+        # Unsloth's two kinds of checkpointing compile the same code.
+        if job["trainer"] != trainer or shape not in SHAPES or job["recompute"] == "all":
+            continue
+        rehearsal = job | {"shape": shape, "model": str(folder / shape), "steps": 1, "is_timed": False}
+        if trainer == "unsloth":
+            rehearsal["gib"] = _UNSLOTH_REHEARSAL_GIB
+        else:
+            # Our kernels are the same for any number of tokens.
+            rehearsal |= {"gib": _OUR_REHEARSAL_GIB, "gpu_memory": _OUR_REHEARSAL_GIB, "length": 256}
+            rehearsal |= {"profile": False, "measures_speed": False}
+        rehearsals.append(rehearsal)
+    return rehearsals
+
+
+def write_models(jobs, tokenizer):
+    for job in jobs:
+        write_model(job["shape"], Path(job["model"]), tokenizer)
+    torch.cuda.empty_cache()
+
+
+def run_together(group, room_gib, start):
+    """Says when each job ends."""
+    for worker in workers.run_together(group, room_gib):
+        job = "{trainer} {shape} {quantize}".format(**worker.job)
+        print(f"After {time.monotonic() - start:.0f} s: {job}: {describe(worker.result)}", file=sys.stderr)
 
 
 def describe(result):
     if "error" in result:
         return f"failed: {result['error']}"
-    memory = "{peak_gib:.1f} GiB allocated, {reserved_gib:.1f} reserved".format(**result)
-    loss = "{first_loss:.3f} to {last_loss:.3f}".format(**result)
-    return f"{result['tokens_per_second']:,.0f} ({memory}; loss {loss})"
+    notes = [
+        "{peak_gib:.1f} GiB allocated, {reserved_gib:.1f} reserved".format(**result),
+        "loss {first_loss:.3f} to {last_loss:.3f}".format(**result),
+        "{trained_parameters:,} trained".format(**result),
+    ]
+    if result["recompute"] in ("all", "offload"):
+        notes.append(f"recompute {result['recompute']}")
+    if "padding_free" in result:
+        notes.append("no padding" if result["padding_free"] else "padded")
+    if result.get("rows_at_once", result["rows"]) < result["rows"]:
+        notes.append(f"out of memory, so {result['rows_at_once']} rows at a time")
+    return f"{result['tokens_per_second']:,.0f} ({'; '.join(notes)})"
 
 
 def print_profile(result):
     parts = Counter()
-    for kernel, time in result["kernels"].items():
-        parts[next(part for part, pattern in _PARTS.items() if re.search(pattern, kernel))] += time
+    for kernel, milliseconds in result["kernels"].items():
+        parts[next(part for part, pattern in _PARTS.items() if re.search(pattern, kernel))] += milliseconds
     step = 1000 * result["rows"] * result["length"] / result["tokens_per_second"]
-    print(f"  a step of {step:.1f} ms:", ", ".join(f"{part} {time:.1f}" for part, time in parts.most_common()))
+    print(f"  a step of {step:.1f} ms:", ", ".join(f"{part} {total:.1f}" for part, total in parts.most_common()))
 
 
 def run(arguments, folder):
-    planned = plan_jobs(arguments, folder)
-    done = {}
+    start = time.monotonic()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer)
+    planned = plan_jobs(arguments, tokenizer, folder)
+    # A job that two settings share runs once.
+    jobs = {json.dumps(job): job for its_jobs in planned.values() for job in its_jobs}
+    their_rehearsals = plan_rehearsals(jobs.values(), "unsloth", folder)
+    our_rehearsals = plan_rehearsals(jobs.values(), "lorafleet", folder)
+    room_gib = torch.cuda.mem_get_info()[0] / 2**30 - _FREE_FOR_UNSLOTH_GIB
+    with ExitStack() as stack:
+        theirs = stack.enter_context(workers.started(trainers.__name__, their_rehearsals))
+        write_models([*their_rehearsals, *our_rehearsals], tokenizer)
+        workers.wait_for_imports(theirs)
+        # While Unsloth compiles, the other workers import and the full checkpoints are written.
+        ours = stack.enter_context(workers.started(trainers.__name__, our_rehearsals))
+        timed = stack.enter_context(workers.started(trainers.__name__, jobs.values()))
+        with ThreadPoolExecutor(1) as pool:
+            writing = pool.submit(write_models, jobs.values(), tokenizer)
+            run_together(theirs, room_gib, start)
+            writing.result()
+        workers.wait_for_imports([*ours, *timed])
+        run_together([worker for worker in [*timed, *ours] if "gib" in worker.job], room_gib, start)
+        print_table(arguments, planned, dict(zip(jobs, timed, strict=True)))
+
+
+def print_table(arguments, planned, worker_of):
+    """Runs the jobs that have no result yet, one at a time."""
+
+    def result_of(job, **changes):
+        worker = worker_of[json.dumps(job)]
+        if worker.result is None:
+            worker.job = job | changes
+            worker.run_alone()
+        return worker.result
+
     table = {}
-    queue = list({json.dumps(job): job for jobs in planned.values() for job in jobs}.values())
-    results = workers.run_jobs(trainers.__name__, queue)
-
-    def result_of(job):
-        """A job that two settings share runs once."""
-        key = json.dumps(job)
-        if key not in done:
-            done[key] = next(results)
-        return done[key]
-
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Tokens/s, peak memory, first and last loss.")
     for name, (*peers, job) in planned.items():
         for peer in peers:
             print(f"{name:15} unsloth    {describe(result_of(peer))}", flush=True)
         theirs = [result for result in map(result_of, peers) if "error" not in result]
+        gpu_memory = "auto"
         if SETTINGS[name].is_capped:
             caps = [min(result["reserved_gib"], result["peak_gib"] + _GAPS_GIB) for result in theirs]
-            job["gpu_memory"] = min(caps, default=arguments.cap) + _CONTEXT_GIB
-        ours = result_of(job)
+            gpu_memory = min(caps, default=arguments.cap) + _CONTEXT_GIB
+        ours = result_of(job, gpu_memory=gpu_memory)
         table[name] = {"lorafleet": ours, "unsloth": theirs}
         ratio = ""
         if theirs and "error" not in ours:
@@ -138,10 +244,11 @@ def main():
     add_model_arguments(parser, with_shape=False)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--steps", type=int, default=9, help="timed steps, after three to warm up")
-    parser.add_argument("--data-steps", type=int, default=124)
+    parser.add_argument("--data-steps", type=int, default=124, help="of the setting `alpaca`")
     parser.add_argument("--profile", nargs="*", choices=SETTINGS, default=["16-bit"], help="where our step's time goes")
     parser.add_argument("--alone", action="store_true", help="without Unsloth")
     parser.add_argument("--cap", type=float, default=10, help="GiB for the lean settings, if Unsloth gives no figure")
+    parser.add_argument("--timeout", type=float, default=400, help="seconds after which a job is given up")
     parser.add_argument("--json", type=Path, help="write the results there too, for benchmarks.plot")
     with tempfile.TemporaryDirectory() as folder:
         run(parser.parse_args(), Path(folder))

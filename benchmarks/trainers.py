@@ -1,6 +1,7 @@
 """Times one trainer's whole optimizer steps. The other benchmarks run this module as a worker (see workers.py)."""
 
 import json
+import math
 import statistics
 import tempfile
 import threading
@@ -22,6 +23,7 @@ _WARM_UP_STEPS = 3
 
 
 def lorafleet_step(job):
+    """Returns a function that makes one step, and facts for the result."""
     import engine
 
     model = engine.load(
@@ -35,13 +37,14 @@ def lorafleet_step(job):
         gpu_memory=job.get("gpu_memory", "auto"),
     )
     optimizer = engine.Optimizer(model, learning_rate=1e-4)
+    facts = {"trained_parameters": sum(parameter.numel() for parameter in model.adapter_parameters().values())}
 
     def step(ids):
         loss = model.forward_backward([engine.Example(row) for row in ids])
         optimizer.step()
         return loss
 
-    return step
+    return step, facts
 
 
 def peer_step(job):
@@ -50,12 +53,12 @@ def peer_step(job):
     model = peer_model(job).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-4, weight_decay=0.0, fused=True)
-    rows = job["rows"]
+    facts = {"trained_parameters": _trained_parameters(model), "rows_at_once": job["rows"]}
 
     def accumulate(ids):
         optimizer.zero_grad()
         total = 0
-        for part in ids.cuda().split(rows):
+        for part in ids.cuda().split(facts["rows_at_once"]):
             with torch.autocast("cuda", torch.bfloat16):
                 loss = model(input_ids=part, labels=part, use_cache=False).loss * (len(part) / len(ids))
             loss.backward()
@@ -66,16 +69,19 @@ def peer_step(job):
 
     def step(ids):
         """A peer that cannot hold the whole batch accumulates over the largest part that it can."""
-        nonlocal rows
         while True:
             try:
                 return accumulate(ids)
             except torch.OutOfMemoryError:
-                if rows == 1:
+                if facts["rows_at_once"] == 1:
                     raise
-                rows //= 2
+                facts["rows_at_once"] //= 2
 
-    return step
+    return step, facts
+
+
+def _trained_parameters(model):
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 def peer_model(job):
@@ -100,7 +106,7 @@ def _unsloth_model(job):
         r=16,
         lora_alpha=16,
         lora_dropout=job["dropout"],
-        target_modules=TARGETS,
+        target_modules=job.get("targets", TARGETS),
         use_gradient_checkpointing=checkpointing,
     )
 
@@ -140,22 +146,27 @@ def measure(job):
     import torch
 
     is_ours = job["trainer"] == "lorafleet"
+    if job.get("measures_speed"):
+        from engine.hardware.timing import measured_speed
+
+        measured_speed(torch.device("cuda", 0), again=True)
     if "data" in job:
         return lorafleet_run(job) if is_ours else unsloth_run(job)
-    step = lorafleet_step(job) if is_ours else peer_step(job)
+    step, facts = lorafleet_step(job) if is_ours else peer_step(job)
     generator = torch.Generator().manual_seed(0)
     times = []
     losses = []
     for number in range(_WARM_UP_STEPS + job["steps"]):
         ids = torch.randint(3, 32000, (job["rows"], job["length"]), generator=generator)
         if number == _WARM_UP_STEPS:
+            _end_warm_up(job)
             torch.cuda.reset_peak_memory_stats()
         torch.cuda.synchronize()
         start = time.perf_counter()
         losses.append(step(ids))
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    return {
+    return facts | {
         "tokens_per_second": ids.numel() / statistics.median(times[_WARM_UP_STEPS:]),
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
         "first_loss": losses[0].item(),
@@ -163,6 +174,11 @@ def measure(job):
         "last_loss": losses[-1].item(),
         "kernels": kernel_times(lambda: step(ids), 4) if job.get("profile") else {},
     }
+
+
+def _end_warm_up(job):
+    if job.get("is_timed", True):
+        workers.wait_for_quiet()
 
 
 def kernel_times(work, repeats):
@@ -179,6 +195,8 @@ def kernel_times(work, repeats):
 
 def lorafleet_run(job):
     """`engine.train` on a file of token ids. The clock watches metrics.jsonl, so it counts all that the loop does."""
+    import safetensors
+
     import engine
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
@@ -187,16 +205,19 @@ def lorafleet_run(job):
 
         def end_of_warm_up():
             while not has_ended.wait(0.005):
-                if metrics.exists() and metrics.read_text().count("\n") >= _WARM_UP_STEPS:
+                if metrics.exists() and metrics.read_text().count("\n") >= _warm_up_steps(job):
                     return metrics.stat().st_mtime
 
         start = pool.submit(end_of_warm_up)
-        config = {key: job[key] for key in ("model", "data", "quantize")}
+        config = {key: job[key] for key in ("model", "data", "quantize", "gpu_memory") if key in job}
         try:
             history = engine.train(config | {"output_dir": folder, "global_batch_size": job["rows"], "shuffle": False})
         finally:
             has_ended.set()
-        return _run_result(job, metrics.stat().st_mtime - start.result(), [line["loss"] for line in history])
+        with safetensors.safe_open(Path(folder, "adapter_model.safetensors"), "pt") as adapter:
+            sizes = [math.prod(adapter.get_slice(name).get_shape()) for name in adapter.offset_keys()]
+        result = _run_result(job, metrics.stat().st_mtime - start.result(), [line["loss"] for line in history])
+    return result | {"trained_parameters": sum(sizes)}
 
 
 def unsloth_run(job):
@@ -211,6 +232,8 @@ def unsloth_run(job):
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
             torch.cuda.synchronize()
+            if len(step_ends) + 1 == _warm_up_steps(job):
+                _end_warm_up(job)
             step_ends.append(time.perf_counter())
             if "step_1_file" in job:
                 Path(job["step_1_file"]).write_text("step 1\n")
@@ -231,7 +254,7 @@ def unsloth_run(job):
             max_length=job["length"],
             logging_steps=1,
             gradient_checkpointing=False,
-            padding_free=job["padding_free"],
+            padding_free=job.get("padding_free"),
             report_to="none",
             save_strategy="no",
             dataset_num_proc=1,
@@ -239,8 +262,10 @@ def unsloth_run(job):
         )
         rows = datasets.Dataset.from_list([json.loads(line) for line in Path(job["data"]).read_text().splitlines()])
         tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
+        model = _unsloth_model(job)
+        facts = {"trained_parameters": _trained_parameters(model)}
         trainer = InOrder(
-            model=_unsloth_model(job),
+            model=model,
             args=settings,
             train_dataset=rows,
             processing_class=tokenizer,
@@ -248,13 +273,19 @@ def unsloth_run(job):
         )
         trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    return _run_result(job, step_ends[-1] - step_ends[_WARM_UP_STEPS - 1], losses)
+    # Unsloth pads after all if the model cannot do without.
+    facts["padding_free"] = bool(trainer.args.padding_free)
+    return facts | _run_result(job, step_ends[-1] - step_ends[_warm_up_steps(job) - 1], losses)
+
+
+def _warm_up_steps(job):
+    return job.get("warm_up_steps", _WARM_UP_STEPS)
 
 
 def _run_result(job, seconds, losses):
     import torch
 
-    timed = Path(job["data"]).read_text().splitlines()[_WARM_UP_STEPS * job["rows"] :]
+    timed = Path(job["data"]).read_text().splitlines()[_warm_up_steps(job) * job["rows"] :]
     return {
         "tokens_per_second": sum(len(json.loads(line)["input_ids"]) for line in timed) / seconds,
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
