@@ -67,8 +67,8 @@ class KeyForm:
 
     def foreign_keys(self, spec: ModelSpec, keys: Collection[str]) -> list[str]:
         """Those of a file's keys that are not of the text model's layers or its other modules."""
-        outside_layers = [module for module in spec.modules() if not module.startswith(f"{spec.stack}.")]
-        prefixes = tuple(f"{PEFT_PREFIX}{self.name_in_files(module)}." for module in (spec.stack, *outside_layers))
+        modules = (spec.stack, *spec.modules_beside_layers, *spec.embeddings)
+        prefixes = tuple(f"{PEFT_PREFIX}{self.name_in_files(module)}." for module in modules)
         return [key for key in keys if not key.startswith(prefixes)]
 
     @property

@@ -95,7 +95,7 @@ def _load_base(result: TrainedAdapter) -> Any:
 
 def _fill_added_rows_of_table(model: Any, spec: ModelSpec, base: BaseWeights) -> None:
     """The adapter has no rows for it, and `mean_resizing` would take an fp32 copy of all of it."""
-    if spec.table:
+    if spec.table and spec.table_grows:
         weight = model.get_per_layer_input_embeddings().weight.data
         for start, rows in table_rows(base, spec.table_weight, spec.vocab):
             if start >= spec.table.rows:

@@ -128,7 +128,7 @@ def _write_settings(folder: Path, result: TrainedAdapter, weights: MergedWeights
     source = result.definition.source.folder
     config = copy.deepcopy(result.definition.config)
     config.get_text_config().vocab_size = result.definition.vocabulary.size
-    if weights.grows_table:
+    if weights.spec.table_grows:
         config.get_text_config().vocab_size_per_layer_input = result.definition.vocabulary.size
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)

@@ -40,7 +40,6 @@ class MergedWeights:
         self.training_dtype = result.dtype or dtype
         # An adapter on the embedding or on the LM head makes the two differ.
         self.tied = self.spec.tied and not set(self.spec.embeddings) & set(self.definition.modules)
-        self.grows_table = self.spec.table is not None and self.spec.vocab > self.spec.table.rows
 
     def tensors(self) -> Iterator[LazyTensor]:
         """Under the base's own keys, which other programs expect."""
@@ -51,7 +50,7 @@ class MergedWeights:
             yield LazyTensor(self._key(f"{module}.weight"), spec.vocab * spec.hidden, make)
         changed = dict(self._layer_matrices())
         changed |= {name: tensor for name, tensor in self._other_quantized_matrices() if name not in changed}
-        if self.grows_table:
+        if spec.table_grows:
             name = spec.table_weight
             changed[name] = LazyTensor(self._key(name), spec.vocab * self.base.shape(name)[1], self._grown_table)
         yield from changed.values()

@@ -60,7 +60,7 @@ def _table(rows: Mapping[str, Any]) -> str:
 
 def _loading_code(definition: ModelDefinition) -> list[str]:
     key_form = definition.key_form
-    if key_form.auto_class == CAUSAL_LM_CLASS and not key_form.key_mapping():
+    if key_form.auto_class == CAUSAL_LM_CLASS and not key_form.key_mapping() and not definition.spec.table_grows:
         lines = [
             "from peft import AutoPeftModelForCausalLM",
             "from transformers import AutoTokenizer",
@@ -73,7 +73,10 @@ def _loading_code(definition: ModelDefinition) -> list[str]:
 
 
 def _loading_in_two_steps(definition: ModelDefinition) -> list[str]:
-    """The base, then the adapter. AutoPeftModelForCausalLM has no class for this base, or one with other keys."""
+    """The base, then the adapter. AutoPeftModelForCausalLM has no class for this base, or one with other keys.
+
+    Or the base has a table of per-layer inputs to grow, for which transformers would take a copy in fp32.
+    """
     key_form = definition.key_form
     vocabulary = definition.vocabulary
     base_options = "".join(f", {name}={value!r}" for name, value in definition.base_options().items())
@@ -86,6 +89,9 @@ def _loading_in_two_steps(definition: ModelDefinition) -> list[str]:
     ]
     if vocabulary.size != vocabulary.stored:
         lines.append(f"base.resize_token_embeddings({vocabulary.size}, mean_resizing=False)")
+        if (table := definition.spec.table) and definition.spec.table_grows:
+            lines.append("table = base.get_per_layer_input_embeddings().weight.data")
+            lines.append(f"table[{table.rows}:] = table[:{table.rows}].mean(0)  # as in training")
     key_mapping = key_form.key_mapping()
     if not key_mapping:
         return [*lines, f"model = PeftModel.from_pretrained(base, {_FOLDER})"]

@@ -148,6 +148,11 @@ class ModelSpec:
         return self._beside_layers if module.beside_layers else f"{self.layer_name(layer)}."
 
     @property
+    def table_grows(self) -> bool:
+        """Whether it has tokens that the stored table has no rows for."""
+        return self.table is not None and self.vocab > self.table.rows
+
+    @property
     def table_weight(self) -> str:
         """Its full name."""
         assert self.table
@@ -178,11 +183,17 @@ class ModelSpec:
             if linear.adaptable
         }
 
+    @cached_property
+    def modules_beside_layers(self) -> list[str]:
+        """The linear modules that a layer stores, though the model has them elsewhere."""
+        linears = [linear for of_layer in self.linears for linear in of_layer.values() if linear.beside_layers]
+        return [self._beside_layers + name for linear in linears for name in linear.outputs]
+
     def modules(self) -> dict[str, tuple[int, int]]:
-        """The same for the whole model, in the order of the adapters' buffer."""
+        """As `projections` for the whole model, in the order of the adapters' buffer."""
         inner = {name: size for layer in range(self.layers) for name, size in self.projections(layer).items()}
-        # A stable sort, which moves those beside the layers behind them, where transformers has them.
-        inner = dict(sorted(inner.items(), key=lambda item: not item[0].startswith(f"{self.stack}.")))
+        for name in self.modules_beside_layers:
+            inner[name] = inner.pop(name)  # transformers has them after the layers
         return {self.embedding: (self.hidden, self.vocab), **inner, self.head: (self.vocab, self.hidden)}
 
     @cached_property

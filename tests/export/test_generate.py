@@ -4,7 +4,8 @@ import pytest
 
 import engine
 from engine.cli import generate as command
-from tests.support import tiny
+from engine.export import generate
+from tests.support import reference, tiny
 
 
 @pytest.mark.parametrize(
@@ -21,6 +22,19 @@ def test_it_gives_the_trained_answer_and_stops(zoo, name, quantize, tmp_path, ca
     capsys.readouterr()
     command.run([str(tmp_path / "run"), "--prompt", "say"])
     assert capsys.readouterr().out == "<new> one \\x1b two\n"
+
+
+def test_an_added_token_gets_the_per_layer_inputs_that_it_had_in_training(zoo, tmp_path, monkeypatch):
+    model = engine.load(zoo("gemma4")[0], add_tokens=["<new>"], dtype="fp32")
+    model.save_adapter(tmp_path)
+    loaded = []
+    add_adapter = generate._add_adapter
+    monkeypatch.setattr(generate, "_add_adapter", lambda *given: loaded.append(add_adapter(*given)) or loaded[0])
+    monkeypatch.setattr(generate, "_choose_dtype", lambda _: model.dtype)
+    command.run([str(tmp_path), "--prompt", "<new>", "--max_new_tokens", "2"])
+    row = engine.Example([5, tiny.VOCAB, 7, 9])
+    with loaded[0].device:
+        assert reference.error(reference.logprobs(loaded[0], row), model.logprobs([row])[0]) < 1e-5
 
 
 def test_sampling_follows_the_seed(adapter, capsys):

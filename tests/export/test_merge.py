@@ -39,6 +39,7 @@ def assert_same_logits(merged, expected, ids=IDS):
         *((name, "nf4") for name in ("llama", "gpt2", "mixtral")),
         ("qwen3", "int8"),
         ("qwen3.5", "nf4"),
+        ("gemma4-with-images", "nf4"),
     ],
 )
 def test_logits_equal_base_plus_adapter(zoo, name, quantize, tmp_path):
@@ -105,6 +106,7 @@ def train_new_tokens(base, folder, settings):
         ("qwen3", {"dtype": "fp16", "parallel": "pipeline"}, 2e-3),
         ("gemma2", {"dtype": "fp32", "train_embeddings": "all"}, 1e-5),
         ("llama", {"dtype": "fp32"}, 1e-5),
+        ("gemma4", {"dtype": "fp32", "parallel": "fsdp"}, 1e-5),
         ("gpt2", {"dtype": "fp32"}, 1e-5),
     ],
 )

@@ -52,7 +52,9 @@ def test_alone(zoo, name, monkeypatch):
     assert_as_peft([zoo(name)], [gradients([zoo(name)], recompute=2)])
 
 
-@pytest.mark.parametrize("name", ["phi4", "gemma2", "gemma3", "granite", "smollm3", "olmo3", "qwen3.5-with-images"])
+@pytest.mark.parametrize(
+    "name", ["phi4", "gemma2", "gemma3", "gemma4", "granite", "smollm3", "olmo3", "qwen3.5-with-images"]
+)
 @pytest.mark.slow
 def test_on_the_kernels(zoo, name):
     rows = tiny.make_rows([3], longest_prompt=1)
@@ -78,7 +80,7 @@ def test_in_16_bits(zoo, name, dtype, like):
     assert_16_bits_are_accurate(*zoo(name), dtype, (40, 300, 7), gpu=like and GpuProfile.named(like), recompute=1)
 
 
-@pytest.mark.parametrize("name", ["phi3", "gemma2", "gemma3-with-images"])
+@pytest.mark.parametrize("name", ["phi3", "gemma2", "gemma3-with-images", "gemma4"])
 @pytest.mark.parametrize(
     "keys",
     [{"lora_target_modules": "all-linear,embed_tokens,lm_head"}, {"train_embeddings": "all"}],
@@ -118,6 +120,7 @@ def edited(base, folder, factors=(), **fields):
         ("llama", {"hidden_act": "gelu"}),
         ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}),
         ("gemma3", {"attn_logit_softcapping": 2.0}),
+        ("gemma4-large", {"hidden_activation": "relu"}),
     ],
 )
 def test_a_field_that_the_fused_layers_lack_sends_the_model_to_the_generic_path(zoo, name, fields, tmp_path, said):
@@ -172,6 +175,12 @@ def on_a_gpu_without_bf16(base, adapter, mode):
     [
         # As in Gemma 3, where the norms after attention and the MLP take the stream beyond 65,504.
         *(("gemma3", [("post_", 3e4)], torch.float16, mode) for mode in ("auto", "pipeline")),
+        # The part of the per-layer inputs multiplies that stream itself by a matrix. A gate that grew with it
+        # would make GELU a step, whose gradient rounding the weights alone changes by a third.
+        *(("gemma4", [("post_", 3e4), ("input_gate", 1e-3)], torch.float16, mode) for mode in ("auto", "pipeline")),
+        # The MLP's activation, and its output.
+        ("gemma4", [("gate_proj", 200), ("up_proj", 200)], torch.float16, "auto"),
+        ("gemma4-large", [("up_proj", 1e3), ("down_proj", 1e3)], torch.float16, "auto"),
         *(("llama", [("up_proj", 1e3), ("down_proj", 1e3)], torch.float32, mode) for mode in ("auto", "fsdp", "zero3")),
     ],
 )

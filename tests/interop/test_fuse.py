@@ -43,7 +43,9 @@ def functions_in_graph(loss):
     return {name.removesuffix("Backward") for name in names if name.startswith("_")}
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "phi3", "gemma2", "gemma3", "gpt2", "mixtral"])
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen3", "phi3", "gemma2", "gemma3", "gemma4", "gemma4-unified", "gpt2", "mixtral"]
+)
 def test_same_numbers_and_names(zoo, name, tmp_path):
     model = reference.load(*zoo(name))
     keys = list(model.state_dict())

@@ -27,6 +27,7 @@ def batches(lengths=LENGTHS):
         ("gemma3", {}),
         ("qwen3.5", {"dtype": "fp16"}),
         ("qwen3.5-with-images", {"recompute": 1}),
+        ("gemma4", {}),
     ],
     ids=str,
 )

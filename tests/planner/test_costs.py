@@ -38,6 +38,8 @@ MOST_ABOVE_IF_GENERIC = 2.5
 ZOO = {name: FUSED[name] for name in FUSED if name != "phi4" and not name.endswith("-with-images")}
 ZOO |= {name: GENERIC[name] | {"max_position_embeddings": 1024} for name in ("gpt2", "mixtral")}
 ZOO["deep"] = {"num_hidden_layers": 8}
+# Its shared tensors are wider than the stream, as in the published models.
+ZOO["sharing"] = FUSED["gemma4"] | {"hidden_size_per_layer_input": 256, "global_head_dim": 128}
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +102,7 @@ def test_the_zoo_has_every_fused_family():
     assert {keys.get("family", "llama") for keys in ZOO.values()} >= FAMILIES.keys()
 
 
-@pytest.mark.parametrize("name", sorted(ZOO.keys() - {"deep"}))
+@pytest.mark.parametrize("name", sorted(ZOO.keys() - {"deep", "sharing"}))
 def test_each_family(wide, name):
     model = loaded(wide(name), recompute=2)
     assert_plan_covers_a_step(model, MOST_ABOVE if name in FUSED else MOST_ABOVE_IF_GENERIC)
@@ -153,10 +155,24 @@ def test_layers_that_differ_much(wide, recompute, tmp_path, monkeypatch):
     assert_plan_covers_a_step(loaded(base, recompute=recompute, quantize="int8"))
 
 
-def trace_a_step(base, mode):
+@pytest.mark.parametrize("keys", [{"recompute": "offload"}, {"dtype": "fp16", "recompute": 3}], ids=str)
+def test_tensors_that_layers_share(wide, keys, monkeypatch):
+    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 256)
+    assert_plan_covers_a_step(loaded(wide("sharing"), **keys))
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_shared_tensors_that_cross_stages(wide, dtype):
+    if torch.__version__ < "2.8":
+        pytest.skip("over gloo, and not over NCCL, this torch holds every sent tensor until the wave ends")
+    for declared, traced in run_ranks(3, trace_a_step, wide("sharing"), "pipeline", dtype):
+        assert_covers(declared, traced)
+
+
+def trace_a_step(base, mode, dtype="fp32"):
     # Short rows, so that what the mode allocates is not lost among the activations.
     rows = [engine.Example([5] * 64)] * 8
-    model = loaded(base, [64] * 8, parallel=mode, micro_batch_tokens=64, recompute="all")
+    model = loaded(base, [64] * 8, parallel=mode, micro_batch_tokens=64, recompute="all", dtype=dtype)
     optimizer = engine.Optimizer(model)
 
     def step():

@@ -188,7 +188,9 @@ def test_a_checkpoint_of_format_1(tmp_path):
     assert_same_end(folder / "run", folder / "unbroken", exactly=False)
 
 
-@pytest.mark.parametrize("family", ["granite", "smollm3", "olmo3", "ministral3", "qwen3.5", "qwen3.5-with-images"])
+@pytest.mark.parametrize(
+    "family", ["granite", "smollm3", "olmo3", "ministral3", "gemma4", "qwen3.5", "qwen3.5-with-images"]
+)
 def test_a_checkpoint_of_format_1_from_the_generic_path_goes_on_in_the_fused_layers(
     family, tmp_path, monkeypatch, said
 ):

@@ -14,6 +14,9 @@ def load(base, adapter, quantize="none", vocab=None, rounded=torch.float32):
     model = tiny.load_model(base, dtype=torch.float32, attn_implementation="eager")
     if vocab:
         model.resize_token_embeddings(vocab, mean_resizing=False)
+        if getattr(model.config.get_text_config(), "hidden_size_per_layer_input", 0):
+            table = model.get_per_layer_input_embeddings().weight.data
+            table[tiny.VOCAB :] = table[: tiny.VOCAB].mean(0)
     if quantize != "none":
         _quantize_in_place(model, quantize, rounded)
     return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu").eval()

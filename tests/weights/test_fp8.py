@@ -43,7 +43,7 @@ def gradients(base, adapter, settings):
 @pytest.mark.parametrize(
     ("name", "ranks", "settings"),
     [
-        *((name, 1, {"recompute": 1}) for name in ("llama", "qwen2", "gemma3", "phi3")),
+        *((name, 1, {"recompute": 1}) for name in ("llama", "qwen2", "gemma3", "gemma4", "phi3")),
         *(
             pytest.param("llama", 2, {"parallel": mode}, marks=pytest.mark.gpu)
             for mode in ("fsdp", "zero3", "pipeline")

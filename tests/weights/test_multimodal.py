@@ -56,7 +56,8 @@ WRAPPERS = {
             "global_head_dim": 32,
             "layer_types": ["sliding_attention", "full_attention", "full_attention"],
             "num_kv_shared_layers": 1,
-            "hidden_size_per_layer_input": 0,
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": tiny.VOCAB,
         },
         "vision_config": _VIT | {"num_key_value_heads": 1, "head_dim": 16},
     },
@@ -167,7 +168,7 @@ def test_a_new_adapter_loads_as_its_model_card_says_and_merges(wrappers, name, t
     with_adapter = {module for module in stock.modules() if isinstance(module, peft.tuners.lora.LoraLayer)}
     assert with_adapter <= set(stock.get_decoder().modules()), "target_modules should match no tower"
     uses_auto_peft = "AutoPeftModelForCausalLM" in (tmp_path / "run/README.md").read_text()
-    assert uses_auto_peft == (name in ("gemma3", "gemma4", "qwen3_5"))
+    assert uses_auto_peft == (name in ("gemma3", "qwen3_5"))
 
     assert_same_logprobs(merged_model(tmp_path / "run", tmp_path / "merged"), model, WITH_NEW_TOKEN)
     before = load_file(base / "model.safetensors")

@@ -1,19 +1,23 @@
 """What a checkpoint records about its run, and whether another run may go on from it."""
 
+from dataclasses import replace
 from typing import Any
 
 from engine.config.schema import Config, OptimizerSettings
 from engine.config.values import tokens_to_add
 from engine.errors import InputError
 from engine.hardware.profile import dtype_name
+from engine.model.definition import ModelDefinition
 from engine.objectives.interface import Objective
 from engine.runs import identity, settings
+from engine.runs.checkpoints import Saved
 from engine.runs.folder import Start
 from engine.training.loop.dataset import Dataset
 from engine.training.setup.model_setup import ModelSetup
 
 # Raise it when the same rows get other tokens or labels, so that stored runs can still go on.
 _LABELS_VERSION = 2
+_TARGETS = "lora_target_modules"
 # A run that differs in one of these keys is another run.
 _IDENTITY_KEYS = {"global_batch_size", "shuffle", "seed", "dpo_reference"}
 # These change the numbers but leave a checkpoint usable, so they may differ in a new output_dir.
@@ -38,6 +42,17 @@ def resolved_config(config: Config, setup: ModelSetup, data: Dataset) -> dict[st
         "add_tokens": list(dict.fromkeys([*new_tokens, *tokens_to_add(config.add_tokens)])),
         "chat_template": data.template if has_own_template else config.chat_template,
     }
+
+
+def with_adapters_of(saved: Saved, definition: ModelDefinition) -> ModelDefinition:
+    """On the generic path, `all-linear` leaves out any linear module beside the layers. A run begun so goes on so."""
+    spec = definition.spec
+    modules = [module for module in definition.modules if module not in spec.modules_beside_layers]
+    without_them = replace(definition, modules=modules)
+    had_none = identity.of_adapter(without_them)[_TARGETS] == saved.record["identity"][_TARGETS]
+    targets = list(definition.lora.target_modules)
+    has_same_targets = settings.recorded(saved).get(_TARGETS, targets) == targets
+    return without_them if had_none and has_same_targets else definition
 
 
 def run_record(config: Config, setup: ModelSetup, data: Dataset, objective: Objective) -> dict[str, Any]:

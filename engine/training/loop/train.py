@@ -29,7 +29,7 @@ from engine.training.checkpointing.autosave import Autosaver, check_disk_space
 from engine.training.checkpointing.snapshot import restore
 from engine.training.load import fetch_weights, load_model, train_unlearned_tokens
 from engine.training.loop.dataset import Dataset
-from engine.training.loop.resume import check_resumable, has_older_labels, resolved_config, run_record
+from engine.training.loop.resume import check_resumable, has_older_labels, resolved_config, run_record, with_adapters_of
 from engine.training.loop.spawned_ranks import train_on_spawned_ranks
 from engine.training.loop.steps import StepLoop, awaits_evaluation, training_batches
 from engine.training.loop.summary import warn_if_useless, write_run_model_card
@@ -93,6 +93,8 @@ def run(config: Config, assumed_gpu: GpuProfile | None = None) -> RunResult:
             config = settings.inherit(config, ranks.on_first(lambda: settings.recorded(saved)))
         ranks.on_first(lambda: check_trackers(config.report_to))
         setup = check_setup(config, assumed_gpu)
+        if saved and setup.definition.spec.modules_beside_layers:
+            setup = replace(setup, definition=with_adapters_of(saved, setup.definition))
         data = _read_data(config, setup)
         config = data.resolve_deferred(config, setup.definition, ranks.size)
         objective = choose_objective(config, data.has_pairs)
