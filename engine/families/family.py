@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from engine.layers.layer import LayerSpec
+from engine.layers.layer_spec import LayerSpec
 from engine.weights.spec import NormSpec, TableSpec
 
 # Fields that every family implements, or that leave the maths alone. A run names the dropouts, which stay off.

@@ -5,7 +5,7 @@ from typing import Any
 from engine.families.family import NotFusable
 from engine.layers.attention import AttentionSpec, QkNorms
 from engine.layers.branch import BranchSpec
-from engine.layers.layer import LayerSpec
+from engine.layers.layer_spec import LayerSpec
 from engine.layers.mlp import MlpSpec
 from engine.layers.part import PartSpec
 from engine.layers.rotary import ONLY_ROPE

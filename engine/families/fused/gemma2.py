@@ -5,7 +5,7 @@ from typing import Any
 from engine.families import parts
 from engine.families.family import Ends, Family, NormClass
 from engine.layers.branch import BranchSpec
-from engine.layers.layer import LayerSpec
+from engine.layers.layer_spec import LayerSpec
 
 SHARED_FIELDS = (
     "attention_bias",

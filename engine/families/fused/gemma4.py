@@ -11,7 +11,7 @@ from engine.families import parts
 from engine.families.family import Ends, Family, NormClass, NotFusable, Wrapper
 from engine.layers.attention.spec import AttentionSpec
 from engine.layers.branch import BranchSpec
-from engine.layers.layer import LayerSpec
+from engine.layers.layer_spec import LayerSpec
 from engine.layers.mlp import MlpSpec
 from engine.layers.per_layer_input import InputProjectionSpec, PerLayerInputSpec
 from engine.weights.spec import NormSpec, TableSpec, TensorSpec

@@ -5,7 +5,7 @@ from typing import Any
 from engine.families import parts
 from engine.families.family import Family, NormClass
 from engine.layers.attention import QueryScaling
-from engine.layers.layer import LayerSpec
+from engine.layers.layer_spec import LayerSpec
 
 
 def _layer(config: Any, number: int) -> LayerSpec:

@@ -6,7 +6,7 @@ from engine.families import parts
 from engine.families.family import Family, NormClass
 from engine.layers.attention import QkNorms
 from engine.layers.branch import BranchSpec
-from engine.layers.layer import LayerSpec
+from engine.layers.layer_spec import LayerSpec
 from engine.weights.spec import NormSpec
 
 

@@ -7,7 +7,7 @@ from engine.families.family import Ends, Family, NormClass, NotFusable
 from engine.kernels.deltanet.delta_rule import DeltaHeads
 from engine.layers.attention import AttentionSpec
 from engine.layers.deltanet import DeltaNetSpec
-from engine.layers.layer import LayerSpec
+from engine.layers.layer_spec import LayerSpec
 
 
 def _attention(config: Any, number: int) -> AttentionSpec:
