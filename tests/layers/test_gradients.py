@@ -138,7 +138,7 @@ def test_frozen_weights_may_be_freed_between_forward_and_backward(base, adapter,
     model = engine.load(base, init_adapter=adapter, dtype="fp32", quantize=quantize, recompute=1)
     restored = []
 
-    def free_until_backward(layer, inputs, output):
+    def free_until_backward(layer, inputs, outputs):
         copy = layer.frozen.data.clone()
         # Any reference that the layer has kept now reads NaN.
         layer.frozen.data.fill_(torch.nan)
@@ -148,7 +148,7 @@ def test_frozen_weights_may_be_freed_between_forward_and_backward(base, adapter,
             layer.frozen.data = copy
             restored.append(layer)
 
-        output.register_hook(restore)
+        outputs[0].register_hook(restore)
 
     for layer in model.decoder.layers:
         layer.register_forward_hook(free_until_backward)
