@@ -12,8 +12,10 @@ from torch import Tensor
 from engine.kernels.attention.heads import HeadLayout, HeadNorms, Heads
 from engine.kernels.splits import cdiv, next_power_of_2
 
-_PAIRS_PER_PROGRAM = 1024
-_WARPS = 8
+# The pairs and the warps of a program.
+_USUAL_PROGRAM = (1024, 8)
+# For norms whose sums would otherwise cross warps, at a barrier each: of heads that are very wide, or in three pieces.
+_ONE_WARP_PROGRAM = (256, 1)
 
 
 def angle_dtype(activations: torch.dtype) -> torch.dtype:
@@ -322,7 +324,9 @@ def _launch(
     block = next_power_of_2(half)
     unrotated = layout.head_dim - 2 * half
     rest = next_power_of_2(unrotated) if unrotated else 0
-    heads_per_group = cdiv(_PAIRS_PER_PROGRAM, max(block, rest // 2))
+    takes_one_warp = norms is not None and (unrotated > 0 or layout.head_dim > 256)
+    pairs_per_program, warps = _ONE_WARP_PROGRAM if takes_one_warp else _USUAL_PROGRAM
+    heads_per_group = cdiv(pairs_per_program, max(block, rest // 2))
     q_groups = cdiv(layout.heads, heads_per_group)
     k_groups = cdiv(layout.kv_heads, heads_per_group)
     # Backward copies v's gradient even if v has no norm, unless it goes into that of k.
@@ -357,5 +361,5 @@ def _launch(
         NORM=norms is not None,
         V_NORM=normalizes_v,
         BACKWARD=backward,
-        num_warps=_WARPS,
+        num_warps=warps,
     )
