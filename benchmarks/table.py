@@ -35,9 +35,9 @@ LONG_ROW = NF4 | {"recompute": "auto", "rows": 1, "length": 16384, "steps": 3}
 ALPACA = NF4 | {"rows": 8, "data": None}
 BOTH_CHECKPOINTINGS = ({"recompute": "all"}, OFFLOAD)
 BOTH_PADDINGS = ({"padding_free": True}, {"padding_free": False})
-# Unsloth computes its loss in smaller chunks, and so more slowly, if less than this is free.
+# For the CUDA contexts of its waiting workers, and because Unsloth sizes its loss's chunks by the free memory.
 _FREE_FOR_UNSLOTH_GIB = 8
-_UNSLOTH_REHEARSAL_GIB = 11
+_UNSLOTH_REHEARSAL_GIB = 10
 _OUR_REHEARSAL_GIB = 9
 # gpu_memory includes CUDA's context, and torch's figures do not.
 _CONTEXT_GIB = 1
@@ -80,9 +80,9 @@ SETTINGS = {
     "gemma-4-e4b": Setting({"shape": "gemma-4-e4b"}, peer_gib=72),
     "qwen3.5-4b": Setting({"shape": "qwen3.5-4b"}, peer_gib=46),
     "qwen3.5-9b": Setting({"shape": "qwen3.5-9b"}, peer_gib=66),
-    "qwen3.5-16k": Setting(LONG_ROW | {"shape": "qwen3.5-9b"}, BOTH_CHECKPOINTINGS, is_capped=True, peer_gib=23),
+    "qwen3.5-16k": Setting(LONG_ROW | {"shape": "qwen3.5-9b"}, BOTH_CHECKPOINTINGS, is_capped=True, peer_gib=19),
     # Unsloth compiles again for some row lengths, so both trainers are timed on a second pass over the same rows.
-    "qwen3.5-alpaca": Setting(ALPACA | {"shape": "qwen3.5-4b", "warm_up_steps": 30}, BOTH_PADDINGS, peer_gib=32),
+    "qwen3.5-alpaca": Setting(ALPACA | {"shape": "qwen3.5-4b", "warm_up_steps": 30}, BOTH_PADDINGS, peer_gib=30),
 }
 
 
@@ -128,8 +128,11 @@ def plan_rehearsals(jobs, trainer, folder):
     rehearsals = []
     for job in jobs:
         shape = f"{job['shape']}-few-layers"
-        # Unsloth's two kinds of checkpointing compile the same code.
-        if job["trainer"] != trainer or shape not in SHAPES or job["recompute"] == "all":
+        if job["trainer"] != trainer or shape not in SHAPES:
+            continue
+        # Unsloth's two kinds of checkpointing compile the same code. With per-layer inputs, its code depends on the
+        # number of layers.
+        if trainer == "unsloth" and (job["recompute"] == "all" or "hidden_size_per_layer_input" in SHAPES[shape]):
             continue
         rehearsal = job | {"shape": shape, "model": str(folder / shape), "steps": 1, "is_timed": False}
         if trainer == "unsloth":
@@ -148,11 +151,25 @@ def write_models(jobs, tokenizer):
     torch.cuda.empty_cache()
 
 
-def run_together(group, room_gib, start):
-    """Says when each job ends."""
-    for worker in workers.run_together(group, room_gib):
+def run_together(group, room_gib, preparing, start):
+    """Says when each job ends. Only Unsloth's rehearsals start before `preparing` is done."""
+
+    def can_start(worker):
+        job = worker.job
+        if not job.get("is_timed", True) and job["trainer"] == "unsloth":
+            return True
+        if not preparing.done():
+            return False
+        preparing.result()
+        unfinished = [(other.job["trainer"], other.job["shape"]) for other in group if other.result is None]
+        return (job["trainer"], f"{job['shape']}-few-layers") not in unfinished
+
+    for worker in workers.run_together(group, room_gib, can_start):
         job = "{trainer} {shape} {quantize}".format(**worker.job)
         print(f"After {time.monotonic() - start:.0f} s: {job}: {describe(worker.result)}", file=sys.stderr)
+        # Unsloth goes on without what it cannot compile, and is then not at its best.
+        for warning in re.findall("Unsloth: .*compile failed.*", worker.log.read_text(errors="replace")):
+            print(f"  {warning}", file=sys.stderr)
 
 
 def describe(result):
@@ -196,12 +213,16 @@ def run(arguments, folder):
         # While Unsloth compiles, the other workers import and the full checkpoints are written.
         ours = stack.enter_context(workers.started(trainers.__name__, our_rehearsals))
         timed = stack.enter_context(workers.started(trainers.__name__, jobs.values()))
+
+        def prepare():
+            write_models(jobs.values(), tokenizer)
+            workers.wait_for_imports([*ours, *timed])
+
         with ThreadPoolExecutor(1) as pool:
-            writing = pool.submit(write_models, jobs.values(), tokenizer)
-            run_together(theirs, room_gib, start)
-            writing.result()
-        workers.wait_for_imports([*ours, *timed])
-        run_together([worker for worker in [*timed, *ours] if "gib" in worker.job], room_gib, start)
+            preparing = pool.submit(prepare)
+            together = [worker for worker in [*theirs, *timed, *ours] if "gib" in worker.job]
+            run_together(together, room_gib, preparing, start)
+            preparing.result()
         print_table(arguments, planned, dict(zip(jobs, timed, strict=True)))
 
 

@@ -131,14 +131,17 @@ def run_jobs(module, jobs):
             yield worker.run_alone()
 
 
-def run_together(workers, room_gib):
-    """Run as many jobs at once as fit `room_gib`, and yield each worker when it has its result."""
+def run_together(workers, room_gib, can_start):
+    """Run as many jobs at once as fit `room_gib`, and yield each worker when it has its result.
+
+    A worker waits until `can_start` is true of it.
+    """
     waiting = list(workers)
     running = []
     while waiting or running:
         for worker in list(waiting):
             needed_gib = sum(each.job["gib"] for each in [*running, worker])
-            if not running or needed_gib <= room_gib:
+            if can_start(worker) and (not running or needed_gib <= room_gib):
                 waiting.remove(worker)
                 running.append(worker)
                 worker.start()
@@ -175,6 +178,8 @@ def serve(imports, measure):
     A job that takes longer than its `timeout`, in seconds, prints where it is and ends.
     """
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+    # This patch is for fp16. It also keeps Unsloth from compiling DeltaNet's layers as a whole, which would slow it.
+    os.environ["UNSLOTH_GATED_NORM_FP16"] = "0"
     # Unsloth collects garbage a dozen times while it loads. That takes seconds, unless `import_quickly` has hidden the
     # libraries' objects from the collector.
     import_module = importlib.import_module if "--plain-imports" in sys.argv else import_quickly
