@@ -17,7 +17,7 @@ import os, sys
 from engine.kernels import TritonGlu, TritonRope
 from engine.kernels.selftest import compare
 TritonGlu.forward = lambda self, gate, up, out, **_: out.zero_()
-TritonRope.rotate = lambda *_, **__: print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True) or os.abort()
+TritonRope.forward = lambda *_, **__: print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True) or os.abort()
 compare.main(sys.argv[1:])
 """
 PRETENDING = """
@@ -46,7 +46,7 @@ def test_kernels_that_are_wrong_or_abort_fall_back_and_the_result_is_cached(base
     use_child(monkeypatch, BROKEN)
     model = load_as(GPU, base, init_adapter=adapter, dtype="fp32")
     rows = tiny.make_rows([4])
-    assert model.kernels.in_triton == GPU.triton_kernels - {"glu", "rope"}
+    assert model.kernels.in_triton == GPU.triton_kernels - {"glu", "rope", "delta_rule"}
     assert "glu failed: its results are wrong" in caplog.text
     assert "rope failed: it ended the process (Aborted: LLVM ERROR: Cannot select)" in caplog.text
     model.forward_backward(rows)
@@ -88,6 +88,6 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
 
 def test_a_child_that_cannot_use_the_gpu_says_nothing_about_the_kernels(base, monkeypatch, caplog):
     use_child(monkeypatch, "raise SystemExit('CUDA-capable device is busy')")
-    assert load_as(GPU, base, dtype="fp32").kernels.in_triton == GPU.triton_kernels
+    assert load_as(GPU, base, dtype="fp32").kernels.in_triton == GPU.triton_kernels - {"delta_rule"}
     assert "go untested" in caplog.text
     assert "device is busy" in caplog.text

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import engine
-from engine.hardware.profile import DTYPES, KERNEL_NAMES, GpuProfile
+from engine.hardware.profile import DTYPES, GpuProfile
 from engine.parallel.ranks import join
 from tests.support import reference, tiny
 from tests.support.layouts import (
@@ -131,7 +131,7 @@ def one_process(base, adapter, quantize):
 
 def expected_kernels(quantize, has_head):
     # The activation runs fused with its adapters, as glu_lora.
-    kernels = KERNEL_NAMES - {"attention_gate", "wide_attention", "softcap", "fp8", "glu"}
+    kernels = {"lora", "rope", "loss", "norm", "glu_lora", "quant", "staging"}
     if quantize == "none":
         kernels -= {"quant"}
     if not has_head:
