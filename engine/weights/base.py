@@ -12,6 +12,7 @@ from engine.errors import InputError
 from engine.kernels.quant import NF4_BLOCK, SCALE_BLOCK, Int8, Nf4
 from engine.weights.files import TensorFile, weight_paths
 from engine.weights.renaming import Renaming
+from engine.weights.skeleton import advice_on_missing_weights
 from engine.weights.spec import ModelSpec
 
 # bitsandbytes stores an NF4 weight's shape and block sizes as JSON, in a tensor with this suffix.
@@ -21,6 +22,7 @@ _NF4_STATE = ".quant_state.bitsandbytes__nf4"
 class BaseWeights:
     def __init__(self, folder: Path, skeleton: Any) -> None:
         self.folder = folder
+        self._skeleton = skeleton
         self.files = {key: file for file in map(TensorFile, weight_paths(folder)) for key in file.shapes}
         self.renaming = Renaming(skeleton, self.files)
 
@@ -69,7 +71,8 @@ class BaseWeights:
         """Refuse weights that lack one of these tensors, or have it in another shape."""
         for name, expected in shapes.items():
             if name not in self:
-                raise InputError(f"{self.folder}: the weights lack {name}. Copy or download the whole model again.")
+                advice = advice_on_missing_weights(self._skeleton, self.renaming.keys, len(self.files))
+                raise InputError(f"{self.folder}: the weights lack {name}. {advice}")
             if name not in self.renaming.keys:
                 continue  # it is made from several keys, and `read` checks the result
             found = self.shape(name)
