@@ -142,9 +142,10 @@ def read_tokenizer(folder: Path) -> Any:
 def _is_bidirectional(config: Any) -> bool:
     text = config.get_text_config()
     is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     return bool(
         config.is_encoder_decoder
-        or (is_encoder and not getattr(config, "is_decoder", False))
+        or (is_encoder and not is_decoder)
         or getattr(text, "use_bidirectional_attention", None) in (True, "all")
         or getattr(text, "is_causal", None) is False
     )

@@ -17,6 +17,7 @@ from engine.layers.cost import BatchShape
 from engine.layers.layer import Layer
 from engine.layers.rotary import angle_bytes
 from engine.model.spec import DecoderSpec
+from engine.weights.multimodal import is_multimodal
 from engine.weights.skeleton import build_skeleton, module_name
 
 
@@ -73,7 +74,8 @@ class FusedSpec(DecoderSpec):
 def fused_spec(config: Any) -> FusedSpec:
     """Raises NotFusable if no family composes this model."""
     text = config.get_text_config()
-    if text.model_type not in FAMILIES:
+    # A config may also hold a text config for a model that is no wrapper, such as a draft model.
+    if text.model_type not in FAMILIES or (text is not config and not is_multimodal(config)):
         raise NotFusable(f"its type is {config.model_type}")
     family = FAMILIES[text.model_type]
     architecture = family.architecture(text)

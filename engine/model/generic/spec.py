@@ -48,11 +48,14 @@ def generic_spec(config: Any, name: str, reason: str) -> GenericSpec:
     stack = find_stack(model)
     if not isinstance(embedding, nn.Embedding) or not isinstance(head, nn.Linear) or stack is None:
         raise unsupported(name, "it is not one embedding, one stack of layers and one linear head")
+    if not quirks.is_plain_head(head):
+        raise unsupported(name, f"its LM head is a {type(head).__name__}, and not a plain linear module")
     if embedding.weight.shape != head.weight.shape:
         raise unsupported(name, "its embedding and its head differ in shape")
 
     vocab, hidden = embedding.weight.shape
     linears = tuple(map(_linears_in, stack))
+    _check_nothing_shared(model, embedding, head, stack, name)
     in_layers = sum(linear.inputs * linear.rows for layer in linears for linear in layer.values())
     in_all = sum(parameter.numel() for _, parameter in model.named_parameters(remove_duplicate=False))
     tied_names = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
@@ -73,7 +76,7 @@ def generic_spec(config: Any, name: str, reason: str) -> GenericSpec:
         head=module_name(model, head),
         embedding_scale=_embedding_scale(embedding, name),
         padding_id=embedding.padding_idx,
-        positions=None if has_rope else _first_count(text, "max_position_embeddings", "max_seq_len"),
+        positions=None if has_rope else _positions(model, text, embedding),
         active_experts=_first_count(text, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 2,
         head_bias=head.bias is not None,
         attention=attention,
@@ -94,6 +97,28 @@ def find_stack(model: Any) -> nn.ModuleList | None:
     within = decoder if any(isinstance(module, nn.ModuleList) for module in decoder.modules()) else model
     stacks = [each for each in within.modules() if isinstance(each, nn.ModuleList) and any(map(_linears_in, each))]
     return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()), default=None)
+
+
+def _check_nothing_shared(model: Any, embedding: nn.Module, head: nn.Module, stack: nn.Module, name: str) -> None:
+    """The checkpoint holds a tied matrix once, and each of our units needs one of its own."""
+    embedding_weight = f"{module_name(model, embedding)}.weight"
+    head_weight = f"{module_name(model, head)}.weight"
+    for copy, original in model.all_tied_weights_keys.items():
+        if copy == embedding_weight and original != head_weight:
+            raise unsupported(name, f"its embedding shares its matrix with {original}, and not only with the head")
+        if copy.startswith(f"{module_name(model, stack)}.") and model.get_parameter(copy).ndim > 1:
+            raise unsupported(name, f"its layers share matrices, such as {original}")
+
+
+def _positions(model: Any, config: Any, embedding: nn.Module) -> int | None:
+    """The longest row of a model without RoPE."""
+    count = _first_count(config, "max_position_embeddings", "max_seq_len", "max_target_positions")
+    for table in model.modules():
+        is_of_positions = isinstance(table, nn.Embedding) and table is not embedding and table.num_embeddings == count
+        if is_of_positions and table.padding_idx is not None:
+            # Such a table starts counting after its padding row.
+            return table.num_embeddings - table.padding_idx - 1
+    return count
 
 
 def _attention_facts(config: Any, hidden: int) -> AttentionFacts:
