@@ -60,9 +60,10 @@ class Memory(NamedTuple):
 def adapter_values(job: Job, placement: RankPlacement) -> int:
     spec = job.spec
     ends = spec.embeddings_of(placement.is_first, placement.is_last)
-    adapted_ends = [module for module in ends if module in job.definition.modules]
+    model = job.cost_on(placement.gpu)
+    adapted_ends = [module for module in ends if module in model.context.adapted]
     in_ends = len(adapted_ends) * job.definition.lora.r * (spec.vocab + spec.hidden)
-    return job.cost_on(placement.gpu).adapter_values.total(placement.layers) + in_ends
+    return model.adapter_values.total(placement.layers) + in_ends
 
 
 def mode_cost(job: Job, placement: RankPlacement, shape: BatchShape) -> ModeCost:

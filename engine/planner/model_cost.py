@@ -104,10 +104,9 @@ class ModelCost:
         return [values[first] for first in self._first_alike]
 
     def _kinds_in(self, layers: range) -> list[Kind]:
-        members: dict[int, list[int]] = {}
-        for number in layers:
-            members.setdefault(self._first_alike[number], []).append(number)
-        return [Kind(last=numbers[-1], layers=len(numbers)) for numbers in members.values()]
+        alike = self._first_alike[layers.start : layers.stop]
+        last_of_each = dict(zip(alike, layers, strict=True))
+        return [Kind(last, alike.count(first)) for first, last in last_of_each.items()]
 
     def _scratch(self, layers: range) -> int:
         """Layers share a buffer of the scratch if they need it under the same name and in the same shape."""
