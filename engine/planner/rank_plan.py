@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from engine.layers.batch import Policy
 from engine.layers.cost import BatchShape
-from engine.model.fused.graphs import MOST_ROWS, graph_bytes, padded_count
+from engine.model.fused.graphs import MOST_ROWS, graph_bytes, padded_count, padded_rows
 from engine.parallel.layout import RankPlacement
 from engine.parallel.modes.registry import MODES
 from engine.planner.job import Job
@@ -84,7 +84,7 @@ def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
     tokens = padded_count(min(python_bound_tokens(job, placement.gpu), usual_tokens))
     small_recompute = Recompute(len(placement.layers)) if plan.by_micro_batch else plan.largest
     while True:
-        small = _model_of_worst(job, Workload.assumed(tokens, MOST_ROWS), placement, tokens)
+        small = MemoryModel(job, placement, _largest_in_graph(job, tokens))
         size = graph_bytes(small.peak_of_one_pass(small_recompute), small.passes.hidden)
         beside = fit(job, with_room(placement, placement.gpu.memory - size), plan.budget)
         if not beside.shortfall and beside.usual == plan.usual:
@@ -97,6 +97,14 @@ def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
 
 def with_room(placement: RankPlacement, room: int) -> RankPlacement:
     return replace(placement, gpu=replace(placement.gpu, memory=room))
+
+
+def _largest_in_graph(job: Job, tokens: int) -> BatchShape:
+    shape = Workload.assumed(tokens, MOST_ROWS).worst_shape(tokens, job.spec.pads_rows)
+    known_rows = job.workload.known_rows_within(tokens)
+    if not known_rows:
+        return shape
+    return shape._replace(rows=max(shape.rows, min(padded_rows(known_rows), MOST_ROWS)))
 
 
 def _model_of_worst(job: Job, workload: Workload, placement: RankPlacement, budget: int) -> MemoryModel:
@@ -123,7 +131,7 @@ def _least_recompute(model: MemoryModel, fits: Fits) -> Recompute:
     setting = model.job.settings.recompute
     layers = len(model.layers)
     if setting == "auto":
-        kept = bisect_left(range(1, layers + 1), True, key=lambda count: not fits(Recompute(count)))
+        kept = _first(range(1, layers + 1), lambda count: not fits(Recompute(count)))
     elif isinstance(setting, int):
         kept = max(layers - setting, 0)
     else:
@@ -133,9 +141,13 @@ def _least_recompute(model: MemoryModel, fits: Fits) -> Recompute:
         return Recompute(kept, most)
     if model.placement.gpu.capability is None:
         return Recompute(kept)  # a CPU rank's host memory is the memory that it is short of
-    # Most often, no offloading is needed or none is enough.
-    if fits(Recompute(kept)):
-        return Recompute(kept)
-    if not fits(Recompute(kept, most)):
-        return Recompute(kept, most)
-    return Recompute(kept, bisect_left(range(most), True, key=lambda count: fits(Recompute(kept, count))))
+    return Recompute(kept, _first(range(most), lambda count: fits(Recompute(kept, count))))
+
+
+def _first(counts: range, holds: Callable[[int], bool]) -> int:
+    """The index of the count from which on it holds. Most often that is at an end, so the ends are tried first."""
+    if not counts or not holds(counts[-1]):
+        return len(counts)
+    if holds(counts[0]):
+        return 0
+    return bisect_left(counts, True, lo=1, hi=len(counts) - 1, key=holds)

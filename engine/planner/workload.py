@@ -1,8 +1,11 @@
 """What the planner needs to know of the rows: the largest that a micro-batch can get, and the usual."""
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,7 +15,8 @@ from engine.layers.cost import BatchShape
 # Enough to fill any token budget, for a program whose batches are not known.
 _ASSUMED_TOKENS_A_RANK = 1 << 16
 _ASSUMED_ROWS = 256
-_SHORTEST_ROW_COUNTED = 32  # for attention's workspace, which grows with the number of rows
+# Attention's workspace grows with the number of rows. Whatever the data, a plan has room for rows this short.
+_SHORTEST_ROW_COUNTED = 32
 # A row is an outlier if it is more than twice as long as nine rows in ten.
 _USUAL_SHARE = 0.9
 _OUTLIER_FACTOR = 2
@@ -28,6 +32,7 @@ class Workload:
     mean: float
     attended: float  # the mean, over tokens, of their row's length
     group: int = 1  # rows that stay together, as a preference pair does; the lengths above are of such groups
+    shortest_rows: tuple[int, ...] = ()  # if the rows are known: as `longest`, but the shortest, rising
 
     @classmethod
     def of(cls, lengths: Sequence[int], batch_size: int, group: int = 1) -> "Workload":
@@ -42,6 +47,7 @@ class Workload:
             mean=sum(counted) / len(counted),
             attended=sum(length * length for length in counted) / sum(counted) / group,
             group=group,
+            shortest_rows=tuple(heapq.nsmallest(batch_size, lengths)),
         )
 
     @classmethod
@@ -92,15 +98,37 @@ class Workload:
     def worst_shape(self, budget: int, padded: bool) -> BatchShape:
         tokens = sum(self.worst(budget))
         longest = self.longest[0]
-        rows = self.group * min(self.batch_size, tokens // max(self.shortest, _SHORTEST_ROW_COUNTED) + 1)
+        rows = self._most_rows(tokens)
         if not padded:
             return BatchShape(tokens, rows, longest, self.attended)
         padding = MOST_PADDING if self.shortest < longest else 0
         return BatchShape(max(min(tokens + padding, budget), longest), rows, longest // self.group, self.attended)
 
+    def known_rows_within(self, tokens: int) -> int:
+        """The most of the data's rows that a micro-batch of so many tokens can have."""
+        return self.group * bisect_right(self._tokens_of_shortest, tokens)
+
+    def budget_for(self, lengths: Sequence[int], group: int, budget: int) -> int:
+        """A program's own batch may have more short rows than were planned for. They then get a smaller budget.
+
+        `lengths` are those of its groups, which have up to `group` rows.
+        """
+        too_many = self._most_rows(sum(self.worst(budget))) // group + 1
+        if len(lengths) < too_many:
+            return budget
+        return min(budget, max(sum(heapq.nsmallest(too_many, lengths)) - 1, 1))
+
     def usual_shape(self, tokens: float) -> BatchShape:
         """For the time that a micro-batch of so many tokens takes."""
         return BatchShape(round(tokens), max(round(tokens / self.mean), 1), round(self.attended), self.attended)
+
+    def _most_rows(self, tokens: int) -> int:
+        assumed = min(self.batch_size, tokens // max(self.shortest, _SHORTEST_ROW_COUNTED) + 1)
+        return max(self.group * assumed, self.known_rows_within(tokens))
+
+    @cached_property
+    def _tokens_of_shortest(self) -> list[int]:
+        return list(accumulate(self.shortest_rows))
 
     def _capped(self, most: int) -> "Workload":
         return replace(
@@ -108,4 +136,5 @@ class Workload:
             longest=tuple(min(length, most) for length in self.longest),
             usual_longest=min(self.usual_longest, most),
             shortest=min(self.shortest, most),
+            shortest_rows=tuple(min(length, most) for length in self.shortest_rows),
         )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from engine.config.values import PathLike
 from engine.data.example import Example
-from engine.data.packing import Group, MicroBatch, tokens_in
+from engine.data.packing import Group, MicroBatch, rows_of, tokens_in
 from engine.errors import InputError
 from engine.hardware.profile import dtype_name
 from engine.layers.head import TokenLoss
@@ -153,12 +153,17 @@ class Model:
     def _run_batch(self, batch: Sequence[Group], token_loss: TokenLoss, start_over: Callable[[], None]) -> None:
         """`start_over` undoes an attempt that has run out of memory."""
         groups = user_batch.groups_to_pack(batch)
+        lengths = [tokens_in(group) for group in groups]
+        largest_group = max((len(rows_of(group)) for group in groups), default=1)
 
         def attempt(plan: RankPlan) -> None:
-            self.mode.run(self.decoder, self.mode.split(groups, plan.budget), self._to_device(), token_loss)
+            budget = plan.budget
+            if torch.is_grad_enabled():  # only backward's memory grows with the number of rows
+                budget = self.plan.job.workload.budget_for(lengths, largest_group, budget)
+            self.mode.run(self.decoder, self.mode.split(groups, budget), self._to_device(), token_loss)
 
         with torch.autocast(self.device.type, enabled=False):
-            self.recovery.run(attempt, max(map(tokens_in, groups), default=1), start_over)
+            self.recovery.run(attempt, max(lengths, default=1), start_over)
 
     def _to_device(self) -> ToDevice:
         """For each of this batch's micro-batches."""

@@ -70,6 +70,35 @@ def test_no_real_micro_batch_exceeds_the_worst(lengths, batch_size, budget, seed
         assert max(micro.tokens for micro in plan_step(batch, [1], budget, 1e4)[0]) <= sum(worst)
 
 
+SHORT_LENGTHS = st.lists(st.integers(2, 8) | st.integers(2, 200), min_size=1, max_size=80)
+
+
+@given(SHORT_LENGTHS, st.integers(1, 80), st.integers(1, 600), st.integers(0, 9))
+def test_no_real_micro_batch_has_more_rows_than_planned(lengths, batch_size, budget, seed):
+    workload = Workload.of(lengths, batch_size)
+    most_rows = workload.worst_shape(budget, padded=False).rows
+    for batch in engine.batches([engine.Example([1] * length) for length in lengths], batch_size, seed):
+        assert max(len(micro.rows) for micro in plan_step(batch, [1], budget, 1e4)[0]) <= most_rows
+
+
+@pytest.mark.parametrize(("length", "group", "rows"), [(4, 1, [8] * 5), (4, 2, [8] * 10), (40, 1, [6] * 5 + [5] * 2)])
+def test_a_programs_own_short_rows_are_packed_within_the_planned_count(base, length, group, rows):
+    model = engine.load(base, max_length=64, micro_batch_tokens=256)
+    assert model.plan.job.workload.worst_shape(256, padded=False).rows == 9
+    seen = []
+    model.decoder.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0].segments.lengths)))
+    model.forward_backward([(engine.Example([5] * length),) * group] * 40)
+    assert seen == rows
+
+
+def test_graphs_have_room_for_many_short_rows():
+    def graph_bytes(length):
+        job = replace(job_for("llama-3-8b", "h100"), workload=Workload.of([length] * (1024 // length), 1024 // length))
+        return make_plan(job).ranks[0].graph_bytes
+
+    assert graph_bytes(8) > graph_bytes(64) > 0
+
+
 def layer_counts(plan):
     return [len(stage) for stage in plan.layout.stages]
 

@@ -38,6 +38,11 @@ def padded_count(tokens: int) -> int:
     return round_up(tokens, 256 if tokens <= 4096 else 512)
 
 
+def padded_rows(rows: int) -> int:
+    """The next power of two, which leaves room for the padding's row."""
+    return max(1 << rows.bit_length(), _FEWEST_ROWS)
+
+
 def graph_bytes(activations: int, hidden: int) -> int:
     """Given those of the largest micro-batch to replay: the pool, the tensors at its two ends, and the graphs."""
     return int((1 + _GAPS_IN_POOL) * activations) + 2 * hidden + _GRAPHS_OWN_BYTES
@@ -57,8 +62,7 @@ class _Shape(NamedTuple):
         policies = tuple(batch.policies.values())
         if batch.segments.is_dense:
             return cls(len(batch.ids), rows, True, policies)
-        # The next power of two, which leaves room for the padding's row.
-        return cls(padded_count(len(batch.ids)), max(1 << rows.bit_length(), _FEWEST_ROWS), False, policies)
+        return cls(padded_count(len(batch.ids)), padded_rows(rows), False, policies)
 
 
 @dataclass
