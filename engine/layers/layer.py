@@ -164,7 +164,9 @@ class Layer(DecoderLayer):
 
     @cached_property
     def _fewest_tokens_to_hold(self) -> float:
-        return self.store.decoded_bytes / sum(self._kept_bytes(BatchShape.of([1])))
+        # Of many tokens, since a part may keep some things only once for hundreds of them.
+        many = BatchShape(tokens=CHUNK_TOKENS, rows=1, longest_row=1, attended=1)
+        return self.store.decoded_bytes * many.tokens / sum(self._kept_bytes(many))
 
     def _chunk_size(self, tokens: int, keep: bool) -> int:
         return min(tokens, CHUNK_TOKENS) if self.last.is_tokenwise and not keep else tokens

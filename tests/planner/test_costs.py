@@ -37,6 +37,7 @@ MOST_ABOVE = 1.35
 MOST_ABOVE_IF_GENERIC = 2.5
 ZOO = {name: FUSED[name] for name in FUSED if name != "phi4" and not name.endswith("-with-images")}
 ZOO |= {name: GENERIC[name] | {"max_position_embeddings": 1024} for name in ("gpt2", "mixtral")}
+ZOO["large-states"] = FUSED["qwen3.5"] | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 ZOO["deep"] = {"num_hidden_layers": 8}
 # Its shared tensors are wider than the stream, as in the published models.
 ZOO["sharing"] = FUSED["gemma4"] | {"hidden_size_per_layer_input": 256, "global_head_dim": 128}
@@ -105,7 +106,7 @@ def test_the_zoo_has_every_fused_family():
 @pytest.mark.parametrize("name", sorted(ZOO.keys() - {"deep", "sharing"}))
 def test_each_family(wide, name):
     model = loaded(wide(name), recompute=2)
-    assert_plan_covers_a_step(model, MOST_ABOVE if name in FUSED else MOST_ABOVE_IF_GENERIC)
+    assert_plan_covers_a_step(model, MOST_ABOVE_IF_GENERIC if name in GENERIC else MOST_ABOVE)
     # In the zoo, the last two layers differ wherever a family's layers can.
     for layer in model.decoder.layers:
         if isinstance(layer, Layer) and (layer.number > 0 or layer.projection):
@@ -190,6 +191,13 @@ def test_each_mode(wide, mode):
     for declared, traced in run_ranks(2, trace_a_step, wide("deep"), mode):
         # DeepSpeed's cost is that on a GPU, where its buckets and gathers stay in the memory of their own streams.
         assert_covers(declared, traced, most_above=2 if mode.startswith("zero") else MOST_ABOVE)
+
+
+@pytest.mark.parametrize("length", [30, 100, 200, 512])
+def test_decoded_weights_never_wait_in_the_place_of_smaller_activations(wide, length):
+    for layer in loaded(wide("large-states"), quantize="int8").decoder.layers:
+        cost = layer.cost(BatchShape.of([length]))
+        assert cost.held_weights <= cost.kept
 
 
 @pytest.mark.parametrize(("length", "recompute", "share"), [(512, "none", 0.5), (512, 4, 0.75), (100, "none", 1)])
