@@ -18,14 +18,12 @@ from engine.kernels.deltanet.forward import (
     decay_between,
     load_log_decay,
     load_tile,
-    load_transposed,
     locate_chunk,
     locate_scan,
     matmul,
     state_offset,
     store_state,
     store_tile,
-    store_transposed,
 )
 
 _LARGEST_EXPONENT = tl.constexpr(80.0)
@@ -47,30 +45,30 @@ def _delta_scan_back(
     BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Write dV and each dS of one row, for some columns of one value head. Tiles are transposed, as in forward."""
+    """Write dV and each dS of one row, for some columns of one value head."""
     QKV: tl.constexpr = (2 * KEY_HEADS + HEADS) * HEAD_DIM
     head, first_column, start, end = locate_scan(bounds_ptr, HEADS, BLOCK_V)
     q_ptr = qkv_ptr + head // (HEADS // KEY_HEADS) * HEAD_DIM
     d_out_ptr += head * HEAD_DIM + first_column
     dv_ptr = d_qkv_ptr + (2 * HEADS + head) * HEAD_DIM + first_column
     chunks = tl.cdiv(end - start, CHUNK)
-    d_state = tl.zeros((BLOCK_V, HEAD_DIM), tl.float32)
+    d_state = tl.zeros((HEAD_DIM, BLOCK_V), tl.float32)
     for step in tl.range(chunks, num_stages=STAGES):
         chunk_start = start + (chunks - 1 - step) * CHUNK
         q = load_tile(q_ptr, chunk_start, end, QKV, HEAD_DIM)
         k = load_tile(q_ptr + KEY_HEADS * HEAD_DIM, chunk_start, end, QKV, HEAD_DIM)
-        d_out = load_transposed(d_out_ptr, chunk_start, end, HEADS * HEAD_DIM, BLOCK_V)
+        d_out = load_tile(d_out_ptr, chunk_start, end, HEADS * HEAD_DIM, BLOCK_V)
         solver = load_tile(solver_ptr + head * CHUNK, chunk_start, end, HEADS * CHUNK, CHUNK)
         scores = load_tile(scores_ptr + head * CHUNK, chunk_start, end, HEADS * CHUNK, CHUNK)
         log_decay, log_whole = load_log_decay(log_decay_ptr + head * tokens, chunk_start, end)
-        from_start = tl.exp(log_decay)[None, :]
+        from_start = tl.exp(log_decay)[:, None]
 
-        store_state(d_states_ptr + state_offset(chunk_start, head, HEADS), first_column, d_state, step > 0)
-        du = matmul(d_out, scores, matmul(d_state, tl.trans(k)) * tl.exp(log_whole - log_decay)[None, :])
-        dv = matmul(du, solver)
-        d_state = matmul(d_out * from_start, q, d_state * tl.exp(log_whole))
-        d_state = matmul(-dv * from_start, k, d_state)
-        store_transposed(dv_ptr, chunk_start, end, 3 * HEADS * HEAD_DIM, dv)
+        store_state(d_states_ptr + state_offset(chunk_start, head, HEADS) + first_column, d_state, step > 0)
+        du = matmul(tl.trans(scores), d_out, matmul(k, d_state) * tl.exp(log_whole - log_decay)[:, None])
+        dv = matmul(tl.trans(solver), du)
+        d_state = matmul(tl.trans(q), d_out * from_start, d_state * tl.exp(log_whole))
+        d_state = matmul(tl.trans(k), -dv * from_start, d_state)
+        store_tile(dv_ptr, chunk_start, end, 3 * HEADS * HEAD_DIM, dv)
 
 
 @triton.jit(do_not_specialize=["tokens", "row_count"])
@@ -147,8 +145,8 @@ def _delta_key_grads(
         return
     head = block // BLOCKS
     first_column = block % BLOCKS * BLOCK_K
-    states_ptr += state_offset(chunk_start - CHUNK, head, HEADS) + first_column
-    d_states_ptr += state_offset(chunk_start, head, HEADS) + first_column
+    states_ptr += state_offset(chunk_start - CHUNK, head, HEADS) + first_column * HEAD_DIM
+    d_states_ptr += state_offset(chunk_start, head, HEADS) + first_column * HEAD_DIM
 
     # k enters both where a token reads the state, and where it writes to it.
     dq = tl.zeros((CHUNK, BLOCK_K), tl.float32)
@@ -156,7 +154,8 @@ def _delta_key_grads(
     dk_writing = dq
     state_products = tl.zeros((BLOCK_V, BLOCK_K), tl.float32)
     for column in tl.range(0, HEAD_DIM, BLOCK_V, num_stages=STAGES):
-        offsets = (column + tl.arange(0, BLOCK_V)[:, None]) * HEAD_DIM + tl.arange(0, BLOCK_K)[None, :]
+        # Transposed.
+        offsets = column + tl.arange(0, BLOCK_V)[:, None] + tl.arange(0, BLOCK_K)[None, :] * HEAD_DIM
         state = tl.load(states_ptr + offsets, chunk_start > start, 0.0)
         d_state = tl.load(d_states_ptr + offsets, chunk_start + CHUNK < end, 0.0)
         value = head * HEAD_DIM + column

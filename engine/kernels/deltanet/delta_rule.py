@@ -111,7 +111,7 @@ class TorchDeltaRule:
         state = heads.values * heads.key_dim * heads.value_dim
         chunks = cdiv(min(tokens, _SPAN), CHUNK.value)
         # Autograd's fp32 tensors, counted by their shapes.
-        for_each_token = heads.values * (10 * CHUNK.value + 6 * heads.key_dim + 6 * heads.value_dim) + heads.qkv_width
+        for_each_token = heads.values * (11 * CHUNK.value + 8 * heads.key_dim + 8 * heads.value_dim) + heads.qkv_width
         return DeltaCost(
             kept=4 * state * cdiv(tokens, _SPAN),
             gradient=tokens * heads.qkv_width * dtype.itemsize,
@@ -152,13 +152,18 @@ def _run_span(inputs: DeltaInputs, state: Tensor) -> tuple[Tensor, Tensor]:
     solver = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * beta.mT
     q, k = map(for_each_value_head, (q, k))
 
-    outputs = []
-    by_chunks = (q * from_start, k * from_start, k * decay[:, :, -1, :, None], v, solver, scores, from_start[:, :, -1:])
-    for q_from_start, k_from_start, k_to_end, its_v, its_solver, its_scores, whole in zip(*by_chunks, strict=True):
-        u = its_solver @ its_v.baddbmm(k_from_start, state, alpha=-1)
-        outputs.append((q_from_start @ state).baddbmm(its_scores, u))
-        state = (state * whole).baddbmm(k_to_end.mT, u)
-    return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)[: len(a)], state
+    # U is `from_values - from_state @ S`. So only three calls for each chunk have to wait for the one before.
+    from_values = solver @ v
+    from_state = (solver * from_start.mT) @ k
+    k_to_end = k * decay[:, :, -1, :, None]
+    states = []
+    updates = []
+    for values, recall, keys, whole in zip(from_values, from_state, k_to_end.mT, from_start[:, :, -1:], strict=True):
+        states.append(state)
+        updates.append(values.baddbmm(recall, state, alpha=-1))
+        state = (state * whole).baddbmm_(keys, updates[-1])
+    out = (q * from_start) @ torch.stack(states) + scores @ torch.stack(updates)
+    return out.transpose(1, 2).flatten(2).flatten(0, 1)[: len(a)], state
 
 
 def _decays(g: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -170,27 +175,17 @@ def _decays(g: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     return decay, g.cumsum(2).exp() * (index[:, None] < positions)
 
 
-class _Launch(NamedTuple):
-    scan: dict[str, int]
-    key_grads: dict[str, int]
-
-
-# Fixed, so that no run waits for tuning. The first was picked on an H100.
-_LARGE = _Launch(
-    scan={"BLOCK_V": 64, "STAGES": 2, "num_warps": 4},
-    key_grads={"BLOCK_K": 64, "BLOCK_V": 32, "STAGES": 3},
-)
-_SMALL = _Launch(
-    scan={"BLOCK_V": 64, "STAGES": 1, "num_warps": 4},
-    key_grads={"BLOCK_K": 64, "BLOCK_V": 32, "STAGES": 2},
-)
+# Fixed, so that no run waits for tuning, and picked on an H200. Narrow programs suit one long row, as well as many.
+_SCAN_COLUMNS = 32
+_KEY_COLUMNS = 64
+_KEY_GRADS_OPTIONS = {"BLOCK_K": _KEY_COLUMNS, "BLOCK_V": 32, "STAGES": 3}
 
 
 class TritonDeltaRule:
     """Each row has chunks of its own, so rows run side by side. The states are computed again in backward."""
 
     def __init__(self, shared_memory: int) -> None:
-        self._launch = _LARGE if shared_memory >= 160 << 10 else _SMALL
+        self._scan_stages = 3 if shared_memory >= 200 << 10 else 2
 
     def forward(self, inputs: DeltaInputs) -> tuple[Tensor, list[Tensor]]:
         heads, qkv, gates, a_log, dt_bias, _, bounds = inputs
@@ -213,17 +208,21 @@ class TritonDeltaRule:
             heads.values,
         )
         saved = [log_decay, solver, scores]
-        return self._scan(inputs, saved, None), saved
+        out = qkv.new_empty(tokens, heads.value_width)
+        grid, options = self._scan_options(inputs)
+        _delta_scan[grid](qkv, *saved, out, None, None, bounds, tokens, **options)
+        return out, saved
 
     def backward(self, inputs: DeltaInputs, grad: Tensor, saved: list[Tensor]) -> Tensor:
         heads, qkv, gates, a_log, dt_bias, _, bounds = inputs
         tokens = len(qkv)
-        shape = (cdiv(tokens, CHUNK.value), heads.values, heads.value_dim, heads.key_dim)
+        shape = (cdiv(tokens, CHUNK.value), heads.values, heads.key_dim, heads.value_dim)
         states, d_states = (qkv.new_empty(shape) for _ in range(2))
-        u = self._scan(inputs, saved, states)
+        u = torch.empty_like(grad)
+        grid, options = self._scan_options(inputs)
+        _delta_scan[grid](qkv, *saved, None, u, states, bounds, tokens, **options)
         # Each value head gives a gradient of its q and its k.
         d_qkv = qkv.new_empty(tokens, 3 * heads.value_width)
-        grid, options = self._scan_options(inputs)
         _delta_scan_back[grid](qkv, grad, *saved, d_qkv, d_states, bounds, tokens, **options)
 
         # The solver and the scores now give way to the gradients of K K' and Q K'.
@@ -231,7 +230,7 @@ class TritonDeltaRule:
         sizes = (gates.stride(0), tokens, len(bounds) - 1)
         programs = self._chunk_programs(inputs)
         _delta_pair_grads[(programs,)](u, grad, d_qkv, *saved, b, bounds, *sizes, heads.values)
-        blocks = heads.key_dim // self._launch.key_grads["BLOCK_K"]
+        blocks = heads.key_dim // _KEY_COLUMNS
         d_a = qkv.new_empty(tokens, heads.values, blocks, dtype=torch.float32)
         _delta_key_grads[(programs * blocks,)](
             qkv,
@@ -249,7 +248,7 @@ class TritonDeltaRule:
             *sizes,
             heads.keys,
             heads.values,
-            **self._launch.key_grads,
+            **_KEY_GRADS_OPTIONS,
         )
         a.copy_(d_a.sum(2))
         return d_qkv
@@ -265,18 +264,15 @@ class TritonDeltaRule:
             flops=4 * _matmul_flops(heads, tokens) * 4,
         )
 
-    def _scan(self, inputs: DeltaInputs, saved: list[Tensor], states: Tensor | None) -> Tensor:
-        """Returns the output. With `states` to fill, it returns U instead."""
-        qkv = inputs.qkv
-        out = qkv.new_empty(len(qkv), inputs.heads.value_width)
-        grid, options = self._scan_options(inputs)
-        _delta_scan[grid](qkv, *saved, out, states, inputs.bounds, len(qkv), **options)
-        return out
-
     def _scan_options(self, inputs: DeltaInputs) -> tuple[tuple[int], dict[str, int]]:
         heads = inputs.heads
-        grid = ((len(inputs.bounds) - 1) * heads.value_width // self._launch.scan["BLOCK_V"],)
-        return grid, {"KEY_HEADS": heads.keys, "HEADS": heads.values, **self._launch.scan}
+        grid = ((len(inputs.bounds) - 1) * heads.value_width // _SCAN_COLUMNS,)
+        return grid, {
+            "KEY_HEADS": heads.keys,
+            "HEADS": heads.values,
+            "BLOCK_V": _SCAN_COLUMNS,
+            "STAGES": self._scan_stages,
+        }
 
     def _chunk_programs(self, inputs: DeltaInputs) -> int:
         """The rows' lengths are known only on the device, so this has room for a short chunk at the end of each."""

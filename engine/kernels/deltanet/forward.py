@@ -1,7 +1,7 @@
 """The Triton kernels of the delta rule's forward. delta_rule.py has the formulas, their terms and the launches.
 
-Only the scan has to take a row's chunks in turn. It works on transposed tiles, because a matmul's result can stay in
-registers only as the left side of the next. No kernel transposes a result: Triton 3.4 to 3.7 get that wrong on Hopper.
+Only the scan has to take a row's chunks in turn. No kernel transposes a matmul's result, which Triton 3.4 to 3.7 can
+compile wrongly for Hopper.
 """
 
 import triton
@@ -14,45 +14,33 @@ _LOG2_CHUNK = tl.constexpr(6)
 
 @triton.jit
 def matmul(left, right, total=None):
-    """The left side is rounded to the type of the right."""
-    return tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+    """The right side is rounded to the type of the left."""
+    return tl.dot(left, right.to(left.dtype), total, input_precision="ieee")
 
 
 @triton.jit
-def _tile(ptr, chunk_start, end, tokens, columns, STRIDE: tl.constexpr):
+def _tile(ptr, chunk_start, end, STRIDE: tl.constexpr, COLUMNS: tl.constexpr):
     """A chunk's pointers, and which of them lie within the row. Only the first needs 64 bits, which saves registers."""
-    return ptr + chunk_start.to(tl.int64) * STRIDE + (tokens * STRIDE + columns), tokens < end - chunk_start
+    tokens = tl.arange(0, CHUNK)[:, None]
+    offsets = tokens * STRIDE + tl.arange(0, COLUMNS)[None, :]
+    return ptr + chunk_start.to(tl.int64) * STRIDE + offsets, tokens < end - chunk_start
 
 
 @triton.jit
 def load_tile(ptr, chunk_start, end, STRIDE: tl.constexpr, COLUMNS: tl.constexpr):
-    ptrs, mask = _tile(ptr, chunk_start, end, tl.arange(0, CHUNK)[:, None], tl.arange(0, COLUMNS)[None, :], STRIDE)
-    return tl.load(ptrs, mask, 0.0)
-
-
-@triton.jit
-def load_transposed(ptr, chunk_start, end, STRIDE: tl.constexpr, COLUMNS: tl.constexpr):
-    ptrs, mask = _tile(ptr, chunk_start, end, tl.arange(0, CHUNK)[None, :], tl.arange(0, COLUMNS)[:, None], STRIDE)
+    ptrs, mask = _tile(ptr, chunk_start, end, STRIDE, COLUMNS)
     return tl.load(ptrs, mask, 0.0)
 
 
 @triton.jit
 def store_tile(ptr, chunk_start, end, STRIDE: tl.constexpr, tile):
-    columns = tl.arange(0, tile.shape[1])
-    ptrs, mask = _tile(ptr, chunk_start, end, tl.arange(0, CHUNK)[:, None], columns[None, :], STRIDE)
-    tl.store(ptrs, tile.to(ptr.dtype.element_ty), mask)
-
-
-@triton.jit
-def store_transposed(ptr, chunk_start, end, STRIDE: tl.constexpr, tile):
-    columns = tl.arange(0, tile.shape[0])
-    ptrs, mask = _tile(ptr, chunk_start, end, tl.arange(0, CHUNK)[None, :], columns[:, None], STRIDE)
+    ptrs, mask = _tile(ptr, chunk_start, end, STRIDE, tile.shape[1])
     tl.store(ptrs, tile.to(ptr.dtype.element_ty), mask)
 
 
 @triton.jit
 def state_offset(chunk_start, head, HEADS: tl.constexpr):
-    """Of the transposed state after a chunk that is not the last of its row.
+    """Of the state after a chunk that is not the last of its row.
 
     Those chunks are full, so no two start in the same run of CHUNK tokens.
     """
@@ -60,8 +48,8 @@ def state_offset(chunk_start, head, HEADS: tl.constexpr):
 
 
 @triton.jit
-def store_state(ptr, first_column, tile, is_wanted):
-    offsets = (first_column + tl.arange(0, tile.shape[0])[:, None]) * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+def store_state(ptr, tile, is_wanted):
+    offsets = tl.arange(0, HEAD_DIM)[:, None] * HEAD_DIM + tl.arange(0, tile.shape[1])[None, :]
     tl.store(ptr + offsets, tile.to(ptr.dtype.element_ty), is_wanted)
 
 
@@ -126,8 +114,7 @@ def _invert(below, OPERANDS: tl.constexpr):
     inverse = tl.where(differing == 0, 1.0, tl.where(differing == 1, -below, 0.0))
     for level in tl.static_range(1, _LOG2_CHUNK):
         corners = tl.where(differing >> level == 1, -below, 0.0)
-        joined = matmul(corners, inverse.to(OPERANDS))
-        inverse = matmul(inverse, joined.to(OPERANDS), inverse)
+        inverse = matmul(inverse.to(OPERANDS), matmul(corners.to(OPERANDS), inverse), inverse)
     return inverse
 
 
@@ -179,6 +166,7 @@ def _delta_scan(
     solver_ptr,
     scores_ptr,
     out_ptr,
+    u_ptr,
     states_ptr,
     bounds_ptr,
     tokens,
@@ -187,31 +175,29 @@ def _delta_scan(
     BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Write the output of one row, for some columns of one value head. With `states_ptr`, write U and the states."""
+    """Take some columns of one value head through one row. Write the output, or U and the states, or both."""
     QKV: tl.constexpr = (2 * KEY_HEADS + HEADS) * HEAD_DIM
     head, first_column, start, end = locate_scan(bounds_ptr, HEADS, BLOCK_V)
     q_ptr = qkv_ptr + head // (HEADS // KEY_HEADS) * HEAD_DIM
     v_ptr = qkv_ptr + (2 * KEY_HEADS + head) * HEAD_DIM + first_column
-    out_ptr += head * HEAD_DIM + first_column
-    state = tl.zeros((BLOCK_V, HEAD_DIM), tl.float32)
+    column = head * HEAD_DIM + first_column
+    state = tl.zeros((HEAD_DIM, BLOCK_V), tl.float32)
     for step in tl.range(tl.cdiv(end - start, CHUNK), num_stages=STAGES):
         chunk_start = start + step * CHUNK
         k = load_tile(q_ptr + KEY_HEADS * HEAD_DIM, chunk_start, end, QKV, HEAD_DIM)
-        v = load_transposed(v_ptr, chunk_start, end, QKV, BLOCK_V)
+        v = load_tile(v_ptr, chunk_start, end, QKV, BLOCK_V)
         solver = load_tile(solver_ptr + head * CHUNK, chunk_start, end, HEADS * CHUNK, CHUNK)
         log_decay, log_whole = load_log_decay(log_decay_ptr + head * tokens, chunk_start, end)
-        from_start = tl.exp(log_decay)[None, :]
+        from_start = tl.exp(log_decay)[:, None]
 
-        u = matmul(v - matmul(state, tl.trans(k)) * from_start, tl.trans(solver))
-        if states_ptr is None:
+        u = matmul(solver, v - matmul(k, state) * from_start)
+        if out_ptr is not None:
             q = load_tile(q_ptr, chunk_start, end, QKV, HEAD_DIM)
             scores = load_tile(scores_ptr + head * CHUNK, chunk_start, end, HEADS * CHUNK, CHUNK)
-            result = matmul(u, tl.trans(scores), matmul(state, tl.trans(q)) * from_start)
-        else:
-            result = u
-        state = matmul(u * tl.exp(log_whole - log_decay)[None, :], k, state * tl.exp(log_whole))
-
-        store_transposed(out_ptr, chunk_start, end, HEADS * HEAD_DIM, result)
+            out = matmul(scores, u, matmul(q, state) * from_start)
+            store_tile(out_ptr + column, chunk_start, end, HEADS * HEAD_DIM, out)
+        state = matmul(tl.trans(k), u * tl.exp(log_whole - log_decay)[:, None], state * tl.exp(log_whole))
         if states_ptr is not None:
+            store_tile(u_ptr + column, chunk_start, end, HEADS * HEAD_DIM, u)
             is_followed = chunk_start + CHUNK < end
-            store_state(states_ptr + state_offset(chunk_start, head, HEADS), first_column, state, is_followed)
+            store_state(states_ptr + state_offset(chunk_start, head, HEADS) + first_column, state, is_followed)
