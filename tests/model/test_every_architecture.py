@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 
 import numpy as np
 import peft
@@ -73,7 +74,10 @@ if VERSION < VERSION_OF_TABLES:
         "vision-encoder-decoder",
     }
 _GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 48}
-VARIANTS = [pytest.param("gemma4_text", _GEMMA_4_EXPERTS, id="gemma4_text-with-experts")]
+VARIANTS = [
+    pytest.param("gemma4_text", _GEMMA_4_EXPERTS, id="gemma4_text-with-experts"),
+    pytest.param("gemma4_text", _GEMMA_4_EXPERTS | {"attention_k_eq_v": True}, id="gemma4_text-with-experts-k-eq-v"),
+]
 MAX_LENGTH = shrinking.POSITIONS + 4
 
 
@@ -220,6 +224,15 @@ def test_a_plan_allocates_no_parameter(tmp_path):
     """Each of this model's stacks of experts is larger than any host's memory."""
     shrinking.tiny_config("mixtral", intermediate_size=1 << 36).save_pretrained(tmp_path)
     assert status_of("plan", "--model", tmp_path, "--gpus", "h100") == 2
+
+
+def test_a_model_whose_long_rows_fail_in_16_bits_is_refused(tmp_path):
+    base = write_tiny_model("xlstm", {}, tmp_path)
+    with suppress(RuntimeError):
+        loss_of(base.bfloat16(), make_rows(MAX_LENGTH))
+        pytest.skip("this version of transformers runs it in 16 bits")
+    with pytest.raises(engine.InputError, match=r"does not run in 16 bits.* Set dtype: fp32"):
+        engine.load(tmp_path, dtype="bf16")
 
 
 def test_a_classifier_is_not_taken_for_an_incomplete_download(tmp_path):

@@ -19,6 +19,9 @@ from engine.weights.store import Storage
 _PROBE = (2.0**-10, -1.0, 8.0, 64.0, 2.0**20)
 # Two rows that differ only in their last token.
 _TRIAL_IDS = ((0, 1), (0, 2))
+_TRIAL_VOCAB = 3
+# Recurrent layers take another path for rows that fill a chunk.
+_LONGER_ROW = 128
 # In a causal model their first hidden states differ only by rounding: by less than this share of what the last ones do.
 _LARGEST_LEAK = 0.02
 
@@ -56,10 +59,15 @@ def try_out(
     try:
         with _recording_calls(model, targets) as called:
             hidden, logits = up_to_head(model, spec, torch.tensor(_TRIAL_IDS, device=device), probe)
+        longer_row = torch.arange(min(_LONGER_ROW, definition.max_length), device=device) % _TRIAL_VOCAB
+        up_to_head(model, spec, longer_row[None], probe)
     except Exception as error:  # each architecture raises its own classes
         if memory_shortage(error):
             raise
-        raise unsupported(name, f"its forward fails here ({type(error).__name__}: {first_line(error)})") from None
+        reason = f"its forward fails here ({type(error).__name__}: {first_line(error)})"
+        if storage.dtype != torch.float32 and "dtype" in str(error):
+            raise InputError(f"model {name} does not run in 16 bits: {reason}. Set dtype: fp32.") from None
+        raise unsupported(name, reason) from None
 
     # In fp16, NaN may also be an overflow, which is dealt with once the real weights are loaded.
     has_read_placeholder = hidden.isnan().any() and storage.dtype != torch.float16
@@ -76,7 +84,7 @@ def _use_random_weights(model: Any, spec: ModelSpec, storage: Storage, device: t
     generator = torch.Generator(device).manual_seed(0)
     for matrix in storage.scratch.buffers.values():
         matrix.normal_(0, matrix.shape[1] ** -0.5, generator=generator)
-    embedding = torch.randn(3, spec.hidden, generator=generator, dtype=storage.dtype, device=device)
+    embedding = torch.randn(_TRIAL_VOCAB, spec.hidden, generator=generator, dtype=storage.dtype, device=device)
     model.get_submodule(spec.embedding).forward = lambda ids: embedding[ids]
 
 
