@@ -27,9 +27,11 @@ def micro_batches(job: Job, rows: float, budget: int, stages: int) -> tuple[int,
 
 
 def python_bound_tokens(job: Job, gpu: GpuProfile) -> int:
-    """Beyond this many, a layer's matmuls alone outlast Python's calls."""
+    """Beyond this many, the matmuls alone outlast Python's calls. Python runs ahead during the LM head's too."""
+    spec = job.spec
     speedup = job.cost_on(gpu).context.storage.format.matmul_speedup
-    return math.ceil(_PYTHON_SECONDS * _flops_a_second(job, gpu) * speedup / (4 * job.spec.mean_active_weights))
+    flops_a_token = 4 * spec.mean_active_weights / speedup + head_work(spec, 1).flops / spec.layers
+    return math.ceil(_PYTHON_SECONDS * _flops_a_second(job, gpu) / flops_a_token)
 
 
 def rank_seconds(job: Job, placement: RankPlacement, kept: int, tokens: float) -> float:
