@@ -67,7 +67,6 @@ class NormClass:
 
     name: str
     adds_one: bool = False  # it multiplies by 1 + weight
-    eps_attribute: str = "variance_epsilon"
     keeps_input_dtype: bool = False  # otherwise an fp32 weight makes its output fp32
 
 

@@ -123,8 +123,8 @@ def _norm(kind: NormClass, module: Any, setting: str, x: Tensor) -> Tensor:
     if not hasattr(module, "weight") or module.weight.requires_grad or not x.numel():
         return type(module).forward(module, x)
     weight = module.weight.float() + 1 if kind.adds_one else module.weight
-    # In older versions of transformers, more classes call it `eps`.
-    eps = getattr(module, kind.eps_attribute if hasattr(module, kind.eps_attribute) else "eps")
+    # Its name differs between classes, and between versions of transformers.
+    eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
     dtype = x.dtype if kind.keeps_input_dtype else torch.promote_types(x.dtype, module.weight.dtype)
     with torch.cuda.device_of(x):
         return functions.rms_norm(x, weight, eps, dtype, _kernels_for(setting, x.device, x.dtype))

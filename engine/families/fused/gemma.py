@@ -21,6 +21,6 @@ FAMILY = Family(
     layer=_layer,
     ends=_ends,
     config_fields=("attention_bias",),
-    norm_classes=(NormClass("GemmaRMSNorm", adds_one=True, eps_attribute="eps", keeps_input_dtype=True),),
+    norm_classes=(NormClass("GemmaRMSNorm", adds_one=True, keeps_input_dtype=True),),
     mlp_classes=("GemmaMLP",),
 )

@@ -58,6 +58,6 @@ FAMILY = Family(
     layer=_layer,
     ends=ends,
     config_fields=(*SHARED_FIELDS, "attn_logit_softcapping"),
-    norm_classes=(NormClass("Gemma2RMSNorm", adds_one=True, eps_attribute="eps", keeps_input_dtype=True),),
+    norm_classes=(NormClass("Gemma2RMSNorm", adds_one=True, keeps_input_dtype=True),),
     mlp_classes=("Gemma2MLP",),
 )

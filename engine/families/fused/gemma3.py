@@ -17,6 +17,6 @@ FAMILY = Family(
     layer=_layer,
     ends=gemma2.ends,
     config_fields=(*gemma2.SHARED_FIELDS, "_sliding_window_pattern"),
-    norm_classes=(NormClass("Gemma3RMSNorm", adds_one=True, eps_attribute="eps", keeps_input_dtype=True),),
+    norm_classes=(NormClass("Gemma3RMSNorm", adds_one=True, keeps_input_dtype=True),),
     mlp_classes=("Gemma3MLP",),
 )

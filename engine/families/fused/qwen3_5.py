@@ -61,6 +61,6 @@ FAMILY = Family(
         "linear_value_head_dim",
         "partial_rotary_factor",
     ),
-    norm_classes=(NormClass("Qwen3_5RMSNorm", adds_one=True, eps_attribute="eps", keeps_input_dtype=True),),
+    norm_classes=(NormClass("Qwen3_5RMSNorm", adds_one=True, keeps_input_dtype=True),),
     mlp_classes=("Qwen3_5MLP",),
 )
