@@ -45,7 +45,8 @@ _CONTEXT_GIB = 1
 _GAPS_GIB = 0.25
 # For the profile: each part of a step, with a pattern for its kernels' names. The first that matches counts.
 _PARTS = {
-    "DeltaNet": "^_convolve|^_delta_|^_gated_norm",
+    "delta rule": "^_delta_|^chunk_|wy_repr|recompute_w_u",
+    "convolution and gated norm": "^_convolve|^_gated_norm|conv1d|l2norm",
     "attention": "cudnn|flash|fmha|^_gate$|^_capped_softmax",
     "attention with wide heads": "^_head_dots|^_softmax_statistics|^_sum_over_|^_weights",
     "matmuls": "nvjet|gemm|cutlass|splitK",
@@ -54,7 +55,7 @@ _PARTS = {
     "norms, RoPE and loss": "_normalize|_rotate|_log_softmax",
     "decoding and FP8's passes": "_decode|_round_rows|_rescale|^_transpose",
     "transfers beside the kernels": "Pinned",
-    "copies and the optimizer": "",
+    "the rest": "",
 }
 
 
@@ -98,6 +99,7 @@ def plan_jobs(arguments, tokenizer, folder):
     for name in arguments.settings:
         setting = SETTINGS[name]
         job = USUAL | {"steps": arguments.steps, "timeout": arguments.timeout} | setting.job
+        job["profile"] = name in arguments.profile
         job["model"] = str((arguments.models / job["shape"]).resolve())
         if "data" in job:
             count = job["rows"] * job.get("warm_up_steps", arguments.data_steps)
@@ -108,7 +110,7 @@ def plan_jobs(arguments, tokenizer, folder):
             for_peers["gib"] = setting.peer_gib
         peers = [job | peer | for_peers for peer in setting.peers if not arguments.alone]
         # The cached speed may be a rehearsal's, from a busy GPU.
-        ours = job | {"trainer": "lorafleet", "profile": name in arguments.profile, "measures_speed": True}
+        ours = job | {"trainer": "lorafleet", "measures_speed": True}
         planned[name] = [*peers, ours]
     return planned
 
@@ -135,12 +137,13 @@ def plan_rehearsals(jobs, trainer, folder):
         if trainer == "unsloth" and (job["recompute"] == "all" or "hidden_size_per_layer_input" in SHAPES[shape]):
             continue
         rehearsal = job | {"shape": shape, "model": str(folder / shape), "steps": 1, "is_timed": False}
+        rehearsal["profile"] = False
         if trainer == "unsloth":
             rehearsal["gib"] = _UNSLOTH_REHEARSAL_GIB
         else:
             # Our kernels are the same for any number of tokens.
             rehearsal |= {"gib": _OUR_REHEARSAL_GIB, "gpu_memory": _OUR_REHEARSAL_GIB, "length": 256}
-            rehearsal |= {"profile": False, "measures_speed": False}
+            rehearsal["measures_speed"] = False
         rehearsals.append(rehearsal)
     return rehearsals
 
@@ -190,6 +193,8 @@ def describe(result):
 
 
 def print_profile(result):
+    if not result.get("kernels"):
+        return
     parts = Counter()
     for kernel, milliseconds in result["kernels"].items():
         parts[next(part for part, pattern in _PARTS.items() if re.search(pattern, kernel))] += milliseconds
@@ -241,6 +246,7 @@ def print_table(arguments, planned, worker_of):
     for name, (*peers, job) in planned.items():
         for peer in peers:
             print(f"{name:15} unsloth    {describe(result_of(peer))}", flush=True)
+            print_profile(result_of(peer))
         theirs = [result for result in map(result_of, peers) if "error" not in result]
         gpu_memory = "auto"
         if SETTINGS[name].is_capped:
@@ -253,8 +259,7 @@ def print_table(arguments, planned, worker_of):
             best = max(result["tokens_per_second"] for result in theirs)
             ratio = f"  ratio {ours['tokens_per_second'] / best:.3f}"
         print(f"{name:15} lorafleet  {describe(ours)}{ratio}", flush=True)
-        if ours.get("kernels"):
-            print_profile(ours)
+        print_profile(ours)
         if arguments.json:
             arguments.json.write_text(json.dumps(table, indent=1))
 
@@ -266,7 +271,7 @@ def main():
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--steps", type=int, default=9, help="timed steps, after three to warm up")
     parser.add_argument("--data-steps", type=int, default=124, help="of the setting `alpaca`")
-    parser.add_argument("--profile", nargs="*", choices=SETTINGS, default=["16-bit"], help="where our step's time goes")
+    parser.add_argument("--profile", nargs="*", choices=SETTINGS, default=["16-bit"], help="where a step's time goes")
     parser.add_argument("--alone", action="store_true", help="without Unsloth")
     parser.add_argument("--cap", type=float, default=10, help="GiB for the lean settings, if Unsloth gives no figure")
     parser.add_argument("--timeout", type=float, default=400, help="seconds after which a job is given up")
