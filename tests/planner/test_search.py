@@ -104,7 +104,7 @@ def test_no_graphs_for_a_step_that_keeps_the_gpu_busy():
     job = job_for("gemma-4-e4b", "h200")
     # As it is measured, before the GPU reaches its power limit.
     gpu = replace(job.gpus[0], speed=job.gpus[0].speed._replace(flops=800e12))
-    (rank,) = make_plan(replace(job, gpus=(gpu,), workload=Workload.of([2048] * 4, 4))).ranks
+    (rank,) = make_plan(replace(job, found=(gpu,), workload=Workload.of([2048] * 4, 4))).ranks
     assert rank.budget > rank.graph_tokens > 0
 
 
