@@ -1,6 +1,6 @@
 """The headline table: lorafleet beside Unsloth at its best settings, in one run. Every job is a new process.
 
-Where Unsloth compiles for minutes, its jobs are first rehearsed together on a few layers of the same widths, which
+Where Unsloth compiles for minutes, its jobs first run together on a few layers of the same widths, which
 fills the compilers' caches. They then load and warm up together as far as the GPU's memory allows, and each is timed
 while the others are paused. Ours run alone, since the planner reads the free memory.
 """
@@ -37,8 +37,8 @@ BOTH_CHECKPOINTINGS = ({"recompute": "all"}, OFFLOAD)
 BOTH_PADDINGS = ({"padding_free": True}, {"padding_free": False})
 # For the CUDA contexts of its waiting workers, and because Unsloth sizes its loss's chunks by the free memory.
 _FREE_FOR_UNSLOTH_GIB = 8
-_UNSLOTH_REHEARSAL_GIB = 10
-_OUR_REHEARSAL_GIB = 9
+_UNSLOTH_PRECOMPILE_GIB = 10
+_OUR_PRECOMPILE_GIB = 9
 # gpu_memory includes CUDA's context, and torch's figures do not.
 _CONTEXT_GIB = 1
 # The planner leaves at least this much unallocated, for the allocator's fragmentation.
@@ -109,7 +109,7 @@ def plan_jobs(arguments, tokenizer, folder):
         if setting.peer_gib:
             for_peers["gib"] = setting.peer_gib
         peers = [job | peer | for_peers for peer in setting.peers if not arguments.alone]
-        # The cached speed may be a rehearsal's, from a busy GPU.
+        # The cached speed may be from precompiling, on a busy GPU.
         ours = job | {"trainer": "lorafleet", "measures_speed": True}
         planned[name] = [*peers, ours]
     return planned
@@ -125,9 +125,9 @@ def unsloth_targets(shape, folder):
     return rf".*\.({'|'.join(names)})"
 
 
-def plan_rehearsals(jobs, trainer, folder):
+def plan_precompiling(jobs, trainer, folder):
     """One trainer's jobs on a few layers, for the shapes that have such a variant."""
-    rehearsals = []
+    small_jobs = []
     for job in jobs:
         shape = f"{job['shape']}-few-layers"
         if job["trainer"] != trainer or shape not in SHAPES:
@@ -136,16 +136,16 @@ def plan_rehearsals(jobs, trainer, folder):
         # number of layers.
         if trainer == "unsloth" and (job["recompute"] == "all" or "hidden_size_per_layer_input" in SHAPES[shape]):
             continue
-        rehearsal = job | {"shape": shape, "model": str(folder / shape), "steps": 1, "is_timed": False}
-        rehearsal["profile"] = False
+        small_job = job | {"shape": shape, "model": str(folder / shape), "steps": 1, "is_timed": False}
+        small_job["profile"] = False
         if trainer == "unsloth":
-            rehearsal["gib"] = _UNSLOTH_REHEARSAL_GIB
+            small_job["gib"] = _UNSLOTH_PRECOMPILE_GIB
         else:
             # Our kernels are the same for any number of tokens.
-            rehearsal |= {"gib": _OUR_REHEARSAL_GIB, "gpu_memory": _OUR_REHEARSAL_GIB, "length": 256}
-            rehearsal["measures_speed"] = False
-        rehearsals.append(rehearsal)
-    return rehearsals
+            small_job |= {"gib": _OUR_PRECOMPILE_GIB, "gpu_memory": _OUR_PRECOMPILE_GIB, "length": 256}
+            small_job["measures_speed"] = False
+        small_jobs.append(small_job)
+    return small_jobs
 
 
 def write_models(jobs, tokenizer):
@@ -155,7 +155,7 @@ def write_models(jobs, tokenizer):
 
 
 def run_together(group, room_gib, preparing, start):
-    """Says when each job ends. Only Unsloth's rehearsals start before `preparing` is done."""
+    """Says when each job ends. Only Unsloth's precompiling starts before `preparing` is done."""
 
     def can_start(worker):
         job = worker.job
@@ -208,15 +208,15 @@ def run(arguments, folder):
     planned = plan_jobs(arguments, tokenizer, folder)
     # A job that two settings share runs once.
     jobs = {json.dumps(job): job for its_jobs in planned.values() for job in its_jobs}
-    their_rehearsals = plan_rehearsals(jobs.values(), "unsloth", folder)
-    our_rehearsals = plan_rehearsals(jobs.values(), "lorafleet", folder)
+    their_precompiling = plan_precompiling(jobs.values(), "unsloth", folder)
+    our_precompiling = plan_precompiling(jobs.values(), "lorafleet", folder)
     room_gib = torch.cuda.mem_get_info()[0] / 2**30 - _FREE_FOR_UNSLOTH_GIB
     with ExitStack() as stack:
-        theirs = stack.enter_context(workers.started(trainers.__name__, their_rehearsals))
-        write_models([*their_rehearsals, *our_rehearsals], tokenizer)
+        theirs = stack.enter_context(workers.started(trainers.__name__, their_precompiling))
+        write_models([*their_precompiling, *our_precompiling], tokenizer)
         workers.wait_for_imports(theirs)
         # While Unsloth compiles, the other workers import and the full checkpoints are written.
-        ours = stack.enter_context(workers.started(trainers.__name__, our_rehearsals))
+        ours = stack.enter_context(workers.started(trainers.__name__, our_precompiling))
         timed = stack.enter_context(workers.started(trainers.__name__, jobs.values()))
 
         def prepare():

@@ -29,6 +29,10 @@ from engine.kernels.splits import cdiv
 
 # The PyTorch version's backward runs autograd on this many tokens at a time, which bounds its memory.
 _SPAN = 8 * CHUNK.value
+# How many times longer than a large 16-bit matmul each version takes for a FLOP. The second, by whether the GPU has
+# tensor cores, is an estimate.
+_TRITON_SLOWDOWN = 4
+_FP32_SLOWDOWN = {True: 16, False: 2}
 
 
 class DeltaHeads(NamedTuple):
@@ -116,7 +120,7 @@ class TorchDeltaRule:
             kept=4 * state * cdiv(tokens, _SPAN),
             gradient=tokens * heads.qkv_width * dtype.itemsize,
             scratch=4 * (chunks * CHUNK.value * for_each_token + (chunks + 4) * state),
-            flops=4 * _matmul_flops(heads, tokens) * (16 if has_tensor_cores else 2),
+            flops=4 * _matmul_flops(heads, tokens) * _FP32_SLOWDOWN[has_tensor_cores],
         )
 
 
@@ -170,9 +174,9 @@ def _decays(g: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """D and `from_start`. Each entry is a sum of its own, so that not even rounding depends on another row."""
     index = torch.arange(g.shape[2], device=g.device)
     distance = index[:, None] - index
-    between = (g * (distance > 0)).cumsum(2)
-    decay = between.exp() * ((distance >= 0) & (distance <= positions))
-    return decay, g.cumsum(2).exp() * (index[:, None] < positions)
+    between = torch.where(distance > 0, g, 0).cumsum(2)
+    decay = torch.where((distance >= 0) & (distance <= positions), between.exp(), 0)
+    return decay, torch.where(index[:, None] < positions, g.cumsum(2).exp(), 0)
 
 
 # Fixed, so that no run waits for tuning, and picked on an H200. Narrow programs suit one long row, as well as many.
@@ -261,7 +265,7 @@ class TritonDeltaRule:
             kept=tokens * heads.values * (4 + 2 * CHUNK.value * dtype.itemsize),
             gradient=3 * values,
             scratch=values + 2 * states + 12 * tokens * heads.values,
-            flops=4 * _matmul_flops(heads, tokens) * 4,
+            flops=4 * _matmul_flops(heads, tokens) * _TRITON_SLOWDOWN,
         )
 
     def _scan_options(self, inputs: DeltaInputs) -> tuple[tuple[int], dict[str, int]]:
