@@ -15,6 +15,7 @@ import triton.language as tl
 from engine.kernels.deltanet.forward import (
     CHUNK,
     HEAD_DIM,
+    add_matmul,
     decay_between,
     load_log_decay,
     load_tile,
@@ -64,10 +65,10 @@ def _delta_scan_back(
         from_start = tl.exp(log_decay)[:, None]
 
         store_state(d_states_ptr + state_offset(chunk_start, head, HEADS) + first_column, d_state, step > 0)
-        du = matmul(tl.trans(scores), d_out, matmul(k, d_state) * tl.exp(log_whole - log_decay)[:, None])
+        du = add_matmul(tl.trans(scores), d_out, matmul(k, d_state) * tl.exp(log_whole - log_decay)[:, None])
         dv = matmul(tl.trans(solver), du)
-        d_state = matmul(tl.trans(q), d_out * from_start, d_state * tl.exp(log_whole))
-        d_state = matmul(tl.trans(k), -dv * from_start, d_state)
+        d_state = add_matmul(tl.trans(q), d_out * from_start, d_state * tl.exp(log_whole))
+        d_state = add_matmul(tl.trans(k), -dv * from_start, d_state)
         store_tile(dv_ptr, chunk_start, end, 3 * HEADS * HEAD_DIM, dv)
 
 
@@ -159,10 +160,10 @@ def _delta_key_grads(
         state = tl.load(states_ptr + offsets, chunk_start > start, 0.0)
         d_state = tl.load(d_states_ptr + offsets, chunk_start + CHUNK < end, 0.0)
         value = head * HEAD_DIM + column
-        dq = matmul(load_tile(d_out_ptr + value, chunk_start, end, VALUES, BLOCK_V), state, dq)
+        dq = add_matmul(load_tile(d_out_ptr + value, chunk_start, end, VALUES, BLOCK_V), state, dq)
         dv = load_tile(d_qkv_ptr + 2 * VALUES + value, chunk_start, end, 3 * VALUES, BLOCK_V)
-        dk_reading = matmul(dv, state, dk_reading)
-        dk_writing = matmul(load_tile(u_ptr + value, chunk_start, end, VALUES, BLOCK_V), d_state, dk_writing)
+        dk_reading = add_matmul(dv, state, dk_reading)
+        dk_writing = add_matmul(load_tile(u_ptr + value, chunk_start, end, VALUES, BLOCK_V), d_state, dk_writing)
         state_products += state.to(tl.float32) * d_state
 
     q_ptr = qkv_ptr + head // (HEADS // KEY_HEADS) * HEAD_DIM + first_column
@@ -173,9 +174,9 @@ def _delta_key_grads(
     log_decay, log_whole = load_log_decay(log_decay_ptr + head * tokens, chunk_start, end)
     dk_writing *= tl.exp(log_whole - log_decay)[:, None]
     d_log_whole = tl.sum(dk_writing * k) + tl.sum(state_products) * tl.exp(log_whole)
-    dq = matmul(d_qk, k, dq * tl.exp(log_decay)[:, None])
-    dk_reading = matmul(d_kk, k, dk_reading * -tl.exp(log_decay)[:, None])
-    dk_writing = matmul(tl.trans(d_kk), k, matmul(tl.trans(d_qk), q, dk_writing))
+    dq = add_matmul(d_qk, k, dq * tl.exp(log_decay)[:, None])
+    dk_reading = add_matmul(d_kk, k, dk_reading * -tl.exp(log_decay)[:, None])
+    dk_writing = add_matmul(tl.trans(d_kk), k, add_matmul(tl.trans(d_qk), q, dk_writing))
     store_tile(d_qkv_ptr + block * BLOCK_K, chunk_start, end, 3 * VALUES, dq)
     store_tile(d_qkv_ptr + VALUES + block * BLOCK_K, chunk_start, end, 3 * VALUES, dk_reading + dk_writing)
 

@@ -179,8 +179,9 @@ def _decays(g: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     return decay, torch.where(index[:, None] < positions, g.cumsum(2).exp(), 0)
 
 
-# Fixed, so that no run waits for tuning, and picked on an H200. Narrow programs suit one long row, as well as many.
-_SCAN_COLUMNS = 32
+# Fixed, so that no run waits for tuning, and picked on an H200. The small scan is for GPUs with less shared memory.
+_LARGE_SCAN = {"BLOCK_V": 64, "STAGES": 3}
+_SMALL_SCAN = {"BLOCK_V": 32, "STAGES": 2}
 _KEY_COLUMNS = 64
 _KEY_GRADS_OPTIONS = {"BLOCK_K": _KEY_COLUMNS, "BLOCK_V": 32, "STAGES": 3}
 
@@ -189,7 +190,7 @@ class TritonDeltaRule:
     """Each row has chunks of its own, so rows run side by side. The states are computed again in backward."""
 
     def __init__(self, shared_memory: int) -> None:
-        self._scan_stages = 3 if shared_memory >= 200 << 10 else 2
+        self._scan_tile = _LARGE_SCAN if shared_memory >= 200 << 10 else _SMALL_SCAN
 
     def forward(self, inputs: DeltaInputs) -> tuple[Tensor, list[Tensor]]:
         heads, qkv, gates, a_log, dt_bias, _, bounds = inputs
@@ -270,13 +271,8 @@ class TritonDeltaRule:
 
     def _scan_options(self, inputs: DeltaInputs) -> tuple[tuple[int], dict[str, int]]:
         heads = inputs.heads
-        grid = ((len(inputs.bounds) - 1) * heads.value_width // _SCAN_COLUMNS,)
-        return grid, {
-            "KEY_HEADS": heads.keys,
-            "HEADS": heads.values,
-            "BLOCK_V": _SCAN_COLUMNS,
-            "STAGES": self._scan_stages,
-        }
+        grid = ((len(inputs.bounds) - 1) * heads.value_width // self._scan_tile["BLOCK_V"],)
+        return grid, {"KEY_HEADS": heads.keys, "HEADS": heads.values, **self._scan_tile}
 
     def _chunk_programs(self, inputs: DeltaInputs) -> int:
         """The rows' lengths are known only on the device, so this has room for a short chunk at the end of each."""

@@ -13,8 +13,13 @@ _LOG2_CHUNK = tl.constexpr(6)
 
 
 @triton.jit
-def matmul(left, right, total=None):
+def matmul(left, right):
     """The right side is rounded to the type of the left."""
+    return tl.dot(left, right.to(left.dtype), input_precision="ieee")
+
+
+@triton.jit
+def add_matmul(left, right, total):
     return tl.dot(left, right.to(left.dtype), total, input_precision="ieee")
 
 
@@ -114,7 +119,7 @@ def _invert(below, OPERANDS: tl.constexpr):
     inverse = tl.where(differing == 0, 1.0, tl.where(differing == 1, -below, 0.0))
     for level in tl.static_range(1, _LOG2_CHUNK):
         corners = tl.where(differing >> level == 1, -below, 0.0)
-        inverse = matmul(inverse.to(OPERANDS), matmul(corners.to(OPERANDS), inverse), inverse)
+        inverse = add_matmul(inverse.to(OPERANDS), matmul(corners.to(OPERANDS), inverse), inverse)
     return inverse
 
 
@@ -194,9 +199,9 @@ def _delta_scan(
         if out_ptr is not None:
             q = load_tile(q_ptr, chunk_start, end, QKV, HEAD_DIM)
             scores = load_tile(scores_ptr + head * CHUNK, chunk_start, end, HEADS * CHUNK, CHUNK)
-            out = matmul(scores, u, matmul(q, state) * from_start)
+            out = add_matmul(scores, u, matmul(q, state) * from_start)
             store_tile(out_ptr + column, chunk_start, end, HEADS * HEAD_DIM, out)
-        state = matmul(tl.trans(k), u * tl.exp(log_whole - log_decay)[:, None], state * tl.exp(log_whole))
+        state = add_matmul(tl.trans(k), u * tl.exp(log_whole - log_decay)[:, None], state * tl.exp(log_whole))
         if states_ptr is not None:
             store_tile(u_ptr + column, chunk_start, end, HEADS * HEAD_DIM, u)
             is_followed = chunk_start + CHUNK < end
