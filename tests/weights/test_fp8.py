@@ -11,6 +11,7 @@ from tests.support import reference, tiny
 from tests.support.other_gpu import load_as
 from tests.support.ranks import run_ranks
 from tests.support.reference import DEVICE, engine_gradients, error
+from tests.support.zoo import FUSED
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not GpuProfile.detect(DEVICE).fp8, reason="needs FP8")
 # Whether a value rounds up or down is chance, and in one batch a few of them can double a small tensor's error.
@@ -52,7 +53,16 @@ def gradients(base, adapter, settings):
     ids=str,
 )
 def test_gradients(zoo, name, ranks, settings):
-    base, adapter = zoo(name)
+    assert_gradients_are_accurate(*zoo(name), ranks, settings)
+
+
+def test_deltanets_gradients(tmp_path):
+    # FP8 needs rows in multiples of 16, and each value head adds two.
+    base = tiny.write_model(tmp_path / "base", **FUSED["qwen3.5"] | {"linear_num_value_heads": 8})
+    assert_gradients_are_accurate(base, tiny.write_adapter(base, tmp_path / "adapter"), 1, {"recompute": 1})
+
+
+def assert_gradients_are_accurate(base, adapter, ranks, settings):
     found = run_ranks(ranks, gradients, base, adapter, settings) if ranks > 1 else [gradients(base, adapter, settings)]
     ours = [ChainMap(*of_ranks) for of_ranks in zip(*found, strict=True)]
     plain = reference.load(base, adapter, "fp8", rounded=torch.bfloat16)
