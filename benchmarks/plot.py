@@ -8,7 +8,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 TITLES = {
-    "16-bit": "16 bits",
+    "16-bit": "Llama-3-8B, 16 bits",
     "nf4": "NF4",
     "16-bit-dropout": "16 bits, dropout",
     "nf4-dropout": "NF4, dropout",

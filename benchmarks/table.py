@@ -47,8 +47,8 @@ _GAPS_GIB = 0.25
 _PARTS = {
     "delta rule": "^_delta_|^chunk_|wy_repr|recompute_w_u",
     "convolution and gated norm": "^_convolve|^_gated_norm|conv1d|l2norm",
-    "attention": "cudnn|flash|fmha|^_gate$|^_capped_softmax",
-    "attention with wide heads": "^_head_dots|^_softmax_statistics|^_sum_over_|^_weights",
+    "attention": "cudnn|pytorch_flash|fmha|^_gate$|^_capped_softmax",
+    "attention with wide heads": "^_head_dots|^_softmax_statistics|^_sum_over_|^_weights|^_lh_",
     "matmuls": "nvjet|gemm|cutlass|splitK",
     "GLU with its LoRA": "_glu",
     "other LoRA": "_project|_prepare_dropout|_dropout_matmuls|_output_grads|_a_grad|_add_dropped|_sum_splits|_stage",
