@@ -45,7 +45,7 @@ class ModelSettings(Settings):
     lora_target_modules: Targets = Field(
         (ALL_LINEAR,),
         description="Modules such as `q_proj`, `mlp.down_proj`, `embed_tokens` or `lm_head`. `all-linear` is every "
-        "projection in the layers. A name that matches nothing is refused",
+        "projection that feeds or lies in the layers. A name that matches nothing is refused",
     )
     use_rslora: bool = Field(False, description="Scale by alpha / sqrt(r)")
     init_adapter: Location | None = Field(
