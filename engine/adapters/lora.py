@@ -23,6 +23,13 @@ class Lora:
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.r) if self.use_rslora else self.r)
 
+    def rank_of(self, target: str) -> int:
+        """Of the adapter on a module or a stack of experts, by its full name."""
+        return self.r
+
+    def scale_of(self, target: str) -> float:
+        return self.scale
+
 
 def a_name(module: str, embedding: bool = False) -> str:
     return PEFT_PREFIX + module + (".lora_embedding_A" if embedding else ".lora_A.weight")

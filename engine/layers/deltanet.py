@@ -20,6 +20,7 @@ from engine.layers.cost import BatchShape, PartCost, Work
 from engine.layers.linear import Linear
 from engine.layers.part import Part, PartSpec, StagedWeights
 from engine.weights.spec import LinearSpec, NormSpec, TensorSpec
+from engine.weights.stack import StackStore
 
 _CONVOLUTION = "linear_attn.conv1d.weight"
 _A_LOG = "linear_attn.A_log"
@@ -66,7 +67,9 @@ class DeltaNetSpec(PartSpec):
         names = frozenset({"convolution", "gated_norm"})
         return names | {"delta_rule"} if self.heads.fits_triton else names
 
-    def build(self, linears: Mapping[str, Linear], context: LayerContext) -> "DeltaNet":
+    def build(
+        self, linears: Mapping[str, Linear], stacks: Mapping[str, StackStore], context: LayerContext
+    ) -> "DeltaNet":
         return DeltaNet(self, linears["in"], linears["out"], context)
 
 

@@ -70,7 +70,9 @@ class Layer(DecoderLayer):
         super().__init__(number, store_class(model, number, spare_columns, context.storage), context)
         self.linears = linears
         self.projection = InputProjection(spec.projection, linears) if spec.projection else None
-        branches = [Branch(branch, branch.part.build(linears, context), context) for branch in spec.branches]
+        branches = [
+            Branch(branch, branch.part.build(linears, self.store.stacks, context), context) for branch in spec.branches
+        ]
         ends_in_pair = len(branches) > 2 and branches[-2].is_tokenwise and branches[-1].is_tokenwise
         self.earlier = branches[:-2] if ends_in_pair else branches[:-1]
         self.last = BranchPair(*branches[-2:]) if ends_in_pair else branches[-1]
@@ -176,9 +178,9 @@ class Layer(DecoderLayer):
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
     def _fetch(self, batch: DeviceBatch, for_forward: bool, hold: bool = False) -> StagedWeights:
-        norms, tensors, weights = self.store.fetch(self.weights(), self.context.kernels, hold)
+        norms, tensors, weights, stacks = self.store.fetch(self.weights(), self.context.kernels, hold)
         operands = {name: self.linears[name].stage(weights[name], batch.adapters, for_forward) for name in weights}
-        return StagedWeights(norms, tensors, operands)
+        return StagedWeights(norms, tensors, operands, stacks)
 
     def _run_earlier_branches(
         self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, keep: bool
@@ -234,7 +236,8 @@ def _make_linears(model: ModelSpec, number: int, context: LayerContext) -> dict[
         prefix = model.prefix(number, spec)
         first_module = prefix + next(iter(spec.outputs))
         storage_format = context.storage.format_of(spec.parameter(first_module), spec)
-        linears[name] = Linear(prefix, spec, storage_format, model.dropout_streams[first_module], context)
+        stream = None if spec.is_bare else model.dropout_streams[first_module]
+        linears[name] = Linear(prefix, spec, storage_format, stream, context)
     return linears
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from engine.layers.branch import BranchSpec
 from engine.layers.per_layer_input import InputProjectionSpec
-from engine.weights.spec import LinearSpec, NormSpec, TensorSpec
+from engine.weights.spec import LinearSpec, NormSpec, StackSpec, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class LayerSpec:
     def linears(self) -> dict[str, LinearSpec]:
         linears = {name: linear for branch in self.branches for name, linear in branch.part.linears.items()}
         return linears | self.projection.linears if self.projection else linears
+
+    @property
+    def stacks(self) -> dict[str, StackSpec]:
+        return {name: stack for branch in self.branches for name, stack in branch.part.stacks.items()}
 
     @property
     def norms(self) -> tuple[NormSpec, ...]:

@@ -48,9 +48,14 @@ class Operands(NamedTuple):
 
 class Linear:
     def __init__(
-        self, prefix: str, spec: LinearSpec, storage_format: StorageFormat, dropout_stream: int, context: LayerContext
+        self,
+        prefix: str,
+        spec: LinearSpec,
+        storage_format: StorageFormat,
+        dropout_stream: int | None,
+        context: LayerContext,
     ) -> None:
-        """`dropout_stream` is that of the first adapter. The others take the numbers after it."""
+        """`dropout_stream` is that of the first adapter. The others take the numbers after it. None has no dropout."""
         self.spec = spec
         self.format = storage_format
         self.context = context
@@ -162,7 +167,9 @@ class Linear:
         return dx
 
     def dropout(self, w: Operands, dropout_keys: Tensor | None) -> Dropout | None:
-        return None if dropout_keys is None else Dropout(w.adapters.lora.dropout, dropout_keys, self.dropout_stream)
+        if dropout_keys is None or self.dropout_stream is None:
+            return None
+        return Dropout(w.adapters.lora.dropout, dropout_keys, self.dropout_stream)
 
     def input_bytes(self, tokens: int) -> int:
         """Of `input_buffer`, with xa."""

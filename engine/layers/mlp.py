@@ -20,6 +20,7 @@ from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, PartCost, Wo
 from engine.layers.linear import Linear, Operands
 from engine.layers.part import Part, PartSpec, StagedWeights
 from engine.weights.spec import LinearSpec
+from engine.weights.stack import StackStore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class MlpSpec(PartSpec):
     intermediate: int
     gelu: bool  # with the tanh approximation; otherwise SiLU
     bias: bool = False
+    module: str = "mlp"
     has_one_gate_up_module: bool = False
     scales_in_fp16: bool = False  # each token's activation is scaled down to fit, which needs a norm after the MLP
 
@@ -36,19 +38,19 @@ class MlpSpec(PartSpec):
 
     @property
     def linears(self) -> dict[str, LinearSpec]:
-        gate_up = {"mlp.gate_proj": self.intermediate, "mlp.up_proj": self.intermediate}
+        gate_up = {f"{self.module}.gate_proj": self.intermediate, f"{self.module}.up_proj": self.intermediate}
         if self.has_one_gate_up_module:
-            gate_up = {"mlp.gate_up_proj": 2 * self.intermediate}
+            gate_up = {f"{self.module}.gate_up_proj": 2 * self.intermediate}
         return {
             "gate_up": LinearSpec(self.hidden, gate_up, self.bias),
-            "down": LinearSpec(self.intermediate, {"mlp.down_proj": self.hidden}, self.bias),
+            "down": LinearSpec(self.intermediate, {f"{self.module}.down_proj": self.hidden}, self.bias),
         }
 
     @property
     def kernel_names(self) -> frozenset[str]:
         return frozenset({"glu"})
 
-    def build(self, linears: Mapping[str, Linear], context: LayerContext) -> "Mlp":
+    def build(self, linears: Mapping[str, Linear], stacks: Mapping[str, StackStore], context: LayerContext) -> "Mlp":
         return Mlp(self, linears["gate_up"], linears["down"], context)
 
 

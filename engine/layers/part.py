@@ -21,7 +21,8 @@ from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape, PartCost
 from engine.layers.linear import Linear, Operands
-from engine.weights.spec import LinearSpec, NormSpec, TensorSpec
+from engine.weights.spec import LinearSpec, NormSpec, StackSpec, TensorSpec
+from engine.weights.stack import StackStore
 
 
 class StagedWeights(NamedTuple):
@@ -30,6 +31,7 @@ class StagedWeights(NamedTuple):
     norms: dict[str, Tensor]  # by module
     tensors: dict[str, Tensor]  # by the names of their TensorSpecs
     linears: dict[str, Operands]
+    stacks: dict[str, dict[str, Tensor]]  # the tensors of each, as they are stored
 
 
 class Part(ABC):
@@ -83,6 +85,16 @@ class PartSpec(ABC):
         """By names that are unique in the layer, in the order of transformers' modules."""
 
     @property
+    def stacks(self) -> dict[str, StackSpec]:
+        """Its experts' parameters, by names that are unique in the layer."""
+        return {}
+
+    @property
+    def active_experts(self) -> int:
+        """How many of them work on each token."""
+        return 1
+
+    @property
     def norms(self) -> tuple[NormSpec, ...]:
         """Those inside the part."""
         return ()
@@ -122,4 +134,4 @@ class PartSpec(ABC):
         return True
 
     @abstractmethod
-    def build(self, linears: Mapping[str, Linear], context: LayerContext) -> Part: ...
+    def build(self, linears: Mapping[str, Linear], stacks: Mapping[str, StackStore], context: LayerContext) -> Part: ...

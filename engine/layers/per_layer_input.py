@@ -21,6 +21,7 @@ from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, PartCost, Wo
 from engine.layers.linear import Linear
 from engine.layers.part import Part, PartSpec, StagedWeights
 from engine.weights.spec import LinearSpec, NormSpec, TableSpec
+from engine.weights.stack import StackStore
 
 
 def _shared_name(layer: int) -> str:
@@ -57,7 +58,9 @@ class PerLayerInputSpec(PartSpec):
     def kernel_names(self) -> frozenset[str]:
         return frozenset({"glu"})
 
-    def build(self, linears: Mapping[str, Linear], context: LayerContext) -> "PerLayerInput":
+    def build(
+        self, linears: Mapping[str, Linear], stacks: Mapping[str, StackStore], context: LayerContext
+    ) -> "PerLayerInput":
         return PerLayerInput(self, linears["input_gate"], linears["input_out"], context)
 
 

@@ -161,7 +161,7 @@ FormatOf = Callable[[str, LinearSpec], StorageFormat]
 
 
 def format_when_quantizing(quantize: str, name: str, linear: LinearSpec) -> StorageFormat:
-    return FORMATS[quantize] if FORMATS[quantize].takes(linear) else DENSE
+    return FORMATS[quantize] if FORMATS[quantize].takes(linear) and not linear.is_bare else DENSE
 
 
 def format_in_files(base: BaseWeights, name: str, linear: LinearSpec) -> StorageFormat:

@@ -17,6 +17,8 @@ class LinearSpec:
     transposed: bool = False  # stored as `[inputs, outputs]`, as transformers' Conv1D is
     experts: int = 0  # if any, the name is that of a parameter which stacks their matrices
     adaptable: bool = True
+    # It is the `weight` of a module that is no nn.Linear, such as a router. PEFT adapts that as a parameter.
+    is_bare: bool = False
     beside_layers: bool = False  # the model has it beside the list of layers, and its name is relative to their owner
 
     @property
@@ -51,6 +53,27 @@ class LinearSpec:
         if self.experts:
             return matrix.unflatten(0, (self.experts, -1))
         return matrix.T if self.transposed else matrix
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    """One parameter that stacks a matrix for each expert. A grouped matmul reads it."""
+
+    name: str  # within the layer
+    experts: int
+    inputs: int
+    outputs: int  # of each expert
+    transposed: bool = False  # stored as `[experts, inputs, outputs]`
+
+    @property
+    def stored_shape(self) -> tuple[int, int, int]:
+        if self.transposed:
+            return (self.experts, self.inputs, self.outputs)
+        return (self.experts, self.outputs, self.inputs)
+
+    def as_matrices(self, stored: Tensor) -> Tensor:
+        """A view as `[experts, outputs, inputs]`."""
+        return stored.mT if self.transposed else stored
 
 
 @dataclass(frozen=True)
@@ -99,6 +122,7 @@ class TableSpec:
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     linears: tuple[dict[str, LinearSpec], ...]  # of each layer
+    stacks: tuple[dict[str, StackSpec], ...]  # of each layer, on the fused path
     norms: tuple[tuple[NormSpec, ...], ...]  # of each layer, unless they stay inside transformers' modules
     tensors: tuple[tuple[TensorSpec, ...], ...]  # the same
     table: TableSpec | None = None
@@ -168,6 +192,8 @@ class ModelSpec:
         for linear in self.linears[layer].values():
             share = self.active_experts / linear.experts if linear.experts else 1
             total += linear.inputs * linear.rows * share
+        for stack in self.stacks[layer].values():
+            total += stack.inputs * stack.outputs * self.active_experts
         return total
 
     @cached_property
@@ -180,7 +206,7 @@ class ModelSpec:
             self.prefix(layer, linear) + name: (outputs, linear.inputs)
             for linear in self.linears[layer].values()
             for name, outputs in linear.outputs.items()
-            if linear.adaptable
+            if linear.adaptable and not linear.is_bare
         }
 
     @cached_property

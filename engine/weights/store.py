@@ -15,6 +15,7 @@ from engine.kernels import Kernels
 from engine.weights.base import BaseWeights
 from engine.weights.formats import DENSE, FormatOf, StorageFormat, tensors_of
 from engine.weights.spec import LinearSpec, ModelSpec
+from engine.weights.stack import StackStore
 from engine.weights.table import VALUES_AT_A_TIME, TablePart
 from engine.weights.unit import BufferLayout, Field
 
@@ -29,6 +30,7 @@ class LayerWeights(NamedTuple):
     norms: dict[str, Tensor]  # by module
     tensors: dict[str, Tensor]
     linears: dict[str, Weight]
+    stacks: dict[str, dict[str, Tensor]]  # the tensors of each, as they are stored
 
 
 class Scratch:
@@ -67,6 +69,8 @@ def check_layer(base: BaseWeights, spec: ModelSpec, layer: int) -> None:
             expected[name] = (rows, linear.inputs) if is_quantized else linear.stored_shape(module)
             if linear.bias:
                 expected[f"{prefix}{module}.bias"] = (rows,)
+    for stack in spec.stacks[layer].values():
+        expected[f"{spec.layer_name(layer)}.{stack.name}"] = stack.stored_shape
     if spec.table:
         expected[spec.table_weight] = (spec.table.rows, spec.layers * spec.table.width)
     base.check(expected)
@@ -90,11 +94,20 @@ class LayerStore(ABC):
             for linear in self.linears.values()
             for module in linear.outputs
         }
+        self.stacks = {
+            name: StackStore(f"{spec.layer_name(layer)}.{stack.name}", stack, storage.dtype)
+            for name, stack in spec.stacks[layer].items()
+        }
+        self._stack_fields = {
+            f"{name}.{part}": field for name, stack in self.stacks.items() for part, field in stack.fields.items()
+        }
         self._table_fields: dict[str, Field] = {}
         if spec.table:
             self._table_fields[spec.table.module] = ((spec.vocab, spec.table.width), storage.dtype)
         self._tensor_names = [*(tensor.name for tensor in self.tensors), *self._table_fields]
-        self.layout = BufferLayout(self._vector_fields() | self._matrix_fields() | self._table_fields)
+        self.layout = BufferLayout(
+            self._vector_fields() | self._matrix_fields() | self._stack_fields | self._table_fields
+        )
         self.held: dict[str, Tensor] = {}  # decoded matrices that wait for the next fetch
         self.fetches = 0  # shows another thread that the passes go on
 
@@ -109,8 +122,8 @@ class LayerStore(ABC):
 
     @property
     def traffic(self) -> int:
-        """The bytes that a fetch and the matmuls after it move through the GPU's memory."""
-        return 2 * self.decoded_bytes or self.layout.bytes - BufferLayout(self._table_fields).bytes
+        """The bytes that a fetch and the matmuls after it move through the GPU's memory, without the stacks."""
+        return 2 * self.decoded_bytes or self.layout.bytes - BufferLayout(self._stack_fields | self._table_fields).bytes
 
     @property
     def loading_bytes(self) -> int:
@@ -143,6 +156,8 @@ class LayerStore(ABC):
                 self._write_matrix(stored, name, module, self._read_matrix(base, linear, module, buffer.device))
                 if linear.bias:
                     stored[f"{name}.bias"][rows] = base.read(f"{spec.prefix(layer, linear)}{module}.bias")
+        for name, tensors in self._stack_tensors(stored).items():
+            self.stacks[name].read(base, tensors)
 
     def table_part(self, shard: Tensor, index: int) -> TablePart:
         """Where its columns of the table go in the `index`th of the equal shards of its buffer."""
@@ -156,10 +171,14 @@ class LayerStore(ABC):
         stored = self.layout.views(buffer)
         norms = {norm.module: stored[norm.module] for norm in self.norms}
         tensors = {name: stored[name] for name in self._tensor_names}
-        return LayerWeights(norms, tensors, self._weights(stored, buffer.device, kernels, hold))
+        weights = self._weights(stored, buffer.device, kernels, hold)
+        return LayerWeights(norms, tensors, weights, self._stack_tensors(stored))
 
     def drop_held(self) -> None:
         self.held = {}
+
+    def _stack_tensors(self, stored: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+        return {name: {part: stored[f"{name}.{part}"] for part in stack.fields} for name, stack in self.stacks.items()}
 
     def _vector_fields(self) -> dict[str, Field]:
         dtype = self.storage.dtype

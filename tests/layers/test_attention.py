@@ -64,9 +64,9 @@ class Case:
             GpuProfile.detect(DEVICE), kernels, storage, torch.float32, LORA, frozenset(self.matrices)
         )
         linears = {name: Linear("", linear, storage.format, 1, context) for name, linear in spec.linears.items()}
-        self.part = spec.build(linears, context)
+        self.part = spec.build(linears, {}, context)
         operands = {name: self.staged(linear) for name, linear in linears.items()}
-        self.weights = StagedWeights({norm.module: random(norm.width) for norm in spec.norms}, {}, operands)
+        self.weights = StagedWeights({norm.module: random(norm.width) for norm in spec.norms}, {}, operands, {})
 
         self.angles = random(tokens, spec.head_dim // 8)
         self.shared = Shared(

@@ -11,6 +11,7 @@ from engine.layers.context import LayerContext
 from engine.layers.linear import Linear
 from engine.layers.part import PartSpec
 from engine.weights.spec import LinearSpec, NormSpec
+from engine.weights.stack import StackStore
 
 
 class QkNorms(NamedTuple):
@@ -121,7 +122,9 @@ class AttentionSpec(PartSpec):
     def fits_cuda_graph(self, context: LayerContext) -> bool:
         return self._operator(context).fits_cuda_graph
 
-    def build(self, linears: Mapping[str, Linear], context: LayerContext) -> Attention:
+    def build(
+        self, linears: Mapping[str, Linear], stacks: Mapping[str, StackStore], context: LayerContext
+    ) -> Attention:
         return Attention(self, linears["qkv"], linears["o"], self._operator(context), context)
 
     def _operator(self, context: LayerContext) -> Operator:

@@ -96,6 +96,7 @@ def fused_spec(config: Any) -> FusedSpec:
         architecture=architecture,
         trunk=trunk,
         linears=tuple(layer.linears for layer in layers),
+        stacks=tuple(layer.stacks for layer in layers),
         norms=tuple(layer.norms for layer in layers),
         tensors=tuple(layer.tensors for layer in layers),
         table=architecture.ends.table,
@@ -108,6 +109,7 @@ def fused_spec(config: Any) -> FusedSpec:
         embedding_scale=architecture.ends.embedding_scale,
         padding_id=text.pad_token_id,
         ids_read_as_padding=tuple(id_ for id_ in placeholders if id_ is not None),
+        active_experts=max(branch.part.active_experts for layer in layers for branch in layer.branches),
         lists_every_module=text is config,
         attention_width=sum(branch.part.attention_width for layer in layers for branch in layer.branches) / len(layers),
     )

@@ -66,6 +66,7 @@ def generic_spec(config: Any, name: str, reason: str) -> GenericSpec:
     return GenericSpec(
         why_generic=reason,
         linears=linears,
+        stacks=({},) * len(linears),
         norms=((),) * len(linears),
         tensors=((),) * len(linears),
         hidden=hidden,
