@@ -25,6 +25,7 @@ KERNEL_NAMES = frozenset(
         "fp8",
         "quant",
         "attention_gate",
+        "attention_sinks",
         "wide_attention",
         "softcap",
         "staging",

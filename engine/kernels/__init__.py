@@ -15,6 +15,7 @@ from triton.runtime import JITFunction
 from engine.errors import InputError
 from engine.hardware.profile import KERNEL_NAMES, GpuProfile
 from engine.kernels.attention.gate import TorchAttentionGate, TritonAttentionGate
+from engine.kernels.attention.sinks import TorchAttentionSinks, TritonAttentionSinks
 from engine.kernels.attention.wide import TorchWideAttention, TritonWideAttention
 from engine.kernels.deltanet.convolution import TorchConvolution, TritonConvolution
 from engine.kernels.deltanet.delta_rule import TorchDeltaRule, TritonDeltaRule
@@ -44,6 +45,7 @@ class Kernels:
     fp8: TorchFp8
     quant: TritonQuant | TorchQuant
     attention_gate: TritonAttentionGate | TorchAttentionGate
+    attention_sinks: TritonAttentionSinks | TorchAttentionSinks
     wide_attention: TritonWideAttention | TorchWideAttention
     softcap: TritonSoftcap | TorchSoftcap
     staging: TritonStaging | TorchStaging
@@ -81,6 +83,7 @@ def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels
         fp8=TritonFp8() if "fp8" in names else TorchFp8(),
         quant=TritonQuant() if "quant" in names else TorchQuant(),
         attention_gate=TritonAttentionGate() if "attention_gate" in names else TorchAttentionGate(),
+        attention_sinks=TritonAttentionSinks() if "attention_sinks" in names else TorchAttentionSinks(),
         wide_attention=(
             TritonWideAttention(gpu.shared_memory) if "wide_attention" in names else TorchWideAttention(gpu.attention)
         ),

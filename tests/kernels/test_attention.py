@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,12 +8,14 @@ from hypothesis import strategies as st
 from engine.hardware.profile import GpuProfile
 from engine.kernels.attention.capped import attend_capped
 from engine.kernels.attention.heads import HeadLayout
-from engine.kernels.attention.packed import attend
+from engine.kernels.attention.packed import _add_sinks_to_padded, attend
 from engine.kernels.attention.segments import Segments, padded_tokens
+from engine.kernels.attention.with_sinks import attend_with_sinks
 from tests.support.kernels import DTYPES, assert_accurate, every_version, inset, kernels, poisoned, random
 from tests.support.reference import DEVICE, error
 
 SCALE = 0.15
+SINKS = torch.tensor([-2.0, 1.0, 3.5, 6.0], device=DEVICE)
 BACKENDS = ["plain", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("efficient", "flash", "cudnn"))]
 
 
@@ -25,6 +29,77 @@ def test_rows_see_only_their_own_past(dtype, backend, lengths, window):
 
     rows = Segments.of(lengths, DEVICE)
     check(lambda q, k, v: attend(q, k, v, rows, window, backend, SCALE), dtype, lengths, window)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("lengths", [[1, 170, 33, 300], [256, 256], [600, *[9] * 14, 70]])
+@pytest.mark.parametrize("window", [None, 40])
+def test_sinks_take_their_share_of_the_softmax(dtype, backend, lengths, window):
+    if backend in ("flash", "cudnn") and GpuProfile.detect(DEVICE).attention == "efficient":
+        pytest.skip("this GPU lacks that back end")
+
+    rows = Segments.of(lengths, DEVICE)
+    add_sinks = partial(kernels("torch" if DEVICE.type == "cpu" else "triton").attention_sinks.add, sinks=SINKS)
+    attention = partial(attend_with_sinks, segments=rows, window=window, best=backend, scale=SCALE, add_sinks=add_sinks)
+    check(attention, dtype, lengths, window, sinks=SINKS)
+
+
+def test_sinks_join_a_padded_logsumexp_and_leave_its_padding():
+    """As the memory-efficient operator gives it, which runs only on a GPU."""
+    rows = Segments.of([3, 33, 1], DEVICE)
+    add_sinks = partial(kernels("torch").attention_sinks.add, sinks=SINKS)
+    padded = torch.full((3, 4, 64), torch.inf, device=DEVICE)
+    attended = random(37, 4, 8)
+    expected_padded = padded.clone()
+    expected = attended.clone()
+    for row, its_tokens in enumerate(expected.split(list(rows.lengths))):
+        logsumexp = random(1, 4, len(its_tokens))
+        padded[row, :, : len(its_tokens)] = logsumexp[0]
+        expected_padded[row, :, : len(its_tokens)] = add_sinks(its_tokens, logsumexp)[0]
+    _add_sinks_to_padded(attended, padded, rows.bounds, add_sinks)
+    torch.testing.assert_close([attended, padded], [expected, expected_padded])
+
+
+@every_version
+@pytest.mark.parametrize(("rows", "head_dim"), [(1, 64), (3, 24)])
+def test_sinks_rescale_the_output_and_widen_the_logsumexp(kind, dtype, rows, head_dim):
+    def formula(attended):
+        logits = torch.stack([logsumexp, sinks[:, None].expand_as(logsumexp)]).to(attended.dtype)
+        share_of_keys = logits.softmax(0)[0].permute(0, 2, 1).flatten(0, 1)
+        return attended * share_of_keys[:, :, None], logits.logsumexp(0)
+
+    attended = random(rows * 70, 5, head_dim, dtype=dtype)
+    logsumexp = random(rows, 5, 70, scale=3)
+    sinks = torch.tensor([-200.0, -1.0, 0.5, 4.0, 200.0], device=DEVICE)
+    rescaled = attended.clone()
+    widened = kernels(kind).attention_sinks.add(rescaled, logsumexp, sinks)
+    assert_accurate([rescaled, widened], formula, attended)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 40])
+def test_a_graph_with_sinks_follows_new_bounds(window):
+    if GpuProfile.detect(DEVICE).attention == "efficient":
+        pytest.skip("this GPU records no graphs")
+
+    def through(rows):
+        leaves = [each.detach().requires_grad_() for each in (q, k, v)]
+        out = attend_with_sinks(*leaves, rows, window, "flash", SCALE, add_sinks)
+        return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+
+    add_sinks = partial(kernels("triton").attention_sinks.add, sinks=SINKS)
+    q, k, v, grad = (random(640, heads, 64, dtype=torch.float16) for heads in (4, 2, 2, 4))
+    rows = Segments.of([5, 400, 235], DEVICE)
+    expected = through(rows)
+    bounds = torch.tensor([0, 300, 640, 640, 640], dtype=torch.int32, device=DEVICE)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = through(Segments((), bounds, 640, is_dense=False))
+    bounds[:4] = rows.bounds
+    graph.replay()
+    for result, reference in zip(results, expected, strict=True):
+        assert error(result, reference) < 1e-4  # flash attention sums dq in no fixed order
 
 
 @pytest.mark.gpu
@@ -103,7 +178,7 @@ def through_wide(wide, rows, q, k, v, grad):
     return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
 
-def check(attention, dtype, lengths, window, cap=None, head_dim=64):
+def check(attention, dtype, lengths, window, cap=None, head_dim=64, sinks=None):
     def through(attention, qkv, grad):
         qkv = qkv.detach().requires_grad_()
         out = attention(*qkv.unflatten(1, (-1, head_dim)).split([4, 2, 2], dim=1)).flatten(1)
@@ -119,7 +194,9 @@ def check(attention, dtype, lengths, window, cap=None, head_dim=64):
         v = v.repeat_interleave(2, dim=1)
         scores = torch.einsum("qhd,khd->hqk", q, k) * SCALE
         scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(~visible, -torch.inf)
-        return torch.einsum("hqk,khd->qhd", scores.softmax(2), v)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(-1, len(q), 1)], dim=2)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(2)[:, :, : len(k)], v)
 
     qkv, grad = (random(sum(lengths), heads * head_dim, dtype=dtype) for heads in (8, 4))
     assert_accurate(through(attention, inset(qkv), grad), lambda *inputs: through(eager, *inputs), qkv, grad)

@@ -13,6 +13,7 @@ FILES = {
     "lora": ["lora/matmuls", "lora/dropout_matmuls", "splits"],
     "staging": ["lora/staging"],
     "attention_gate": ["attention/gate"],
+    "attention_sinks": ["attention/sinks"],
     "wide_attention": ["attention/wide"],
     **{name: [f"deltanet/{name}"] for name in ("convolution", "delta_rule", "gated_norm")},
 }

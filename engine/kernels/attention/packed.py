@@ -3,6 +3,7 @@
 q, k and v are `[tokens, heads, head_dim]`; k and v may have fewer heads. Results are differentiable.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +15,11 @@ from engine.hardware.profile import AttentionBackend, GpuProfile
 from engine.kernels.attention.segments import ROW_PADDING, Segments, padded_tokens
 from engine.kernels.splits import cdiv
 
+# The method `add` of sinks.py, with a layer's sinks filled in.
+AddSinks = Callable[[Tensor, Tensor], Tensor]
+
+NO_DROPOUT = 0.0
 _CAUSAL_FROM_TOP_LEFT = 1
-_NO_DROPOUT = 0.0
 # The memory-efficient operator's backward splits the keys among up to this many thread blocks, so many at a time.
 _EFFICIENT_BLOCKS = 200
 _EFFICIENT_KEYS = 64
@@ -39,17 +43,30 @@ def attend(
     scale: float | None = None,
 ) -> Tensor:
     """A token sees itself and, within its segment, the `window - 1` tokens before it."""
-    longest = segments.longest
-    head_dim = q.shape[2]
-    if window is not None and window >= longest:
-        window = None
-    if best == "plain" or q.is_cpu or head_dim % 8:
+    window = window_in_effect(window, segments)
+    backend = backend_for(q, segments, window, best)
+    if backend == "plain":
         return _row_by_row(q, k, v, segments, window, scale)
+    if backend == "efficient":
+        return MemoryEfficient.apply(q, k, v, segments, window, scale, None)
+    if backend == "cudnn":
+        return _cudnn(q, k, v, segments.longest, scale)
+    return flash_forward(q, k, v, segments, window, scale)[0]
+
+
+def window_in_effect(window: int | None, segments: Segments) -> int | None:
+    return window if window is not None and window < segments.longest else None
+
+
+def backend_for(q: Tensor, segments: Segments, window: int | None, best: AttentionBackend) -> AttentionBackend:
+    head_dim = q.shape[2]
+    if best == "plain" or q.is_cpu or head_dim % 8:
+        return "plain"
     if not takes_flash(best, q.dtype, head_dim):
-        return _MemoryEfficient.apply(q, k, v, segments, window, scale)
+        return "efficient"
     if best == "cudnn" and segments.is_dense and window is None and (head_dim <= 128 or head_dim == 256):
-        return _cudnn(q, k, v, longest, scale)
-    return _flash(q, k, v, segments, window, scale)
+        return "cudnn"
+    return "flash"
 
 
 def attention_flops(gpu: GpuProfile, q_width: int, tokens: int, row_length: float, window: int | None) -> float:
@@ -102,9 +119,15 @@ def backward_bytes(
     return 2 * repeated_kv + workspace
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, scale: float | None) -> Tensor:
-    sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    out, *_ = torch.ops.aten._flash_attention_forward(
+def flash_window(window: int | None) -> dict[str, int]:
+    return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+
+
+def flash_forward(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, scale: float | None
+) -> tuple[Tensor, ...]:
+    """The output, and then what backward needs."""
+    return torch.ops.aten._flash_attention_forward(
         q,
         k,
         v,
@@ -112,13 +135,12 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | No
         segments.bounds,
         segments.longest,
         segments.longest,
-        _NO_DROPOUT,
+        NO_DROPOUT,
         is_causal=True,
         return_debug_mask=False,
         scale=scale,
-        **sides,
+        **flash_window(window),
     )
-    return out
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float | None) -> Tensor:
@@ -126,34 +148,55 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float | None) ->
 
     torch takes flash attention instead if it lacks cuDNN, or for heads of 256 unless on Hopper with a recent cuDNN.
     """
-    q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+    q, k, v = (by_row(x, length) for x in (q, k, v))
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     return out.transpose(1, 2).flatten(0, 1)
 
 
+def by_row(heads: Tensor, length: int) -> Tensor:
+    """Rows of one length, as `[rows, heads, length, head_dim]`."""
+    return heads.unflatten(0, (-1, length)).transpose(1, 2)
+
+
 def _row_by_row(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, scale: float | None) -> Tensor:
-    # Each k and v head is a batch of its own, seen by its group of q heads. With enable_gqa instead, older versions of
-    # torch would fall back to quadratic memory on the CPU.
-    group = q.shape[1] // k.shape[1]
-    grouped = [q.unflatten(1, (-1, group)), *(x[:, :, None].expand(-1, -1, group, -1) for x in (k, v))]
-    by_row = [x.permute(1, 2, 0, 3).split(list(segments.lengths), dim=2) for x in grouped]
+    rows = [by_kv_head(x, k.shape[1], q.shape[1]).split(list(segments.lengths), dim=2) for x in (q, k, v)]
     outputs = []
-    for length, row_q, row_k, row_v in zip(segments.lengths, *by_row, strict=True):
-        mask = None
-        if window is not None and window < length:
-            mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+    for length, row_q, row_k, row_v in zip(segments.lengths, *rows, strict=True):
+        mask = window_mask(length, window, q.device)
         out = scaled_dot_product_attention(row_q, row_k, row_v, mask, is_causal=mask is None, scale=scale)
         outputs.append(out.permute(2, 0, 1, 3))
     return torch.cat(outputs).flatten(1, 2)
 
 
-class _MemoryEfficient(torch.autograd.Function):
+def by_kv_head(heads: Tensor, kv_heads: int, q_heads: int) -> Tensor:
+    """A view in which each k and v head is a batch of its own, seen by its group of q heads.
+
+    With enable_gqa instead, older versions of torch would fall back to quadratic memory on the CPU.
+    """
+    return heads.unflatten(1, (kv_heads, -1)).expand(-1, -1, q_heads // kv_heads, -1).permute(1, 2, 0, 3)
+
+
+def window_mask(length: int, window: int | None, device: torch.device) -> Tensor | None:
+    """The keys that each query of a row sees, unless those are all the earlier ones."""
+    if window is None or window >= length:
+        return None
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - window)
+
+
+class MemoryEfficient(torch.autograd.Function):
     """The operator's own autograd formula forgets the window, so its backward is called here."""
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, scale: float | None
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        segments: Segments,
+        window: int | None,
+        scale: float | None,
+        add_sinks: AddSinks | None,
     ) -> Tensor:
         out = q.new_empty(q.shape)
         ctx.segments = segments
@@ -167,11 +210,13 @@ class _MemoryEfficient(torch.autograd.Function):
                 bounds,
                 longest,
                 longest,
-                _NO_DROPOUT,
+                NO_DROPOUT,
                 _CAUSAL_FROM_TOP_LEFT,
                 compute_log_sumexp=True,
                 **ctx.options,
             )
+            if add_sinks:
+                _add_sinks_to_padded(out[tokens], logsumexp, bounds, add_sinks)
             ctx.states.append((logsumexp, seed, offset))
         ctx.save_for_backward(q, k, v, out)
         return out
@@ -191,7 +236,7 @@ class _MemoryEfficient(torch.autograd.Function):
                 longest,
                 longest,
                 logsumexp,
-                _NO_DROPOUT,
+                NO_DROPOUT,
                 seed,
                 offset,
                 _CAUSAL_FROM_TOP_LEFT,
@@ -202,7 +247,16 @@ class _MemoryEfficient(torch.autograd.Function):
                 dk, dv = (repeated.unflatten(2, (k.shape[1], -1)).sum(3) for repeated in (dk, dv))
             by_group.append((dq[0], dk[0], dv[0]))
         gradients = by_group[0] if len(by_group) == 1 else map(torch.cat, zip(*by_group, strict=True))
-        return *gradients, None, None, None
+        return *gradients, None, None, None, None
+
+
+def _add_sinks_to_padded(attended: Tensor, logsumexp: Tensor, bounds: Tensor, add_sinks: AddSinks) -> None:
+    """In place. This operator's log-sum-exp is `[rows, heads, padded length]`, and its padding has to stay as it is."""
+    tokens = torch.arange(len(attended), dtype=bounds.dtype, device=bounds.device)
+    rows = torch.searchsorted(bounds[1:], tokens, right=True)
+    positions = tokens - bounds[rows]
+    by_head = logsumexp.transpose(0, 1)
+    by_head[:, rows, positions] = add_sinks(attended, by_head[:, rows, positions].contiguous()[None])[0]
 
 
 def _with_repeated_kv(q: Tensor, k: Tensor, v: Tensor, tokens: slice) -> tuple[Tensor, Tensor, Tensor]:

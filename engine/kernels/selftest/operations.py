@@ -70,6 +70,11 @@ def _attention_gate(kernels: Kernels, random: Random) -> list[Tensor]:
     return [gated, gated_again, grad, d_gates]
 
 
+def _attention_sinks(kernels: Kernels, random: Random) -> list[Tensor]:
+    attended = random(2 * _TOKENS, 64, 64)
+    return [attended, kernels.attention_sinks.add(attended, random(2, 64, _TOKENS).float(), random(64).float())]
+
+
 def _wide_attention(kernels: Kernels, random: Random) -> list[Tensor]:
     lengths = [_TOKENS, 128]  # the second row ends in another tile
     q, k, v = (random(sum(lengths), heads, 512).requires_grad_() for heads in (2, 1, 1))
@@ -221,6 +226,7 @@ _OPERATIONS = {
     "quant": _quant,
     "lora": _lora,
     "attention_gate": _attention_gate,
+    "attention_sinks": _attention_sinks,
     "wide_attention": _wide_attention,
     "softcap": _softcap,
     "staging": _staging,

@@ -1,6 +1,7 @@
 """The ways from finished q, k and v to attention's output, each with its cost."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -10,8 +11,10 @@ from engine.kernels.attention.heads import Heads
 from engine.kernels.attention.packed import attend, attention_flops, backward_bytes, kept_bytes, takes_flash
 from engine.kernels.attention.segments import Segments
 from engine.kernels.attention.wide import is_wide, wide_backward_bytes, wide_kept_bytes
+from engine.kernels.attention.with_sinks import attend_with_sinks
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape
+from engine.layers.part import StagedWeights
 
 if TYPE_CHECKING:
     from engine.layers.attention.spec import AttentionSpec
@@ -31,7 +34,7 @@ class Operator:
         """Of torch's operators, only flash attention reads the rows' bounds on the device."""
         return takes_flash(self.context.gpu.attention, self.context.dtype, self.spec.head_dim)
 
-    def attend(self, heads: Heads, segments: Segments) -> Tensor:
+    def attend(self, heads: Heads, segments: Segments, weights: StagedWeights) -> Tensor:
         """The result is differentiable, and has q's shape."""
         return attend(*heads, segments, self.spec.window, self.context.gpu.attention, self.spec.score_scale)
 
@@ -62,6 +65,27 @@ class Operator:
         return attention_flops(self.context.gpu, self.spec.q_width, shape.tokens, shape.attended, self.spec.window)
 
 
+class SinksOperator(Operator):
+    kernel_names = frozenset({"attention_sinks"})
+
+    def attend(self, heads: Heads, segments: Segments, weights: StagedWeights) -> Tensor:
+        spec = self.spec
+        (sinks,) = spec.tensors
+        add_sinks = partial(self.context.kernels.attention_sinks.add, sinks=weights.tensors[sinks.name])
+        return attend_with_sinks(*heads, segments, spec.window, self.context.gpu.attention, spec.score_scale, add_sinks)
+
+    def kept_bytes(self, shape: BatchShape) -> int:
+        """The log-sum-exp, on any back end."""
+        return 4 * shape.tokens * self.spec.heads
+
+    def backward_bytes(self, shape: BatchShape) -> int:
+        """The CPU's operator takes a window as a mask, which is made again for each row."""
+        window = self.spec.window
+        has_mask = self.context.gpu.attention == "plain" and window is not None and window < shape.longest_row
+        mask = shape.longest_row**2 * (1 + self.context.dtype.itemsize) if has_mask else 0
+        return super().backward_bytes(shape) + mask
+
+
 class CappedOperator(Operator):
     kernel_names = frozenset({"softcap"})
 
@@ -69,7 +93,7 @@ class CappedOperator(Operator):
     def fits_cuda_graph(self) -> bool:
         return False
 
-    def attend(self, heads: Heads, segments: Segments) -> Tensor:
+    def attend(self, heads: Heads, segments: Segments, weights: StagedWeights) -> Tensor:
         spec = self.spec
         assert spec.score_cap is not None
         softcap = self.context.kernels.softcap
@@ -95,7 +119,7 @@ class WideOperator(Operator):
     def fits_cuda_graph(self) -> bool:
         return self._in_triton
 
-    def attend(self, heads: Heads, segments: Segments) -> Tensor:
+    def attend(self, heads: Heads, segments: Segments, weights: StagedWeights) -> Tensor:
         return self.context.kernels.wide_attention.attend(*heads, segments, self.spec.window, self.spec.score_scale)
 
     def kept_bytes(self, shape: BatchShape) -> int:
@@ -123,4 +147,6 @@ class WideOperator(Operator):
 def operator_for(spec: "AttentionSpec") -> type[Operator]:
     if spec.score_cap is not None:
         return CappedOperator
+    if spec.has_sinks:
+        return SinksOperator
     return WideOperator if is_wide(spec.head_dim) else Operator

@@ -10,7 +10,7 @@ from engine.layers.attention.part import Attention
 from engine.layers.context import LayerContext
 from engine.layers.linear import Linear
 from engine.layers.part import PartSpec
-from engine.weights.spec import LinearSpec, NormSpec
+from engine.weights.spec import LinearSpec, NormSpec, TensorSpec
 from engine.weights.stack import StackStore
 
 
@@ -43,6 +43,7 @@ class AttentionSpec(PartSpec):
     qkv_bias: bool = False
     output_bias: bool = False
     has_one_qkv_module: bool = False
+    has_sinks: bool = False  # each head's softmax has one more logit, a stored one, which has no value
     is_gated: bool = False  # q_proj gives [q, gate] head by head, and o_proj gets attention * sigmoid(gate)
     normalizes_v: bool = False  # each head of v gets an RMSNorm with no weight, and with the eps of `qk_norms`
     k_is_v: bool = False  # there is no v_proj: v is that norm of k_proj's output
@@ -56,6 +57,8 @@ class AttentionSpec(PartSpec):
         assert self.normalizes_v or not self.writes_kv, "without norms, k and v are views that would hold q too"
         assert not (self.reads_kv and self.writes_kv), "later layers take k and v from the layer that made them"
         assert not (self.norms_span_heads and (self.is_gated or self.reads_kv)), "such norms need q and k side by side"
+        assert not (self.has_sinks and self.score_cap), "the softmax of capped scores has no sinks"
+        assert not (self.has_sinks and self.head_dim % 8), "a GPU's operators give no log-sum-exp for such heads"
 
     @property
     def q_width(self) -> int:
@@ -97,6 +100,10 @@ class AttentionSpec(PartSpec):
         if self.qk_norms is None:
             return ()
         return (self.qk_norms.q,) if self.reads_kv else self.qk_norms
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        return (TensorSpec("self_attn.sinks", (self.heads,)),) if self.has_sinks else ()
 
     @property
     def reads(self) -> dict[str, int]:
