@@ -50,8 +50,8 @@ def _has_cudnn(q: Tensor, k: Tensor, v: Tensor, length: int) -> bool:
     mask = None
     is_causal = True
     enable_gqa = True
-    heads = (by_row(x, length) for x in (q, k, v))
-    return can_use_cudnn_attention(SDPAParams(*heads, mask, NO_DROPOUT, is_causal, enable_gqa))
+    q, k, v = (by_row(x, length) for x in (q, k, v))
+    return can_use_cudnn_attention(SDPAParams(q, k, v, mask, NO_DROPOUT, is_causal, enable_gqa))
 
 
 def _packed(rows: Tensor) -> Tensor:
