@@ -3,11 +3,14 @@
 A key holds its module's path, and that depends on the class which the adapter was trained on: `model.layers.0` in the
 text model's own class is `model.language_model.layers.0` in a multimodal wrapper. Given keys of another form, PEFT
 loads nothing and only warns. The engine always uses its skeleton's names, and translates when it reads or writes keys.
+
+PEFT's key for an adapter on stacked experts does not name the parameter. PEFT wraps the experts' module once for each
+adapted parameter, and the key has a `base_layer` for each wrapper outside its own. The engine's key has the name.
 """
 
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -35,6 +38,7 @@ class KeyForm:
     in_engine: TextPaths
     in_files: TextPaths
     in_auto_class: TextPaths
+    wrappers: Mapping[str, str] = field(default_factory=dict)  # the path of PEFT's wrapper, for each adapted stack
 
     @classmethod
     def default(cls, config: Any, spec: ModelSpec) -> "KeyForm":
@@ -53,6 +57,17 @@ class KeyForm:
         forms = [default, *_other_forms(default, config, spec)]
         return min(forms, key=lambda form: len(form.foreign_keys(spec, keys)))
 
+    def for_targets(self, spec: ModelSpec, targets: Collection[str]) -> "KeyForm":
+        """A copy for an adapter on these targets. A module's last parameter gets the outermost wrapper."""
+        wrappers: dict[str, str] = {}
+        for stack in reversed(spec.all_stacks):
+            if stack in targets:
+                path = stack.rpartition(".")[0]
+                while path in wrappers.values():
+                    path += ".base_layer"
+                wrappers[stack] = path
+        return replace(self, wrappers=wrappers)
+
     def name_in_files(self, module: str) -> str:
         return _move(module, self.in_engine, self.in_files)
 
@@ -60,10 +75,12 @@ class KeyForm:
         return _move(module, self.in_engine, self.in_auto_class)
 
     def key_in_files(self, key: str) -> str:
-        return PEFT_PREFIX + _move(key.removeprefix(PEFT_PREFIX), self.in_engine, self.in_files)
+        name = _with_path(key.removeprefix(PEFT_PREFIX), self.wrappers)
+        return PEFT_PREFIX + _move(name, self.in_engine, self.in_files)
 
     def key_in_engine(self, key: str) -> str:
-        return PEFT_PREFIX + _move(key.removeprefix(PEFT_PREFIX), self.in_files, self.in_engine)
+        name = _move(key.removeprefix(PEFT_PREFIX), self.in_files, self.in_engine)
+        return PEFT_PREFIX + _with_path(name, {wrapper: stack for stack, wrapper in self.wrappers.items()})
 
     def foreign_keys(self, spec: ModelSpec, keys: Collection[str]) -> list[str]:
         """Those of a file's keys that are not of the text model's layers or its other modules."""
@@ -97,6 +114,12 @@ def _other_forms(default: KeyForm, config: Any, spec: ModelSpec) -> Iterator[Key
     # No class loads this base under these names, so PEFT needs a key_mapping for them.
     for in_files in (_TEXT_CLASS, _USUAL_WRAPPER, _OLD_WRAPPER):
         yield KeyForm(default.auto_class, in_engine, in_files, in_engine)
+
+
+def _with_path(name: str, new_paths: Mapping[str, str]) -> str:
+    """The name of an A or a B, with its target's path replaced if that is listed."""
+    path, separator, matrix = name.partition(".lora_")
+    return new_paths.get(path, path) + separator + matrix
 
 
 def _move(name: str, source: TextPaths, target: TextPaths) -> str:

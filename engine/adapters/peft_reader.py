@@ -1,14 +1,14 @@
 """Reading a PEFT adapter's folder, and refusing one that would mean something else here than in PEFT."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from engine.adapters.key_forms import KeyForm
-from engine.adapters.lora import Lora, a_name, adapter_shapes
+from engine.adapters.lora import Lora, adapter_shapes
 from engine.adapters.peft_files import (
     CONFIG_FILE,
     WEIGHTS_FILE,
@@ -17,20 +17,19 @@ from engine.adapters.peft_files import (
     weight_under_rows_key,
     whole_weight_key,
 )
-from engine.adapters.targets import all_linear, selects
+from engine.adapters.peft_targets import TARGET_KEYS, Reading, StoredTargets
+from engine.adapters.targets import selects
 from engine.config.schema import ModelSettings, check
-from engine.config.values import ALL_LINEAR
-from engine.errors import InputError, first_line
+from engine.errors import InputError
 from engine.text import read_json_object
 from engine.weights.files import TensorFile
 from engine.weights.multimodal import is_multimodal
 from engine.weights.spec import ModelSpec
 
-# The keys of adapter_config.json that choose the modules with an adapter.
-_TARGET_KEYS = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save")
 # Keys that may have any value. Any other key that is set changes the maths in a way that is not implemented here.
 _UNDERSTOOD_KEYS = {
-    *_TARGET_KEYS,
+    *TARGET_KEYS,
+    "alpha_pattern",
     "auto_mapping",
     "base_model_name_or_path",
     "ensure_weight_tying",
@@ -42,6 +41,7 @@ _UNDERSTOOD_KEYS = {
     "peft_version",
     "qalora_group_size",
     "r",
+    "rank_pattern",
     "revision",
     "runtime_config",
     "task_type",
@@ -53,7 +53,6 @@ _HARMLESS_VALUES: dict[str, list[Any]] = {
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "orthogonal"],
 }
-_PEFT_DEFAULTS = {"r": 8, "lora_alpha": 8, "use_rslora": False}
 
 
 class StoredAdapter:
@@ -83,6 +82,9 @@ class StoredAdapter:
                 "the text model is loaded, so those of a vision or audio tower would be lost. Merge that adapter into "
                 "its base with PEFT's merge_and_unload(), and use the result."
             )
+        readings = StoredTargets(folder / CONFIG_FILE, self.config, model_config, spec, self.key_form).readings()
+        self._reading = min(readings, key=self._count_misfits)
+        self.key_form = self.key_form.for_targets(spec, self.targets)
 
     def __contains__(self, key: str) -> bool:
         return self.key_form.key_in_files(key) in self.file.shapes
@@ -90,36 +92,17 @@ class StoredAdapter:
     def read(self, key: str) -> Tensor:
         return self.file.read(self.key_form.key_in_files(key))
 
+    @property
+    def targets(self) -> list[str]:
+        """The modules and the stacks of experts that have an adapter."""
+        return self._reading.targets
+
     def lora(self, dropout: float) -> Lora:
-        peft_keys = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
-        config = _PEFT_DEFAULTS | self.config
-        values = {key: config[peft_key] for key, peft_key in peft_keys.items()}
-        places = {key: f"{self.folder / CONFIG_FILE}, {peft_key}" for key, peft_key in peft_keys.items()}
-        checked = check(ModelSettings, {"model": "-"} | values, places)
-        return Lora(checked.lora_r, checked.lora_alpha, dropout, use_rslora=checked.use_rslora)
+        return replace(self._reading.lora, dropout=dropout)
 
     def quantize(self) -> str:
         """How the base was stored when lorafleet trained this adapter. For any other, the default."""
         return check(ModelSettings, {"model": "-", "quantize": self.file.metadata.get("quantize")}).quantize
-
-    def modules(self) -> list[str]:
-        """Those that its config targets, by PEFT's own matching."""
-        from peft import LoraConfig  # slow to import, and only this needs it
-        from peft.tuners.tuners_utils import check_target_module_exists
-
-        if self.config.get("target_modules") == ALL_LINEAR:
-            return all_linear(self._base_spec)
-        try:
-            config = LoraConfig(**{key: self.config.get(key) for key in _TARGET_KEYS})
-            matches = [
-                [module for module in self._base_spec.modules() if check_target_module_exists(config, name(module))]
-                for name in (self.key_form.name_in_files, self.key_form.name_in_auto_class)
-            ]
-        except (ValueError, TypeError, re.error) as error:
-            raise InputError(f"{self.folder / CONFIG_FILE}: {first_line(error)}. Fix target_modules.") from None
-        # Where keys have been renamed, the config may still name the modules as the model's own class does.
-        with_tensors = [module for module in self._base_spec.modules() if self._has_adapter(module)]
-        return with_tensors if with_tensors in matches else matches[0]
 
     def trained_rows(self) -> Sequence[int]:
         """The ids of the embedding rows that this adapter has trained, in the order in which it stores them."""
@@ -158,7 +141,7 @@ class StoredAdapter:
         keys = [self.frozen_weight_key(module) for module in self._base_spec.embeddings]
         return max((self._count_rows(key) for key in keys if key), default=0)
 
-    def check_tensors(self, spec: ModelSpec, modules: Sequence[str], rank: int) -> None:
+    def check_tensors(self, spec: ModelSpec, modules: Sequence[str], lora: Lora) -> None:
         """The file must hold exactly the adapters of these modules: a missing one would silently train from scratch.
 
         `spec` is that of the run, so with added tokens, and untied if this adapter unties the embeddings.
@@ -167,7 +150,7 @@ class StoredAdapter:
             raise self._unsupported("modules_to_save" if self._modules_to_save else "target_modules")
         if spec.tied and spec.embedding in modules and self.config.get("ensure_weight_tying"):
             raise self._unsupported("ensure_weight_tying")
-        if problems := list(self._find_problems(spec, adapter_shapes(spec, modules, rank))):
+        if problems := list(self._find_problems(spec, adapter_shapes(spec, modules, lora))):
             raise InputError(
                 f"init_adapter: {self.file.path} does not fit this model and its {CONFIG_FILE}: "
                 f"{'; '.join(problems)}. Use the base model that it was trained on, or fix the key."
@@ -214,8 +197,14 @@ class StoredAdapter:
     def _modules_to_save(self) -> list[str]:
         return self.config.get("modules_to_save") or []
 
-    def _has_adapter(self, module: str) -> bool:
-        return a_name(module, module == self._base_spec.embedding) in self
+    def _count_misfits(self, reading: Reading) -> tuple[int, int]:
+        """How many As and Bs the file has too many or too few for this reading, and how many in another shape."""
+        key_form = self.key_form.for_targets(self._base_spec, reading.targets)
+        shapes = adapter_shapes(self._base_spec, reading.targets, reading.lora)
+        expected = {key_form.key_in_files(key): shape for key, shape in shapes.items()}
+        found = {key: shape for key, shape in self.file.shapes.items() if ".lora_" in key}
+        misshapen = [key for key in expected.keys() & found.keys() if expected[key] != found[key]]
+        return len(expected.keys() ^ found.keys()), len(misshapen)
 
     def _rows_key(self, module: str) -> str:
         is_listed = any(self._selects(name, module) for name in self._modules_to_save)

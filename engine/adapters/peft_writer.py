@@ -11,6 +11,7 @@ from torch import Tensor
 
 from engine.adapters.key_forms import KeyForm
 from engine.adapters.lora import Lora
+from engine.adapters.patterns import LoraWithPatterns
 from engine.adapters.peft_files import (
     CONFIG_FILE,
     WEIGHTS_FILE,
@@ -19,7 +20,7 @@ from engine.adapters.peft_files import (
     whole_weight_key,
 )
 from engine.adapters.peft_reader import StoredAdapter
-from engine.adapters.targets import short_name, short_names
+from engine.adapters.targets import parameter_names, short_name, short_names
 from engine.adapters.vocabulary import Vocabulary
 from engine.weights.files import save_tensors
 from engine.weights.spec import ModelSpec
@@ -30,7 +31,7 @@ class AdapterWriter:
     base_name: str
     spec: ModelSpec
     lora: Lora
-    modules: Sequence[str]  # those with an adapter
+    modules: Sequence[str]  # and stacks of experts, with an adapter
     vocabulary: Vocabulary
     key_form: KeyForm
     init_adapter: StoredAdapter | None
@@ -54,12 +55,18 @@ class AdapterWriter:
             "base_model_name_or_path": self.base_name,
             "inference_mode": True,
             "r": lora.r,
-            "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+            "lora_alpha": _plain(lora.alpha),
             "lora_dropout": lora.dropout,
             "use_rslora": lora.use_rslora,
             "bias": "none",
             "target_modules": self._target_modules(),
         }
+        if names := parameter_names(self.spec, self.modules):
+            config["target_parameters"] = names
+            config["lora_dropout"] = 0.0  # PEFT refuses any other beside target_parameters
+        if isinstance(lora, LoraWithPatterns):
+            config["rank_pattern"] = dict(lora.rank_pattern)
+            config["alpha_pattern"] = {pattern: _plain(alpha) for pattern, alpha in lora.alpha_pattern.items()}
         if any(linear.transposed for linear in self.spec.linears[0].values()):
             config["fan_in_fan_out"] = True
         embeddings = [self._name_in_config(module) for module in self.spec.embeddings]
@@ -74,13 +81,15 @@ class AdapterWriter:
 
     def _target_modules(self) -> list[str]:
         """Short names where they match exactly the modules with an adapter, and full names otherwise."""
-        if self.spec.lists_every_module and not self.key_form.key_mapping():
-            short = short_names(self.modules)
+        modules = [module for module in self.modules if module not in self.spec.parameter_targets]
+        # PEFT may take a short name such as `down_proj` to mean the experts too.
+        if self.spec.lists_every_module and not self.key_form.key_mapping() and not self.spec.has_experts:
+            short = short_names(modules)
             matched = [module for module in self.spec.modules() if short_name(module) in short]
-            return sorted(short) if matched == list(self.modules) else list(self.modules)
-        names = [self._name_in_config(module) for module in self.modules]
+            return sorted(short) if matched == modules else modules
+        names = [self._name_in_config(module) for module in modules]
         if self.key_form.is_of_old_transformers:
-            names += map(self.key_form.name_in_auto_class, self.modules)
+            names += map(self.key_form.name_in_auto_class, modules)
         return list(dict.fromkeys(names))
 
     def _name_in_config(self, module: str) -> str:
@@ -105,3 +114,7 @@ class AdapterWriter:
         if self.vocabulary.trained:
             return weight_under_rows_key(module)
         return weight_under_lora_key(module) if module in self.modules else whole_weight_key(module)
+
+
+def _plain(alpha: float) -> float:
+    return int(alpha) if alpha == int(alpha) else alpha

@@ -21,6 +21,7 @@ _WORD_LISTS = {
     "gpu_memory",
     "report_to",
     "lora_target_modules",
+    "lora_target_parameters",
     *RENAMED["lora_target_modules"].split(),
     *COMPUTED["train_embeddings"].split(),
 }

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from engine.config.values import (
     ALL_LINEAR,
@@ -35,17 +35,32 @@ class Settings(BaseModel):
     )
 
 
+class ParameterTargets(NamedTuple):
+    """PEFT's `target_parameters`, with the patterns that give some of them another rank and alpha."""
+
+    names: tuple[str, ...]
+    rank_pattern: dict[str, int]
+    alpha_pattern: dict[str, float]
+
+
 class ModelSettings(Settings):
     model: Location = Field(description="A model folder, or a name on the Hugging Face Hub")
     max_length: Annotated[Count, Field(ge=2)] = Field(2048, description="Longer rows are cut, and longer texts split")
     seed: Seed = Field(0, description="Seeds the adapters, the row order and dropout")
     lora_r: Count = Field(16, description="The adapters' rank")
     lora_alpha: Annotated[Amount, Field(gt=0)] = Field(16, description="Updates are scaled by alpha / r")
-    lora_dropout: Rate = Field(0.0, description="Dropout on the adapters' input")
+    lora_dropout: Rate = Field(0.0, description="Dropout on the adapters' input, except on experts and routers")
+    lora_target_parameters: Targets = Field(
+        (),
+        description="Stacked experts and routers, such as `experts.gate_up_proj`, `experts.down_proj` or "
+        "`mlp.gate.weight`. Each expert gets an adapter of its own",
+    )
     lora_target_modules: Targets = Field(
         (ALL_LINEAR,),
         description="Modules such as `q_proj`, `mlp.down_proj`, `embed_tokens` or `lm_head`. `all-linear` is every "
-        "projection that feeds or lies in the layers. A name that matches nothing is refused",
+        "projection that feeds or lies in the layers, without experts. Where PEFT takes `gate_proj`, `up_proj` and "
+        "`down_proj` to mean the experts too, they do so here. `none` leaves only `lora_target_parameters`. A name "
+        "that matches nothing is refused",
     )
     use_rslora: bool = Field(False, description="Scale by alpha / sqrt(r)")
     init_adapter: Location | None = Field(
@@ -98,6 +113,16 @@ class ModelSettings(Settings):
         description="Triton kernels or their PyTorch references. `auto` is Triton on a GPU, except where an old GPU is "
         "slow with it or a kernel fails its self-test",
     )
+
+    # Those of the checkpoint that the run goes on from. The same module names may have meant other parameters then.
+    _resumed_parameters: ParameterTargets | None = None
+
+    @field_validator("lora_target_modules")
+    @classmethod
+    def _has_a_target(cls, modules: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if not modules and not info.data.get("lora_target_parameters"):
+            raise ValueError("the list is empty. Name at least one module, or all-linear")
+        return modules
 
 
 class OptimizerSettings(Settings):

@@ -56,10 +56,10 @@ def _as_targets(value: Any) -> Any:
     names = as_list(value)
     if not isinstance(names, list | tuple | set | frozenset):
         return names
-    if not names:
-        raise ValueError("the list is empty. Name at least one module, or all-linear")
+    if list(names) == ["none"]:
+        return ()
     if any(isinstance(name, list | dict | set) for name in names):
-        raise ValueError(f"got {str(value)[:80]!r}. Give a flat list of module names")
+        raise ValueError(f"got {str(value)[:80]!r}. Give a flat list of names")
     return tuple(dict.fromkeys(ALL_LINEAR if name == "all" else name for name in names))
 
 

@@ -117,7 +117,8 @@ def _add_adapter(base: Any, result: TrainedAdapter) -> Any:
         return peft.PeftModel.from_pretrained(base, result.folder).eval()
     # key_mapping renames the tensors, but not the modules that the config names.
     config = peft.PeftConfig.from_pretrained(result.folder)
-    config.target_modules = {key_form.name_in_auto_class(module) for module in result.definition.modules}
+    modules = set(result.definition.modules) - result.definition.spec.parameter_targets.keys()
+    config.target_modules = {key_form.name_in_auto_class(module) for module in modules}
     config.modules_to_save = short_names(config.modules_to_save or ()) or None
     if isinstance(config.trainable_token_indices, dict):
         config.trainable_token_indices = {short_name(name): ids for name, ids in config.trainable_token_indices.items()}

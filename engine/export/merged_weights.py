@@ -172,7 +172,8 @@ class MergedWeights:
         right = b.T if is_embedding else a
         generator = _seeded_generator(module)
         for (rows, out_rows), left_rows in zip(chunks, left.split(step), strict=True):
-            out_rows.copy_(self._round(rows + left_rows @ right * self.definition.lora.scale, module, generator))
+            update = left_rows @ right * self.definition.lora.scale_of(module)
+            out_rows.copy_(self._round(rows + update, module, generator))
         return out
 
     def _round(self, exact: Tensor, name: str, generator: torch.Generator | None = None) -> Tensor:

@@ -75,7 +75,7 @@ def embed_kept_bytes(spec: ModelSpec, context: LayerContext, tokens: int) -> int
     is_adapted = spec.embedding in context.adapted
     if spec.embedding_scale == 1 and context.stream_dtype == context.dtype and not is_adapted:
         return 0
-    rows_of_a = 4 * tokens * context.lora.r if is_adapted else 0
+    rows_of_a = 4 * tokens * context.lora.rank_of(spec.embedding) if is_adapted else 0
     return tokens * spec.hidden * context.dtype.itemsize + rows_of_a
 
 
@@ -90,7 +90,7 @@ def embed(ids: Tensor, weight: EmbeddingWeight, spec: ModelSpec, adapters: Adapt
     if spec.embedding in adapters:
         a = adapters.parameters[a_name(spec.embedding, embedding=True)]
         b = adapters.parameters[b_name(spec.embedding, embedding=True)]
-        update = torch.nn.functional.embedding(ids, a.T, spec.padding_id) @ b.T * adapters.lora.scale
+        update = torch.nn.functional.embedding(ids, a.T, spec.padding_id) @ b.T * adapters.lora.scale_of(spec.embedding)
         hidden = (hidden + update).to(dtype)
     if spec.embedding_scale == 1:
         return hidden

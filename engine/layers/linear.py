@@ -13,14 +13,15 @@ Where the weight or the activation has nothing spare, LoRA's term is written fir
 An FP8 matmul adds LoRA's term afterwards.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.adapters.buffer import Adapters
-from engine.adapters.lora import a_name, b_name
+from engine.adapters.lora import Lora, a_name, b_name
 from engine.kernels.dropout import Dropout
 from engine.kernels.fp8 import Fp8, Terms
 from engine.layers.context import LayerContext
@@ -46,6 +47,18 @@ class Operands(NamedTuple):
     adapters: Adapters  # which `a` and `b` are copies of, and which get the gradients
 
 
+class AdapterGroup(NamedTuple):
+    """Adjacent adapters of one rank and scale, which the kernels take in one call. Most matmuls have one group."""
+
+    a_names: list[str]
+    b_names: list[str]
+    rows: list[slice]  # of the frozen matrix, for each adapter
+    columns: slice  # of xa
+    rank: int
+    scale: float
+    first: int  # how many of the matmul's adapters come before it
+
+
 class Linear:
     def __init__(
         self,
@@ -63,12 +76,12 @@ class Linear:
         self.dtype = context.dtype
         self.inputs = spec.inputs
         self.outputs = spec.rows
-        self.rank = context.lora.r
         adapted = {prefix + name: rows for name, rows in spec.row_ranges().items() if prefix + name in context.adapted}
-        self.adapted_rows = list(adapted.values())
+        self.groups = _group_adapters(adapted, context.lora)
+        self.rank = max((group.rank for group in self.groups), default=0)  # the largest
         self.a_names = list(map(a_name, adapted))
         self.b_names = list(map(b_name, adapted))
-        self.total_rank = len(adapted) * self.rank
+        self.total_rank = sum(map(context.lora.rank_of, adapted))
         self.xa_width = round_up(self.total_rank, _XA_MULTIPLE)
         folds = self.total_rank <= _MOST_SPARE_COLUMNS and not context.storage.format.has_own_matmul
         self.spare_columns = round_up(self.total_rank, _SPARE_MULTIPLE) if folds else 0
@@ -95,10 +108,14 @@ class Linear:
         else:
             a = matrix.new_empty(self.xa_width, self.inputs, dtype=self.dtype)
             b = matrix.new_empty(self.outputs, self.xa_width, dtype=self.dtype)
-        if self.total_rank:
-            exact_a = adapters.stack(adapters.flat, self.a_names)
-            exact_b = adapters.stack(adapters.flat, self.b_names)
-            self.context.kernels.staging.stage(exact_a, exact_b, self.adapted_rows, a, b, for_forward)
+        for group in self.groups:
+            exact_a = adapters.stack(adapters.flat, group.a_names)
+            exact_b = adapters.stack(adapters.flat, group.b_names)
+            # Staging zeroes all after the group's own columns, and the next group then fills in its part of that.
+            start = group.columns.start
+            a_out = a[start:] if start else a
+            b_out = b[:, start:] if start else b
+            self.context.kernels.staging.stage(exact_a, exact_b, group.rows, a_out, b_out, for_forward)
         fp8 = None if weight.peaks is None else Fp8(matrix, weight.peaks)
         return Operands(matrix, weight.bias, a, b, fp8, adapters)
 
@@ -134,25 +151,24 @@ class Linear:
     def backward_b(self, dy: Tensor, xa: Tensor, w: Operands) -> Tensor:
         """Add to the Bs' gradients, and return d_xa."""
         d_xa = self.d_xa_buffer(dy, w)
-        if used := self.total_rank:
-            b = w.adapters.stack(w.adapters.flat, self.b_names)
-            d_b = w.adapters.stack(w.adapters.gradient, self.b_names)
-            scale = w.adapters.lora.scale
-            self.context.kernels.lora.output_grads(dy, self.adapted_rows, xa[:, :used], b, d_xa[:, :used], d_b, scale)
+        for group in self.groups:
+            b = w.adapters.stack(w.adapters.flat, group.b_names)
+            d_b = w.adapters.stack(w.adapters.gradient, group.b_names)
+            own = group.columns
+            self.context.kernels.lora.output_grads(dy, group.rows, xa[:, own], b, d_xa[:, own], d_b, group.scale)
         return d_xa
 
     def backward_a(self, x: Tensor, d_xa: Tensor, w: Operands, dropout_keys: Tensor | None) -> None:
         """Add to the As' gradients."""
-        if used := self.total_rank:
-            d_a = w.adapters.stack(w.adapters.gradient, self.a_names)
-            dropout = self.dropout(w, dropout_keys)
-            self.context.kernels.lora.a_grad(x[:, : self.inputs], d_xa[:, :used], d_a, self.rank, dropout)
+        for group in self.groups:
+            d_a = w.adapters.stack(w.adapters.gradient, group.a_names)
+            dropout = self.dropout(w, dropout_keys, group.first)
+            self.context.kernels.lora.a_grad(x[:, : self.inputs], d_xa[:, group.columns], d_a, group.rank, dropout)
 
     def input_gradient(self, dy: Tensor, d_xa: Tensor, w: Operands, dropout_keys: Tensor | None) -> Tensor:
-        used = self.total_rank
-        dropout = self.dropout(w, dropout_keys)
+        has_dropout = dropout_keys is not None and self.dropout_stream is not None
         # Under dropout LoRA's term needs the masks, so a kernel adds it afterwards.
-        has_plain_term = used > 0 and dropout is None
+        has_plain_term = self.total_rank > 0 and not has_dropout
         if w.fp8:
             dx = self.context.kernels.fp8.backward(dy, w.fp8, Terms(d_xa, w.a) if has_plain_term else Terms())
         else:
@@ -162,14 +178,16 @@ class Linear:
             if has_plain_term and not is_folded:
                 pairs.insert(0, (d_xa, w.a))
             dx = _sum_of_matmuls(pairs, None, None)
-        if used and dropout:
-            self.context.kernels.lora.add_dropped(dx, d_xa[:, :used], w.a[:used], self.rank, dropout)
+        for group in self.groups:
+            if dropout := self.dropout(w, dropout_keys, group.first):
+                own = group.columns
+                self.context.kernels.lora.add_dropped(dx, d_xa[:, own], w.a[own], group.rank, dropout)
         return dx
 
-    def dropout(self, w: Operands, dropout_keys: Tensor | None) -> Dropout | None:
+    def dropout(self, w: Operands, dropout_keys: Tensor | None, first_adapter: int = 0) -> Dropout | None:
         if dropout_keys is None or self.dropout_stream is None:
             return None
-        return Dropout(w.adapters.lora.dropout, dropout_keys, self.dropout_stream)
+        return Dropout(w.adapters.lora.dropout, dropout_keys, self.dropout_stream + first_adapter)
 
     def input_bytes(self, tokens: int) -> int:
         """Of `input_buffer`, with xa."""
@@ -205,10 +223,11 @@ class Linear:
 
     def _project(self, x: Tensor, w: Operands, dropout_keys: Tensor | None) -> Tensor:
         xa = self.xa_buffer(x, w)
-        if used := self.total_rank:
-            dropout = self.dropout(w, dropout_keys)
-            scale = w.adapters.lora.scale
-            self.context.kernels.lora.project(x[:, : self.inputs], w.a[:used], xa[:, :used], self.rank, scale, dropout)
+        kernel = self.context.kernels.lora
+        for group in self.groups:
+            dropout = self.dropout(w, dropout_keys, group.first)
+            own = group.columns
+            kernel.project(x[:, : self.inputs], w.a[own], xa[:, own], group.rank, group.scale, dropout)
         return xa
 
     def _folds(self, activations: Tensor, width: int, w: Operands) -> bool:
@@ -222,6 +241,28 @@ class Linear:
         if self.xa_width > self.total_rank:
             narrow[:, self.total_rank :] = 0  # left-over bytes may be NaN, which a zero weight does not cancel
         return narrow
+
+
+def _group_adapters(adapted: Mapping[str, slice], lora: Lora) -> list[AdapterGroup]:
+    """`adapted` has each module's rows of the frozen matrix."""
+    groups = []
+    start = 0
+    first = 0
+    for (rank, scale), alike in groupby(adapted, lambda module: (lora.rank_of(module), lora.scale_of(module))):
+        modules = list(alike)
+        group = AdapterGroup(
+            a_names=list(map(a_name, modules)),
+            b_names=list(map(b_name, modules)),
+            rows=[adapted[module] for module in modules],
+            columns=slice(start, start + len(modules) * rank),
+            rank=rank,
+            scale=scale,
+            first=first,
+        )
+        groups.append(group)
+        start = group.columns.stop
+        first += len(modules)
+    return groups
 
 
 def _add(residual: Tensor | None, bias: Tensor | None) -> Tensor | None:

@@ -132,9 +132,10 @@ class Mlp(Part):
     def _fuses_lora(self) -> bool:
         """Whether one kernel does the activation and the LoRA matmuls on both sides of it."""
         has_all_adapters = len(self.gate_up.a_names) == 2 and len(self.down.a_names) == 1
+        are_alike = len({(group.rank, group.scale) for group in self.gate_up.groups + self.down.groups}) == 1
         # If only the activation has a Triton kernel, that is faster than the fallback of the fused one.
         is_faster = "glu_lora" in self.context.in_triton or "glu" not in self.context.in_triton
-        return has_all_adapters and self.down.rank <= LARGEST_RANK and is_faster and not self._is_scaled
+        return has_all_adapters and are_alike and self.down.rank <= LARGEST_RANK and is_faster and not self._is_scaled
 
     def _gate_and_up(self, x: Tensor, weights: StagedWeights, batch: DeviceBatch) -> tuple[Tensor, Tensor]:
         # With spare columns, because backward turns it into its own gradient.
@@ -163,7 +164,7 @@ class Mlp(Part):
             out[:, :width],
             w_down.a[:rank],
             xa[:, :rank],
-            batch.adapters.lora.scale,
+            self.down.groups[0].scale,
             self.down.dropout(w_down, batch.dropout_keys),
             self.spec.gelu,
         )
@@ -199,5 +200,5 @@ class Mlp(Part):
             self.down.dropout(w_down, batch.dropout_keys),
         )
         gate_up = saved.gate_up[:, : self.gate_up.outputs]
-        kernels.glu_lora.backward(gate_up, d_activated, before, after, adapters.lora.scale, self.spec.gelu)
+        kernels.glu_lora.backward(gate_up, d_activated, before, after, self.down.groups[0].scale, self.spec.gelu)
         return d_xa

@@ -55,8 +55,8 @@ class Decoder(nn.Module):
         self._readers: dict[FrozenUnit, Callable[[Tensor], None]] = {}
 
         ends = spec.embeddings_of(self.is_first, self.is_last)
-        own = {*ends, *(module for layer in placement.layers for module in spec.projections(layer))}
-        shapes = adapter_shapes(spec, [module for module in definition.modules if module in own], definition.lora.r)
+        own = {*ends, *(module for layer in placement.layers for module in spec.targets_in(layer))}
+        shapes = adapter_shapes(spec, [module for module in definition.modules if module in own], definition.lora)
         self.adapters = Adapters(definition.lora, FlatLayout(shapes, placement.ranks), self.device)
 
         self._embedding_owners = list(dict.fromkeys(map(spec.owner_of, ends)))

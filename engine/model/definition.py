@@ -14,11 +14,11 @@ from engine.adapters.key_forms import KeyForm
 from engine.adapters.lora import Lora
 from engine.adapters.peft_reader import StoredAdapter
 from engine.adapters.peft_writer import AdapterWriter
-from engine.adapters.targets import match_targets, short_names
 from engine.adapters.trained_rows import check_rows_can_train, choose_trained_rows, initial_rows
 from engine.adapters.vocabulary import Vocabulary
 from engine.config.schema import ModelSettings
 from engine.config.values import tokens_to_add
+from engine.model.choose_adapters import choose_adapters
 from engine.model.paths import spec_of
 from engine.model.spec import DecoderSpec
 from engine.text import read_json_object
@@ -27,7 +27,6 @@ from engine.weights.files import TensorFile
 from engine.weights.formats import FORMATS
 from engine.weights.multimodal import is_multimodal
 from engine.weights.source import ModelSource, has_tokenizer, stored_quantization
-from engine.weights.spec import ModelSpec
 
 # The fields of a config that make the frozen model random in training. Classification heads are never run.
 _DROPOUT_FIELD = re.compile(r"(?!summary_|classifier_)\w*(dropout|dropout_prob|pdrop|layerdrop|jitter_noise)")
@@ -41,7 +40,7 @@ class ModelDefinition:
     tokenizer: Any  # None only in a plan that is made from config.json alone
     vocabulary: Vocabulary
     lora: Lora
-    modules: list[str]  # those with an adapter
+    modules: list[str]  # those with an adapter, and after them the stacks of experts and the routers with one
     stored: StoredAdapter | None  # init_adapter
     key_form: KeyForm  # of the adapter that is saved
     quantize: str
@@ -73,7 +72,7 @@ class ModelDefinition:
         vocabulary = choose_trained_rows(settings.train_embeddings, spec.vocab, new_ids, stored)
         spec = replace(spec, vocab=vocabulary.size)
 
-        lora, modules = _choose_adapters(settings, spec, stored)
+        lora, modules = choose_adapters(settings, config, spec, stored)
         if vocabulary.trained:
             check_rows_can_train(spec, modules)
         return cls(
@@ -85,7 +84,7 @@ class ModelDefinition:
             lora=lora,
             modules=modules,
             stored=stored,
-            key_form=stored.key_form if stored else KeyForm.default(config, spec),
+            key_form=stored.key_form if stored else KeyForm.default(config, spec).for_targets(spec, modules),
             quantize=checkpoint_format or quantize,
             already_quantized=checkpoint_format is not None,
             max_length=min(settings.max_length, spec.positions or settings.max_length),
@@ -145,7 +144,8 @@ class ModelDefinition:
 
     def key_form_of(self, adapter_file: Path) -> KeyForm:
         """A custom loop may load a checkpoint without the init_adapter whose form of keys it has kept."""
-        return KeyForm.of_keys(self.config, self.spec, TensorFile(adapter_file).shapes)
+        key_form = KeyForm.of_keys(self.config, self.spec, TensorFile(adapter_file).shapes)
+        return key_form.for_targets(self.spec, self.modules)
 
     def write_adapter(self, folder: Path, trained: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
         """Write PEFT's two files. `trained` has all the tensors that train, by the engine's keys."""
@@ -159,20 +159,3 @@ class ModelDefinition:
             init_adapter=self.stored,
         )
         writer.write(folder, trained, metadata)
-
-
-def _choose_adapters(settings: ModelSettings, spec: ModelSpec, stored: StoredAdapter | None) -> tuple[Lora, list[str]]:
-    """LoRA's settings, and the modules that get an adapter. Of the run's own settings, init_adapter leaves dropout."""
-    if stored is None:
-        lora = Lora(
-            r=settings.lora_r,
-            alpha=settings.lora_alpha,
-            dropout=settings.lora_dropout,
-            target_modules=tuple(settings.lora_target_modules),
-            use_rslora=settings.use_rslora,
-        )
-        return lora, match_targets(spec, settings.lora_target_modules)
-    lora = stored.lora(settings.lora_dropout)
-    modules = stored.modules()
-    stored.check_tensors(spec, modules, lora.r)
-    return replace(lora, target_modules=tuple(short_names(modules))), modules

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+from engine.adapters.lora import count_values
 from engine.config.schema import ModelSettings
 from engine.hardware.profile import GIB, GpuProfile, choose_dtype
 from engine.model.definition import ModelDefinition
@@ -87,8 +88,7 @@ class Job:
     @cached_property
     def adapter_bytes(self) -> int:
         """Of the saved adapter."""
-        sizes = self.spec.modules()
-        lora_values = self.definition.lora.r * sum(sum(sizes[module]) for module in self.definition.modules)
+        lora_values = count_values(self.spec, self.definition.modules, self.definition.lora)
         row_values = 2 * len(self.definition.vocabulary.trained) * self.spec.hidden
         return 4 * (lora_values + row_values)
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from engine.adapters.buffer import Adapters
+from engine.adapters.lora import count_values
 from engine.layers.batch import Policy
 from engine.layers.cost import BatchShape
 from engine.layers.embedding import TrainedRows
@@ -62,7 +63,7 @@ def adapter_values(job: Job, placement: RankPlacement) -> int:
     ends = spec.embeddings_of(placement.is_first, placement.is_last)
     model = job.cost_on(placement.gpu)
     adapted_ends = [module for module in ends if module in model.context.adapted]
-    in_ends = len(adapted_ends) * job.definition.lora.r * (spec.vocab + spec.hidden)
+    in_ends = count_values(spec, adapted_ends, job.definition.lora)
     return model.adapter_values.total(placement.layers) + in_ends
 
 

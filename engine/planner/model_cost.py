@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
+from engine.adapters.lora import count_values
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape, LayerCost
 from engine.layers.embedding import embed_kept_bytes, embedding_layout
@@ -118,11 +119,15 @@ class ModelCost:
         spec = self.definition.spec
         linears = spec.linears[number].values()
         modules = [(spec.prefix(number, linear) + name, linear) for linear in linears for name in linear.outputs]
-        adapted = tuple(module in self.context.adapted for module, _ in modules)
+        lora = self.context.lora
+        adapted = tuple(
+            (lora.rank_of(target), lora.scale_of(target)) if target in self.context.adapted else None
+            for target in spec.targets_in(number)
+        )
         format_of = self.context.storage.format_of
         formats = tuple(format_of(linear.parameter(module), linear).name for module, linear in modules)
         return spec.layer_key(number), adapted, formats
 
     def _adapter_values(self, layer: DecoderLayer) -> int:
-        sizes = self.definition.spec.projections(layer.number)
-        return self.context.lora.r * sum(sum(size) for module, size in sizes.items() if module in self.context.adapted)
+        spec = self.definition.spec
+        return count_values(spec, self.context.adapted.intersection(spec.targets_in(layer.number)), self.context.lora)

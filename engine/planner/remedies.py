@@ -114,7 +114,7 @@ def _resizings(job: Job) -> Iterator[str]:
         yield f"max_length: {length}"
     lora = job.definition.lora
     ranks = [] if job.definition.stored else [rank for rank in _RANKS_TO_TRY if rank < lora.r]
-    if rank := _first_that_fits(ranks, lambda rank: _with_definition(job, lora=replace(lora, r=rank))):
+    if rank := _first_that_fits(ranks, lambda rank: _with_definition(job, lora=lora.with_rank(rank))):
         yield f"lora_r: {rank}"
 
 

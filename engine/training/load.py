@@ -84,6 +84,7 @@ def model_settings(model: PathLike, lora: Lora | None = None, **keys: Any) -> Mo
         "lora_alpha": lora.alpha,
         "lora_dropout": lora.dropout,
         "lora_target_modules": lora.target_modules,
+        "lora_target_parameters": lora.target_parameters,
         "use_rslora": lora.use_rslora,
     }
     return check(ModelSettings, values | keys)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -119,6 +120,14 @@ class TableSpec:
     width: int
 
 
+class TargetShape(NamedTuple):
+    """Of something that can take an adapter."""
+
+    outputs: int
+    inputs: int
+    experts: int = 1  # each has an A and a B of its own
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     linears: tuple[dict[str, LinearSpec], ...]  # of each layer
@@ -221,6 +230,47 @@ class ModelSpec:
         for name in self.modules_beside_layers:
             inner[name] = inner.pop(name)  # transformers has them after the layers
         return {self.embedding: (self.hidden, self.vocab), **inner, self.head: (self.vocab, self.hidden)}
+
+    def targets_in(self, layer: int) -> dict[str, TargetShape]:
+        """All in a layer that can take an adapter: `projections`, the bare linear modules and the stacks."""
+        shapes = {
+            self.prefix(layer, linear) + name: TargetShape(outputs, linear.inputs)
+            for linear in self.linears[layer].values()
+            for name, outputs in linear.outputs.items()
+            if linear.adaptable
+        }
+        for stack in self.stacks[layer].values():
+            shapes[f"{self.layer_name(layer)}.{stack.name}"] = TargetShape(stack.outputs, stack.inputs, stack.experts)
+        return shapes
+
+    @cached_property
+    def targets(self) -> dict[str, TargetShape]:
+        """All that can take an adapter, in the order of the adapters' buffer: `modules`, and then the others."""
+        shapes = {module: TargetShape(*size) for module, size in self.modules().items()}
+        for layer in range(self.layers):
+            shapes |= self.targets_in(layer)
+        return shapes
+
+    @cached_property
+    def all_stacks(self) -> dict[str, StackSpec]:
+        """By their full names."""
+        return {
+            f"{self.layer_name(layer)}.{stack.name}": stack
+            for layer in range(self.layers)
+            for stack in self.stacks[layer].values()
+        }
+
+    @cached_property
+    def parameter_targets(self) -> dict[str, str]:
+        """The targets that PEFT adapts as parameters and not as modules, each with that parameter's full name."""
+        modules = self.modules()
+        others = [target for target in self.targets if target not in modules]
+        return {target: target if target in self.all_stacks else f"{target}.weight" for target in others}
+
+    @property
+    def has_experts(self) -> bool:
+        """Stacked ones, on either path."""
+        return any(self.stacks) or any(linear.experts for of_layer in self.linears for linear in of_layer.values())
 
     @cached_property
     def dropout_streams(self) -> dict[str, int]:

@@ -11,8 +11,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import engine
+from engine.model.paths import spec_of
 
 VOCAB = 320
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 # The names of the modules that the engine stores with a layer.
 IN_A_LAYER = re.compile(r"\.\d|per_layer_model_projection")
 CHATML = (
@@ -90,6 +92,7 @@ def write_model(folder, family="llama", shard_size="1GB", **fields):
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)
+    _vary_experts(model)
     # Scores that are not scaled make a random model's softmax so sharp that it magnifies rounding.
     for module in model.modules():
         if getattr(module, "scaling", None) == 1 and hasattr(module, "k_norm"):
@@ -103,18 +106,53 @@ def write_model(folder, family="llama", shard_size="1GB", **fields):
     return folder
 
 
+def _vary_experts(model):
+    """Routers and their corrections start at zero or one in some families, and so do the experts' biases.
+
+    The last expert never gets a token, if it has a bias or if a token takes fewer than half of the experts: its logit
+    is zero, and the others' come in pairs of opposite sign.
+    """
+    for name, tensor in model.state_dict().items():
+        if re.search(r"\.(gate|router|router\.proj)\.weight$", name) and tensor.ndim == 2:
+            tensor.normal_(0, 0.2)
+            pairs = (len(tensor) - 1) // 2
+            tensor[pairs : 2 * pairs] = -tensor[:pairs]
+            tensor[-1] = 0
+        elif re.search(r"experts\.\w+_bias$", name):
+            tensor.normal_(0, 0.2)
+        elif name.endswith(("router.scale", "router.per_expert_scale")):
+            tensor.uniform_(0.5, 1.5)
+        elif name.endswith(("e_score_correction_bias", "router.bias")):
+            tensor.normal_(0, 0.1)
+            tensor[..., -1] = -30
+
+
 def write_adapter(base, folder, model=None, **fields):
-    """PEFT's adapter on the text model's linear layers. `model` is the base, if another class is to load it."""
+    """PEFT's adapter on the text model's linear layers, and on its experts if it takes the fused path.
+
+    `model` is the base, if another class is to load it.
+    """
     if model is None:
         model = load_model(base)
     torch.manual_seed(1)
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": _linear_targets(model)} | fields)
+    defaults = {"r": 4, "lora_alpha": 8, "target_modules": _linear_targets(model)}
+    if "target_modules" not in fields and _has_fused_experts(model):
+        defaults["target_parameters"] = EXPERTS
+    config = peft.LoraConfig(**defaults | fields)
     model = peft.get_peft_model(model, config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "lora_embedding_A" in name:
             parameter.data.normal_(0, 0.05)
     model.save_pretrained(folder)
     return folder
+
+
+def _has_experts(model):
+    return any(name.endswith(EXPERTS[0]) for name, _ in model.named_parameters())
+
+
+def _has_fused_experts(model):
+    return _has_experts(model) and spec_of(model.config, "tiny").why_generic is None
 
 
 def _linear_targets(model):
@@ -126,6 +164,8 @@ def _linear_targets(model):
     if "text_config" in model.config.sub_configs:
         text_modules = set(model.get_decoder().modules())
         return [name for name, module in in_layers.items() if module in text_modules]
+    if _has_experts(model):
+        return list(in_layers)  # PEFT may take short names to mean the experts too
     return sorted({name.split(".")[-1] for name in in_layers} - {"dt_proj", "out_proj"})  # PEFT refuses Mamba's
 
 

@@ -124,7 +124,7 @@ def test_an_init_adapter_with_a_renamed_key(base, adapter, tmp_path):
     ("fields", "message"),
     [
         ({"use_dora": True}, "use_dora = True"),
-        ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
+        ({"rank_pattern": {"q_proj": 2}}, r"q_proj.lora_A.weight is \[4, 64\], not \[2, 64\]"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights = pissa"),
         ({"modules_to_save": ["norm"]}, "modules_to_save"),
         ({"modules_to_save": ["lm_head"]}, "it lacks the rows of lm_head"),

@@ -111,7 +111,7 @@ FIXED = [
     Fixed(
         """use_dora peft_use_dora pissa_init loraplus_lr_ratio use_galore use_apollo use_badam use_muon use_adam_mini
         use_llama_pro relora relora_steps lisa_n_layers peft_layers_to_transform peft_layer_replication lora_bias
-        unfrozen_parameters lora_target_parameters create_new_adapter embedding_lr_scale peft""",
+        unfrozen_parameters create_new_adapter embedding_lr_scale peft""",
         (),
         "Only plain LoRA and rsLoRA are trained",
     ),

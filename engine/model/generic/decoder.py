@@ -100,7 +100,7 @@ class GenericDecoder(Decoder):
                 keys = keys[torch.arange(tokens, device=keys.device) % len(keys)]
             dropout = Dropout(adapters.lora.dropout, keys, self.spec.dropout_streams[module])
         kernels = self.context.kernels
-        xa = project(x, adapters.parameters[a_name(module)], adapters.lora.scale, dropout, kernels)
+        xa = project(x, adapters.parameters[a_name(module)], adapters.lora.scale_of(module), dropout, kernels)
         return add_update(xa, adapters.parameters[b_name(module)], y, kernels)
 
     def _read_unsharded_tensors(self) -> None:

@@ -38,6 +38,7 @@ def resolved_config(config: Config, setup: ModelSetup, data: Dataset) -> dict[st
         "lora_r": definition.lora.r,
         "lora_alpha": definition.lora.alpha,
         "lora_target_modules": list(definition.lora.target_modules),
+        "lora_target_parameters": list(definition.lora.target_parameters),
         "use_rslora": definition.lora.use_rslora,
         "add_tokens": list(dict.fromkeys([*new_tokens, *tokens_to_add(config.add_tokens)])),
         "chat_template": data.template if has_own_template else config.chat_template,
