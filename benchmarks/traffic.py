@@ -15,6 +15,7 @@ from benchmarks.modes import MODES
 from benchmarks.shapes import add_model_arguments, model_from
 from benchmarks.shared_gpu import connect_by_loopback
 from engine.parallel.ranks import join
+from engine.planner.memory import mode_cost
 
 
 def formula(model, batch):
@@ -24,7 +25,9 @@ def formula(model, batch):
     mode = model.mode
     if mode.name == "pipeline":
         return 2 * (ranks - 1) * sum(map(len, batch)) * decoder.spec.hidden * model.dtype.itemsize
-    sent = 2 * (ranks - 1) * model.adapters.flat.nbytes
+    plan = model.recovery.current
+    cost = mode_cost(model.plan.job, plan.placement, model.plan.job.workload.usual_shape(plan.budget))
+    sent = cost.adapter_transfers * (ranks - 1) * model.adapters.flat.nbytes
     if mode.layout.shards > 1:
         layers = sum(layer.layout.bytes for layer in decoder.layers)
         embedding = decoder.spec.vocab * decoder.spec.hidden * model.dtype.itemsize

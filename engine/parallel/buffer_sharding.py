@@ -23,6 +23,10 @@ class BufferSharding:
         """How many ranks hold each value."""
         return 1 if self.split else self.size
 
+    def start(self, length: int) -> int:
+        """Where this rank's part begins in a buffer of this length."""
+        return self.index * length // self.size if self.split else 0
+
     def part(self, whole: Tensor) -> Tensor:
         """A view of what this rank holds."""
         return whole.chunk(self.size)[self.index] if self.split else whole

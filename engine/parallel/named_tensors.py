@@ -4,7 +4,7 @@ Everything goes through the host, so it needs neither the GPUs' links nor their 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,10 +35,12 @@ class LocalSlice(NamedTuple):
     sharding: BufferSharding
     values: Tensor
     suffix: str = ""  # is appended to the layout's names, such as ".exp_avg"
+    offset: int = 0  # where `values` start in this rank's part, if they are only a piece of it
+    decode: Callable[[Tensor], Tensor] | None = None  # makes fp32 of a host copy of `values`, if they are not fp32
 
     def spans(self) -> Iterator[tuple[_Span, Tensor]]:
         """For each tensor that it overlaps, where in that tensor, and a view of those values."""
-        slice_start = self.sharding.index * len(self.values) if self.sharding.split else 0
+        slice_start = self.sharding.start(self.layout.size) + self.offset
         slice_stop = slice_start + len(self.values)
         for name, shape in self.layout.shapes.items():
             tensor_start = self.layout.starts[name]
@@ -52,6 +54,11 @@ class LocalSlice(NamedTuple):
 def copy_to_host(slices: Iterable[LocalSlice]) -> list[LocalSlice]:
     """Copies of what `gather_named` takes from this rank, so that it can run later without the GPU."""
     return [each._replace(values=each.values.to("cpu", copy=True)) for each in _slices_to_send(slices)]
+
+
+def bytes_to_send(slices: Iterable[LocalSlice]) -> int:
+    """What `copy_to_host` copies."""
+    return sum(each.values.nbytes for each in _slices_to_send(slices))
 
 
 def gather_named(ranks: Ranks, slices: Sequence[LocalSlice]) -> dict[str, Tensor]:
@@ -79,17 +86,18 @@ def gather_named(ranks: Ranks, slices: Sequence[LocalSlice]) -> dict[str, Tensor
 
 def fill_slices(slices: Sequence[LocalSlice], tensors: Iterable[tuple[str, Tensor]], source: str) -> None:
     """Copy this rank's part of the whole `tensors` into its slices. `source` says in an error where they came from."""
-    missing = {span.name: (span, values) for each in slices for span, values in each.spans()}
+    missing: dict[str, list[tuple[_Span, Tensor]]] = {}
+    for each in slices:
+        for span, values in each.spans():
+            missing.setdefault(span.name, []).append((span, values))
+    shapes = {span.name: span.shape for spans in missing.values() for span, _ in spans}
     for name, tensor in tensors:
-        if name not in missing:
-            continue
-        span, values = missing[name]
-        if tensor.shape == span.shape:
-            values.data.copy_(tensor.flatten()[span.start : span.stop])
-            del missing[name]
+        if name in missing and tensor.shape == shapes[name]:
+            for span, values in missing.pop(name):
+                values.data.copy_(tensor.flatten()[span.start : span.stop])
     if missing:
-        span, _ = next(iter(missing.values()))
-        raise InputError(f"{source} lacks a {span.name} of {list(span.shape)}. Use this run's own.")
+        name = next(iter(missing))
+        raise InputError(f"{source} lacks a {name} of {list(shapes[name])}. Use this run's own.")
 
 
 def broadcast_file(ranks: Ranks, path: Path) -> Iterator[tuple[str, Tensor]]:
@@ -111,4 +119,5 @@ def _slices_to_send(slices: Iterable[LocalSlice]) -> list[LocalSlice]:
 def _spans_on_host(slices: Iterable[LocalSlice]) -> Iterator[tuple[_Span, Tensor]]:
     """Each slice is copied only when its turn comes, so that the host does not hold all of them twice."""
     for each in slices:
-        yield from each._replace(values=each.values.data.cpu()).spans()
+        values = each.values.data.cpu()
+        yield from each._replace(values=each.decode(values) if each.decode else values).spans()

@@ -23,7 +23,8 @@ def describe(plan: Plan) -> str:
     # The headings are an ordinary row, or tabulate would pad them beyond a terminal's width.
     table: list[list[Any]] = [list(rows[0]), *(list(row.values()) for row in rows)]
     nodes = [plan.ranks[first : first + job.node_size] for first in range(0, len(plan.ranks), job.node_size)]
-    host = max(sum(rank.memory.host for rank in node) for node in nodes) / GIB
+    # Rank 0 holds a whole checkpoint while it is written.
+    host = (max(sum(rank.memory.host for rank in node) for node in nodes) + job.checkpoint_bytes) / GIB
     pinned = max(sum(rank.memory.pinned for rank in node) for node in nodes) / GIB
     return "\n".join(
         [

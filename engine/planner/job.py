@@ -80,7 +80,10 @@ class Job:
         """Bytes of host memory for one rank's offloaded activations."""
         if not self.spec.supports("recompute: offload"):
             return 0
-        limit = _UNLIMITED if self.spare_host_memory is None else max(self.spare_host_memory, 0)
+        limit = _UNLIMITED
+        if self.spare_host_memory is not None:
+            # Rank 0 holds a whole checkpoint while it is written.
+            limit = max(self.spare_host_memory - self.checkpoint_bytes, 0)
         if not isinstance(self.settings.host_memory, str):
             limit = min(limit, int(self.settings.host_memory * GIB))
         return limit // self.node_size

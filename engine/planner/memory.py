@@ -97,9 +97,10 @@ class MemoryModel:
         self._row_values = self._embeddings * len(job.definition.vocabulary.trained) * spec.hidden
         self._host_bytes_a_layer = placement.in_flight * offload.host_bytes(self.passes.hidden)
         self._weights = self._weight_bytes()
-        self._training = self._training_bytes()
+        self._training = self._trained_bytes() + self._state_bytes()
         self._buffers = self.model.scratch(self.layers) + self.mode.buffers
-        self._loading = self.mode.loading + self.model.loading.largest(self.layers) - self._training
+        # The optimizer's state is made only after the weights have loaded.
+        self._loading = self.mode.loading + self.model.loading.largest(self.layers) - self._state_bytes()
         in_embedding = self.passes.embedding if placement.is_first else 0
         self._under_any_policy = in_embedding + self.passes.batch + self.passes.always_kept.total(self.layers)
         if self.model.context.stream_dtype != job.dtype:
@@ -171,8 +172,12 @@ class MemoryModel:
         in_units = self.model.layer_weights.total(self.layers) + self._embeddings * self.model.embedding
         return in_units // self.placement.shards + self.job.dtype.itemsize * self.job.spec.unsharded_values
 
-    def _training_bytes(self) -> int:
-        adapters = Adapters.BYTES_PER_VALUE * adapter_values(self.job, self.placement) + self.mode.adapter_state
-        fp32_copy_and_state = (4 + _STATE_PER_VALUE[self.job.optimizer]) / self.mode.row_shards
-        rows = (TrainedRows.bytes_per_value(self.job.dtype) + fp32_copy_and_state) * self._row_values
-        return int(adapters + rows)
+    def _trained_bytes(self) -> int:
+        """Of the adapters and the trained embedding rows, with their gradients."""
+        adapters = Adapters.BYTES_PER_VALUE * adapter_values(self.job, self.placement)
+        fp32_copy = 4 / self.mode.row_shards
+        return int(adapters + (TrainedRows.bytes_per_value(self.job.dtype) + fp32_copy) * self._row_values)
+
+    def _state_bytes(self) -> int:
+        of_rows = _STATE_PER_VALUE[self.job.optimizer] * self._row_values / self.mode.row_shards
+        return int(self.mode.adapter_state + of_rows)

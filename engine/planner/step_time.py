@@ -12,6 +12,8 @@ from engine.planner.job import Job
 from engine.planner.memory import Recompute, adapter_values, mode_cost
 
 _PYTHON_SECONDS = 4e-3  # the least that Python needs for a layer, measured beside an H100
+# Reads and writes of a flat buffer in a step, beside the optimizer's state: the norm, clipping, the update, clearing.
+_PASSES_OVER_ADAPTERS = 7
 # Assumed.
 _NETWORK = 3e9  # bytes a second between nodes
 _TENSOR_CORE_GAIN = 8  # over fp32
@@ -72,10 +74,17 @@ def replica_seconds(
     # Each wave fills the pipeline and drains it. In between, the slowest stage sets the pace.
     waves = math.ceil(count / first.wave)
     passes = waves * sum(stages) + (count - waves) * max(stages)
-    # An all-reduce moves each fp32 value twice.
-    trained = adapter_values(job, first) + len(job.definition.vocabulary.trained) * job.spec.hidden
-    reduced = 8 * trained * (first.replicas - 1) / first.replicas
-    return passes + reduced / _collective_rate(job, first, len(job.gpus))
+    return passes + _update_seconds(job, first, tokens)
+
+
+def _update_seconds(job: Job, placement: RankPlacement, tokens: float) -> float:
+    """Of summing the gradient over the replicas, and of the optimizer's step."""
+    mode = mode_cost(job, placement, job.workload.usual_shape(tokens))
+    adapter_bytes = 4 * adapter_values(job, placement)
+    row_bytes = 4 * len(job.definition.vocabulary.trained) * job.spec.hidden
+    sent = (mode.adapter_transfers * adapter_bytes + 2 * row_bytes) * (placement.replicas - 1) / placement.replicas
+    update = Work(traffic=_PASSES_OVER_ADAPTERS * adapter_bytes + 2 * mode.adapter_state)
+    return sent / _collective_rate(job, placement, len(job.gpus)) + _seconds(job, placement.gpu, update)
 
 
 def _seconds(job: Job, gpu: GpuProfile, work: Work) -> float:

@@ -4,8 +4,9 @@ bitsandbytes numbers the moments. For moment N, `stateN` has a byte for each val
 values of `qmapN`; `absmaxN` has a scale for each block. A small buffer's `stateN` stays in fp32.
 """
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +16,12 @@ from engine.adapters.buffer import FLAT_BLOCK
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+class Moment(NamedTuple):
+    values: Tensor  # the optimizer's own tensor
+    decode: Callable[[Tensor], Tensor] | None = None  # if that is in 8 bits: makes fp32 of a host copy of it
+
+
 def allocate_moments(optimizer: Any, parameter: Tensor) -> None:
-    """Optimizers make their state in the first step. Made now, it is there during the memory check."""
     if isinstance(optimizer, torch.optim.AdamW):
         zeros = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
         optimizer.state[parameter] = {**zeros, "step": parameter.new_zeros(())}
@@ -24,22 +29,24 @@ def allocate_moments(optimizer: Any, parameter: Tensor) -> None:
         optimizer.init_state(optimizer.param_groups[0], parameter, 0, 0)
 
 
-def read_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:
-    """fp32 moments are the live tensors. 8-bit ones are decoded on the host, as the GPU may be full."""
+def read_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Moment]:
+    """8-bit ones are left to be decoded on the host, as the GPU may be full."""
     state = optimizer.state.get(parameter, {})
     if not _is_from_bitsandbytes(state):
-        return {moment: state[moment] for moment in MOMENTS if moment in state}
+        return {moment: Moment(state[moment]) for moment in MOMENTS if moment in state}
     moments = {}
     for number, moment in enumerate(MOMENTS, start=1):
         values = state[f"state{number}"]
+        decode = None
         if values.dtype == torch.uint8:
-            values = _decode(values.cpu(), state[f"qmap{number}"].cpu(), state[f"absmax{number}"].cpu())
-        moments[moment] = values
+            scales = state[f"absmax{number}"].to("cpu", copy=True)
+            decode = functools.partial(_decode, state[f"qmap{number}"].cpu(), scales)
+        moments[moment] = Moment(values, decode)
     return moments
 
 
 def write_moments(optimizer: Any, parameter: Tensor, moments: Mapping[str, Tensor], updates: int) -> None:
-    """`moments` are the tensors that `read_moments` gave, with new values. Those that it decoded are encoded again."""
+    """`moments` are in fp32: the optimizer's own tensors with new values, or host tensors for those in 8 bits."""
     state = optimizer.state.get(parameter)
     if not state:  # SGD
         return
@@ -58,7 +65,7 @@ def _is_from_bitsandbytes(state: Mapping[str, Any]) -> bool:
     return "state1" in state
 
 
-def _decode(indices: Tensor, codebook: Tensor, scales: Tensor) -> Tensor:
+def _decode(codebook: Tensor, scales: Tensor, indices: Tensor) -> Tensor:
     blocks = codebook.index_select(0, indices.int()).view(-1, FLAT_BLOCK)
     return blocks.mul_(scales[:, None]).flatten()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.optimization import get_scheduler
 
 from engine.adapters.buffer import FLAT_BLOCK, FlatLayout
@@ -14,26 +14,32 @@ from engine.config.schema import OptimizerSettings, check
 from engine.errors import InputError
 from engine.parallel.buffer_sharding import BufferSharding
 from engine.parallel.named_tensors import LocalSlice, fill_slices, gather_named
-from engine.training.adam_moments import allocate_moments, read_moments, write_moments
+from engine.training.adam_moments import read_moments, write_moments
+from engine.training.flat_optimizer import FlatOptimizer
 from engine.training.model import Model
-from engine.weights.bnb import import_bitsandbytes
 
 # The final rate of transformers' polynomial schedule, which refuses a peak rate that is not above it.
 _POLYNOMIAL_FINAL_RATE = 1e-7
 
 
 class _TrainedBuffer(NamedTuple):
-    """One flat buffer with its own torch optimizer: the adapters, or the trained embedding rows."""
+    """One flat buffer with its own optimizer: the adapters, or the trained embedding rows."""
 
-    optimizer: torch.optim.Optimizer
+    optimizer: FlatOptimizer
     layout: FlatLayout
     sharding: BufferSharding  # of the optimizer's state
     peak_rate: float
 
     @property
     def parameter(self) -> Tensor:
-        """This rank's part. DeepSpeed replaces the optimizer's parameter with its own, so it is looked up each time."""
-        return self.optimizer.param_groups[0]["params"][0]
+        """This rank's part. A mode may replace the optimizer's parameter, so it is looked up each time."""
+        return self.optimizer.parameter
+
+    def moments_of(self, start: int, piece: Tensor) -> dict[str, LocalSlice]:
+        return {
+            name: LocalSlice(self.layout, self.sharding, moment.values, f".{name}", start, moment.decode)
+            for name, moment in read_moments(self.optimizer.of_pieces, piece).items()
+        }
 
 
 class Optimizer:
@@ -81,7 +87,7 @@ class Optimizer:
         self._adapters.optimizer.register_step_pre_hook(self._clip)
         self._step_adapters = model.mode.adopt(self._adapters.optimizer, model.adapters)
         for buffer in self._buffers:
-            allocate_moments(buffer.optimizer, buffer.parameter)
+            buffer.optimizer.allocate()
 
     @property
     def steps(self) -> int:
@@ -101,9 +107,7 @@ class Optimizer:
         if self._rows:
             self._rows.parameter.grad = self._rows.sharding.sum(model.decoder.row_gradient)
         model.adapters.attach_gradients()
-        # `_clip` sets the norm. It stays infinite if DeepSpeed finds an overflow itself, and skips the update.
-        self._grad_norm = math.inf
-        self._step_adapters()
+        self._step_adapters()  # which calls `_clip`, and that sets the norm
         if self._has_usable_gradient:
             if self._rows:
                 self._rows.optimizer.step()
@@ -146,22 +150,27 @@ class Optimizer:
     def local_slices(self) -> list[LocalSlice]:
         """This rank's part of the moments."""
         return [
-            LocalSlice(buffer.layout, buffer.sharding, values, suffix=f".{moment}")
+            moment
             for buffer in self._buffers
-            for moment, values in read_moments(buffer.optimizer, buffer.parameter).items()
+            for start, piece in buffer.optimizer.pieces()
+            for moment in buffer.moments_of(start, piece).values()
         ]
 
     def restore(self, tensors: Iterable[tuple[str, Tensor]], counters: Mapping[str, float], run_id: str) -> None:
         """Every rank passes all of the named moments."""
-        slices = self.local_slices()
-        fill_slices(slices, tensors, "The optimizer state")
+        pieces = [
+            (buffer, piece, {name: _to_fill(moment) for name, moment in buffer.moments_of(start, piece).items()})
+            for buffer in self._buffers
+            for start, piece in buffer.optimizer.pieces()
+        ]
+        fill_slices([moment for *_, moments in pieces for moment in moments.values()], tensors, "The optimizer state")
         self._steps = int(counters["steps"])
         self._updates = int(counters["updates"])
         self._batches_at_last_step = int(counters["batches"])
         self._run_id = run_id
-        for buffer in self._buffers:
-            moments = {each.suffix.removeprefix("."): each.values for each in slices if each.layout is buffer.layout}
-            write_moments(buffer.optimizer, buffer.parameter, moments, self._updates)
+        for buffer, piece, moments in pieces:
+            values = {name: moment.values for name, moment in moments.items()}
+            write_moments(buffer.optimizer.of_pieces, piece, values, self._updates)
         self._model.trainable.restore_counters(counters)
 
     @property
@@ -190,7 +199,7 @@ class Optimizer:
 
 
 def _adapter_buffer(model: Model, settings: OptimizerSettings) -> _TrainedBuffer:
-    optimizer = _make_torch_optimizer(settings, model.adapters.flat)
+    optimizer = FlatOptimizer(model.adapters.flat, settings)
     return _TrainedBuffer(optimizer, model.adapters.names, model.mode.adapter_sharding, settings.learning_rate)
 
 
@@ -199,16 +208,15 @@ def _row_buffer(model: Model, settings: OptimizerSettings) -> _TrainedBuffer | N
     if not model.decoder.row_names.shapes:
         return None
     rate = settings.learning_rate if settings.embedding_learning_rate is None else settings.embedding_learning_rate
-    optimizer = _make_torch_optimizer(settings, model.trainable.rows)
+    optimizer = FlatOptimizer(model.trainable.rows, settings)
     return _TrainedBuffer(optimizer, model.decoder.row_names, model.mode.row_sharding, rate)
 
 
-def _make_torch_optimizer(settings: OptimizerSettings, parameter: nn.Parameter) -> torch.optim.Optimizer:
-    if settings.optimizer == "sgd":
-        return torch.optim.SGD([parameter], weight_decay=settings.weight_decay)
-    if settings.optimizer == "adamw":
-        return torch.optim.AdamW([parameter], weight_decay=settings.weight_decay, fused=True)
-    return import_bitsandbytes().optim.AdamW8bit([parameter], weight_decay=settings.weight_decay)
+def _to_fill(moment: LocalSlice) -> LocalSlice:
+    """An 8-bit moment waits on the host in fp32, since a block can only be encoded once all its tensors have come."""
+    if moment.decode is None:
+        return moment
+    return moment._replace(values=torch.zeros(len(moment.values), dtype=torch.float32, device="cpu"), decode=None)
 
 
 def _make_schedule(settings: OptimizerSettings, total_steps: int | None) -> Callable[[int], float]:

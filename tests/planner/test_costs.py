@@ -189,7 +189,7 @@ def test_each_mode(wide, mode):
     if mode == "pipeline" and torch.__version__ < "2.8":
         pytest.skip("over gloo, and not over NCCL, this torch holds every sent tensor until the wave ends")
     for declared, traced in run_ranks(2, trace_a_step, wide("deep"), mode):
-        # DeepSpeed's cost is that on a GPU, where its buckets and gathers stay in the memory of their own streams.
+        # DeepSpeed's cost is that on a GPU, where its gathers stay in the memory of their own streams.
         assert_covers(declared, traced, most_above=2 if mode.startswith("zero") else MOST_ABOVE)
 
 

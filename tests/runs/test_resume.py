@@ -64,7 +64,8 @@ def test_8_bit_optimizer_state_is_restored_exactly(base, tmp_path):
     def start():
         model = engine.load(base, dtype="fp32")
         optimizer = engine.Optimizer(model, optimizer="adamw_8bit")
-        return model, optimizer, optimizer._adapters.optimizer.state[model.adapters.flat]
+        (state,) = optimizer._adapters.optimizer.of_pieces.state.values()
+        return model, optimizer, state
 
     model, optimizer, state = start()
     for _ in range(3):

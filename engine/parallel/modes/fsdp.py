@@ -1,15 +1,19 @@
 """torch's `fully_shard` over the frozen weights.
 
 The adapters are not parameters of any module, so FSDP never sees them: they stay whole, and are summed as in ddp.
+Each rank updates its own part of them, with only that part's optimizer state, and then the parts are gathered.
 There is no mixed-precision policy, because a cast would corrupt bytes that only pose as fp32.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import nn
 
+from engine.adapters.buffer import Adapters
 from engine.data.packing import MicroBatch
 from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
@@ -29,7 +33,8 @@ class Fsdp(Ddp):
     def __init__(self, ranks: Ranks, spec: DecoderSpec, layout: ParallelLayout) -> None:
         super().__init__(ranks, spec, layout)
         ranks.start_alone()
-        self.row_sharding = replace(self.replicas, split=True)
+        self.adapter_sharding = replace(self.replicas, split=True)
+        self.row_sharding = self.adapter_sharding
 
     @classmethod
     def meshes(cls, ranks: int, node_size: int) -> list[Mesh]:
@@ -39,17 +44,15 @@ class Fsdp(Ddp):
     @classmethod
     def cost(cls, placement: RankPlacement, sizes: RankSizes) -> ModeCost:
         """Two gathers land in memory of their own stream, and the unit in use is copied out of there."""
-        return (
-            super()
-            .cost(placement, sizes)
-            ._replace(
-                row_shards=placement.replicas,
-                buffers=sizes.layer + max(sizes.layer, sizes.embedding) if placement.shards > 1 else 0,
-                layer_copy=sizes.layer,
-                embedding_copy=sizes.embedding,
-                loading=sharded_weights.loading_bytes(sizes, placement.shards),
-                gathered=sharded_weights.gathered_bytes(sizes, placement.shards),
-            )
+        return ModeCost(
+            adapter_state=sizes.state_per_value * sizes.adapter_values / placement.replicas,
+            row_shards=placement.replicas,
+            buffers=sizes.layer + max(sizes.layer, sizes.embedding) if placement.shards > 1 else 0,
+            layer_copy=sizes.layer,
+            embedding_copy=sizes.embedding,
+            loading=sharded_weights.loading_bytes(sizes, placement.shards),
+            gathered=sharded_weights.gathered_bytes(sizes, placement.shards),
+            adapter_transfers=3,
         )
 
     def load(self, decoder: Decoder) -> None:
@@ -77,3 +80,15 @@ class Fsdp(Ddp):
 
     def run_alone(self, decoder: Decoder, largest: MicroBatch, to_device: ToDevice, loss: TokenLoss) -> None:
         sharded_weights.run_without_gathering(decoder, to_device(largest), loss, self.layout.shards)
+
+    def adopt(self, optimizer: torch.optim.Optimizer, adapters: Adapters) -> Callable[[], None]:
+        sharding = self.adapter_sharding
+        own = nn.Parameter(sharding.part(adapters.flat.data))
+        optimizer.param_groups[0]["params"] = [own]
+
+        def step() -> None:
+            own.grad = sharding.part(adapters.gradient)
+            optimizer.step()
+            sharding.whole(own.data, out=adapters.flat.data)
+
+        return step

@@ -49,9 +49,10 @@ class ModeCost(NamedTuple):
     layer_copy: int = 0  # among the activations, while a layer runs
     embedding_copy: int = 0  # the same for the embedding or the LM head
     update: int = 0  # during the optimizer's step
-    loading: int = 0  # while the weights load
+    loading: int = 0  # while the weights load, or else before the optimizer has its state
     gathered: float = 0  # of the layers' weights, for each micro-batch, in forward and backward together
     sent: int = 0  # to and from a neighbouring stage, for each micro-batch
+    adapter_transfers: int = 2  # how often a step passes the flat buffer among the replicas; an all-reduce counts twice
 
 
 class Mode(ABC):
@@ -116,4 +117,7 @@ class Mode(ABC):
 
     @abstractmethod
     def adopt(self, optimizer: torch.optim.Optimizer, adapters: Adapters) -> Callable[[], None]:
-        """Take the optimizer of the flat adapter parameter, and return the call that steps it."""
+        """Take the optimizer of the flat adapter parameter, and return the call that steps it.
+
+        It leaves the optimizer with this rank's part under `adapter_sharding`, as a view of the adapters.
+        """

@@ -29,6 +29,10 @@ from engine.parallel.modes.ddp import Ddp
 from engine.parallel.modes.mode import Mesh, ModeCost, RankSizes, ToDevice
 from engine.parallel.ranks import Ranks
 
+# To send each rank only its part of the sum, DeepSpeed copies the whole gradient. A gradient above this size is
+# all-reduced in place instead, which sends half as much again in a step.
+_MOST_COPIED_BYTES = 256 << 20
+
 
 class Zero1(Ddp):
     name = "zero1"
@@ -48,11 +52,13 @@ class Zero1(Ddp):
 
     @classmethod
     def cost(cls, placement: RankPlacement, sizes: RankSizes) -> ModeCost:
-        """DeepSpeed adds an fp32 copy of the values to the state that it splits, and copies the gradient four times."""
+        is_copied = _copies_gradient(sizes.adapter_values)
         return ModeCost(
-            adapter_state=(4 + sizes.state_per_value) * sizes.adapter_values / placement.replicas,
+            adapter_state=sizes.state_per_value * sizes.adapter_values / placement.replicas,
             row_shards=placement.replicas,
-            update=16 * sizes.adapter_values,
+            update=4 * sizes.adapter_values if is_copied else 0,
+            loading=4 * sizes.adapter_values // placement.replicas,  # the copy that `adopt` frees
+            adapter_transfers=2 if is_copied else 3,
         )
 
     def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], to_device: ToDevice, loss: TokenLoss) -> None:
@@ -73,25 +79,30 @@ class Zero1(Ddp):
         self.open_gradient(adapters)
         if self.adapter_engine is not None:
             self.adapter_engine.destroy()
-        size = len(adapters.flat)
-        # By default DeepSpeed all-reduces where a reduce will do, which sends half as much again.
         config = _config(
             stage=self.adapter_stage,
-            reduce_bucket_size=size,
-            allgather_bucket_size=size,
+            contiguous_gradients=_copies_gradient(len(adapters.flat)),
+            # By default DeepSpeed all-reduces where a reduce will do.
             use_multi_rank_bucket_allreduce=False,
+            # A gradient that does not fit the bucket is reduced where it lies.
+            reduce_bucket_size=1,
+            # Its norm would copy this rank's part in fp64.
+            compute_grad_norm=False,
         )
         with self._deepspeed() as deepspeed:
             engine, *_ = deepspeed.initialize(model=_KnownGradient(adapters.flat), optimizer=optimizer, config=config)
         self.adapter_engine = engine
         adapters.follow_flat()
+        # DeepSpeed has made an fp32 copy of this rank's part to update, but the adapters are fp32 themselves. It keeps
+        # a view of that copy for its own checkpoints, which we never ask for, so the memory has to be freed by hand.
+        own = optimizer.param_groups[0]["params"][0]
+        own.untyped_storage().resize_(0)
+        own.data = self.adapter_sharding.part(adapters.flat.data)
 
         @torch.enable_grad()
         def step() -> None:
-            # DeepSpeed updates its own copy of this rank's part, which must not miss what the user changed.
-            optimizer.param_groups[0]["params"][0].data.copy_(self.adapter_sharding.part(adapters.flat.data))
-            # It averages over the ranks, where we need the sum.
-            engine.backward(engine(adapters.gradient) * self.ranks.size)
+            # DeepSpeed averages over the ranks, where we need the sum.
+            engine.backward(engine(adapters.gradient.mul_(self.ranks.size)))
             engine.step()
 
         return step
@@ -133,13 +144,10 @@ class Zero3(Zero2):
 
     @classmethod
     def cost(cls, placement: RankPlacement, sizes: RankSizes) -> ModeCost:
-        cost = (
-            super()
-            .cost(placement, sizes)
-            ._replace(
-                loading=sharded_weights.loading_bytes(sizes, placement.shards),
-                gathered=sharded_weights.gathered_bytes(sizes, placement.shards),
-            )
+        cost = super().cost(placement, sizes)
+        cost = cost._replace(
+            loading=max(cost.loading, sharded_weights.loading_bytes(sizes, placement.shards)),
+            gathered=sharded_weights.gathered_bytes(sizes, placement.shards),
         )
         if placement.shards == 1:
             # With nothing to gather, DeepSpeed copies the unit in use.
@@ -183,7 +191,23 @@ class _KnownGradient(nn.Module):
         self.flat = flat
 
     def forward(self, gradient: Tensor) -> Tensor:
-        return torch.dot(self.flat, gradient)
+        return _GiveGradient.apply(self.flat, gradient)
+
+
+class _GiveGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flat: Tensor, gradient: Tensor) -> Tensor:
+        ctx.gradient = gradient
+        return flat.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, one: Tensor) -> tuple[Tensor, None]:
+        # Autograd takes a tensor that nothing else refers to as `.grad` without copying it.
+        return ctx.gradient.detach(), None
+
+
+def _copies_gradient(values: int) -> bool:
+    return 4 * values <= _MOST_COPIED_BYTES
 
 
 def _config(**zero: Any) -> dict[str, Any]:

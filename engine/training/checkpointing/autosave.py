@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.config.schema import Config
+from engine.hardware.profile import GIB
 from engine.objectives.interface import Objective
 from engine.parallel.ranks import Ranks
 from engine.planner.job import Job
@@ -22,6 +23,8 @@ from engine.training.checkpointing.snapshot import LocalState, Snapshot
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 
+# After such a step the state may be copied to the host ahead of a stop. A state above 1 GiB needs this long for each
+# GiB, so that the copies never take more than a few percent of the time.
 LONG_STEP_SECONDS = 10
 # These two apply if save_steps is not set.
 SECONDS_BETWEEN_SAVES = 600
@@ -66,8 +69,11 @@ class Autosaver:
         That does no harm if the step is short.
         """
         self._host_copy = None
-        if step_seconds >= LONG_STEP_SECONDS and self._model.ranks.size > 1 and not self._model.mode.can_retry:
-            self._host_copy = LocalState.of(self._model, self._optimizer).on_host()
+        if step_seconds < LONG_STEP_SECONDS or self._model.ranks.size == 1 or self._model.mode.can_retry:
+            return
+        state = LocalState.of(self._model, self._optimizer)
+        if step_seconds >= LONG_STEP_SECONDS * state.copied_bytes / GIB:
+            self._host_copy = state.on_host()
 
     def after_step(self, succeeded: bool, history: list[Metrics], total_steps: int) -> None:
         """Start to save, if that is due."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.adapters.peft_files import WEIGHTS_FILE
 from engine.errors import TrainingError
 from engine.hardware.profile import dtype_name
-from engine.parallel.named_tensors import LocalSlice, broadcast_file, copy_to_host, gather_named
+from engine.parallel.named_tensors import LocalSlice, broadcast_file, bytes_to_send, copy_to_host, gather_named
 from engine.parallel.ranks import Ranks
 from engine.runs import checkpoints
 from engine.runs.checkpoints import Saved
@@ -30,6 +30,11 @@ class LocalState(NamedTuple):
     @classmethod
     def of(cls, model: Model, optimizer: Optimizer) -> "LocalState":
         return cls(model.trainable.local_slices(), optimizer.local_slices())
+
+    @property
+    def copied_bytes(self) -> int:
+        """By `on_host`."""
+        return bytes_to_send([*self.weights, *self.moments])
 
     def on_host(self) -> "LocalState":
         return LocalState(copy_to_host(self.weights), copy_to_host(self.moments))
@@ -76,8 +81,8 @@ class Snapshot:
         key_in_files = self.model.definition.key_form.key_in_files
         weights = {key_in_files(key): tensor for key, tensor in self.weights.items()}
         for file, tensors in ((WEIGHTS_FILE, weights), (OPTIMIZER_FILE, self.moments)):
-            stored = dict(TensorFile(saved.folder / file).tensors())
-            if not all(name in stored and torch.equal(stored[name], tensors[name]) for name in tensors):
+            stored = TensorFile(saved.folder / file)
+            if not all(name in stored.shapes and torch.equal(stored.read(name), tensors[name]) for name in tensors):
                 return False
         return True
 
