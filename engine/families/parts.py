@@ -3,8 +3,11 @@
 from typing import Any
 
 from engine.families.family import NotFusable
+from engine.kernels.experts.activation import Activation
 from engine.layers.attention import AttentionSpec, QkNorms
 from engine.layers.branch import BranchSpec
+from engine.layers.experts.routed import RoutedExpertsSpec
+from engine.layers.experts.router import RouterSpec
 from engine.layers.layer_spec import LayerSpec
 from engine.layers.mlp import MlpSpec
 from engine.layers.part import PartSpec
@@ -14,6 +17,9 @@ from engine.weights.spec import NormSpec
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
 _SILU = ("silu", "swish")
 _TANH_GELU = ("gelu_pytorch_tanh", "gelu_new")
+
+# Those that most mixtures of experts have.
+ROUTER_FIELDS = ("num_experts_per_tok", "output_router_logits", "router_aux_loss_coef")
 
 
 def head_dim(config: Any) -> int:
@@ -56,11 +62,36 @@ def head_norms(config: Any, adds_one: bool = False) -> QkNorms:
 
 def mlp(config: Any, activation_field: str = "hidden_act", **differences: Any) -> MlpSpec:
     """`differences` are fields of MlpSpec."""
-    activation = getattr(config, activation_field)
-    if activation not in (*_SILU, *_TANH_GELU):
-        raise NotFusable.because_of(config, activation_field)
-    usual = {"hidden": config.hidden_size, "intermediate": config.intermediate_size, "gelu": activation in _TANH_GELU}
+    usual = {
+        "hidden": config.hidden_size,
+        "intermediate": getattr(config, "intermediate_size", None),
+        "gelu": _is_gelu(config, activation_field),
+    }
     return MlpSpec(**usual | differences)
+
+
+def router(config: Any, experts: int, active_field: str = "num_experts_per_tok", **differences: Any) -> RouterSpec:
+    """`differences` are fields of RouterSpec."""
+    active = getattr(config, active_field)
+    if not 0 < active <= experts:
+        raise NotFusable.because_of(config, active_field)
+    usual = {"module": "mlp.gate", "hidden": config.hidden_size, "experts": experts, "active": active}
+    return RouterSpec(**usual | differences)
+
+
+def routed_experts(
+    config: Any, router: RouterSpec, intermediate: int, activation_field: str = "hidden_act", **differences: Any
+) -> RoutedExpertsSpec:
+    """`differences` are fields of RoutedExpertsSpec."""
+    usual: dict[str, Any] = {
+        "module": "mlp.experts",
+        "hidden": router.hidden,
+        "intermediate": intermediate,
+        "experts": router.experts,
+        "active": router.active,
+        "activation": Activation(gelu=_is_gelu(config, activation_field)),
+    }
+    return RoutedExpertsSpec(**usual | differences)
 
 
 def norm(config: Any, module: str, adds_one: bool = False) -> NormSpec:
@@ -77,6 +108,13 @@ def pre_norm_layer(
             BranchSpec(feed_forward, norm_before=norm(config, "post_attention_layernorm", adds_one), scale=scale),
         )
     )
+
+
+def _is_gelu(config: Any, activation_field: str) -> bool:
+    activation = getattr(config, activation_field)
+    if activation not in (*_SILU, *_TANH_GELU):
+        raise NotFusable.because_of(config, activation_field)
+    return activation in _TANH_GELU
 
 
 def _rope(config: Any, layer: int, allows_partial: bool) -> str:

@@ -19,6 +19,7 @@ from engine.families.fused import (
     qwen3_5,
     smollm3,
 )
+from engine.families.fused.moe import mixtral, qwen3_moe
 
 _FILES = (
     gemma,
@@ -37,5 +38,7 @@ _FILES = (
     qwen3,
     qwen3_5,
     smollm3,
+    mixtral,
+    qwen3_moe,
 )
 FAMILIES: dict[str, Family] = {file.FAMILY.model_type: file.FAMILY for file in _FILES}

@@ -32,6 +32,10 @@ KERNEL_NAMES = frozenset(
         "convolution",
         "delta_rule",
         "gated_norm",
+        "routing",
+        "grouped_matmul",
+        "expert_activation",
+        "combine",
     }
 )
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -71,7 +75,7 @@ class GpuProfile:
         kernels = KERNEL_NAMES
         if capability < (8, 0):
             # tl.dot cannot use these GPUs' tensor cores, while cuBLAS and torch's attention can.
-            kernels -= {"lora", "delta_rule", "wide_attention"}
+            kernels -= {"lora", "delta_rule", "wide_attention", "grouped_matmul"}
         if capability != (9, 0):
             kernels -= {"glu_lora"}  # it is faster only with large tiles, which are tuned for Hopper
         if capability < _FIRST_WITH_FP8:

@@ -20,6 +20,10 @@ from engine.kernels.attention.wide import TorchWideAttention, TritonWideAttentio
 from engine.kernels.deltanet.convolution import TorchConvolution, TritonConvolution
 from engine.kernels.deltanet.delta_rule import TorchDeltaRule, TritonDeltaRule
 from engine.kernels.deltanet.gated_norm import TorchGatedNorm, TritonGatedNorm
+from engine.kernels.experts.activation import TorchExpertActivation, TritonExpertActivation
+from engine.kernels.experts.combine import TorchCombine, TritonCombine
+from engine.kernels.experts.matmul import TorchGroupedMatmul, TritonGroupedMatmul
+from engine.kernels.experts.routing import TorchRouting, TritonRouting
 from engine.kernels.fp8 import TorchFp8, TritonFp8
 from engine.kernels.glu import TorchGlu, TritonGlu
 from engine.kernels.glu_lora import TorchGluLora, TritonGluLora
@@ -52,6 +56,10 @@ class Kernels:
     convolution: TritonConvolution | TorchConvolution
     delta_rule: TritonDeltaRule | TorchDeltaRule
     gated_norm: TritonGatedNorm | TorchGatedNorm
+    routing: TritonRouting | TorchRouting
+    grouped_matmul: TritonGroupedMatmul | TorchGroupedMatmul
+    expert_activation: TritonExpertActivation | TorchExpertActivation
+    combine: TritonCombine | TorchCombine
     in_triton: frozenset[str]  # the names of the fields above that run in Triton
 
 
@@ -92,5 +100,9 @@ def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels
         convolution=TritonConvolution() if "convolution" in names else TorchConvolution(),
         delta_rule=TritonDeltaRule(gpu.shared_memory) if "delta_rule" in names else TorchDeltaRule(),
         gated_norm=TritonGatedNorm() if "gated_norm" in names else TorchGatedNorm(),
+        routing=TritonRouting() if "routing" in names else TorchRouting(),
+        grouped_matmul=TritonGroupedMatmul(gpu.shared_memory) if "grouped_matmul" in names else TorchGroupedMatmul(),
+        expert_activation=TritonExpertActivation() if "expert_activation" in names else TorchExpertActivation(),
+        combine=TritonCombine() if "combine" in names else TorchCombine(),
         in_triton=names,
     )

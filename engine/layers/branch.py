@@ -14,6 +14,7 @@ from engine.kernels.norm import norm_scratch_bytes, rstd_bytes
 from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
 from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, PartCost, Work
+from engine.layers.linear import Linear
 from engine.layers.part import Part, PartSpec, StagedWeights
 from engine.weights.spec import NormSpec, TensorSpec
 
@@ -71,8 +72,9 @@ class Branch:
         self.context = context
         self.hidden = part.first_linear.inputs
         self.is_tokenwise = part.is_tokenwise
+        self.chunk_multiple = part.chunk_multiple
         # Then the part's output is the update, and the stream's gradient is the part's dy.
-        self._is_plain = spec.norm_after is None and spec.scale == 1
+        self._is_plain = spec.norm_after is None and spec.scale == 1 and context.stream_dtype == context.dtype
 
     def forward(
         self, stream: Stream, weights: StagedWeights, batch: DeviceBatch, keep: bool
@@ -91,7 +93,8 @@ class Branch:
     ) -> SavedBranch:
         """Write the stream after this branch, with its update added."""
         # cuBLAS adds only to its own output. The norm writes the stream there too, for half the cost of a copy.
-        adds_in_place = self._is_plain and not self.part.last_linear.format.has_own_matmul
+        last = self.part.last_linear
+        adds_in_place = self._is_plain and isinstance(last, Linear) and not last.format.has_own_matmul
         x, values, norm_before = self._enter(stream, weights, out if adds_in_place else None)
         if self.spec.norm_after:
             y, saved = self.part.forward(x, weights, batch, keep)

@@ -24,6 +24,7 @@ class BranchPair:
         assert second.spec.norm_before is None, "the stream that such a norm keeps is not among the costs"
         self.first = first
         self.second = second
+        self.chunk_multiple = max(first.chunk_multiple, second.chunk_multiple)
 
     def forward_into(
         self, out: Tensor, stream: Stream, weights: StagedWeights, batch: DeviceBatch, keep: bool

@@ -171,7 +171,7 @@ class Layer(DecoderLayer):
         return self.store.decoded_bytes * many.tokens / sum(self._kept_bytes(many))
 
     def _chunk_size(self, tokens: int, keep: bool) -> int:
-        return min(tokens, CHUNK_TOKENS) if self.last.is_tokenwise and not keep else tokens
+        return min(tokens, CHUNK_TOKENS * self.last.chunk_multiple) if self.last.is_tokenwise and not keep else tokens
 
     def _chunks(self, tokens: int, keep: bool) -> list[slice]:
         size = self._chunk_size(tokens, keep)

@@ -15,6 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from engine.layers.batch import DeviceBatch
@@ -34,12 +35,29 @@ class StagedWeights(NamedTuple):
     stacks: dict[str, dict[str, Tensor]]  # the tensors of each, as they are stored
 
 
+class PlainOutput:
+    """In the place of a last linear, for a part whose output is a sum of several matmuls."""
+
+    spare_columns = 0
+
+    def __init__(self, outputs: int, dtype: torch.dtype) -> None:
+        self.outputs = outputs
+        self.dtype = dtype
+
+    def output_buffer(self, like: Tensor) -> Tensor:
+        return like.new_empty(len(like), self.outputs, dtype=self.dtype)
+
+    def output_bytes(self, tokens: int) -> int:
+        return tokens * self.outputs * self.dtype.itemsize
+
+
 class Part(ABC):
     """A forward and a hand-written backward. The layer owns the norms around it, and the residual."""
 
     first_linear: Linear  # the layer allocates x as its input buffer
-    last_linear: Linear  # and dy as its output buffer
+    last_linear: Linear | PlainOutput  # and dy as its output buffer
     is_tokenwise = False  # it treats each token alone, so it may run on chunks of the micro-batch
+    chunk_multiple = 1  # of the usual size of those chunks
     takes_stream = False  # with no norm before it, x is the residual stream itself, and dx may have its type too
 
     @abstractmethod
@@ -123,6 +141,11 @@ class PartSpec(ABC):
     def attention_width(self) -> int:
         """Of the queries, in a part whose work grows with the length of the row."""
         return 0
+
+    @property
+    def overflows_fp16(self) -> bool:
+        """Whether its output may. Under fp16 it then returns fp32, which the residual stream has to be too."""
+        return False
 
     @property
     @abstractmethod

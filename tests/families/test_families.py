@@ -53,7 +53,7 @@ def test_alone(zoo, name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["phi4", "gemma2", "gemma3", "gemma4", "granite", "smollm3", "olmo3", "qwen3.5-with-images"]
+    "name", ["phi4", "gemma2", "gemma3", "gemma4", "granite", "smollm3", "olmo3", "qwen3.5-with-images", "qwen3-moe"]
 )
 @pytest.mark.slow
 def test_on_the_kernels(zoo, name):

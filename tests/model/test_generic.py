@@ -15,7 +15,7 @@ from tests.support.reference import assert_same, engine_gradients
 from tests.support.zoo import GENERIC
 
 ROWS = tiny.make_rows([3, 19, 9, 27])
-MAIN = ["gpt2", "gpt-neox", "mixtral"]
+MAIN = ["gpt2", "gpt-neox", "olmoe"]
 GPT2 = "openai-community/gpt2"
 
 
@@ -37,7 +37,7 @@ def test_on_the_kernels(zoo):
     check(*zoo("gpt2"), tiny.make_rows([2, 3], longest_prompt=1), kernels="triton")
 
 
-@pytest.mark.parametrize(("name", "quantize"), [("gpt2", "nf4"), ("gpt-neox", "int8"), ("mixtral", "nf4")])
+@pytest.mark.parametrize(("name", "quantize"), [("gpt2", "nf4"), ("gpt-neox", "int8"), ("olmoe", "nf4")])
 def test_quantized(zoo, name, quantize):
     check(*zoo(name), quantize=quantize, recompute=1)
 
@@ -55,7 +55,7 @@ def test_in_16_bits(zoo, name, dtype, tmp_path):
     assert_16_bits_are_accurate(base, adapter, dtype, (40, 300, 7), recompute=1)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mixtral", "mamba"])
+@pytest.mark.parametrize("name", ["gpt2", "olmoe", "mamba"])
 def test_rows_do_not_see_each_other(zoo, name):
     model = engine.load(zoo(name)[0], init_adapter=zoo(name)[1], dtype="fp32")
     first, second = tiny.make_rows([19, 9])

@@ -40,8 +40,12 @@ def test_capabilities_61_70_and_86_agree_on_fp16_and_say_which_kernels_they_run(
     results = run_ranks(3, three_generations, base, adapter)
     loss, gradients = reference.gradients(reference.load(base, adapter), SHORT_BATCHES[0])
     common = {"attention_gate", "glu", "loss", "norm", "quant", "rope", "softcap", "staging"}
-    common |= {"attention_sinks", "convolution", "gated_norm"}
-    assert [result["kernels"] for result in results] == [common, common, common | {"lora", "wide_attention"}]
+    common |= {"attention_sinks", "convolution", "gated_norm", "routing", "expert_activation", "combine"}
+    assert [result["kernels"] for result in results] == [
+        common,
+        common,
+        common | {"lora", "wide_attention", "grouped_matmul"},
+    ]
     for result in results:
         assert result["dtype"] == "torch.float16"
         assert result["loss"] == pytest.approx(loss, rel=2e-3)

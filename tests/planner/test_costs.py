@@ -36,7 +36,7 @@ MOST_ABOVE = 1.35
 # What transformers' layers allocate is only estimated.
 MOST_ABOVE_IF_GENERIC = 2.5
 ZOO = {name: FUSED[name] for name in FUSED if name != "phi4" and not name.endswith("-with-images")}
-ZOO |= {name: GENERIC[name] | {"max_position_embeddings": 1024} for name in ("gpt2", "mixtral")}
+ZOO |= {name: GENERIC[name] | {"max_position_embeddings": 1024} for name in ("gpt2", "olmoe")}
 ZOO["large-states"] = FUSED["qwen3.5"] | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 ZOO["deep"] = {"num_hidden_layers": 8}
 # Its shared tensors are wider than the stream, as in the published models.

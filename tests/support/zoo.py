@@ -141,11 +141,24 @@ FUSED = {
         **_ALTERNATING,
     },
     "ministral3": _MINISTRAL_3 | {"family": "ministral3"},
+    "mixtral": {"family": "mixtral", "num_local_experts": 4, "sliding_window": 5},
+    "qwen3-moe": {
+        "family": "qwen3_moe",
+        "head_dim": 32,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": False,
+        "mlp_only_layers": [1],
+        "attention_bias": True,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+    },
 }
 GENERIC = {
     "gpt2": {"family": "gpt2"},
     "gpt-neox": {"family": "gpt_neox"},
-    "mixtral": {"family": "mixtral", "num_local_experts": 4, "sliding_window": 5},
+    "olmoe": {"family": "olmoe", "num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": 1},
     "scaled-relu": FUSED["granite"] | {"hidden_act": "relu"},
     "gemma4-with-experts": FUSED["gemma4-large"]
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},

@@ -16,6 +16,6 @@ FAMILY = Family(
     model_type="mistral",
     layer=_layer,
     config_fields=("sliding_window",),
-    norm_classes=(NormClass("MistralRMSNorm"), NormClass("MixtralRMSNorm")),
+    norm_classes=(NormClass("MistralRMSNorm"),),
     mlp_classes=("MistralMLP",),
 )

@@ -22,6 +22,6 @@ FAMILY = Family(
     model_type="qwen3",
     layer=_layer,
     config_fields=("attention_bias", "sliding_window", "layer_types", "use_sliding_window", "max_window_layers"),
-    norm_classes=(NormClass("Qwen3RMSNorm"), NormClass("Qwen3MoeRMSNorm")),
+    norm_classes=(NormClass("Qwen3RMSNorm"),),
     mlp_classes=("Qwen3MLP",),
 )

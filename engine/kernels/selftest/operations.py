@@ -15,6 +15,7 @@ from engine.kernels.fp8 import Terms, TorchFp8
 from engine.kernels.glu_lora import Down, GateUp
 from engine.kernels.quant import Int8, Nf4
 from engine.kernels.rope import angle_dtype
+from engine.kernels.selftest import experts
 
 _TOKENS = 3
 # These are a 7B model's sizes, since a kernel's use of registers and shared memory depends on them.
@@ -230,6 +231,7 @@ _OPERATIONS = {
     "wide_attention": _wide_attention,
     "softcap": _softcap,
     "staging": _staging,
+    **experts.OPERATIONS,
 }
 
 

@@ -29,7 +29,8 @@ class FusedSpec(DecoderSpec):
     def stream_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """With norms on both sides of a part, nothing bounds the stream. In real models it outgrows fp16."""
         is_unbounded = any(branch.norm_before and branch.norm_after for branch in self._branches())
-        return torch.float32 if is_unbounded and dtype == torch.float16 else dtype
+        overflows = is_unbounded or any(branch.part.overflows_fp16 for branch in self._branches())
+        return torch.float32 if overflows and dtype == torch.float16 else dtype
 
     def shared_before(self, layer: int) -> dict[str, int]:
         return self._shared_at_boundaries[layer]

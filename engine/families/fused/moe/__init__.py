@@ -1,0 +1,1 @@
+"""The families that are mixtures of experts."""

@@ -1,0 +1,1 @@
+"""The operations of a mixture of experts: routing, grouped matmuls, the activation and the sum over experts."""
