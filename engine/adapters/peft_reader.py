@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from engine.adapters.key_forms import KeyForm
-from engine.adapters.lora import Lora, adapter_shapes
+from engine.adapters.lora import Lora, a_name, adapter_shapes
+from engine.adapters.peft_conversion import ConvertedFile, refuse_swapped_layout
 from engine.adapters.peft_files import (
     CONFIG_FILE,
     WEIGHTS_FILE,
@@ -82,15 +83,26 @@ class StoredAdapter:
                 "the text model is loaded, so those of a vision or audio tower would be lost. Merge that adapter into "
                 "its base with PEFT's merge_and_unload(), and use the result."
             )
-        readings = StoredTargets(folder / CONFIG_FILE, self.config, model_config, spec, self.key_form).readings()
+        readings = list(StoredTargets(folder / CONFIG_FILE, self.config, model_config, spec, self.key_form).readings())
+        self._tensors: TensorFile | ConvertedFile = self.file
+        # A file whose keys do not fit may have three linear modules for each expert.
+        if any(spec.stacks) and all(self._count_misfits(reading)[0] for reading in readings):
+            self._tensors = ConvertedFile(self.file, self.config, model_config)
         self._reading = min(readings, key=self._count_misfits)
         self.key_form = self.key_form.for_targets(spec, self.targets)
+        if self._tensors is self.file:
+            stacks = {
+                self.key_form.key_in_files(a_name(name)): stack
+                for name, stack in spec.all_stacks.items()
+                if name in self.targets
+            }
+            refuse_swapped_layout(self.file, self.config, stacks)
 
     def __contains__(self, key: str) -> bool:
-        return self.key_form.key_in_files(key) in self.file.shapes
+        return self.key_form.key_in_files(key) in self._tensors.shapes
 
     def read(self, key: str) -> Tensor:
-        return self.file.read(self.key_form.key_in_files(key))
+        return self._tensors.read(self.key_form.key_in_files(key))
 
     @property
     def targets(self) -> list[str]:
@@ -151,15 +163,30 @@ class StoredAdapter:
         if spec.tied and spec.embedding in modules and self.config.get("ensure_weight_tying"):
             raise self._unsupported("ensure_weight_tying")
         if problems := list(self._find_problems(spec, adapter_shapes(spec, modules, lora))):
+            self._check_target_parameters()
             raise InputError(
                 f"init_adapter: {self.file.path} does not fit this model and its {CONFIG_FILE}: "
                 f"{'; '.join(problems)}. Use the base model that it was trained on, or fix the key."
             )
 
+    def _check_target_parameters(self) -> None:
+        """A name that matches nothing here is the likely cause of tensors that do not fit."""
+        spec = self._base_spec
+        names = self.config.get("target_parameters")
+        if names and spec.has_experts and not any(spec.stacks):
+            raise InputError(
+                f"init_adapter: {self.folder / CONFIG_FILE} has target_parameters. They need the fused layers, which "
+                "this model does not run on. Merge that adapter into its base with PEFT's merge_and_unload(), and use "
+                "the result."
+            )
+        in_files = [self.key_form.name_in_files(parameter) for parameter in spec.parameter_targets.values()]
+        if not all(selects(name, *in_files) for name in names or ()):
+            raise self._unsupported("target_parameters")
+
     def _find_problems(self, spec: ModelSpec, lora_shapes: Mapping[str, tuple[int, ...]]) -> Iterator[str]:
         """The first problem of each kind, in the file's own names."""
         in_files = self.key_form.key_in_files
-        found = self.file.shapes
+        found = self._tensors.shapes
         allowed = {in_files(key): shape for key, shape in {**self._embedding_shapes(), **lora_shapes}.items()}
         if unknown := [key for key in found if key not in allowed]:
             yield f"it has the unknown key {unknown[0]}"
@@ -202,7 +229,7 @@ class StoredAdapter:
         key_form = self.key_form.for_targets(self._base_spec, reading.targets)
         shapes = adapter_shapes(self._base_spec, reading.targets, reading.lora)
         expected = {key_form.key_in_files(key): shape for key, shape in shapes.items()}
-        found = {key: shape for key, shape in self.file.shapes.items() if ".lora_" in key}
+        found = {key: shape for key, shape in self._tensors.shapes.items() if ".lora_" in key}
         misshapen = [key for key in expected.keys() & found.keys() if expected[key] != found[key]]
         return len(expected.keys() ^ found.keys()), len(misshapen)
 

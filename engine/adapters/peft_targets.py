@@ -1,7 +1,7 @@
 """Which targets an adapter_config.json gives an adapter, and with which rank and alpha."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from engine.adapters.key_forms import KeyForm
 from engine.adapters.lora import Lora
 from engine.adapters.patterns import with_patterns
 from engine.adapters.peft_conversion import convert_config
-from engine.adapters.targets import all_linear, selects
+from engine.adapters.targets import all_linear, selects, short_name
 from engine.config.schema import ModelSettings, check
 from engine.config.values import ALL_LINEAR
 from engine.errors import InputError, first_line
@@ -87,12 +87,22 @@ class StoredTargets:
             yield modules + parameters
 
     def _with_patterns(self, lora: Lora, config: Any, targets: list[str]) -> Lora:
-        parameters = self.spec.parameter_targets
-        names = {target: self.key_form.name_in_auto_class(parameters.get(target, target)) for target in targets}
-        try:
-            return with_patterns(lora, config.rank_pattern, config.alpha_pattern, names)
-        except ValueError as error:
-            raise InputError(f"{self.path}: {error}. Fix it in rank_pattern or alpha_pattern.") from None
+        names = {target: self.spec.parameter_targets.get(target, target) for target in targets}
+
+        def matched_as(name_of: Callable[[str], str]) -> Lora:
+            peft_names = {target: name_of(name) for target, name in names.items()}
+            try:
+                return with_patterns(lora, config.rank_pattern, config.alpha_pattern, peft_names)
+            except ValueError as error:
+                raise InputError(f"{self.path}: {error}. Fix it in rank_pattern or alpha_pattern.") from None
+
+        matched = matched_as(self.key_form.name_in_auto_class)
+        if self.key_form.key_mapping() and matched != matched_as(self.key_form.name_in_files):
+            raise InputError(
+                f"{self.path}: rank_pattern or alpha_pattern depends on the class that the adapter was trained on, "
+                f"which has other names for the modules. Start its names at `{short_name(self.spec.stack)}.`."
+            )
+        return matched
 
     def _checked_lora(self) -> Lora:
         peft_keys = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}

@@ -43,6 +43,9 @@ class ParameterTargets(NamedTuple):
     alpha_pattern: dict[str, float]
 
 
+M = TypeVar("M", bound="ModelSettings")
+
+
 class ModelSettings(Settings):
     model: Location = Field(description="A model folder, or a name on the Hugging Face Hub")
     max_length: Annotated[Count, Field(ge=2)] = Field(2048, description="Longer rows are cut, and longer texts split")
@@ -123,6 +126,11 @@ class ModelSettings(Settings):
         if not modules and not info.data.get("lora_target_parameters"):
             raise ValueError("the list is empty. Name at least one module, or all-linear")
         return modules
+
+    def resuming(self: M, parameters: ParameterTargets | None) -> M:
+        resumed = self.model_copy()
+        resumed._resumed_parameters = parameters
+        return resumed
 
 
 class OptimizerSettings(Settings):

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from engine.adapters.added_tokens import extend_tokenizer
 from engine.adapters.key_forms import KeyForm
-from engine.adapters.lora import Lora
+from engine.adapters.lora import Lora, count_values
 from engine.adapters.peft_reader import StoredAdapter
 from engine.adapters.peft_writer import AdapterWriter
+from engine.adapters.targets import parameter_names
 from engine.adapters.trained_rows import check_rows_can_train, choose_trained_rows, initial_rows
 from engine.adapters.vocabulary import Vocabulary
 from engine.config.schema import ModelSettings
@@ -93,6 +94,24 @@ class ModelDefinition:
     @property
     def kernel_names(self) -> frozenset[str]:
         return self.spec.kernel_names | FORMATS[self.quantize].kernel_names
+
+    def describe_trained(self) -> Iterator[str]:
+        """How many parameters train, and whether the experts are among them."""
+        spec = self.spec
+        row_values = len(self.vocabulary.trained) * spec.hidden * len(spec.embedding_owners)
+        total = count_values(spec, self.modules, self.lora) + row_values
+        stacks = [stack for stack in spec.all_stacks if stack in self.modules]
+        if stacks:
+            yield f"Trained parameters: {total:,}, with {count_values(spec, stacks, self.lora):,} on the experts."
+            return
+        yield f"Trained parameters: {total:,}."
+        if spec.all_stacks and self.stored:
+            yield "The experts stay frozen, as init_adapter has no adapters on them."
+        elif spec.all_stacks:
+            names = ",".join(parameter_names(spec, spec.all_stacks))
+            yield f"The experts stay frozen. To train them, set lora_target_parameters: {names}"
+        elif spec.has_experts:
+            yield "The experts stay frozen. Only the fused path can train them."
 
     def notes(self, settings: ModelSettings) -> Iterator[str]:
         """Where the run differs from what the settings and config.json might lead one to expect."""

@@ -32,6 +32,7 @@ def describe(plan: Plan) -> str:
             tabulate(table, tablefmt="plain", stralign="right", disable_numparse=True),
             *_recompute_lines(plan),
             *_kernel_lines(plan),
+            *job.definition.describe_trained(),
             *measurements(job),
             *_nccl_line(plan),
             f"Host memory: about {host:.1f} GiB a node, {pinned:.1f} of it pinned. "

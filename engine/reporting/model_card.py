@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from engine.adapters.targets import short_names
+from engine.adapters.targets import parameter_names, short_names
 from engine.config.values import without_folders
 from engine.model.definition import ModelDefinition
 from engine.runs.folder import MODEL_CARD_FILE, OWN_MARK, replace_own
@@ -44,12 +44,15 @@ def _metadata(definition: ModelDefinition) -> dict[str, Any]:
 
 
 def _settings(definition: ModelDefinition) -> dict[str, Any]:
+    spec = definition.spec
+    modules = [module for module in definition.modules if module not in spec.parameter_targets]
+    lora = definition.lora
     return {
         "Base model": without_folders(definition.source.name),
         "Base stored as": definition.quantize.replace("none", "unquantized"),
-        "Rank": definition.lora.r,
-        "Alpha": definition.lora.alpha,
-        "Modules": ", ".join(short_names(definition.modules)),
+        "Rank": ", ".join(map(str, sorted({lora.rank_of(target) for target in definition.modules}))),
+        "Alpha": ", ".join(map(str, sorted({lora.alpha_of(target) for target in definition.modules}))),
+        "Modules": ", ".join([*short_names(modules), *parameter_names(spec, definition.modules)]),
         "Added tokens": len(definition.vocabulary.new),
     }
 

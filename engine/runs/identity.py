@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from engine.adapters.targets import parameter_names
 from engine.data.example import digest_of
 from engine.data.packing import Group, rows_of
 from engine.errors import InputError
@@ -23,12 +24,15 @@ _FINGERPRINT_VALUES = 1 << 25  # over all tensors
 _SLICE_VALUES = 4096
 _IGNORED_CONFIG_KEYS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
 _OPTIONAL = ("weights", "dpo_reference")  # older checkpoints lack these
+# Older checkpoints lack these too, but their values are known.
+_IN_OLDER_RUNS: dict[str, Any] = {"lora_target_parameters": "none", "lora_patterns": None}
 # The fields that hold a hash, and what to say if it differs.
 _DIGESTS = {
     "model": "model: its weights differ",
     "weights": "model: its weights differ",
     "model_config": "model: its config.json differs",
     "lora_target_modules": "lora_target_modules: other modules have adapters",
+    "lora_patterns": "some adapters have another rank or alpha, as rank_pattern and alpha_pattern give them",
     "add_tokens": "add_tokens: the tokens differ",
     "init_adapter": "init_adapter: it is another adapter",
     "data": "data: its tokens differ, through the file, val_size, max_length, the tokenizer or the template",
@@ -46,13 +50,17 @@ def of_adapter(definition: ModelDefinition) -> dict[str, Any]:
         train_embeddings = "new"
     else:
         train_embeddings = "none"
+    sizes = {target: (lora.rank_of(target), float(lora.alpha_of(target))) for target in definition.modules}
+    unusual = {target: size for target, size in sizes.items() if size != (lora.r, lora.alpha)}
     return {
         "model_config": digest({key: value for key, value in config.items() if key not in _IGNORED_CONFIG_KEYS}),
         "quantize": definition.quantize,
         "lora_r": lora.r,
         "lora_alpha": lora.alpha,
         "use_rslora": lora.use_rslora,
-        "lora_target_modules": digest(sorted(definition.modules)),
+        "lora_target_modules": digest(sorted(set(definition.modules) - definition.spec.parameter_targets.keys())),
+        "lora_target_parameters": ", ".join(sorted(parameter_names(definition.spec, definition.modules))) or "none",
+        "lora_patterns": digest(unusual) if unusual else None,
         "add_tokens": digest(definition.tokenizer.convert_ids_to_tokens(list(vocabulary.new))),
         "train_embeddings": train_embeddings,
     }
@@ -96,14 +104,17 @@ def of_rows(groups: Iterable[Group]) -> str:
 
 
 def check_same(saved: Saved, section: str, ours: Mapping[str, Any], remedy: str) -> None:
-    theirs = saved.record[section]
+    theirs = _IN_OLDER_RUNS | saved.record[section]
     ours = {key: value for key, value in ours.items() if key in theirs or key not in _OPTIONAL}
     if missing := [key for key in ours if key not in theirs]:
         raise InputError(f"{saved.folder} is a custom loop's, so its {missing[0]} is unknown. {remedy}")
-    changes = dict.fromkeys(
-        _DIGESTS.get(key) or f"{key}: it was {theirs[key]}, and is now {value}"
-        for key, value in ours.items()
-        if theirs[key] != value
-    )
+    changes = dict.fromkeys(_describe(key, theirs[key], value) for key, value in ours.items() if theirs[key] != value)
     if changes:
         raise InputError(f"{saved.folder} is of a different run. {'; '.join(changes)}. {remedy}")
+
+
+def _describe(key: str, before: Any, now: Any) -> str:
+    change = _DIGESTS.get(key) or f"{key}: it was {before}, and is now {now}"
+    if key == "lora_target_parameters":
+        return f"{change}, counting those that short names such as down_proj in lora_target_modules mean"
+    return change

@@ -4,10 +4,12 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from engine.config.schema import Config, check
+from engine.adapters import peft_files
+from engine.config.schema import Config, ParameterTargets, check
 from engine.config.yaml_file import read_yaml
 from engine.runs.checkpoints import Saved
 from engine.runs.folder import CONFIG_FILE
+from engine.text import read_json_object
 from engine.weights.source import read_tokenizer
 
 log = logging.getLogger(__name__)
@@ -76,3 +78,18 @@ def inherit(config: Config, earlier: dict[str, Any]) -> Config:
         shown = (f"{key}: {value}" if len(value) < 40 else key for key, value in changed.items())
         log.info("Not set, so taken from the checkpoint: %s.", ", ".join(shown))
     return resumed
+
+
+def adapted_parameters(saved: Saved, config: Config) -> ParameterTargets | None:
+    """The parameters that the checkpoint has adapters on, if `config` names the targets as its run did.
+
+    Whether a module's name also means the experts depends on the versions of lorafleet and PEFT.
+    """
+    earlier = recorded(saved)
+    modules = earlier.get("lora_target_modules", config.lora_target_modules)
+    parameters = earlier.get("lora_target_parameters", ())
+    if set(modules) != set(config.lora_target_modules) or set(parameters) != set(config.lora_target_parameters):
+        return None
+    adapter = read_json_object(saved.folder / peft_files.CONFIG_FILE)
+    names = tuple(adapter.get("target_parameters", ()))
+    return ParameterTargets(names, adapter.get("rank_pattern", {}), adapter.get("alpha_pattern", {}))

@@ -239,3 +239,24 @@ def test_any_config_gives_settings_or_one_clear_error(tmp_path, values, noise, a
     except engine.InputError as error:
         outcome = any(place in str(error) for place in ("run.yaml", "--"))
     assert outcome
+
+
+def test_axolotls_keys_for_experts(tmp_path):
+    values = {
+        "base_model": "m",
+        "data": "d",
+        "adapter": "qlora",
+        "quantize_moe_experts": True,
+        "plugins": ["axolotl.integrations.kernels.KernelsPlugin"],
+        "use_scattermoe": True,
+        "lora_target_parameters": tiny.EXPERTS,
+    }
+    path = tmp_path / "config.yaml"
+    path.write_text(yaml.safe_dump(values))
+    config = read_config(path)
+    assert config.quantize == "nf4"
+    assert config.lora_target_parameters == tuple(tiny.EXPERTS)
+    assert config.lora_target_modules == ()
+    assert read_config(path, ["--lora_target_linear", "true"]).lora_target_modules == ("all-linear",)
+    with pytest.raises(engine.InputError, match="quantize always includes the experts"):
+        read_config(path, ["--quantize_moe_experts", "false"])

@@ -241,7 +241,7 @@ def sharded_loop(models, out):
             model.train().gradient_checkpointing_enable({"use_reentrant": False})
         results.append(plain_loop(model, ranks.rank, ranks.size))
         for name, parameter in model.named_parameters():
-            is_frozen_matrix = "base_layer.weight" in name
+            is_frozen_matrix = name.endswith(("base_layer.weight", "_proj"))
             assert isinstance(parameter, DTensor) == is_frozen_matrix, name
             assert not is_frozen_matrix or 2 * parameter.to_local().numel() == parameter.numel()
         if ranks.rank == 0:
@@ -250,7 +250,9 @@ def sharded_loop(models, out):
 
 
 def test_a_plain_loop_with_shard(zoo, tmp_path):
-    models = [zoo("gpt2"), zoo("qwen3")]
+    mixture = zoo("mixtral")[0]
+    on_experts = tiny.write_adapter(mixture, tmp_path / "experts", target_parameters=[*tiny.EXPERTS, "gate.weight"])
+    models = [zoo("gpt2"), zoo("qwen3"), (mixture, on_experts)]
     by_rank = run_ranks(2, sharded_loop, models, tmp_path)
     for number, (base, adapter) in enumerate(models):
         expected = plain_loop(model := reference.load(base, adapter))

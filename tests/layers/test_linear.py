@@ -7,6 +7,7 @@ import torch
 
 from engine.adapters.buffer import Adapters, FlatLayout
 from engine.adapters.lora import Lora, a_name, b_name
+from engine.adapters.patterns import with_patterns
 from engine.hardware.profile import GpuProfile
 from engine.kernels.dropout import Dropout, scramble
 from engine.layers.context import LayerContext
@@ -24,8 +25,8 @@ FIRST_STREAM = 7
 
 
 def make_adapters(lora, adapted):
-    shapes = {a_name(module): (lora.r, SPEC.inputs) for module in adapted}
-    shapes |= {b_name(module): (SPEC.outputs[module], lora.r) for module in adapted}
+    shapes = {a_name(module): (lora.rank_of(module), SPEC.inputs) for module in adapted}
+    shapes |= {b_name(module): (SPEC.outputs[module], lora.rank_of(module)) for module in adapted}
     adapters = Adapters(lora, FlatLayout(shapes, parts=1), DEVICE)
     adapters.flat.data.normal_(std=0.2)
     return adapters
@@ -41,20 +42,30 @@ def plain_forward(x, matrix, adapters, adapted, keys):
             dropped = x * Dropout(lora.dropout, keys, FIRST_STREAM + index).mask(0, SPEC.inputs) / (1 - lora.dropout)
         a = adapters.parameters[a_name(module)]
         b = adapters.parameters[b_name(module)]
-        y[:, SPEC.row_ranges()[module]] += lora.scale * dropped @ a.T @ b.T
+        y[:, SPEC.row_ranges()[module]] += lora.scale_of(module) * dropped @ a.T @ b.T
     return y
 
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
 @pytest.mark.parametrize("adapted", SUBSETS, ids="+".join)
 def test_any_subset_of_adapters_gives_plain_loras_results(adapted, dropout):
+    assert_equals_plain_lora(Lora(r=16 if len(adapted) == 4 else 3, alpha=5, dropout=dropout), adapted)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_the_adapters_may_differ_in_rank_and_scale(dropout):
+    lora = Lora(r=3, alpha=5, dropout=dropout)
+    names = {module: module for module in SPEC.outputs}
+    assert_equals_plain_lora(with_patterns(lora, {"qkv": 17}, {"a": 9}, names), tuple(names))
+
+
+def assert_equals_plain_lora(lora, adapted):
     torch.manual_seed(0)
-    lora = Lora(r=16 if len(adapted) == 4 else 3, alpha=5, dropout=dropout)
     storage = Storage(DENSE, lambda *_: DENSE, torch.float32)
     context = LayerContext(GpuProfile.detect(DEVICE), "triton", storage, torch.float32, lora, frozenset(adapted))
     linear = Linear("", SPEC, DENSE, FIRST_STREAM, context)
     adapters = make_adapters(lora, adapted)
-    keys = scramble(torch.arange(TOKENS, dtype=torch.int32, device=DEVICE)) if dropout else None
+    keys = scramble(torch.arange(TOKENS, dtype=torch.int32, device=DEVICE)) if lora.dropout else None
     stored = random(SPEC.rows + linear.spare_columns, SPEC.inputs + linear.spare_columns)
     matrix = stored[: SPEC.rows, : SPEC.inputs]
     x = random(TOKENS, SPEC.inputs)

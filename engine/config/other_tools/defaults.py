@@ -52,6 +52,8 @@ def fill_defaults(draft: ConfigDraft, tool: str | None) -> None:
             defaults["dpo_reference"] = "base"
     elif tool == AXOLOTL:
         defaults = {"lr_scheduler": "cosine"}
+        if draft.ours.get("lora_target_parameters"):
+            defaults["lora_target_modules"] = "none"
         if describes_data:
             defaults |= {"max_length": 512, "long_rows": "drop"}
     elif tool == TRL:

@@ -38,7 +38,7 @@ COMPUTED = {
     "packing neat_packing",
     "lora_target_modules": "lora_target_linear",
     "train_embeddings": "lora_modules_to_save modules_to_save additional_target",
-    "quantize": "load_in_4bit load_in_8bit adapter quantization_bit",
+    "quantize": "load_in_4bit load_in_8bit adapter quantization_bit quantize_moe_experts",
     "dtype": "bf16 fp16 pure_bf16",
     "warmup_steps": "warmup_ratio",
     "objective": "rl stage",
@@ -65,13 +65,15 @@ WITHOUT_EFFECT = {
         gradient_checkpointing* disable_gradient_checkpointing use_reentrant_gc use_unsloth_gc activation_offloading
         deepspeed fsdp fsdp_* ddp ddp_* local_rank device device_map max_memory gpu_memory_limit low_cpu_mem_usage
         auto_find_batch_size torch_empty_cache_steps gc_steps offload_folder lora_on_cpu world_size use_cpu no_cuda
-        eval_batch_size per_device_eval_batch_size eval_accumulation_steps use_cache""",
+        eval_batch_size per_device_eval_batch_size eval_accumulation_steps use_cache expert_parallel_*
+        experimental_skip_move_to_device""",
     "the kernels and precision are the engine's own": """
         flash_att* attention attn_implementation sdp_attention xformers_attention flex_attention eager_attention tf32
         liger_* use_liger* enable_liger_kernel use_unsloth unsloth_* cut_cross_entropy chunked_cross_entropy
         lora_mlp_kernel lora_qkv_kernel lora_o_kernel torch_compile* upcast_layernorm upcast_lmhead_output
         embeddings_skip_upcast bnb_4bit_compute_dtype bnb_4bit_quant_storage lora_fan_in_fan_out bf16_full_eval
-        fp16_full_eval""",
+        fp16_full_eval use_kernels use_v1_kernels use_scattermoe use_sonicmoe experts_implementation fused_attn_kernel
+        gemma4_hybrid_attn_impl""",
     "rows are always packed without padding": """
         pad_to_sequence_len pad_to_multiple_of padding_free eval_sample_packing eval_packing sample_packing_*
         packing_strategy group_by_length multipack_real_batches pretrain_multipack_* padding_side pad_token""",
@@ -89,7 +91,8 @@ WITHOUT_EFFECT = {
     "nothing is uploaded, and the Hub's login is `hf auth login`": "push_to_hub hub_* hf_hub_token hf_use_auth_token",
     "the model's own files decide, and its code is never run": """
         model_type tokenizer_type tokenizer_use_fast use_fast_tokenizer trust_remote_code is_llama_derived_model
-        is_mistral_derived_model is_qwen_derived_model is_falcon_derived_model resize_vocab""",
+        is_mistral_derived_model is_qwen_derived_model is_falcon_derived_model resize_vocab
+        model_quantization_config_kwargs""",
     "this always happens here, or it concerns only the other tool": """
         strict add_eos_token data_seed precompute_ref_log_probs max_prompt_length eot_tokens""",
 }
@@ -136,6 +139,7 @@ FIXED = [
     Fixed("bnb_4bit_quant_type quantization_type", ("nf4",), "4 bits are NF4"),
     Fixed("double_quantization bnb_4bit_use_double_quant use_bnb_nested_quant", ("true",), "NF4 is double-quantized"),
     Fixed("quantization_method", ("bnb", "bitsandbytes"), "quantize has bitsandbytes' formats"),
+    Fixed("model_quantization_config", ("mxfp4config",), "A quantized checkpoint is loaded as it is stored"),
     Fixed("gptq", (), "quantize has bitsandbytes' formats"),
     Fixed(
         "rope_scaling shift_attn s2_attention model_config overrides_of_model_config tokenizer_config",
@@ -150,5 +154,5 @@ FIXED = [
     Fixed("interleave_probs dataset_exact_deduplication curriculum_sampling", (), "Sources are joined and shuffled"),
     Fixed("plugins", (), "Other tools' plugins cannot run"),
 ]
-# Axolotl's plugins that only bring kernels.
-HARMLESS_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin")
+# Axolotl's plugins that only bring kernels or a layout.
+HARMLESS_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin", "ExpertParallelPlugin")

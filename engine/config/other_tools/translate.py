@@ -88,6 +88,12 @@ def _translate_quantize(draft: ConfigDraft) -> None:
                 draft.set("quantize", kinds[word], key)
             else:
                 draft.ignore(key, "lora is the default here")
+    key = "quantize_moe_experts"
+    quantizes_experts = draft.take_switch(key)
+    if quantizes_experts is False and canonical(draft.ours.get("quantize", "none")) != "none":
+        raise draft.refusal(key, "false is not supported, as quantize always includes the experts. Remove the key")
+    if quantizes_experts is not None:
+        draft.ignore(key, "quantize always includes the experts")
 
 
 def _translate_dtype(draft: ConfigDraft) -> None:

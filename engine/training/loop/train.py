@@ -91,6 +91,7 @@ def run(config: Config, assumed_gpu: GpuProfile | None = None) -> RunResult:
         start = ranks.on_first(claim_output)
         if saved := start.saved:
             config = settings.inherit(config, ranks.on_first(lambda: settings.recorded(saved)))
+            config = config.resuming(ranks.on_first(lambda: settings.adapted_parameters(saved, config)))
         ranks.on_first(lambda: check_trackers(config.report_to))
         setup = check_setup(config, assumed_gpu)
         if saved and setup.definition.spec.modules_beside_layers:
