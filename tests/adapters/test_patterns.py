@@ -46,7 +46,7 @@ def test_patterns_give_pefts_numbers_on_both_paths(tmp_path, activation, use_rsl
     ("fields", "message"),
     [
         ({"rank_pattern": {"q_proj(": 4}}, "'q_proj\\(' is not a regular expression"),
-        ({"alpha_pattern": {r"(.|\w|\S)*(.|\w|\S)*\3\4!": 4}}, "takes too long to match"),
+        ({"alpha_pattern": {r"(.|\w|\S)*\d\d\d": 4}}, "takes too long to match"),
         ({"rank_pattern": {"q_proj": 0}}, "rank_pattern of 'q_proj': got '0'"),
         ({"alpha_pattern": {"q_proj": None}}, "alpha_pattern: .* should map names to numbers"),
         ({"rank_pattern": ["q_proj"]}, "rank_pattern: .* should map names to numbers"),
