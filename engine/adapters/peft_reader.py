@@ -25,6 +25,7 @@ from engine.errors import InputError
 from engine.text import read_json_object
 from engine.weights.files import TensorFile
 from engine.weights.multimodal import is_multimodal
+from engine.weights.quantized_config import as_quantize_key
 from engine.weights.spec import ModelSpec
 
 # Keys that may have any value. Any other key that is set changes the maths in a way that is not implemented here.
@@ -114,7 +115,8 @@ class StoredAdapter:
 
     def quantize(self) -> str:
         """How the base was stored when lorafleet trained this adapter. For any other, the default."""
-        return check(ModelSettings, {"model": "-", "quantize": self.file.metadata.get("quantize")}).quantize
+        recorded = as_quantize_key(self.file.metadata.get("quantize"))
+        return check(ModelSettings, {"model": "-", "quantize": recorded}).quantize
 
     def trained_rows(self) -> Sequence[int]:
         """The ids of the embedding rows that this adapter has trained, in the order in which it stores them."""

@@ -17,9 +17,11 @@ from engine.errors import InputError, first_line
 from engine.export.merged_weights import LazyTensor, MergedWeights
 from engine.export.result import TrainedAdapter
 from engine.hardware.profile import DTYPES, dtype_name
+from engine.model.definition import ModelDefinition
 from engine.runs.checkpoints import is_write_error
 from engine.runs.folder import locked
 from engine.weights.files import save_tensors
+from engine.weights.formats import FORMATS
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
     if out.exists() and (not out.is_dir() or set(os.listdir(out)) - {_STAGING}):
         raise InputError(f"{out} exists already. Choose a new or empty folder.")
     result = TrainedAdapter.open(folder, settings)
-    dtype = DTYPES.get(settings.dtype) or _stored_dtype(result.definition.config)
+    dtype = DTYPES.get(settings.dtype) or _stored_dtype(result.definition)
     weights = MergedWeights(result, dtype, convert_all=settings.dtype != "auto")
     try:
         with _staged(out.resolve()) as partial:
@@ -54,14 +56,16 @@ def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
             f"{out} cannot be written ({first_line(error)}). Free some space, or choose another."
         ) from None
     quantize = result.definition.quantize
-    decoded = "" if quantize == "none" else f" decoded from {quantize.replace('nf4', 'NF4')},"
+    decoded = "" if quantize == "none" else f" decoded from {FORMATS[quantize].label},"
     log.info("Merged into the base,%s in %s: %s", decoded, dtype_name(dtype), out)
 
 
-def _stored_dtype(config: Any) -> torch.dtype:
-    """Some multimodal configs have it only in their text config."""
-    dtype = config.dtype or config.get_text_config().dtype
-    return dtype if dtype in DTYPES.values() else torch.float32
+def _stored_dtype(definition: ModelDefinition) -> torch.dtype:
+    """Some multimodal configs have it only in their text config, and those of MXFP4 models often lack it."""
+    dtype = definition.config.dtype or definition.config.get_text_config().dtype
+    if dtype in DTYPES.values():
+        return dtype
+    return torch.bfloat16 if definition.quantize == "mxfp4" else torch.float32
 
 
 @contextmanager
@@ -87,7 +91,7 @@ def _staged(out: Path) -> Iterator[Path]:
 
 
 def _write_weights(folder: Path, weights: MergedWeights) -> None:
-    largest_in_base = max(file.path.stat().st_size for file in weights.base.files.values())
+    largest_in_base = max(file.path.stat().st_size for file in set(weights.base.files.values()))
     most_values = min(largest_in_base, _LARGEST_SHARD) // weights.dtype.itemsize
     shards = _split_into_shards(weights.tensors(), most_values)
     if len(shards) == 1:

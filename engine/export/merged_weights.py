@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -12,11 +11,14 @@ from torch import Tensor
 
 from engine.adapters.lora import a_name, b_name
 from engine.errors import InputError
+from engine.export.frozen_experts import FrozenExperts, StackPart
 from engine.export.result import TrainedAdapter
 from engine.export.rounding import round_stochastically
 from engine.kernels.quant import TorchQuant
-from engine.weights.formats import DENSE, StorageFormat, format_in_files, format_when_quantizing, tensors_of
+from engine.model.layer_context import format_of
+from engine.weights.formats import DENSE
 from engine.weights.spec import LinearSpec
+from engine.weights.stack import StackStore
 from engine.weights.table import table_rows
 
 _VALUES_AT_A_TIME = 1 << 18
@@ -26,6 +28,13 @@ class LazyTensor(NamedTuple):
     key: str
     numel: int
     make: Callable[[], Tensor]
+
+
+class _Update(NamedTuple):
+    """It is `left @ right`, times the adapter's scale."""
+
+    left: Tensor
+    right: Tensor
 
 
 class MergedWeights:
@@ -40,6 +49,9 @@ class MergedWeights:
         self.training_dtype = result.dtype or dtype
         # An adapter on the embedding or on the LM head makes the two differ.
         self.tied = self.spec.tied and not set(self.spec.embeddings) & set(self.definition.modules)
+        self._format = format_of(self.definition, self.base)
+        self._experts = FrozenExperts(self.base, self.definition.already_quantized)
+        self._adapter_of_stack = functools.lru_cache(1)(self._read_adapter)
 
     def tensors(self) -> Iterator[LazyTensor]:
         """Under the base's own keys, which other programs expect."""
@@ -49,18 +61,24 @@ class MergedWeights:
             make = functools.partial(self._merge_embedding, module)
             yield LazyTensor(self._key(f"{module}.weight"), spec.vocab * spec.hidden, make)
         changed = dict(self._layer_matrices())
-        changed |= {name: tensor for name, tensor in self._other_quantized_matrices() if name not in changed}
         if spec.table_grows:
             name = spec.table_weight
             changed[name] = LazyTensor(self._key(name), spec.vocab * self.base.shape(name)[1], self._grown_table)
         yield from changed.values()
-        yield from self._unchanged_tensors(replaced={*changed, *(f"{module}.weight" for module in spec.embeddings)})
+        stacks = list(self._changed_stacks())
+        for store in stacks:
+            for part in self._experts.parts(store):
+                yield LazyTensor(part.key, math.prod(part.shape), functools.partial(self._merge_experts, store, part))
+        embeddings = [f"{module}.weight" for module in spec.embeddings]
+        yield from self._unchanged_tensors(replaced={*changed, *embeddings, *(store.name for store in stacks)})
 
     def _layer_matrices(self) -> Iterator[tuple[str, LazyTensor]]:
         """Those that have an adapter or were quantized in training, with their parameters' names."""
         adapted = set(self.definition.modules)
         for layer, linears in enumerate(self.spec.linears):
             for linear in linears.values():
+                if linear.experts and self.definition.already_quantized:
+                    continue  # they have no adapter, and are decoded key by key
                 for name_in_layer, rows in linear.outputs.items():
                     module = self.spec.prefix(layer, linear) + name_in_layer
                     name = linear.parameter(module)
@@ -68,43 +86,56 @@ class MergedWeights:
                         make = functools.partial(self._merge_matrix, module, linear, rows)
                         yield name, LazyTensor(self._key(name), rows * linear.inputs, make)
 
-    def _other_quantized_matrices(self) -> Iterator[tuple[str, LazyTensor]]:
-        """A checkpoint may have quantized more, such as a vision tower, and the merged model has no quantization."""
-        for name, key in self.base.renaming.keys.items():
-            if name.endswith(".weight") and self.base.encoding(name) != "none":
-                yield name, LazyTensor(key, math.prod(self.base.shape(name)), functools.partial(self._decode, name))
+    def _changed_stacks(self) -> Iterator[StackStore]:
+        """Those that have an adapter or were quantized in training."""
+        for name, stack in self.spec.all_stacks.items():
+            storage_format = self._format(name, stack)
+            if name in self.definition.modules or storage_format is not DENSE:
+                yield StackStore(name, stack, self.training_dtype, storage_format)
 
     def _unchanged_tensors(self, replaced: set[str]) -> Iterator[LazyTensor]:
-        """All that the base has beside the parameters named in `replaced`."""
-        renaming = self.base.renaming
-        used_keys = {source.key for name in replaced for source in renaming.converted.get(name, ())}
+        """All that the base has beside the parameters named in `replaced`.
+
+        A checkpoint may have quantized some, such as a vision tower's, and the merged model has no quantization.
+        """
+        base = self.base
+        used_keys = {key for name in replaced for key in base.renaming.keys_of(name)}
         # Converting keys to parameters cannot be undone. So once a key is used, all its parameters are written.
-        for name, sources in renaming.converted.items():
+        for name, sources in base.renaming.converted.items():
             if name not in replaced and sources[0].key in used_keys:
-                numel = sum(math.prod(self.base.files[source.key].shapes[source.key]) for source in sources)
-                yield LazyTensor(name, numel, functools.partial(self._copy, self.base.read, name))
-        used_keys |= {key for name, key in renaming.keys.items() if _without_quantization_suffix(name) in replaced}
-        for key, file in self.base.files.items():
-            if key not in used_keys:
-                yield LazyTensor(key, math.prod(file.shapes[key]), functools.partial(self._copy, file.read, key))
+                numel = sum(map(math.prod, base.shapes_of_keys(base.renaming.keys_of(name))))
+                yield LazyTensor(name, numel, functools.partial(self._copy, base.read, name))
+        keys = [key for key in base.keys if key not in used_keys]
+        for key, shape in zip(keys, base.shapes_of_keys(keys), strict=True):
+            if key in base.quantized:
+                yield LazyTensor(key, math.prod(shape), functools.partial(base.quantized.decode, key, self.dtype))
+            else:
+                yield LazyTensor(key, math.prod(shape), functools.partial(self._copy, base.files[key].read, key))
 
     def _key(self, name: str) -> str:
         """The base's key for a parameter. One that has no key of its own there keeps its name."""
         return self.base.renaming.keys.get(name, name)
 
-    def _format(self, name: str, linear: LinearSpec) -> StorageFormat:
-        if self.definition.already_quantized:
-            return format_in_files(self.base, name, linear)
-        return format_when_quantizing(self.definition.quantize, name, linear)
-
     def _copy(self, read: Callable[[str], Tensor], name: str) -> Tensor:
         tensor = read(name)
         return self._round(tensor, name) if self.convert_all and tensor.is_floating_point() else tensor
 
-    def _decode(self, name: str) -> Tensor:
-        decoded = torch.empty(self.base.shape(name), dtype=self.dtype)
-        TorchQuant().decode(self.base.read_quantized(name), decoded)
-        return decoded
+    def _merge_experts(self, store: StackStore, part: StackPart) -> Tensor:
+        out = torch.empty(part.shape, dtype=self.dtype)
+        generator = _seeded_generator(part.key)
+        matrices = zip(self._experts.matrices(store, part), out.view(-1, *part.shape[-2:]), strict=True)
+        for expert, (frozen, out_matrix) in zip(part.experts, matrices, strict=True):
+            self._add(frozen, self._update_of_expert(store, expert, part.rows), out_matrix, store.name, generator)
+        return out
+
+    def _update_of_expert(self, store: StackStore, expert: int, rows: slice) -> _Update | None:
+        if store.name not in self.definition.modules:
+            return None
+        all_a, all_b = self._adapter_of_stack(store.name)
+        rank = self.definition.lora.rank_of(store.name)
+        a = all_a[expert * rank : (expert + 1) * rank]
+        b = all_b[:, expert :: store.spec.experts].contiguous()
+        return _Update(a.T[rows], b.T) if store.spec.transposed else _Update(b[rows], a)
 
     def _merge_matrix(self, module: str, linear: LinearSpec, rows: int) -> Tensor:
         return linear.as_stored(self._add_update(module, self._matrix_as_in_training(module, linear, rows)))
@@ -116,11 +147,10 @@ class MergedWeights:
         if storage_format is DENSE:
             return linear.as_matrix(self.base.read(name))
         if self.definition.already_quantized:
-            stored = tensors_of(self.base.read_quantized(name))
-        else:
-            # On a GPU if there is one, as in training: bitsandbytes' CPU code need not round alike.
-            matrix = self.base.read(name).to("cuda" if torch.cuda.is_available() else "cpu", self.training_dtype)
-            stored = {part: values.cpu() for part, values in storage_format.encode(linear.as_matrix(matrix)).items()}
+            return self.base.quantized.decode(self._key(name), self.training_dtype)
+        # On a GPU if there is one, as in training: bitsandbytes' CPU code need not round alike.
+        matrix = self.base.read(name).to("cuda" if torch.cuda.is_available() else "cpu", self.training_dtype)
+        stored = {part: values.cpu() for part, values in storage_format.encode(linear.as_matrix(matrix)).items()}
         # Training has rounded them to its own type, unless its matmuls read the stored values themselves.
         dtype = self.training_dtype if storage_format.needs_decoding else torch.float32
         decoded = torch.empty(rows, linear.inputs, dtype=dtype)
@@ -158,23 +188,35 @@ class MergedWeights:
         """`frozen` plus the update of the module's adapter, if it has one, in the merged model's dtype."""
         if out is None:
             out = torch.empty(frozen.shape, dtype=self.dtype)
-        step = _rows_at_a_time(frozen)
-        chunks = zip(frozen.split(step), out.split(step), strict=True)
+        self._add(frozen, self._update_of(module), out, module, _seeded_generator(module))
+        return out
+
+    def _update_of(self, module: str) -> _Update | None:
         is_embedding = module == self.spec.embedding
         if a_name(module, is_embedding) not in self.adapter:
-            for rows, out_rows in chunks:
-                out_rows.copy_(self._round(rows, module))
-            return out
-        a = self.adapter.read(a_name(module, is_embedding)).float()
-        b = self.adapter.read(b_name(module, is_embedding)).float()
+            return None
+        a, b = self._read_adapter(module)
         # The update is BA, and its transpose for an embedding, whose weight has a row for each input.
-        left = a.T if is_embedding else b
-        right = b.T if is_embedding else a
-        generator = _seeded_generator(module)
-        for (rows, out_rows), left_rows in zip(chunks, left.split(step), strict=True):
-            update = left_rows @ right * self.definition.lora.scale_of(module)
-            out_rows.copy_(self._round(rows + update, module, generator))
-        return out
+        return _Update(a.T, b.T) if is_embedding else _Update(b, a)
+
+    def _read_adapter(self, target: str) -> tuple[Tensor, Tensor]:
+        is_embedding = target == self.spec.embedding
+        a = self.adapter.read(a_name(target, is_embedding))
+        b = self.adapter.read(b_name(target, is_embedding))
+        return a.float(), b.float()
+
+    def _add(
+        self, frozen: Tensor, update: _Update | None, out: Tensor, target: str, generator: torch.Generator
+    ) -> None:
+        step = _rows_at_a_time(frozen)
+        chunks = zip(frozen.split(step), out.split(step), strict=True)
+        if update is None:
+            for rows, out_rows in chunks:
+                out_rows.copy_(self._round(rows, target))
+            return
+        scale = self.definition.lora.scale_of(target)
+        for (rows, out_rows), left_rows in zip(chunks, update.left.split(step), strict=True):
+            out_rows.copy_(self._round(rows + left_rows @ update.right * scale, target, generator))
 
     def _round(self, exact: Tensor, name: str, generator: torch.Generator | None = None) -> Tensor:
         """Stochastically with a `generator`, and otherwise to the nearest value."""
@@ -191,8 +233,3 @@ def _rows_at_a_time(matrix: Tensor) -> int:
 def _seeded_generator(module: str) -> torch.Generator:
     """The seed is fixed, so that the same merge gives the same bytes."""
     return torch.Generator().manual_seed(zlib.crc32(module.encode()))
-
-
-def _without_quantization_suffix(name: str) -> str:
-    """bitsandbytes stores a quantized weight's scales and settings under further keys. This gives the weight's."""
-    return re.sub(r"\.(SCB|weight_format|weight\..+)$", ".weight", name)

@@ -19,6 +19,7 @@ from engine.runs import adapter, checkpoints, identity
 from engine.text import read_json_object
 from engine.weights.base import BaseWeights
 from engine.weights.files import TensorFile
+from engine.weights.quantized_config import as_quantize_key
 from engine.weights.skeleton import build_skeleton
 from engine.weights.source import has_tokenizer, read_tokenizer
 from engine.weights.store import check_layer
@@ -45,7 +46,7 @@ class TrainedAdapter:
         if not base:
             raise InputError(f"{folder / CONFIG_FILE} names no base model. Pass it as --model.")
         recorded = TensorFile(folder / WEIGHTS_FILE).metadata if (folder / WEIGHTS_FILE).exists() else {}
-        quantize = recorded.get("quantize") if settings.quantize == "auto" else settings.quantize
+        quantize = as_quantize_key(recorded.get("quantize")) if settings.quantize == "auto" else settings.quantize
         try:
             definition = ModelDefinition.from_settings(
                 check(ModelSettings, {"model": base, "init_adapter": folder, "quantize": quantize})

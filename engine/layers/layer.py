@@ -24,7 +24,7 @@ from engine.layers.part import StagedWeights
 from engine.layers.per_layer_input import InputProjection, SavedProjection
 from engine.layers.shared import Shared
 from engine.weights.spec import ModelSpec
-from engine.weights.store import DecodingStore, InPlaceStore, LayerStore
+from engine.weights.store import LayerStore
 from engine.weights.unit import FrozenUnit
 
 # The MLP's activations are the widest. A layer that does not keep them computes them this many tokens at a time.
@@ -66,8 +66,7 @@ class Layer(DecoderLayer):
     def __init__(self, spec: LayerSpec, model: ModelSpec, number: int, context: LayerContext, needs_dx: bool) -> None:
         linears = _make_linears(model, number, context)
         spare_columns = {name: linear.spare_columns for name, linear in linears.items()}
-        store_class = DecodingStore if context.storage.format.needs_decoding else InPlaceStore
-        super().__init__(number, store_class(model, number, spare_columns, context.storage), context)
+        super().__init__(number, LayerStore(model, number, spare_columns, context.storage), context)
         self.linears = linears
         self.projection = InputProjection(spec.projection, linears) if spec.projection else None
         branches = [

@@ -27,7 +27,8 @@ from engine.weights.base import BaseWeights
 from engine.weights.files import TensorFile
 from engine.weights.formats import FORMATS
 from engine.weights.multimodal import is_multimodal
-from engine.weights.source import ModelSource, has_tokenizer, stored_quantization
+from engine.weights.quantized_config import stored_quantization
+from engine.weights.source import ModelSource, has_tokenizer
 
 # The fields of a config that make the frozen model random in training. Classification heads are never run.
 _DROPOUT_FIELD = re.compile(r"(?!summary_|classifier_)\w*(dropout|dropout_prob|pdrop|layerdrop|jitter_noise)")
@@ -93,7 +94,9 @@ class ModelDefinition:
 
     @property
     def kernel_names(self) -> frozenset[str]:
-        return self.spec.kernel_names | FORMATS[self.quantize].kernel_names
+        storage_format = FORMATS[self.quantize]
+        of_stacks = [storage_format.for_stack(stack) for layer in self.spec.stacks for stack in layer.values()]
+        return self.spec.kernel_names.union(*(each.kernel_names for each in (storage_format, *of_stacks)))
 
     def describe_trained(self) -> Iterator[str]:
         """How many parameters train, and whether the experts are among them."""

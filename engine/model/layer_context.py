@@ -4,11 +4,15 @@ import functools
 
 import torch
 
+from engine.errors import InputError
 from engine.hardware.profile import GpuProfile
 from engine.layers.context import LayerContext
 from engine.model.definition import ModelDefinition
 from engine.weights.base import BaseWeights
-from engine.weights.formats import FORMATS, format_in_config, format_in_files, format_when_quantizing
+from engine.weights.files import stored_keys
+from engine.weights.format_choice import FormatOf, format_in_config, format_in_files, format_when_quantizing
+from engine.weights.formats import FORMATS
+from engine.weights.quantized_config import quantization_of
 from engine.weights.store import Storage
 
 
@@ -20,17 +24,33 @@ def layer_context(
     base: BaseWeights | None = None,
 ) -> LayerContext:
     """A plan is made without `base`, the weight files."""
-    if not definition.already_quantized:
-        format_of = functools.partial(format_when_quantizing, definition.quantize)
-    elif base is None:
-        format_of = functools.partial(format_in_config, definition.quantize, definition.config.quantization_config)
-    else:
-        format_of = functools.partial(format_in_files, base)
     return LayerContext(
         gpu=gpu,
         kernel_setting=kernel_setting,
-        storage=Storage(FORMATS[definition.quantize], format_of, dtype),
+        storage=Storage(FORMATS[definition.quantize], format_of(definition, base), dtype, definition.already_quantized),
         stream_dtype=definition.spec.stream_dtype(dtype),
         lora=definition.lora,
         adapted=frozenset(definition.modules),
     )
+
+
+def format_of(definition: ModelDefinition, base: BaseWeights | None) -> FormatOf:
+    if not definition.already_quantized:
+        return functools.partial(format_when_quantizing, definition.quantize)
+    if definition.quantize == "mxfp4" and definition.spec.why_generic:
+        raise InputError(
+            f"model {definition.source.name} is stored in MXFP4, which only the fused layers read, and it takes the "
+            f"generic path: {definition.spec.why_generic}. Use its 16-bit version."
+        )
+    if base is not None:
+        return functools.partial(format_in_files, base)
+    quantization = quantization_of(definition.config)
+    return functools.partial(format_in_config, definition.quantize, quantization, _has_quantized_experts(definition))
+
+
+def _has_quantized_experts(definition: ModelDefinition) -> bool:
+    """bitsandbytes takes only linear modules, which experts were before transformers 5. The index of keys shows it."""
+    if definition.quantize not in ("nf4", "int8"):
+        return True
+    keys = stored_keys(definition.source.folder) or ()
+    return any(".experts." in key and key.endswith((".absmax", ".SCB")) for key in keys)

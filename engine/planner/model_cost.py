@@ -126,6 +126,8 @@ class ModelCost:
         )
         format_of = self.context.storage.format_of
         formats = tuple(format_of(linear.parameter(module), linear).name for module, linear in modules)
+        stacks = spec.stacks[number].values()
+        formats += tuple(format_of(f"{spec.layer_name(number)}.{stack.name}", stack).name for stack in stacks)
         return spec.layer_key(number), adapted, formats
 
     def _adapter_values(self, layer: DecoderLayer) -> int:

@@ -109,7 +109,7 @@ class Recovery:
         if not self.mode.can_retry:
             lower = (memory.peak + gpu.context - memory.activations / 3) / GIB
             remedies.append(f"gpu_memory: {lower:.3g}, for a leaner plan")
-        if job.definition.quantize != "nf4":
+        if job.definition.quantize != "nf4" and not job.definition.already_quantized:
             remedies.append("quantize: nf4")
         remedies.append("a lower max_length")
         return (

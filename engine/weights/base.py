@@ -1,7 +1,7 @@
 """The base model's weight files, read one tensor at a time, by the names that transformers' modules have."""
 
-import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.kernels.quant import NF4_BLOCK, SCALE_BLOCK, Int8, Nf4
-from engine.weights.files import TensorFile, weight_paths
+from engine.kernels.quant import Quantized
+from engine.weights.files import TensorFile, read_tensors, weight_paths
+from engine.weights.quantized_keys import QuantizedKeys
 from engine.weights.renaming import Renaming
 from engine.weights.skeleton import advice_on_missing_weights
 from engine.weights.spec import ModelSpec
 
-# bitsandbytes stores an NF4 weight's shape and block sizes as JSON, in a tensor with this suffix.
-_NF4_STATE = ".quant_state.bitsandbytes__nf4"
+# A stack is read through mappings of about this many values, since a mapping holds every page that was read.
+_MAPPED_VALUES = 1 << 26
 
 
 class BaseWeights:
@@ -24,21 +25,48 @@ class BaseWeights:
         self.folder = folder
         self._skeleton = skeleton
         self.files = {key: file for file in map(TensorFile, weight_paths(folder)) for key in file.shapes}
-        self.renaming = Renaming(skeleton, self.files)
+        self.quantized = QuantizedKeys(folder, self.files)
+        of_quantized = {each for key in self.quantized.encodings for each in self.quantized.stored_keys(key)}
+        # One for each tensor of the unquantized model.
+        self.keys = [*(key for key in self.files if key not in of_quantized), *self.quantized.encodings]
+        self.renaming = Renaming(skeleton, self.keys)
 
     def __contains__(self, name: str) -> bool:
         return name in self.renaming
 
     def read(self, name: str) -> Tensor:
+        """What is quantized is decoded to fp32."""
+        keys = self.renaming.keys_of(name)
+        tensors = self.read_keys(keys)
         if name in self.renaming.keys:
-            return self._read_key(self.renaming.keys[name])
-        tensor = self.renaming.convert(name, self._read_key)
+            return tensors[keys[0]]
+        tensor = self.renaming.convert(name, tensors.__getitem__)
         if tensor is None:
-            raise InputError(
-                f"{self.folder}: the weights do not make up the {name} that config.json implies. "
-                "Copy or download the whole model again."
-            )
+            raise self._incomplete(name)
         return tensor
+
+    def read_keys(self, keys: list[str]) -> dict[str, Tensor]:
+        """As `read`, by the checkpoint's keys."""
+        decoded = {key: self.quantized.decode(key, torch.float32) for key in keys if key in self.quantized}
+        return decoded | read_tensors(self.files, [key for key in keys if key not in decoded])
+
+    def parts(self, name: str) -> Iterator[Tensor]:
+        """A stack as matrices that lie one above the other. Only a few are in memory at a time."""
+        if self.renaming.expert_keys(name):
+            for keys in self._batches_of_keys(name):
+                tensors = self.read_keys(keys)
+                yield from (tensors[key] for key in keys)
+        elif name in self.renaming.keys and self.encoding(name) == "none":
+            experts, rows, columns = self.shape(name)
+            step = max(_MAPPED_VALUES // (rows * columns), 1)
+            yield from (self.read(name)[start : start + step].flatten(0, 1) for start in range(0, experts, step))
+        else:
+            yield self.read(name).flatten(0, 1)
+
+    def quantized_parts(self, name: str) -> Iterator[Quantized]:
+        """As `parts`, for a matrix or a stack that is stored quantized. They are not decoded."""
+        for keys in self._batches_of_keys(name):
+            yield from self.quantized.read(keys)
 
     def find_embedding(self, spec: ModelSpec, module: str, rows: int) -> str:
         """The name to read for the embedding or the LM head. A tied weight is stored under either name, or both."""
@@ -49,23 +77,20 @@ class BaseWeights:
         return name
 
     def encoding(self, name: str) -> str:
-        """How a matrix is stored, as a value of the config key `quantize`."""
-        if name + _NF4_STATE in self:
-            return "nf4"
-        return "int8" if _int8_scales_name(name) in self else "none"
-
-    def is_double_quantized(self, name: str) -> bool:
-        return name + ".nested_absmax" in self
+        """The name of the format in which a parameter is stored."""
+        encodings = {self.quantized.encodings.get(key, "none") for key in self.renaming.keys_of(name)} or {"none"}
+        if len(encodings) > 1:
+            raise InputError(f"{self.folder}: only some parts of {name} are quantized. Use the unquantized model.")
+        return encodings.pop()
 
     def shape(self, name: str) -> tuple[int, ...]:
         """Of a tensor that is stored under one key. For a quantized matrix, the shape that it has when decoded."""
-        if self.encoding(name) != "nf4":
-            key = self.renaming.keys[name]
-            return self.files[key].shapes[key]
-        state = self._nf4_state(name)
-        if state["blocksize"] != NF4_BLOCK or state.get("nested_blocksize", SCALE_BLOCK) != SCALE_BLOCK:
-            raise InputError(f"{self.folder}: {name} is not in blocks of {NF4_BLOCK}. Use the unquantized model.")
-        return tuple(state["shape"])
+        return self.shapes_of_keys([self.renaming.keys[name]])[0]
+
+    def shapes_of_keys(self, keys: list[str]) -> list[tuple[int, ...]]:
+        quantized = [key for key in keys if key in self.quantized]
+        decoded = dict(zip(quantized, self.quantized.shapes(quantized), strict=True))
+        return [decoded[key] if key in decoded else self.files[key].shapes[key] for key in keys]
 
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse weights that lack one of these tensors, or have it in another shape."""
@@ -73,27 +98,37 @@ class BaseWeights:
             if name not in self:
                 advice = advice_on_missing_weights(self._skeleton, self.renaming.keys, len(self.files))
                 raise InputError(f"{self.folder}: the weights lack {name}. {advice}")
-            if name not in self.renaming.keys:
-                continue  # it is made from several keys, and `read` checks the result
-            found = self.shape(name)
-            if found != expected:
-                path = self.files[self.renaming.keys[name]].path
-                raise InputError(
-                    f"{path}: {name} is {list(found)}, but config.json implies {list(expected)}. "
-                    "Use the config that belongs to these weights."
-                )
+            if name in self.renaming.keys:
+                self._check_key(name, expected)
+            elif (experts := self.renaming.expert_keys(name)) is not None:
+                self._check_experts(name, experts, expected)
+            # Otherwise `read` checks what the keys are converted to.
 
-    def read_quantized(self, name: str) -> Nf4 | Int8:
-        if self.encoding(name) == "int8":
-            return Int8(self.read(name), self.read(_int8_scales_name(name)))
-        packed = self.read(name).flatten().view(torch.uint8)
-        weight = Nf4(packed, self.read(name + ".quant_map"), self.read(name + ".absmax"))
-        if not self.is_double_quantized(name):
-            return weight
-        return weight._replace(
-            scale_code=self.read(name + ".nested_quant_map"),
-            scale_scales=self.read(name + ".nested_absmax"),
-            offset=torch.tensor([self._nf4_state(name)["nested_offset"]]),
+    def _check_key(self, name: str, expected: tuple[int, ...]) -> None:
+        found = self.shape(name)
+        if found != expected:
+            file = self.files.get(self.renaming.keys[name])
+            raise InputError(
+                f"{file.path if file else self.folder}: {name} is {list(found)}, but config.json implies "
+                f"{list(expected)}. Use the config that belongs to these weights."
+            )
+
+    def _check_experts(self, name: str, experts: list[list[str]], expected: tuple[int, ...]) -> None:
+        shapes = set(self.shapes_of_keys([key for keys in experts for key in keys]))
+        stacked = {(len(experts), len(experts[0]) * shape[0], *shape[1:]) for shape in shapes}
+        if stacked != {expected}:
+            raise self._incomplete(name)
+
+    def _batches_of_keys(self, name: str) -> Iterator[list[str]]:
+        experts = self.renaming.expert_keys(name)
+        keys = [key for its_keys in experts for key in its_keys] if experts else [self.renaming.keys[name]]
+        step = max(_MAPPED_VALUES // math.prod(self.shapes_of_keys(keys[:1])[0]), 1)
+        return (keys[start : start + step] for start in range(0, len(keys), step))
+
+    def _incomplete(self, name: str) -> InputError:
+        return InputError(
+            f"{self.folder}: the weights do not make up the {name} that config.json implies. "
+            "Copy or download the whole model again."
         )
 
     def _find_tied(self, embedding: str, head: str) -> str:
@@ -107,14 +142,3 @@ class BaseWeights:
                 "Set tie_word_embeddings to false there."
             )
         return embedding
-
-    def _read_key(self, key: str) -> Tensor:
-        return self.files[key].read(key)
-
-    def _nf4_state(self, name: str) -> dict:
-        return json.loads(self.read(name + _NF4_STATE).numpy().tobytes())
-
-
-def _int8_scales_name(name: str) -> str:
-    """bitsandbytes stores the largest magnitude of each row beside an int8 weight."""
-    return name.removesuffix("weight") + "SCB"

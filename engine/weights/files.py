@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from engine.errors import InputError, first_line
 from engine.text import read_json_object
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+# How the names of 8-bit floats with a mantissa begin, in safetensors and in torch.
+_FP8_TYPES = ("F8_E4", "F8_E5", "torch.float8_e4", "torch.float8_e5")
 
 
 def weight_files(folder: Path, single: str) -> list[str]:
@@ -93,9 +95,14 @@ class TensorFile:
             if path.suffix == ".safetensors":
                 with safe_open(path, "pt") as file:
                     self.metadata = file.metadata() or {}
-                    self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                    self.shapes = {name: tuple(each.get_shape()) for name, each in slices.items()}
+                    types = {name: each.get_dtype() for name, each in slices.items()}
             else:
-                self.shapes = {name: tuple(tensor.shape) for name, tensor in self._load_pickled().items()}
+                tensors = self._load_pickled()
+                self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+                types = {name: str(tensor.dtype) for name, tensor in tensors.items()}
+        self.in_fp8 = {name for name, dtype in types.items() if dtype.startswith(_FP8_TYPES)}
 
     def read(self, name: str) -> Tensor:
         with self._as_input_errors():
@@ -110,14 +117,16 @@ class TensorFile:
             read = self.read if self.path.suffix == ".safetensors" else self._load_pickled().__getitem__
         return {name: read(name).flatten()[:count].double().tolist() for name in names}
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Every tensor with its name. They are memory-mapped, so only the pages that are used are read."""
+    def tensors(self, names: Iterable[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        """These tensors, or all, with their names. They are mapped, so only the pages that are used are read."""
+        names = self.shapes if names is None else names
         with self._as_input_errors():
             if self.path.suffix != ".safetensors":
-                yield from self._load_pickled().items()
+                loaded = self._load_pickled()
+                yield from ((name, loaded[name]) for name in names)
                 return
             with safe_open(self.path, "pt") as file:
-                yield from ((name, file.get_tensor(name)) for name in self.shapes)
+                yield from ((name, file.get_tensor(name)) for name in names)
 
     def _load_pickled(self) -> dict[str, Tensor]:
         loaded = torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path))
@@ -133,3 +142,11 @@ class TensorFile:
             ) from None
         except (SafetensorError, OSError, RuntimeError, EOFError, AttributeError) as error:
             raise InputError(f"{self.path} cannot be read ({first_line(error)}). Copy or download it again.") from None
+
+
+def read_tensors(files: Mapping[str, TensorFile], keys: Iterable[str]) -> dict[str, Tensor]:
+    """`files` has the file of each key. Each is opened once, since its header may list thousands of experts."""
+    by_file: dict[TensorFile, list[str]] = {}
+    for key in keys:
+        by_file.setdefault(files[key], []).append(key)
+    return {key: tensor for file, its_keys in by_file.items() for key, tensor in file.tensors(its_keys)}

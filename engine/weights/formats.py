@@ -1,27 +1,32 @@
-"""The formats in which a frozen matrix is stored. NF4 and int8 are laid out as bitsandbytes does."""
+"""The formats in which a frozen matrix is stored. NF4 and int8 are laid out as bitsandbytes does.
+
+A stack of experts is one matrix, in which they lie one above the other.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from engine.errors import InputError
 from engine.kernels import fp8
 from engine.kernels.quant import (
     FALLBACK_VALUES,
+    MXFP4_BLOCK,
     NF4_BLOCK,
     ROW_MULTIPLE,
     SCALE_BLOCK,
+    BlockFp8,
     Int8,
+    Mxfp4,
     Nf4,
+    Quantized,
     TorchQuant,
     TritonQuant,
 )
-from engine.weights.base import BaseWeights
+from engine.kernels.splits import cdiv
 from engine.weights.bnb import import_bitsandbytes
-from engine.weights.spec import LinearSpec
+from engine.weights.spec import LinearSpec, StackSpec
 from engine.weights.unit import Field
 
 _VALUES_AT_A_TIME = 1 << 24  # that are converted to fp32
@@ -30,7 +35,7 @@ Quant = TorchQuant | TritonQuant
 
 
 class StorageFormat(ABC):
-    name: str  # as the key `quantize` has it
+    name: str  # as the key `quantize` has it, unless only checkpoints come in this format
     label: str  # in messages
     needs_decoding = False  # before a matmul can read it
     has_own_matmul = False  # so LoRA cannot fold into it, and it cannot add to its output in place
@@ -41,18 +46,34 @@ class StorageFormat(ABC):
         """A matrix that the format's kernels cannot take stays dense."""
         return True
 
+    def for_stack(self, stack: StackSpec) -> "StorageFormat":
+        """What experts are quantized to when the other matrices are quantized to this."""
+        return self
+
     @abstractmethod
     def fields(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Field]:
         """The tensors that hold one matrix. Their bytes are what it costs."""
 
-    @abstractmethod
     def encode(self, matrix: Tensor) -> Mapping[str, Tensor]:
         """Returns a tensor for each field."""
+        raise NotImplementedError(f"Only checkpoints come in {self.label}.")
+
+    def encode_parts(self, parts: Iterable[Tensor], stored: Mapping[str, Tensor]) -> None:
+        """Fill the fields as `encode` would for the matrix in which these lie one above the other."""
+        _write_in_turn(map(self.encode, parts), stored)
+
+    def encoding_bytes(self, part_values: int, values: int) -> int:
+        """The temporaries of `encode_parts`, with the part itself and the one before it."""
+        return 18 * part_values
+
+    def copy_parts(self, parts: Iterable[Quantized], stored: Mapping[str, Tensor]) -> None:
+        """As `encode_parts`, for parts that a checkpoint has quantized."""
+        _write_in_turn(map(tensors_of, parts), stored)
 
     @abstractmethod
-    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant) -> None: ...
+    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant, first_row: int = 0) -> None: ...
 
-    def decoding_bytes(self, linear: LinearSpec, in_triton: frozenset[str]) -> int:
+    def decoding_bytes(self, values: int, in_triton: frozenset[str]) -> int:
         """The temporaries of `decode`."""
         return 0
 
@@ -71,17 +92,17 @@ class Dense(StorageFormat):
     def encode(self, matrix: Tensor) -> Mapping[str, Tensor]:
         return {"values": matrix}
 
-    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant) -> None:
-        out.copy_(stored["values"])
+    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant, first_row: int = 0) -> None:
+        out.copy_(stored["values"][first_row : first_row + len(out)])
 
 
 class _Decoded(StorageFormat):
     needs_decoding = True
     kernel_names = frozenset({"quant"})
 
-    def decoding_bytes(self, linear: LinearSpec, in_triton: frozenset[str]) -> int:
-        # The PyTorch fallback holds indices and fp32 values, of two chunks at the moment when the next one is made.
-        return 0 if "quant" in in_triton else 14 * min(linear.largest_matrix, FALLBACK_VALUES)
+    def decoding_bytes(self, values: int, in_triton: frozenset[str]) -> int:
+        # The PyTorch fallback holds two fp32 tensors of a chunk's size, and the scales.
+        return 0 if "quant" in in_triton else 10 * min(values, FALLBACK_VALUES)
 
 
 class Nf4Format(_Decoded):
@@ -94,6 +115,9 @@ class Nf4Format(_Decoded):
 
     def takes(self, linear: LinearSpec) -> bool:
         return linear.inputs % ROW_MULTIPLE == 0 and linear.largest_matrix < 1 << 31
+
+    def for_stack(self, stack: StackSpec) -> StorageFormat:
+        return self if stack.stored_shape[-1] % ROW_MULTIPLE == 0 and stack.values < 1 << 34 else DENSE
 
     def fields(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Field]:
         blocks = -(-rows * columns // NF4_BLOCK)
@@ -110,8 +134,39 @@ class Nf4Format(_Decoded):
     def encode(self, matrix: Tensor) -> Mapping[str, Tensor]:
         return tensors_of(to_nf4(matrix))
 
-    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant) -> None:
-        kernel.decode(Nf4(**stored), out)
+    def encode_parts(self, parts: Iterable[Tensor], stored: Mapping[str, Tensor]) -> None:
+        """The scales are quantized last, as bitsandbytes does it, since their offset is the mean of them all."""
+        functional = import_bitsandbytes().functional
+        scales = stored["scales"].new_empty(len(stored["scales"]), dtype=torch.float32)
+
+        def quantize(values: Tensor) -> dict[str, Tensor]:
+            packed, state = functional.quantize_4bit(values, blocksize=NF4_BLOCK, quant_type="nf4")
+            return {"packed": packed, "scales": state.absmax}
+
+        _write_in_turn(map(quantize, _in_whole_blocks(parts)), {"packed": stored["packed"], "scales": scales})
+        offset = scales.mean()
+        quantized, state = functional.quantize_blockwise(scales.sub_(offset), blocksize=SCALE_BLOCK)
+        code = functional.get_4bit_type("nf4", device=scales.device)
+        rest = {"code": code, "scales": quantized, "scale_code": state.code, "scale_scales": state.absmax}
+        _write_in_turn([rest | {"offset": offset}], stored)
+
+    def encoding_bytes(self, part_values: int, values: int) -> int:
+        return 10 * part_values + 6 * cdiv(values, NF4_BLOCK)
+
+    def copy_parts(self, parts: Iterable[Quantized], stored: Mapping[str, Tensor]) -> None:
+        if self.double_quantized:
+            super().copy_parts(parts, stored)
+            return
+
+        def with_plain_scales(part: Quantized) -> dict[str, Tensor]:
+            assert isinstance(part, Nf4)
+            stored["code"].copy_(part.code)
+            return {"packed": part.packed, "scales": part.scales_of(range(len(part.scales)))}
+
+        _write_in_turn(map(with_plain_scales, parts), stored)
+
+    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant, first_row: int = 0) -> None:
+        kernel.decode(Nf4(**stored), out, first_row)
 
 
 class Int8Format(_Decoded):
@@ -124,8 +179,43 @@ class Int8Format(_Decoded):
     def encode(self, matrix: Tensor) -> Mapping[str, Tensor]:
         return tensors_of(to_int8(matrix))
 
-    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant) -> None:
-        kernel.decode(Int8(**stored), out)
+    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant, first_row: int = 0) -> None:
+        kernel.decode(Int8(**stored), out, first_row)
+
+
+class BlockFp8Format(_Decoded):
+    """Unlike `Fp8Format` it is decoded for a 16-bit matmul, so it runs on any GPU."""
+
+    name = "block_fp8"
+    label = "FP8"
+
+    def __init__(self, block: tuple[int, int] = (128, 128)) -> None:
+        """The rows and columns that share a scale."""
+        self.block = block
+
+    def fields(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Field]:
+        blocks = (cdiv(rows, self.block[0]), cdiv(columns, self.block[1]))
+        return {"values": ((rows, columns), torch.uint8), "scales": (blocks, torch.float32)}
+
+    def encode(self, matrix: Tensor) -> Mapping[str, Tensor]:
+        assert self.block == (1, matrix.shape[1])
+        values, peaks = to_fp8(matrix)
+        return {"values": values.view(torch.uint8), "scales": peaks / torch.finfo(fp8.FP8).max}
+
+    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant, first_row: int = 0) -> None:
+        kernel.decode(BlockFp8(stored["values"], stored["scales"], self.block), out, first_row)
+
+
+class Mxfp4Format(_Decoded):
+    name = "mxfp4"
+    label = "MXFP4"
+
+    def fields(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Field]:
+        values = rows * columns
+        return {"packed": ((values // 2,), torch.uint8), "exponents": ((values // MXFP4_BLOCK,), torch.uint8)}
+
+    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant, first_row: int = 0) -> None:
+        kernel.decode(Mxfp4(**stored), out, first_row)
 
 
 class Fp8Format(StorageFormat):
@@ -138,14 +228,19 @@ class Fp8Format(StorageFormat):
     def takes(self, linear: LinearSpec) -> bool:
         return linear.inputs % fp8.MULTIPLE == 0 and linear.rows % fp8.MULTIPLE == 0
 
+    def for_stack(self, stack: StackSpec) -> StorageFormat:
+        """The grouped matmul is in 16 bits."""
+        return BlockFp8Format(block=(1, stack.stored_shape[-1]))
+
     def fields(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Field]:
         return {"values": ((rows, columns), fp8.FP8), "peaks": ((rows,), torch.float32)}
 
     def encode(self, matrix: Tensor) -> Mapping[str, Tensor]:
         return tensors_of(to_fp8(matrix))
 
-    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant) -> None:
-        out.copy_(fp8.decode_fp8(fp8.Fp8(**stored)))
+    def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant, first_row: int = 0) -> None:
+        rows = slice(first_row, first_row + len(out))
+        out.copy_(fp8.decode_fp8(fp8.Fp8(stored["values"][rows], stored["peaks"][rows])))
 
     def matmul_bytes(self, linear: LinearSpec, tokens: int, in_triton: frozenset[str]) -> int:
         """The other operand in FP8, which the fallback makes by way of fp32; and backward's transposed weight."""
@@ -154,34 +249,36 @@ class Fp8Format(StorageFormat):
 
 
 DENSE = Dense()
-FORMATS: dict[str, StorageFormat] = {each.name: each for each in (DENSE, Nf4Format(), Int8Format(), Fp8Format())}
-
-# The format of one matrix, by its parameter's name.
-FormatOf = Callable[[str, LinearSpec], StorageFormat]
-
-
-def format_when_quantizing(quantize: str, name: str, linear: LinearSpec) -> StorageFormat:
-    return FORMATS[quantize] if FORMATS[quantize].takes(linear) and not linear.is_bare else DENSE
+FORMATS: dict[str, StorageFormat] = {
+    each.name: each for each in (DENSE, Nf4Format(), Int8Format(), Fp8Format(), BlockFp8Format(), Mxfp4Format())
+}
 
 
-def format_in_files(base: BaseWeights, name: str, linear: LinearSpec) -> StorageFormat:
-    """A checkpoint that is already quantized is taken as it is, including the matrices that it left dense."""
-    encoding = base.encoding(name)
-    if not FORMATS[encoding].takes(linear):
-        raise InputError(f"{name}: NF4 needs a width that {ROW_MULTIPLE} divides. Use the unquantized model.")
-    return Nf4Format(base.is_double_quantized(name)) if encoding == "nf4" else FORMATS[encoding]
+def tensors_of(weight: Quantized | fp8.Fp8) -> dict[str, Tensor]:
+    return {field: tensor for field, tensor in weight._asdict().items() if isinstance(tensor, Tensor)}
 
 
-def format_in_config(quantize: str, config: Mapping[str, Any], name: str, linear: LinearSpec) -> StorageFormat:
-    """What such a checkpoint's `quantization_config` implies, for a plan that is made without its weight files."""
-    is_skipped = any(f".{module}." in f".{name}" for module in config.get("llm_int8_skip_modules") or ())
-    if is_skipped or linear.experts or not FORMATS[quantize].takes(linear):
-        return DENSE
-    return Nf4Format(bool(config.get("bnb_4bit_use_double_quant"))) if quantize == "nf4" else FORMATS[quantize]
+def _write_in_turn(parts: Iterable[Mapping[str, Tensor]], stored: Mapping[str, Tensor]) -> None:
+    """Each part's values of a field follow those of the part before."""
+    filled = dict.fromkeys(stored, 0)
+    for part in parts:
+        for field, values in part.items():
+            start = filled[field]
+            filled[field] += values.numel()
+            stored[field].view(-1)[start : filled[field]].copy_(values.reshape(-1))
 
 
-def tensors_of(weight: Nf4 | Int8 | fp8.Fp8) -> dict[str, Tensor]:
-    return {field: tensor for field, tensor in weight._asdict().items() if tensor is not None}
+def _in_whole_blocks(parts: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The same values, flat, and cut only between blocks of NF4."""
+    left_over = None
+    for part in parts:
+        values = part.flatten() if left_over is None else torch.cat([left_over, part.flatten()])
+        whole = len(values) // NF4_BLOCK * NF4_BLOCK
+        left_over = values[whole:] if whole < len(values) else None
+        if whole:
+            yield values[:whole]
+    if left_over is not None:
+        yield left_over
 
 
 def to_nf4(matrix: Tensor) -> Nf4:

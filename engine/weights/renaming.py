@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 
 class SourceKey(NamedTuple):
@@ -47,6 +54,29 @@ class Renaming:
 
     def __contains__(self, name: str) -> bool:
         return name in self.keys or name in self.converted
+
+    def keys_of(self, name: str) -> list[str]:
+        """Those that a parameter is stored under."""
+        return [self.keys[name]] if name in self.keys else [source.key for source in self.converted.get(name, ())]
+
+    def expert_keys(self, name: str) -> list[list[str]] | None:
+        """If a stack is stored an expert at a time: each expert's keys, whose matrices lie one above the other.
+
+        The list is empty if some experts have only a part of their keys.
+        """
+        if name in self.keys or name not in self.converted:
+            return None
+        sources = self.converted[name]
+        converter = self._converters[sources[0].pattern]
+        steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+        patterns = converter.source_patterns
+        stacking = [(MergeModulelist, 0)] if len(patterns) == 1 else [(MergeModulelist, 0), (Concatenate, 1)]
+        if steps != stacking or len(converter.target_patterns) > 1:
+            return None
+        by_pattern = [[source.key for source in sources if source.pattern == pattern] for pattern in patterns]
+        if len(set(map(len, by_pattern))) > 1:
+            return []
+        return [list(keys) for keys in zip(*by_pattern, strict=True)]
 
     def convert(self, name: str, read: Callable[[str], Tensor]) -> Tensor | None:
         """Make a converted parameter from its keys. None if they do not give a tensor of its shape."""

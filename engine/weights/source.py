@@ -97,27 +97,6 @@ class ModelSource:
         return not (f"{head}.weight" in stored and f"{embedding}.weight" in stored)
 
 
-def stored_quantization(config: Any, wanted: str) -> str | None:
-    """The format of a checkpoint that is quantized already. `wanted` is the config key `quantize`."""
-    quantization = getattr(config, "quantization_config", None)
-    if not quantization:
-        return None
-    if quantization.get("load_in_4bit") and quantization.get("bnb_4bit_quant_type") == "nf4":
-        stored = "nf4"
-    elif quantization.get("load_in_8bit"):
-        stored = "int8"
-    else:
-        raise InputError(
-            f"model {config.name_or_path} is quantized ({quantization.get('quant_method')}), but not to bitsandbytes' "
-            "NF4 or int8. Use its 16-bit version, with quantize: nf4 if memory is short."
-        )
-    if wanted not in ("none", stored):
-        raise InputError(
-            f"quantize: {wanted}, but model {config.name_or_path} is stored in {stored}. Leave quantize out."
-        )
-    return stored
-
-
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / file).exists() for file in _TOKENIZER_FILES)
 

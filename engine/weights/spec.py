@@ -72,6 +72,10 @@ class StackSpec:
             return (self.experts, self.inputs, self.outputs)
         return (self.experts, self.outputs, self.inputs)
 
+    @property
+    def values(self) -> int:
+        return self.experts * self.outputs * self.inputs
+
     def as_matrices(self, stored: Tensor) -> Tensor:
         """A view as `[experts, outputs, inputs]`."""
         return stored.mT if self.transposed else stored

@@ -5,6 +5,7 @@ import torch
 
 from engine.kernels.attention.heads import HeadLayout
 from engine.kernels.dropout import Dropout
+from engine.kernels.quant import BlockFp8, Int8, Mxfp4, Nf4
 from engine.weights.formats import to_nf4
 from tests.support.kernels import kernels, random
 from tests.support.reference import error
@@ -87,3 +88,29 @@ def test_nf4_into_a_large_buffer():
     kernels("triton").quant.decode(weight, out)
     kernels("torch").quant.decode(weight, expected)
     assert error(out, expected) < 1e-3
+
+
+def quantized(name, data, small):
+    """`data` has a byte for each weight, and `small` one for every 32."""
+    packed = data[:, : WIDTH // 2].flatten()
+    floats = small.float()
+    weights = {
+        "nf4": lambda: Nf4(packed, torch.arange(16.0, device="cuda"), floats[:, : WIDTH // 64].flatten()),
+        "int8": lambda: Int8(data.view(torch.int8), floats[:, 0].contiguous()),
+        "fp8": lambda: BlockFp8(data, floats[:, : WIDTH // 128].contiguous(), (1, 128)),
+        "mxfp4": lambda: Mxfp4(packed, small),
+    }
+    return weights[name]()
+
+
+@pytest.mark.parametrize("name", ["nf4", "int8", "fp8", "mxfp4"])
+def test_the_last_experts_of_a_large_stack(name):
+    tails = [torch.randint(100, 127, (TAIL, width), dtype=torch.uint8, device="cuda") for width in (WIDTH, WIDTH // 32)]
+    wholes = [tail.new_zeros(TOKENS, tail.shape[1]) for tail in tails]
+    for whole, tail in zip(wholes, tails, strict=True):
+        whole[-TAIL:] = tail
+    out = torch.empty(TAIL, WIDTH, device="cuda")
+    expected = torch.empty_like(out)
+    kernels("triton").quant.decode(quantized(name, *wholes), out, TOKENS - TAIL)
+    kernels("torch").quant.decode(quantized(name, *tails), expected)
+    assert error(out, expected) < 1e-6

@@ -13,7 +13,7 @@ from engine.kernels.deltanet.delta_rule import DeltaHeads, DeltaInputs
 from engine.kernels.dropout import Dropout
 from engine.kernels.fp8 import Terms, TorchFp8
 from engine.kernels.glu_lora import Down, GateUp
-from engine.kernels.quant import Int8, Nf4
+from engine.kernels.quant import BlockFp8, Int8, Mxfp4, Nf4
 from engine.kernels.rope import angle_dtype
 from engine.kernels.selftest import experts
 
@@ -124,7 +124,12 @@ def _quant(kernels: Kernels, random: Random) -> list[Tensor]:
     int8 = Int8(packed.view(torch.int8), random(2).float())
     from_int8 = random(2, _HIDDEN)
     kernels.quant.decode(int8, from_int8)
-    return [from_nf4, from_double_quantized, from_int8]
+    from_fp8 = random(1, _HIDDEN)
+    without_nan = packed & 0xFE
+    kernels.quant.decode(BlockFp8(without_nan, random(1, 32).float(), (128, 128)), from_fp8, first_row=1)
+    from_mxfp4 = random(3, _HIDDEN)
+    kernels.quant.decode(Mxfp4(packed, packed[:512] % 8 + 120), from_mxfp4, first_row=1)
+    return [from_nf4, from_double_quantized, from_int8, from_fp8, from_mxfp4]
 
 
 def _lora(kernels: Kernels, random: Random) -> list[Tensor]:

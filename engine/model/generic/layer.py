@@ -17,7 +17,7 @@ from engine.layers.context import LayerContext
 from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, LayerCost, Work
 from engine.layers.layer import DecoderLayer
 from engine.weights.spec import ModelSpec
-from engine.weights.store import DecodingStore
+from engine.weights.store import LayerStore
 
 
 class AttentionFacts(NamedTuple):
@@ -30,11 +30,10 @@ class AttentionFacts(NamedTuple):
 
 
 class GenericLayer(DecoderLayer):
-    store: DecodingStore
-
     def __init__(self, spec: ModelSpec, attention: AttentionFacts, number: int, context: LayerContext) -> None:
         no_spare_columns = dict.fromkeys(spec.linears[number], 0)
-        super().__init__(number, DecodingStore(spec, number, no_spare_columns, context.storage), context)
+        store = LayerStore(spec, number, no_spare_columns, context.storage, copies_all=True)
+        super().__init__(number, store, context)
         self._spec = spec
         self._attention = attention
 

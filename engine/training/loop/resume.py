@@ -14,6 +14,7 @@ from engine.runs.checkpoints import Saved
 from engine.runs.folder import Start
 from engine.training.loop.dataset import Dataset
 from engine.training.setup.model_setup import ModelSetup
+from engine.weights.quantized_config import as_quantize_key
 
 # Raise it when the same rows get other tokens or labels, so that stored runs can still go on.
 _LABELS_VERSION = 2
@@ -34,7 +35,7 @@ def resolved_config(config: Config, setup: ModelSetup, data: Dataset) -> dict[st
     has_own_template = config.chat_template and isinstance(data.template, str)
     return config.model_dump(mode="json") | {
         "dtype": dtype_name(setup.dtype),
-        "quantize": definition.quantize,
+        "quantize": as_quantize_key(definition.quantize),
         "lora_r": definition.lora.r,
         "lora_alpha": definition.lora.alpha,
         "lora_target_modules": list(definition.lora.target_modules),
