@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.adapters.buffer import Adapters
 from engine.data.packing import MicroBatch
 from engine.kernels.attention.segments import Segments
+from engine.layers.experts.balance import BalancingLoss
 from engine.layers.rotary import Angles
 from engine.layers.shared import NOTHING_SHARED, Shared
 
@@ -44,6 +45,7 @@ class DeviceBatch:
     policies: Mapping[int, Policy]  # by the layer's number in the model
     offloaded: InputStack
     shared: Shared = NOTHING_SHARED  # a layer that reads or writes any gives its parts a copy with its own
+    balancing: BalancingLoss | None = None  # if the routers have that loss
 
     def chunk(self, tokens: slice) -> "DeviceBatch":
         """For a part that treats each token alone, and so reads nothing of a token but what is cut here."""

@@ -98,6 +98,15 @@ class ModelDefinition:
         of_stacks = [storage_format.for_stack(stack) for layer in self.spec.stacks for stack in layer.values()]
         return self.spec.kernel_names.union(*(each.kernel_names for each in (storage_format, *of_stacks)))
 
+    @property
+    def balancing_coefficient(self) -> float:
+        """Of the routers' balancing loss, or 0. transformers adds it only where the config's class has this field."""
+        text = self.config.get_text_config()
+        has_that_loss = any(self.spec.stacks) and hasattr(type(text), "router_aux_loss_coef")
+        if has_that_loss and text.output_router_logits:
+            return text.router_aux_loss_coef or 0.0
+        return 0.0
+
     def describe_trained(self) -> Iterator[str]:
         """How many parameters train, and whether the experts are among them."""
         spec = self.spec
@@ -131,7 +140,12 @@ class ModelDefinition:
                 f"The frozen model's own dropout is off ({', '.join(dropouts)}), so that the run is the same on any "
                 "layout. lora_dropout drops the adapters' input."
             )
-        if fields.get("output_router_logits"):
+        if self.balancing_coefficient:
+            yield (
+                f"The training loss includes {self.balancing_coefficient:g} times the routers' balancing loss, as "
+                "config.json sets output_router_logits. That takes a second forward pass in each step."
+            )
+        elif fields.get("output_router_logits"):
             yield "output_router_logits has no effect: the loss has no term that balances the experts."
         if self.stored and self.quantize != settings.quantize and not self.already_quantized:
             yield f"quantize is {self.quantize}, as it was when init_adapter was trained."

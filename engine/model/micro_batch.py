@@ -12,6 +12,7 @@ from engine.kernels.attention.segments import Segments
 from engine.kernels.dropout import scramble
 from engine.layers.batch import DeviceBatch, Policy
 from engine.layers.cost import BatchShape
+from engine.layers.experts.balance import BalancingLoss
 from engine.model.decoder import Decoder
 from engine.model.offload import OffloadedInputs
 
@@ -23,13 +24,19 @@ ChoosePolicies = Callable[[BatchShape], Sequence[Policy]]
 
 
 def to_device(
-    micro_batch: MicroBatch, decoder: Decoder, choose_policies: ChoosePolicies, dropout_seed: int | None
+    micro_batch: MicroBatch,
+    decoder: Decoder,
+    choose_policies: ChoosePolicies,
+    dropout_seed: int | None,
+    balancing: BalancingLoss | None = None,
 ) -> DeviceBatch:
     device = decoder.device
     rows = micro_batch.rows
     lengths = [len(row) for row in rows]
     next_labels = np.concatenate([np.append(row.labels[1:], IGNORED) for row in rows])
     scored = np.flatnonzero(next_labels != IGNORED)
+    if balancing and balancing.is_counting:
+        scored = scored[:0]  # that pass needs no logits
     positions = _indices(np.concatenate([np.arange(length) for length in lengths]), device)
 
     dropout_keys = None
@@ -56,6 +63,8 @@ def to_device(
         dropout_keys=dropout_keys,
         policies={layer.number: policy for layer, policy in zip(decoder.layers, policies, strict=True)},
         offloaded=OffloadedInputs(decoder.pool),
+        # A filler's token is not one of the batch's.
+        balancing=balancing if micro_batch.groups else None,
     )
 
 

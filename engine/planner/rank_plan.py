@@ -80,6 +80,8 @@ def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
     context = job.cost_on(placement.gpu).context
     if not MODES[placement.mode].allows_cuda_graphs or not job.spec.fits_cuda_graph(context) or plan.usual.offloaded:
         return plan
+    if job.definition.balancing_coefficient:
+        return plan
     usual_tokens = sum(job.workload.without_outliers(plan.budget).worst(plan.budget))
     tokens = padded_count(min(python_bound_tokens(job, placement.gpu), usual_tokens))
     small_recompute = Recompute(len(placement.layers)) if plan.by_micro_batch else plan.largest

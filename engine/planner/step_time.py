@@ -57,6 +57,9 @@ def rank_seconds(job: Job, placement: RankPlacement, kept: int, tokens: float) -
     recompute = Recompute(kept)
     total = seconds_of(recompute.keeping(placement.layers), lambda cost: cost.work)
     total += seconds_of(recompute.recomputing(placement.layers), lambda cost: cost.work + cost.recompute_work)
+    if job.definition.balancing_coefficient:
+        # The pass that counts the routers' choices. With frozen weights, forward is about half of the work.
+        total += seconds_of(placement.layers, lambda cost: cost.work) / 2
     if placement.is_last:
         total += _seconds(job, gpu, head_work(job.spec, tokens))
     if mode.sent:

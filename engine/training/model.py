@@ -15,6 +15,7 @@ from engine.data.example import Example
 from engine.data.packing import Group, MicroBatch, rows_of, tokens_in
 from engine.errors import InputError
 from engine.hardware.profile import dtype_name
+from engine.layers.experts.balance import BalancingLoss
 from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
 from engine.model.micro_batch import to_device
@@ -72,6 +73,7 @@ class Model:
 
         The loss is the sum of `loss_fn(logprobs, row)` over the batch, divided by `divisor`. By default these are
         cross-entropy and the number of tokens that are trained on. A tuple of rows is given to `loss_fn` together.
+        Where config.json asks for the routers' balancing loss, that of this batch is added after the division.
         If the call raises, the gradient is as it was.
         """
         rows = user_batch.checked_rows(batch, self.definition.spec, self.ranks)
@@ -90,17 +92,19 @@ class Model:
                 reset_gradient()
                 token_loss.reset()
 
-            self._run_batch(batch, token_loss, start_over)
+            balancing = self._count_routing(batch)
+            balancing_loss = balancing.finish_counting(weight * divisor) if balancing else 0.0
+            self._run_batch(batch, token_loss, self._to_device(balancing), start_over)
             if isinstance(token_loss, CustomLoss):
                 self.ranks.on_each(token_loss.raise_failure)
-        return (self.ranks.sum(token_loss.total) / divisor).float()
+        return (self.ranks.sum(token_loss.total) / divisor + balancing_loss).float()
 
     def logprobs(self, batch: Sequence[Group]) -> list:
         """For each row, the log-probabilities of the tokens that are trained on, on the host. No dropout."""
         user_batch.checked_rows(batch, self.definition.spec, self.ranks)
         collector = LogprobCollector()
         with torch.no_grad():
-            self._run_batch(batch, collector, collector.reset)
+            self._run_batch(batch, collector, self._to_device(), collector.reset)
         by_row_number: dict[int, Tensor] = {}
         for rank_rows in self.ranks.gather(collector.by_row_number):
             by_row_number |= rank_rows
@@ -150,7 +154,23 @@ class Model:
         self.trainable.clear_gradient()
         self.ranks.wait()
 
-    def _run_batch(self, batch: Sequence[Group], token_loss: TokenLoss, start_over: Callable[[], None]) -> None:
+    def _count_routing(self, batch: Sequence[Group]) -> BalancingLoss | None:
+        """The first pass of the balancing loss, if the model has one."""
+        coefficient = self.definition.balancing_coefficient
+        if not coefficient:
+            return None
+        experts = max(stack.experts for layer in self.definition.spec.stacks for stack in layer.values())
+        balancing = BalancingLoss(coefficient, experts, self.device)
+        # It is made while gradients are enabled, so that it has the dropout masks of the pass that follows.
+        with_dropout = self._to_device(balancing)
+        with torch.no_grad():
+            self._run_batch(batch, CrossEntropy(self.device, 0.0), with_dropout, balancing.reset)
+        self.ranks.sum(balancing.sums)
+        return balancing
+
+    def _run_batch(
+        self, batch: Sequence[Group], token_loss: TokenLoss, move: ToDevice, start_over: Callable[[], None]
+    ) -> None:
         """`start_over` undoes an attempt that has run out of memory."""
         groups = user_batch.groups_to_pack(batch)
         lengths = [tokens_in(group) for group in groups]
@@ -160,18 +180,19 @@ class Model:
             budget = plan.budget
             if torch.is_grad_enabled():  # only backward's memory grows with the number of rows
                 budget = self.plan.job.workload.budget_for(lengths, largest_group, budget)
-            self.mode.run(self.decoder, self.mode.split(groups, budget), self._to_device(), token_loss)
+            self.mode.run(self.decoder, self.mode.split(groups, budget), move, token_loss)
 
         with torch.autocast(self.device.type, enabled=False):
             self.recovery.run(attempt, max(lengths, default=1), start_over)
 
-    def _to_device(self) -> ToDevice:
+    def _to_device(self, balancing: BalancingLoss | None = None) -> ToDevice:
         """For each of this batch's micro-batches."""
         return functools.partial(
             to_device,
             decoder=self.decoder,
             choose_policies=self.recovery.policies_for,
             dropout_seed=self._dropout_seed(),
+            balancing=balancing,
         )
 
     def _dropout_seed(self) -> int | None:

@@ -186,6 +186,7 @@ def test_a_flag_wins_over_the_file_under_any_name(tmp_path):
     [
         ("use_dora: true", "line 1, use_dora: true is not supported, and ignoring it would change the result"),
         ("neftune_noise_alpha: 5", "would change the result"),
+        ("moe_aux_loss_coef: 0.01", "router_aux_loss_coef in the model's config.json"),
         ("finetuning_type: full", "Only LoRA"),
         ("rl: orpo", "orpo is not supported"),
         ("plugins: [my.Plugin]", "plugins cannot run"),

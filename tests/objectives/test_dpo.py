@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -43,18 +44,35 @@ def update(config, folder):
     return changes(load_file(folder / "adapter_model.safetensors"), start)
 
 
-def test_losses_rewards_and_gradients_equal_trl(config, tokenizer, tmp_path):
+def with_experts(zoo, folder, balancing):
+    """The keys of a mixture with adapters on its experts. `balancing` is the coefficient of the routers' loss."""
+    base, adapter = zoo("qwen3-moe")
+    base = shutil.copytree(base, folder)
+    fields = json.loads((base / "config.json").read_text())
+    fields |= {"output_router_logits": balancing > 0, "router_aux_loss_coef": balancing}
+    (base / "config.json").write_text(json.dumps(fields))
+    return {"model": base, "init_adapter": adapter}
+
+
+@pytest.mark.parametrize("balancing", [None, 0.0, 0.5], ids=["dense", "experts", "balanced-experts"])
+def test_losses_rewards_and_gradients_equal_trl(config, zoo, tokenizer, tmp_path, balancing):
     import datasets
     import trl
 
+    if balancing is not None:
+        config = config | with_experts(zoo, tmp_path / "base", balancing)
     metrics = engine.train(config | {"output_dir": tmp_path / "ours"})
     model = reference.load(config["model"], config["init_adapter"])
     start = {name: parameter.detach().clone() for name, parameter in reference.parameters(model).items()}
     settings = trl.DPOConfig(
         tmp_path / "trl", beta=BETA, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[]
     )
+    # TRL fails to copy an adapter on experts to be the reference, so there it gets a second model.
+    second_model = None
+    if balancing is not None:
+        second_model = reference.load(config["model"], config["init_adapter"]).get_base_model()
     trainer = trl.DPOTrainer(
-        model, args=settings, train_dataset=datasets.Dataset.from_list(PAIRS), processing_class=tokenizer
+        model, second_model, args=settings, train_dataset=datasets.Dataset.from_list(PAIRS), processing_class=tokenizer
     )
     theirs = list(trainer.train_dataset)
     for row, pair in zip(theirs, engine.read_examples(config["data"], tokenizer), strict=True):
@@ -78,6 +96,7 @@ def test_losses_rewards_and_gradients_equal_trl(config, tokenizer, tmp_path):
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in trained.values()])
         assert line["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
         optimizer.step()
+    trainer.aux_loss_enabled = False  # our held-out loss leaves the balancing loss out
     assert_same_scores(theirs[5:], metrics[-1], "eval_")
     reference.assert_same(update(config, tmp_path / "ours"), changes(trained, start))
 

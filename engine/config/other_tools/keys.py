@@ -119,9 +119,14 @@ FIXED = [
         "Only plain LoRA and rsLoRA are trained",
     ),
     Fixed(
-        "neftune_noise_alpha noisy_embedding_alpha label_smoothing_factor use_dft_loss moe_aux_loss_coef",
+        "neftune_noise_alpha noisy_embedding_alpha label_smoothing_factor use_dft_loss",
         (),
         "The loss is plain cross-entropy",
+    ),
+    Fixed(
+        "moe_aux_loss_coef router_aux_loss_coef output_router_logits",
+        (),
+        "For the routers' balancing loss, set output_router_logits and router_aux_loss_coef in the model's config.json",
     ),
     Fixed("pref_loss", ("sigmoid",), "DPO has only the sigmoid loss"),
     Fixed("loss_type", ("sigmoid", "nll", "chunked_nll"), "The loss is cross-entropy, or DPO's sigmoid"),

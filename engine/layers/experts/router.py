@@ -12,6 +12,7 @@ from engine.kernels.experts.routing import Routing, routing_bytes, routing_scrat
 from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape, PartCost, Work
+from engine.layers.experts.balance import balance_scratch_bytes
 from engine.layers.linear import Linear
 from engine.layers.part import StagedWeights
 from engine.weights.spec import LinearSpec, TensorSpec
@@ -76,6 +77,8 @@ class Router:
             logits = self._logits_in_fp32(x, xa, logits, weights)
             scores = self._corrected_scores(logits, spec.sigmoid, weights)
         routing = self.context.kernels.routing.route(scores, spec.active)
+        if batch.balancing and batch.balancing.is_counting:
+            batch.balancing.count(logits, routing.bounds.diff())
         return Choices(routing, self._scaled(self._weights(logits, routing), routing, weights), logits, xa)
 
     def backward(
@@ -85,6 +88,8 @@ class Router:
         buffer = self.linear.output_buffer(x)
         d_logits = buffer[:, : self.spec.experts]
         self._write_d_logits(self._scaled(d_weights, choices.routing, weights), choices, d_logits)
+        if batch.balancing:
+            batch.balancing.add_gradient(choices.logits, d_logits)
         return self.linear.backward(buffer, x, choices.xa, weights.linears["router"], batch.dropout_keys)
 
     def cost(self, shape: BatchShape) -> PartCost:
@@ -99,7 +104,8 @@ class Router:
         if spec.sigmoid and context.dtype != torch.float32:
             in_forward += 4 * (tokens + spec.experts) * spec.hidden
         dx = tokens * spec.hidden * context.dtype.itemsize
-        in_backward = self.linear.output_bytes(tokens) + dx + self.linear.scratch_bytes(tokens)
+        beside_d_logits = max(balance_scratch_bytes(tokens, spec.experts), dx + self.linear.scratch_bytes(tokens))
+        in_backward = self.linear.output_bytes(tokens) + beside_d_logits
         matmul = self.linear.matmul_work(tokens) + Work(traffic=dx)
         return PartCost(kept, 0, max(in_forward, in_backward), matmul * 2, matmul, Work())
 

@@ -109,7 +109,8 @@ class Graphs:
     def run(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
         shape = _Shape.of(batch)
         is_too_large = shape.tokens > self.most_tokens or shape.rows > MOST_ROWS
-        if is_too_large or "offload" in shape.policies or not torch.is_grad_enabled():
+        # The balancing loss would reach the padding too, and its gradient lies elsewhere in each batch.
+        if is_too_large or "offload" in shape.policies or batch.balancing or not torch.is_grad_enabled():
             return self.layers(hidden, batch)
         pool = self._pool_for(hidden, batch)
         if shape not in self.recordings:
