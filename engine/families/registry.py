@@ -19,7 +19,7 @@ from engine.families.fused import (
     qwen3_5,
     smollm3,
 )
-from engine.families.fused.moe import mixtral, qwen3_moe
+from engine.families.fused.moe import glm4_moe, gpt_oss, granitemoe, mixtral, qwen3_5_moe, qwen3_moe
 
 _FILES = (
     gemma,
@@ -38,7 +38,11 @@ _FILES = (
     qwen3,
     qwen3_5,
     smollm3,
+    glm4_moe,
+    gpt_oss,
+    granitemoe,
     mixtral,
+    qwen3_5_moe,
     qwen3_moe,
 )
 FAMILIES: dict[str, Family] = {file.FAMILY.model_type: file.FAMILY for file in _FILES}

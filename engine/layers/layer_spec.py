@@ -11,6 +11,7 @@ from engine.weights.spec import LinearSpec, NormSpec, StackSpec, TensorSpec
 class LayerSpec:
     branches: tuple[BranchSpec, ...]
     projection: InputProjectionSpec | None = None  # of the layer's input, to shared tensors
+    linear_listed_last: str | None = None  # transformers has it after those of all the branches, if the layer has it
 
     def __post_init__(self) -> None:
         assert len(self.branches) > 1, "the last branch takes the stream together with the update of the one before"
@@ -18,6 +19,8 @@ class LayerSpec:
     @property
     def linears(self) -> dict[str, LinearSpec]:
         linears = {name: linear for branch in self.branches for name, linear in branch.part.linears.items()}
+        if self.linear_listed_last in linears:
+            linears[self.linear_listed_last] = linears.pop(self.linear_listed_last)
         return linears | self.projection.linears if self.projection else linears
 
     @property

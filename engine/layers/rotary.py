@@ -69,9 +69,10 @@ class Rotary:
             layer_type = () if rope == ONLY_ROPE else (rope,)
             by_row = [module(row.float(), row.view(*leading, -1), *layer_type) for module, row in rows]
             cosines, sines = zip(*by_row, strict=True)
-            angles[rope] = Angles(self._joined(cosines), self._joined(sines))
+            pairs = len(self._module.get_buffer("inv_freq" if rope == ONLY_ROPE else f"{rope}_inv_freq"))
+            angles[rope] = Angles(self._joined(cosines, pairs), self._joined(sines, pairs))
         return angles
 
-    def _joined(self, by_row: Sequence[Tensor]) -> Tensor:
-        """transformers gives each angle twice, once for each half of a head."""
-        return torch.cat([values[0].chunk(2, dim=1)[0] for values in by_row]).to(self._dtype)
+    def _joined(self, by_row: Sequence[Tensor], pairs: int) -> Tensor:
+        """Most of transformers' modules give each angle twice, once for each half of a head."""
+        return torch.cat([values[0, :, :pairs] for values in by_row]).to(self._dtype)

@@ -38,6 +38,7 @@ MOST_ABOVE_IF_GENERIC = 2.5
 ZOO = {name: FUSED[name] for name in FUSED if name != "phi4" and not name.endswith("-with-images")}
 ZOO |= {name: GENERIC[name] | {"max_position_embeddings": 1024} for name in ("gpt2", "olmoe")}
 ZOO["large-states"] = FUSED["qwen3.5"] | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+ZOO["experts-and-per-layer-inputs"] = FUSED["gemma4-moe-with-images"]["text_config"] | {"family": "gemma4_text"}
 ZOO["deep"] = {"num_hidden_layers": 8}
 # Its shared tensors are wider than the stream, as in the published models.
 ZOO["sharing"] = FUSED["gemma4"] | {"hidden_size_per_layer_input": 256, "global_head_dim": 128}

@@ -140,6 +140,9 @@ def write_adapter(base, folder, model=None, **fields):
         defaults["target_parameters"] = EXPERTS
     config = peft.LoraConfig(**defaults | fields)
     model = peft.get_peft_model(model, config)
+    if "target_parameters" in defaults:
+        # PEFT shortens a long list of names, and on loading would take the short ones to mean the experts.
+        config.target_modules = set(defaults["target_modules"])
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "lora_embedding_A" in name:
             parameter.data.normal_(0, 0.05)

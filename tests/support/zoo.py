@@ -30,8 +30,17 @@ _GEMMA_4_LARGE = _GEMMA_4 | {
     "num_global_key_value_heads": 1,
     "use_bidirectional_attention": "vision",
 }
+_GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
 # The tests' rows have these tokens.
 _PLACEHOLDERS = {"image_token_id": 5, "video_token_id": 7, "audio_token_id": 23}
+_GRANITE = {
+    "logits_scaling": 4.0,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.5,
+    "attention_bias": True,
+    "tie_word_embeddings": True,
+}
 _LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,
@@ -55,6 +64,12 @@ _QWEN_3_5 = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
     "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25},
+}
+_QWEN_3_5_MOE = _QWEN_3_5 | {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 128,
 }
 _QWEN_VISION = {
     "depth": 1,
@@ -116,16 +131,7 @@ FUSED = {
         **_PLACEHOLDERS,
     },
     "gemma4-unified": {"family": "gemma4_unified_text", "attention_bias": True, **_GEMMA_4_LARGE},
-    "granite": {
-        "family": "granite",
-        "logits_scaling": 4.0,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "attention_multiplier": 0.5,
-        "attention_bias": True,
-        "mlp_bias": True,
-        "tie_word_embeddings": True,
-    },
+    "granite": _GRANITE | {"family": "granite", "mlp_bias": True},
     "smollm3": {
         "family": "smollm3",
         "pad_token_id": 1,
@@ -141,11 +147,14 @@ FUSED = {
         **_ALTERNATING,
     },
     "ministral3": _MINISTRAL_3 | {"family": "ministral3"},
-    "mixtral": {"family": "mixtral", "num_local_experts": 4, "sliding_window": 5},
+}
+# A token takes fewer than half of the experts, so that tiny.py can leave one without any.
+MIXTURES = {
+    "mixtral": {"family": "mixtral", "num_local_experts": 5, "sliding_window": 5},
     "qwen3-moe": {
         "family": "qwen3_moe",
         "head_dim": 32,
-        "num_experts": 6,
+        "num_experts": 8,
         "num_experts_per_tok": 3,
         "moe_intermediate_size": 64,
         "norm_topk_prob": False,
@@ -154,14 +163,44 @@ FUSED = {
         "use_sliding_window": True,
         "sliding_window": 5,
     },
+    "gpt-oss": {
+        "family": "gpt_oss",
+        "head_dim": 32,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.0,
+        "swiglu_alpha": 1.3,
+        "max_position_embeddings": 64,
+        "rope_parameters": _YARN | {"truncate": False},
+        **_ALTERNATING,
+    },
+    "granite-moe": _GRANITE | {"family": "granitemoe", "num_local_experts": 8, "num_experts_per_tok": 3},
+    "glm4-moe": {
+        "family": "glm4_moe",
+        "head_dim": 32,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 3,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 64,
+    },
+    "qwen3.5-moe": _QWEN_3_5_MOE | {"family": "qwen3_5_moe_text"},
+    "qwen3.5-moe-with-images": {"family": "qwen3_5_moe", "text_config": _QWEN_3_5_MOE, "vision_config": _QWEN_VISION},
+    "gemma4-moe": FUSED["gemma4-large"] | _GEMMA_4_EXPERTS,
+    "gemma4-moe-with-images": FUSED["gemma4-with-images"] | {"text_config": _GEMMA_4_SMALL | _GEMMA_4_EXPERTS},
 }
+FUSED |= MIXTURES
 GENERIC = {
     "gpt2": {"family": "gpt2"},
     "gpt-neox": {"family": "gpt_neox"},
     "olmoe": {"family": "olmoe", "num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": 1},
     "scaled-relu": FUSED["granite"] | {"hidden_act": "relu"},
-    "gemma4-with-experts": FUSED["gemma4-large"]
-    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+    "relu-experts": FUSED["gemma4-moe"] | {"hidden_activation": "relu"},
     "phi2": {"family": "phi"},  # its head has a bias
     "mamba": {"family": "mamba", "state_size": 4},  # it has no attention to mask
     "capped-relu": FUSED["gemma2"] | {"hidden_activation": "relu"},

@@ -1,7 +1,8 @@
 """Gemma 4: as Gemma 3, with norms that multiply by their weight alone, a norm on v, and a factor after each layer.
 
 Layers with full attention have larger heads, and may take v from k's projection. The small models also give each layer
-an input of its own, and their last layers use the k and v of earlier ones.
+an input of its own, and their last layers use the k and v of earlier ones. With `enable_moe_block`, every layer has
+experts beside its MLP.
 """
 
 from dataclasses import replace
@@ -11,6 +12,8 @@ from engine.families import parts
 from engine.families.family import Ends, Family, NormClass, NotFusable, Wrapper
 from engine.layers.attention.spec import AttentionSpec
 from engine.layers.branch import BranchSpec
+from engine.layers.experts.beside_mlp import ExpertsBesideMlpSpec, NormsAround, RouterNorm
+from engine.layers.experts.part import ExpertsSpec
 from engine.layers.layer_spec import LayerSpec
 from engine.layers.mlp import MlpSpec
 from engine.layers.per_layer_input import InputProjectionSpec, PerLayerInputSpec
@@ -43,11 +46,7 @@ def _layer(config: Any, number: int) -> LayerSpec:
             norm_before=parts.norm(config, "input_layernorm"),
             norm_after=parts.norm(config, "post_attention_layernorm"),
         ),
-        BranchSpec(
-            mlp,
-            norm_before=parts.norm(config, "pre_feedforward_layernorm"),
-            norm_after=parts.norm(config, "post_feedforward_layernorm"),
-        ),
+        _feed_forward(config, mlp),
     ]
     projection = None
     if table := _table(config):
@@ -57,7 +56,7 @@ def _layer(config: Any, number: int) -> LayerSpec:
                 hidden=config.hidden_size, width=table.width, layers=config.num_hidden_layers
             )
     branches[-1] = replace(branches[-1], stream_factor=TensorSpec("layer_scalar", (1,)))
-    return LayerSpec(tuple(branches), projection)
+    return LayerSpec(tuple(branches), projection, linear_listed_last="router")
 
 
 def _attention(config: Any, number: int) -> AttentionSpec:
@@ -95,6 +94,49 @@ def _mlp(config: Any, number: int) -> MlpSpec:
     return parts.mlp(config, activation_field="hidden_activation", intermediate=intermediate, scales_in_fp16=True)
 
 
+def _feed_forward(config: Any, mlp: MlpSpec) -> BranchSpec:
+    before = parts.norm(config, "pre_feedforward_layernorm")
+    after = parts.norm(config, "post_feedforward_layernorm")
+    # The unified model has no experts, whatever its config.json says.
+    if config.model_type != "gemma4_text" or not config.enable_moe_block:
+        return BranchSpec(mlp, norm_before=before, norm_after=after)
+    part = ExpertsBesideMlpSpec(
+        mlp=mlp,
+        mlp_norms=NormsAround(before, parts.norm(config, "post_feedforward_layernorm_1")),
+        experts=_experts(config),
+        experts_norms=NormsAround(
+            parts.norm(config, "pre_feedforward_layernorm_2"), parts.norm(config, "post_feedforward_layernorm_2")
+        ),
+        router_norm=RouterNorm(
+            TensorSpec("router.scale", (config.hidden_size,)), factor=config.hidden_size**-0.5, eps=config.rms_norm_eps
+        ),
+    )
+    return BranchSpec(part, norm_after=after)
+
+
+def _experts(config: Any) -> ExpertsSpec:
+    for field in ("num_experts", "top_k_experts", "moe_intermediate_size"):
+        if not getattr(config, field):
+            raise NotFusable.because_of(config, field)
+    router = parts.router(
+        config,
+        config.num_experts,
+        active_field="top_k_experts",
+        module="router.proj",
+        is_bare=False,
+        expert_scales=TensorSpec("router.per_expert_scale", (config.num_experts,)),
+    )
+    routed = parts.routed_experts(
+        config,
+        router,
+        config.moe_intermediate_size,
+        activation_field="hidden_activation",
+        module="experts",
+        overflows_fp16=True,  # a norm follows them, so nothing has kept their output small
+    )
+    return ExpertsSpec(router, routed)
+
+
 def _per_layer_input(config: Any, number: int, table: TableSpec, gelu: bool) -> BranchSpec:
     """transformers divides the projection by sqrt(hidden) and the input by sqrt(2).
 
@@ -119,20 +161,20 @@ FAMILY = Family(
     config_fields=(
         "attention_bias",
         "attention_k_eq_v",
+        "enable_moe_block",
         "final_logit_softcapping",
         "hidden_activation",
         "hidden_size_per_layer_input",
         "layer_types",
+        "moe_intermediate_size",
+        "num_experts",
         "num_kv_shared_layers",
         "per_layer_config",
         "sliding_window",
+        "top_k_experts",
         "use_bidirectional_attention",
         "use_double_wide_mlp",
         "vocab_size_per_layer_input",
-        # These have no effect without enable_moe_block, which must be off.
-        "moe_intermediate_size",
-        "num_experts",
-        "top_k_experts",
     ),
     norm_classes=(NormClass("Gemma4RMSNorm", keeps_input_dtype=True),),
     mlp_classes=("Gemma4TextMLP",),

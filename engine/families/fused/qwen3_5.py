@@ -8,6 +8,7 @@ from engine.kernels.deltanet.delta_rule import DeltaHeads
 from engine.layers.attention import AttentionSpec
 from engine.layers.deltanet import DeltaNetSpec
 from engine.layers.layer_spec import LayerSpec
+from engine.layers.part import PartSpec
 
 
 def _attention(config: Any, number: int) -> AttentionSpec:
@@ -40,11 +41,15 @@ def _deltanet(config: Any, number: int) -> DeltaNetSpec:
 _MIXERS = {"full_attention": _attention, "linear_attention": _deltanet}
 
 
-def _layer(config: Any, number: int) -> LayerSpec:
+def layer_with(config: Any, number: int, feed_forward: PartSpec) -> LayerSpec:
     if config.layer_types[number] not in _MIXERS:
         raise NotFusable.because_of(config, "layer_types")
     mixer = _MIXERS[config.layer_types[number]](config, number)
-    return parts.pre_norm_layer(config, mixer, parts.mlp(config), adds_one=True)
+    return parts.pre_norm_layer(config, mixer, feed_forward, adds_one=True)
+
+
+def _layer(config: Any, number: int) -> LayerSpec:
+    return layer_with(config, number, parts.mlp(config))
 
 
 FAMILY = Family(
