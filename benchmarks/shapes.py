@@ -1,4 +1,7 @@
-"""Checkpoints with a real model's shape and random weights: speed and memory do not depend on the values."""
+"""Checkpoints with a real model's shape and random weights.
+
+Speed and memory do not depend on the values, except through a mixture's routing (see `_fill_for_routing`).
+"""
 
 import argparse
 import copy
@@ -12,6 +15,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from benchmarks.random_experts import is_stack, random_stacks
 from engine.weights.skeleton import build_skeleton
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -87,6 +91,22 @@ SHAPES = {
         "sliding_window": 512,
         "final_logit_softcapping": 30.0,
     },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+    },
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
     "pythia-1.4b": {
         "model_type": "gpt_neox",
         "hidden_size": 2048,
@@ -107,51 +127,110 @@ SHAPES |= {
     "qwen3.5-4b-few-layers": SHAPES["qwen3.5-4b"] | _FEW_QWEN_LAYERS,
     "qwen3.5-9b-few-layers": SHAPES["qwen3.5-9b"] | _FEW_QWEN_LAYERS,
     "gemma-4-e4b-few-layers": SHAPES["gemma-4-e4b"] | _FEW_GEMMA_LAYERS,
+    "qwen3-30b-a3b-few-layers": SHAPES["qwen3-30b-a3b"] | {"num_hidden_layers": 2},
+    "gpt-oss-20b-few-layers": SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 2},
+}
+_MXFP4 = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
+}
+SHAPES |= {
+    "gpt-oss-20b-mxfp4": SHAPES["gpt-oss-20b"] | {"quantization_config": _MXFP4},
+    "gpt-oss-20b-mxfp4-few-layers": SHAPES["gpt-oss-20b-few-layers"] | {"quantization_config": _MXFP4},
 }
 # Their norms multiply by 1 + weight, except DeltaNet's.
 _NORMS_ADD_ONE = ("gemma2", "gemma3_text", "qwen3_5_text")
-_INDEX = "model.safetensors.index.json"
+_MIXTURES = ("qwen3_moe", "gpt_oss")
 
 
-def write_model(shape, folder, tokenizer):
-    """Write a checkpoint of this shape. A folder that is already complete is left alone."""
+def is_mixture(shape):
+    return SHAPES[shape]["model_type"] in _MIXTURES
+
+
+def write_model(shape, folder, tokenizer, layers=None):
+    """Write a checkpoint of this shape, or of its first `layers`. A folder that is already complete is left alone."""
     if not (folder / "config.json").exists():
-        config = write_weights(SHAPES[shape], folder)
+        depth = {"num_hidden_layers": layers} if layers else {}
+        config = write_weights(SHAPES[shape] | depth, folder)
         tokenizer.save_pretrained(folder)
         config.save_pretrained(folder)
     return folder
 
 
 def write_weights(fields, folder):
-    """Write a file for each layer and for each other tensor, unless they are there. Returns the model's config."""
+    """Write a file for each layer and for each other tensor, unless they are there. Returns the model's config.
+
+    A mixture is written in torch's format, with one more file for all of its experts (see random_experts.py).
+    """
     config = transformers.AutoConfig.for_model(**copy.deepcopy(fields), dtype="bfloat16")
     skeleton = build_skeleton(config)
     config.architectures = [type(skeleton).__name__]
-    if (folder / _INDEX).exists():
+    has_experts = config.model_type in _MIXTURES
+    stem = "pytorch_model" if has_experts else "model"
+    suffix = "bin" if has_experts else "safetensors"
+    index_path = folder / f"{stem}.{suffix}.index.json"
+    if index_path.exists():
         return config
     folder.mkdir(parents=True, exist_ok=True)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    by_file = {}
-    for name, tensor in skeleton.state_dict().items():
-        if name not in skeleton.all_tied_weights_keys:
-            layer_number = re.search(r"\.\d+\.", name)
-            by_file.setdefault(layer_number[0] if layer_number else name, {})[name] = tensor.shape
-    files = list(by_file.values())
-    names = [f"model-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1)]
+    files = _sizes_by_file(skeleton)
 
     def write_file(number):
-        generator = torch.Generator(device).manual_seed(number)
-        tensors = {}
-        for name, size in files[number].items():
-            values = torch.empty(size, dtype=torch.bfloat16, device=device)
-            tensors[name] = _fill(values, name, config.model_type, generator).cpu()
-        save_file(tensors, folder / names[number], metadata={"format": "pt"})
+        name = f"{stem}-{number + 1:05}-of-{len(files):05}.{suffix}"
+        tensors = _random_tensors(files[number], config, seed=number)
+        if has_experts:
+            torch.save(tensors, folder / name)
+        else:
+            save_file(tensors, folder / name, metadata={"format": "pt"})
+        return dict.fromkeys(tensors, name)
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(write_file, range(len(files))))
-    index = {key: name for name, sizes in zip(names, files, strict=True) for key in sizes}
-    (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": index}))
+        index = {key: name for part in pool.map(write_file, range(len(files))) for key, name in part.items()}
+    index_path.write_text(json.dumps({"metadata": {}, "weight_map": index}))
     return config
+
+
+def _sizes_by_file(skeleton):
+    by_file = {}
+    for name, tensor in skeleton.state_dict().items():
+        if name in skeleton.all_tied_weights_keys:
+            continue
+        file = name
+        if is_stack(name):
+            file = "experts"
+        elif layer_number := re.search(r"\.\d+\.", name):
+            file = layer_number[0]
+        by_file.setdefault(file, {})[name] = tensor.shape
+    return list(by_file.values())
+
+
+def _random_tensors(sizes, config, seed):
+    generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(seed)
+    if all(map(is_stack, sizes)):
+        return random_stacks(sizes, hasattr(config, "quantization_config"), generator)
+    fill = _fill_for_routing if config.model_type in _MIXTURES else _fill
+    tensors = {}
+    for name, size in sizes.items():
+        values = torch.empty(size, dtype=torch.bfloat16, device=generator.device)
+        tensors[name] = fill(values, name, config.model_type, generator).cpu()
+    return tensors
+
+
+def _fill_for_routing(values, name, model_type, generator):
+    """Values with which every layer routes unevenly, but to most of its experts."""
+    if name.endswith("embed_tokens.weight"):
+        # Random attention makes the tokens more alike in each layer, until all choose the same experts. Large
+        # embeddings keep them apart.
+        return values.normal_(0, 4, generator=generator)
+    _fill(values, name, model_type, generator)
+    if name.endswith(("mlp.gate.weight", "mlp.router.weight")):
+        # An expert whose row is longer is chosen more often.
+        values *= torch.empty_like(values[:, :1]).log_normal_(0, 0.3, generator=generator)
+    return values
 
 
 def _fill(values, name, model_type, generator):

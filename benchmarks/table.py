@@ -23,7 +23,7 @@ import transformers
 
 import engine
 from benchmarks import trainers, workers
-from benchmarks.shapes import SHAPES, add_model_arguments, write_model
+from benchmarks.shapes import SHAPES, add_model_arguments, is_mixture, write_model
 from engine.config.schema import ModelSettings
 from engine.model.definition import ModelDefinition
 
@@ -35,10 +35,18 @@ LONG_ROW = NF4 | {"recompute": "auto", "rows": 1, "length": 16384, "steps": 3}
 ALPACA = NF4 | {"rows": 8, "data": None}
 BOTH_CHECKPOINTINGS = ({"recompute": "all"}, OFFLOAD)
 BOTH_PADDINGS = ({"padding_free": True}, {"padding_free": False})
+# Unsloth is fastest without checkpointing. We may recompute, to stay within the memory that it then takes.
+KEEPING = ({"recompute": "none"},)
+QWEN_MOE = {"shape": "qwen3-30b-a3b", "recompute": "auto"}
+EXPERTS = {"adapts_experts": True}
+# By default its checkpointing keeps experts' outputs in up to 4% of the GPU's memory.
+LEANEST = (OFFLOAD | {"environment": {"UNSLOTH_MOE_GC_KEEP_BASE": "0"}},)
 # For the CUDA contexts of its waiting workers, and because Unsloth sizes its loss's chunks by the free memory.
 _FREE_FOR_UNSLOTH_GIB = 8
 _UNSLOTH_PRECOMPILE_GIB = 10
 _OUR_PRECOMPILE_GIB = 9
+# Of a mixture's `peer_gib`, about this much is for the embeddings, the head and the loss.
+_OUTSIDE_LAYERS_GIB = 6
 # gpu_memory includes CUDA's context, and torch's figures do not.
 _CONTEXT_GIB = 1
 # The planner leaves at least this much unallocated, for the allocator's fragmentation.
@@ -48,6 +56,8 @@ _PARTS = {
     "delta rule": "^_delta_|^chunk_|wy_repr|recompute_w_u",
     "convolution and gated norm": "^_convolve|^_gated_norm|conv1d|l2norm",
     "attention": "cudnn|pytorch_flash|fmha|^_gate$|^_add_sinks|^_capped_softmax",
+    "experts' matmuls": "_grouped|GroupProblemShape",
+    "attention": "cudnn|pytorch_flash|fmha|^_gate$|^_capped_softmax",
     "attention with wide heads": "^_head_dots|^_softmax_statistics|^_sum_over_|^_weights|^_lh_",
     "matmuls": "nvjet|gemm|cutlass|splitK",
     "GLU with its LoRA": "_glu",
@@ -84,6 +94,12 @@ SETTINGS = {
     "qwen3.5-16k": Setting(LONG_ROW | {"shape": "qwen3.5-9b"}, BOTH_CHECKPOINTINGS, is_capped=True, peer_gib=19),
     # Unsloth compiles again for some row lengths, so both trainers are timed on a second pass over the same rows.
     "qwen3.5-alpaca": Setting(ALPACA | {"shape": "qwen3.5-4b", "warm_up_steps": 30}, BOTH_PADDINGS, peer_gib=30),
+    "qwen3-moe": Setting(QWEN_MOE, KEEPING, is_capped=True, peer_gib=92),
+    "qwen3-moe-experts": Setting(QWEN_MOE | EXPERTS, KEEPING, is_capped=True, peer_gib=125),
+    "qwen3-moe-nf4": Setting(QWEN_MOE | NF4, LEANEST, is_capped=True, peer_gib=26),
+    "qwen3-moe-nf4-experts": Setting(QWEN_MOE | NF4 | EXPERTS, LEANEST, is_capped=True, peer_gib=36),
+    "gpt-oss": Setting({"shape": "gpt-oss-20b", "recompute": "auto"}, KEEPING, is_capped=True, peer_gib=78),
+    "gpt-oss-mxfp4": Setting({"shape": "gpt-oss-20b-mxfp4", "recompute": "auto"}, KEEPING, is_capped=True, peer_gib=52),
 }
 
 
@@ -101,13 +117,21 @@ def plan_jobs(arguments, tokenizer, folder):
         job = USUAL | {"steps": arguments.steps, "timeout": arguments.timeout} | setting.job
         job["profile"] = name in arguments.profile
         job["model"] = str((arguments.models / job["shape"]).resolve())
+        peer_gib = setting.peer_gib
+        if is_mixture(job["shape"]):
+            all_layers = SHAPES[job["shape"]]["num_hidden_layers"]
+            job["layers"] = min(arguments.layers or all_layers, all_layers)
+            job["counts_routing"] = True
+            if job["layers"] < all_layers:
+                job["model"] += f"-{job['layers']}-layers"
+                peer_gib = _OUTSIDE_LAYERS_GIB + (peer_gib - _OUTSIDE_LAYERS_GIB) * job["layers"] / all_layers
         if "data" in job:
             count = job["rows"] * job.get("warm_up_steps", arguments.data_steps)
             passes = 2 if "warm_up_steps" in job else 1
             job["data"] = write_ids(arguments.data, tokenizer, count, folder / f"{name}.jsonl", passes)
         for_peers = {"trainer": "unsloth", "targets": unsloth_targets(job["shape"], folder)}
-        if setting.peer_gib:
-            for_peers["gib"] = setting.peer_gib
+        if peer_gib:
+            for_peers["gib"] = peer_gib
         peers = [job | peer | for_peers for peer in setting.peers if not arguments.alone]
         # The cached speed may be from precompiling, on a busy GPU.
         ours = job | {"trainer": "lorafleet", "measures_speed": True}
@@ -117,6 +141,8 @@ def plan_jobs(arguments, tokenizer, folder):
 
 def unsloth_targets(shape, folder):
     """The modules that we adapt. Unsloth drops some names from a list, but takes a regular expression as it is."""
+    if is_mixture(shape):
+        return trainers.ATTENTION
     transformers.AutoConfig.for_model(**copy.deepcopy(SHAPES[shape])).save_pretrained(folder / shape)
     definition = ModelDefinition.from_settings(ModelSettings(model=str(folder / shape)), needs_tokenizer=False)
     names = sorted({module.rpartition(".")[2] for module in definition.modules})
@@ -137,7 +163,7 @@ def plan_precompiling(jobs, trainer, folder):
         if trainer == "unsloth" and (job["recompute"] == "all" or "hidden_size_per_layer_input" in SHAPES[shape]):
             continue
         small_job = job | {"shape": shape, "model": str(folder / shape), "steps": 1, "is_timed": False}
-        small_job["profile"] = False
+        small_job |= {"profile": False, "counts_routing": False, "layers": None}
         if trainer == "unsloth":
             small_job["gib"] = _UNSLOTH_PRECOMPILE_GIB
         else:
@@ -150,7 +176,7 @@ def plan_precompiling(jobs, trainer, folder):
 
 def write_models(jobs, tokenizer):
     for job in jobs:
-        write_model(job["shape"], Path(job["model"]), tokenizer)
+        write_model(job["shape"], Path(job["model"]), tokenizer, job.get("layers"))
     torch.cuda.empty_cache()
 
 
@@ -183,6 +209,8 @@ def describe(result):
         "loss {first_loss:.3f} to {last_loss:.3f}".format(**result),
         "{trained_parameters:,} trained".format(**result),
     ]
+    if result.get("layers"):
+        notes.append(f"{result['layers']} of {SHAPES[result['shape']]['num_hidden_layers']} layers")
     if result["recompute"] in ("all", "offload"):
         notes.append(f"recompute {result['recompute']}")
     if "padding_free" in result:
@@ -200,6 +228,18 @@ def print_profile(result):
         parts[next(part for part, pattern in _PARTS.items() if re.search(pattern, kernel))] += milliseconds
     step = 1000 * result["rows"] * result["length"] / result["tokens_per_second"]
     print(f"  a step of {step:.1f} ms:", ", ".join(f"{part} {total:.1f}" for part, total in parts.most_common()))
+
+
+def print_routing(result):
+    if not result.get("expert_tokens"):
+        return
+    counts = torch.tensor(result["expert_tokens"], dtype=torch.float32)
+    busiest = counts.amax(dim=1) / counts.mean(dim=1)
+    idle = (counts == 0).sum(dim=1)
+    print(
+        f"  a layer's busiest expert gets {busiest.min():.1f} to {busiest.max():.1f} times the mean;",
+        f"at most {idle.max()} of {counts.shape[1]} experts get no token",
+    )
 
 
 def run(arguments, folder):
@@ -245,8 +285,9 @@ def print_table(arguments, planned, worker_of):
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Tokens/s, peak memory, first and last loss.")
     for name, (*peers, job) in planned.items():
         for peer in peers:
-            print(f"{name:15} unsloth    {describe(result_of(peer))}", flush=True)
+            print(f"{name:21} unsloth    {describe(result_of(peer))}", flush=True)
             print_profile(result_of(peer))
+            print_routing(result_of(peer))
         theirs = [result for result in map(result_of, peers) if "error" not in result]
         gpu_memory = "auto"
         if SETTINGS[name].is_capped:
@@ -258,7 +299,9 @@ def print_table(arguments, planned, worker_of):
         if theirs and "error" not in ours:
             best = max(result["tokens_per_second"] for result in theirs)
             ratio = f"  ratio {ours['tokens_per_second'] / best:.3f}"
-        print(f"{name:15} lorafleet  {describe(ours)}{ratio}", flush=True)
+            if any(result["trained_parameters"] != ours["trained_parameters"] for result in theirs):
+                ratio += ", but they train different numbers of parameters"
+        print(f"{name:21} lorafleet  {describe(ours)}{ratio}", flush=True)
         print_profile(ours)
         if arguments.json:
             arguments.json.write_text(json.dumps(table, indent=1))
@@ -270,6 +313,7 @@ def main():
     add_model_arguments(parser, with_shape=False)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--steps", type=int, default=9, help="timed steps, after three to warm up")
+    parser.add_argument("--layers", type=int, help="of the mixtures of experts, at most; by default all")
     parser.add_argument("--data-steps", type=int, default=124, help="of the setting `alpaca`")
     parser.add_argument("--profile", nargs="*", choices=SETTINGS, default=["16-bit"], help="where a step's time goes")
     parser.add_argument("--alone", action="store_true", help="without Unsloth")

@@ -6,12 +6,16 @@ import statistics
 import tempfile
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import workers
 
-TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+TARGETS = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
+# Named as parameters, both stacks get the same rank. For `gate_proj` and `up_proj`, PEFT would double it.
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 _IMPORTS = {
     "lorafleet": ["engine.training.loop.train"],
     "unsloth": ["unsloth"],
@@ -28,7 +32,7 @@ def lorafleet_step(job):
 
     model = engine.load(
         job["model"],
-        lora=engine.Lora(r=16, dropout=job["dropout"]),
+        lora=engine.Lora(r=16, dropout=job["dropout"], **_expert_targets(job)),
         quantize=job["quantize"],
         dtype="bf16",
         recompute=job["recompute"],
@@ -47,10 +51,13 @@ def lorafleet_step(job):
     return step, facts
 
 
-def peer_step(job):
+def _expert_targets(job):
+    return {"target_parameters": EXPERTS} if job.get("adapts_experts") else {}
+
+
+def peer_step(job, model):
     import torch
 
-    model = peer_model(job).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-4, weight_decay=0.0, fused=True)
     facts = {"trained_parameters": _trained_parameters(model), "rows_at_once": job["rows"]}
@@ -100,6 +107,7 @@ def _unsloth_model(job):
         load_in_4bit=job["quantize"] == "nf4",
         use_gradient_checkpointing=checkpointing,
         load_in_fp8=job["quantize"] == "fp8",
+        **job.get("loading", {}),
     )
     return FastLanguageModel.get_peft_model(
         model,
@@ -108,6 +116,7 @@ def _unsloth_model(job):
         lora_dropout=job["dropout"],
         target_modules=job.get("targets", TARGETS),
         use_gradient_checkpointing=checkpointing,
+        **_expert_targets(job),
     )
 
 
@@ -152,7 +161,11 @@ def measure(job):
         measured_speed(torch.device("cuda", 0), again=True)
     if "data" in job:
         return lorafleet_run(job) if is_ours else unsloth_run(job)
-    step, facts = lorafleet_step(job) if is_ours else peer_step(job)
+    if is_ours:
+        step, facts = lorafleet_step(job)
+    else:
+        model = peer_model(job).train()
+        step, facts = peer_step(job, model)
     generator = torch.Generator().manual_seed(0)
     times = []
     losses = []
@@ -166,7 +179,7 @@ def measure(job):
         losses.append(step(ids))
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    return facts | {
+    result = facts | {
         "tokens_per_second": ids.numel() / statistics.median(times[_WARM_UP_STEPS:]),
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
         "first_loss": losses[0].item(),
@@ -174,6 +187,31 @@ def measure(job):
         "last_loss": losses[-1].item(),
         "kernels": kernel_times(lambda: step(ids), 4) if job.get("profile") else {},
     }
+    if not is_ours and job.get("counts_routing"):
+        result["expert_tokens"] = expert_tokens(model, ids)
+    return result
+
+
+def expert_tokens(model, ids):
+    """For each layer of a peer's model, how many of these tokens each expert gets."""
+    import torch
+
+    counts = []
+
+    def count(experts, arguments, keywords):
+        tensors = [each for each in (*arguments, *keywords.values()) if torch.is_tensor(each)]
+        choices = next(tensor for tensor in tensors if not tensor.is_floating_point())
+        counts.append(choices.flatten().bincount(minlength=experts.num_experts).tolist())
+
+    for module in model.modules():
+        if type(module).__name__.endswith("Experts"):
+            module.register_forward_pre_hook(count, with_kwargs=True)
+    try:
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), torch.autocast("cuda", torch.bfloat16):
+            model(input_ids=ids.to(model.device), labels=ids.to(model.device), use_cache=False)
+    except Exception:  # the timing is worth keeping without the counts
+        traceback.print_exc()
+    return counts
 
 
 def _end_warm_up(job):

@@ -29,7 +29,7 @@ _LINES_OF_A_FAILURE = 60
 
 
 class Worker:
-    """The process of one job. The caller may change `job` until it starts."""
+    """The process of one job. The caller may change `job` until it starts, except for its `environment`."""
 
     def __init__(self, module, job, log):
         self.job = job
@@ -37,8 +37,11 @@ class Worker:
         self.result = None
         self._messages_read = 0
         command = [job.get("python", sys.executable), "-u", "-m", module, "--worker", job["trainer"]]
+        environment = os.environ | job.get("environment", {})
         with log.open("w") as output:
-            self._process = psutil.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, bufsize=0)
+            self._process = psutil.Popen(
+                command, stdin=subprocess.PIPE, stdout=output, stderr=output, bufsize=0, env=environment
+            )
 
     def run_alone(self):
         """Returns the job with its result, or with an "error"."""
