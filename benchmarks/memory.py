@@ -1,7 +1,7 @@
 """Compares planned with measured memory, for whole runs at full size.
 
 The ranks share one GPU, each limited to a smaller GPU's memory and code paths. So this shows what fits, and not how
-fast it is. The exit status is 1 if a plan is below the measured peak, or more than 10% above it.
+fast it is. The exit status is 1 if a loss is not finite, or a plan is below the measured peak or over 10% above it.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,7 @@ import transformers
 import engine
 from benchmarks.shapes import SHAPES, SMALL_MODEL, write_weights
 from benchmarks.shared_gpu import MARK
+from benchmarks.trainers import EXPERTS
 from engine.cli import train
 from engine.config.read import from_file
 from engine.config.schema import RunSettings
@@ -35,6 +36,7 @@ from engine.hardware.profile import gpus_from
 ADDED_TOKENS = 8000
 LARGEST_RATIO = 1.10
 RANK_MODULE = "benchmarks.shared_gpu"
+_ON_EXPERTS = f"--lora_target_parameters {','.join(EXPERTS)}"
 
 
 class Case(NamedTuple):
@@ -79,6 +81,13 @@ CASES = {
         "gemma-4-e4b", "gtx1070x2", "--quantize nf4 --max_length 512 --global_batch_size 4", steps=2
     ),
     "gemma4-h100": Case("gemma-4-e4b", "h100", "--global_batch_size 4"),
+    "qwen3-moe-3090": Case("qwen3-30b-a3b", "rtx3090", "--quantize nf4 --global_batch_size 2"),
+    "qwen3-moe-four-1070": Case(
+        "qwen3-30b-a3b", "gtx1070x4", "--quantize nf4 --parallel pipeline --max_length 512 --global_batch_size 8"
+    ),
+    "qwen3-moe-two-3090": Case("qwen3-30b-a3b", "rtx3090x2", f"--quantize nf4 {_ON_EXPERTS} --global_batch_size 4"),
+    "gpt-oss-t4": Case("gpt-oss-20b-mxfp4", "t4", "--global_batch_size 2"),
+    "gpt-oss-two-t4": Case("gpt-oss-20b-mxfp4", "t4x2", "--global_batch_size 4"),
     "generic": Case("pythia-1.4b", "rtx3060", "--global_batch_size 8", "mixed"),
 }
 
@@ -94,7 +103,7 @@ def checkpoint(shape, folder):
     config = write_weights(SHAPES[shape], folder / shape)
     shutil.rmtree(model, ignore_errors=True)
     model.mkdir()
-    for path in (folder / shape).glob("model*"):
+    for path in (folder / shape).glob("*model*"):
         (model / path.name).symlink_to(path.resolve())
     words = {f"w{number}": number for number in range(SHAPES[shape]["vocab_size"])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
@@ -157,6 +166,13 @@ def host_memory(process):
     return sizes["Pss"], sizes["Pss"] - sizes["Pss_File"]
 
 
+def kill_with_children(process):
+    with suppress(psutil.NoSuchProcess):
+        for member in [*process.children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
 def measure(name, options, flags):
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
         start = time.monotonic()
@@ -164,6 +180,8 @@ def measure(name, options, flags):
         process = psutil.Popen(command_for(name, options, flags, Path(folder)), stdout=log, stderr=log)
         while process.poll() is None:
             samples.append(host_memory(process))
+            if time.monotonic() - start > options.timeout:
+                kill_with_children(process)
             time.sleep(0.5)
         output, _, result = Path(folder, "log").read_text().partition(MARK)
     host, host_own = map(max, zip(*samples, strict=True))
@@ -177,7 +195,7 @@ def room_for(name):
 
 
 def measure_all(names, options, flags):
-    """Run as many cases at once as the GPU holds."""
+    """Run as many cases at once as the GPU holds, and yield each one's name and result when it ends."""
     total = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
     running = []
     changed = threading.Condition()
@@ -199,7 +217,44 @@ def measure_all(names, options, flags):
         checkpoint(CASES[name].shape, options.models)
     torch.cuda.empty_cache()
     with ThreadPoolExecutor(len(names)) as pool:
-        return list(pool.map(when_there_is_room, names))
+        name_of = {pool.submit(when_there_is_room, name): name for name in names}
+        for future in as_completed(name_of):
+            yield name_of[future], future.result()
+
+
+def ratios_of(result):
+    return [rank["planned"] / max(rank["reserved"], 1e-3) for rank in result["ranks"]]
+
+
+def losses_of(result):
+    return [line["loss"] for line in result["metrics"] if "loss" in line]
+
+
+def holds(name, result):
+    if result is None or any(rank["retried"] for rank in result["ranks"]):
+        return False
+    if not all(loss is not None and math.isfinite(loss) for loss in losses_of(result)):
+        return False
+    # The memory of transformers' own layers is only estimated, on the high side.
+    largest_ratio = math.inf if name == "generic" else LARGEST_RATIO
+    return all(1 <= ratio <= largest_ratio for ratio in ratios_of(result))
+
+
+def table_row(name, result):
+    if result is None:
+        return f"| {name} | failed |"
+    plan = result["plan"]
+    losses = losses_of(result)
+    cells = [
+        name,
+        plan["parallel"],
+        f"{plan['micro_batch_tokens']:,}",
+        ", ".join(f"{rank['planned']:.2f}" for rank in result["ranks"]),
+        ", ".join(f"{rank['reserved']:.2f}" for rank in result["ranks"]),
+        ", ".join(f"{ratio:.3f}" for ratio in ratios_of(result)),
+        f"{losses[0]:.3f} to {losses[-1]:.3f}",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def main():
@@ -208,25 +263,14 @@ def main():
     parser.add_argument("--models", type=Path, default=Path("outputs/shapes"), help="where the checkpoints are kept")
     parser.add_argument("--alpaca", type=Path, help="a file of Alpaca rows; without it, their lengths are random")
     parser.add_argument("--tokenizer", default=SMALL_MODEL, help="for the Alpaca rows")
+    parser.add_argument("--timeout", type=float, default=math.inf, help="seconds after which a case is given up")
     options, flags = parser.parse_known_args()
-    results = measure_all(options.cases, options, flags)
     all_hold = True
-    print("| Case | Mode | Tokens | Planned GiB | Reserved GiB | Ratio |\n|---|---|---|---|---|---|")
-    for name, result in zip(options.cases, results, strict=True):
-        if result is None:
-            print(f"| {name} | failed |")
+    print("| Case | Mode | Tokens | Planned GiB | Reserved GiB | Ratio | Loss |\n|---|---|---|---|---|---|---|")
+    for name, result in measure_all(options.cases, options, flags):
+        print(table_row(name, result), flush=True)
+        if not holds(name, result):
             all_hold = False
-            continue
-        ranks = result["ranks"]
-        plan = result["plan"]
-        ratios = [rank["planned"] / max(rank["reserved"], 1e-3) for rank in ranks]
-        # The memory of transformers' own layers is only estimated, on the high side.
-        largest_ratio = math.inf if name == "generic" else LARGEST_RATIO
-        if min(ratios) < 1 or max(ratios) > largest_ratio or any(rank["retried"] for rank in ranks):
-            all_hold = False
-        columns = [[f"{rank[key]:.2f}" for rank in ranks] for key in ("planned", "reserved")]
-        cells = [", ".join(column) for column in (*columns, [f"{ratio:.3f}" for ratio in ratios])]
-        print(f"| {name} | {plan['parallel']} | {plan['micro_batch_tokens']:,} | {' | '.join(cells)} |")
     sys.exit(0 if all_hold else 1)
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from benchmarks.shapes import SHAPES
+
 TITLES = {
     "16-bit": "Llama-3-8B, 16 bits",
     "nf4": "NF4",
@@ -24,7 +26,21 @@ TITLES = {
     "qwen3.5-9b": "Qwen3.5-9B",
     "qwen3.5-16k": "Qwen3.5-9B, NF4, one row of 16,384",
     "qwen3.5-alpaca": "Qwen3.5-4B, Alpaca rows, NF4",
+    "qwen3-moe": "Qwen3-30B-A3B",
+    "qwen3-moe-experts": "Qwen3-30B-A3B, adapters on experts",
+    "qwen3-moe-nf4": "Qwen3-30B-A3B, NF4",
+    "qwen3-moe-nf4-experts": "Qwen3-30B-A3B, NF4, adapters on experts",
+    "gpt-oss": "gpt-oss-20b, 16 bits",
+    "gpt-oss-mxfp4": "gpt-oss-20b, MXFP4",
 }
+
+
+def title(name, result):
+    text = TITLES.get(name, name)
+    layers = result.get("layers")
+    if layers and layers < SHAPES[result["shape"]]["num_hidden_layers"]:
+        return f"{text} ({layers} layers)"
+    return text
 
 
 def main():
@@ -39,7 +55,8 @@ def main():
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     figure = Figure((7, 0.8 + 0.3 * len(table)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([TITLES.get(name, name) for name in table], ratios, 0.65, color="#1f6fb2")
+    titles = [title(name, row["lorafleet"]) for name, row in table.items()]
+    bars = axes.barh(titles, ratios, 0.65, color="#1f6fb2")
     axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3)
     axes.axvline(1, color="#222", linestyle="--", linewidth=1)
     axes.set(xlabel="tokens per second, over Unsloth's (dashed)")

@@ -225,7 +225,7 @@ def _fill_for_routing(values, name, model_type, generator):
     if name.endswith("embed_tokens.weight"):
         # Random attention makes the tokens more alike in each layer, until all choose the same experts. Large
         # embeddings keep them apart.
-        return values.normal_(0, 4, generator=generator)
+        return values.normal_(0, 8, generator=generator)
     _fill(values, name, model_type, generator)
     if name.endswith(("mlp.gate.weight", "mlp.router.weight")):
         # An expert whose row is longer is chosen more often.

@@ -55,9 +55,8 @@ _GAPS_GIB = 0.25
 _PARTS = {
     "delta rule": "^_delta_|^chunk_|wy_repr|recompute_w_u",
     "convolution and gated norm": "^_convolve|^_gated_norm|conv1d|l2norm",
-    "attention": "cudnn|pytorch_flash|fmha|^_gate$|^_add_sinks|^_capped_softmax",
     "experts' matmuls": "_grouped|GroupProblemShape",
-    "attention": "cudnn|pytorch_flash|fmha|^_gate$|^_capped_softmax",
+    "attention": "cudnn|pytorch_flash|fmha|^_gate$|^_add_sinks|^_capped_softmax",
     "attention with wide heads": "^_head_dots|^_softmax_statistics|^_sum_over_|^_weights|^_lh_",
     "matmuls": "nvjet|gemm|cutlass|splitK",
     "GLU with its LoRA": "_glu",

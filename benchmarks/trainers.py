@@ -196,12 +196,12 @@ def expert_tokens(model, ids):
     """For each layer of a peer's model, how many of these tokens each expert gets."""
     import torch
 
-    counts = []
+    counts = {}
 
     def count(experts, arguments, keywords):
         tensors = [each for each in (*arguments, *keywords.values()) if torch.is_tensor(each)]
         choices = next(tensor for tensor in tensors if not tensor.is_floating_point())
-        counts.append(choices.flatten().bincount(minlength=experts.num_experts).tolist())
+        counts[experts] = choices.flatten().bincount(minlength=experts.num_experts).tolist()
 
     for module in model.modules():
         if type(module).__name__.endswith("Experts"):
@@ -211,7 +211,7 @@ def expert_tokens(model, ids):
             model(input_ids=ids.to(model.device), labels=ids.to(model.device), use_cache=False)
     except Exception:  # the timing is worth keeping without the counts
         traceback.print_exc()
-    return counts
+    return list(counts.values())
 
 
 def _end_warm_up(job):

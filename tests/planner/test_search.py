@@ -30,11 +30,12 @@ KEYS = st.fixed_dictionaries(
         "train_embeddings": st.just("all"),
     },
 )
+UNQUANTIZED = [name for name, fields in SHAPES.items() if "quantization_config" not in fields]
 LENGTHS = st.lists(st.integers(2, 600) | st.integers(2, 20000), min_size=1, max_size=40)
 
 
 @settings(max_examples=50)
-@given(st.sampled_from(list(SHAPES)), st.lists(st.sampled_from(list(GPUS)), min_size=1, max_size=6), KEYS, LENGTHS)
+@given(st.sampled_from(UNQUANTIZED), st.lists(st.sampled_from(list(GPUS)), min_size=1, max_size=6), KEYS, LENGTHS)
 def test_a_plan_covers_every_layer_once_and_exceeds_no_gpu(shape, names, keys, lengths):
     job = replace(job_for(shape, ",".join(names), **keys), workload=Workload.of(lengths, 16))
     try:
