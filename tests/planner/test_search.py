@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import engine
@@ -38,6 +38,8 @@ LENGTHS = st.lists(st.integers(2, 600) | st.integers(2, 20000), min_size=1, max_
 @given(st.sampled_from(UNQUANTIZED), st.lists(st.sampled_from(list(GPUS)), min_size=1, max_size=6), KEYS, LENGTHS)
 def test_a_plan_covers_every_layer_once_and_exceeds_no_gpu(shape, names, keys, lengths):
     job = replace(job_for(shape, ",".join(names), **keys), workload=Workload.of(lengths, 16))
+    # A pipeline with more ranks than layers is refused before planning.
+    assume(keys.get("parallel") != "pipeline" or len(names) <= job.spec.layers)
     try:
         plan = make_plan(job)
     except engine.InputError:
