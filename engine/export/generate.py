@@ -8,8 +8,9 @@ from typing import Any
 import peft
 import torch
 import transformers
+from peft.tuners.lora import LoraLayer
 
-from engine.adapters.targets import short_name, short_names
+from engine.adapters.targets import parameter_names, short_name, short_names
 from engine.chat.encoder import ChatEncoder
 from engine.config.schema import GenerateSettings
 from engine.errors import InputError
@@ -36,6 +37,7 @@ def generate(folder: Path, settings: GenerateSettings) -> None:
     if not ids or max_new_tokens < 1:
         raise InputError(f"--prompt has {len(ids)} tokens, which this model cannot continue. Change its length.")
     model = _add_adapter(_load_base(result), result)
+    _check_all_adapted(model.get_base_model(), result)
     stop_ids = result.generation_config()["eos_token_id"] or []
     sampling: dict[str, Any] = {"do_sample": False}
     if settings.temperature > _LOWEST_TEMPERATURE:
@@ -119,10 +121,22 @@ def _add_adapter(base: Any, result: TrainedAdapter) -> Any:
     config = peft.PeftConfig.from_pretrained(result.folder)
     modules = set(result.definition.modules) - result.definition.spec.parameter_targets.keys()
     config.target_modules = {key_form.name_in_auto_class(module) for module in modules}
+    config.target_parameters = parameter_names(result.definition.spec, result.definition.modules) or None
     config.modules_to_save = short_names(config.modules_to_save or ()) or None
     if isinstance(config.trainable_token_indices, dict):
         config.trainable_token_indices = {short_name(name): ids for name, ids in config.trainable_token_indices.items()}
     return peft.PeftModel.from_pretrained(base, result.folder, config=config, key_mapping=key_mapping).eval()
+
+
+def _check_all_adapted(model: Any, result: TrainedAdapter) -> None:
+    """Before 0.22, PEFT takes a dense MLP's names to mean the experts of some models, and leaves its adapters out."""
+    definition = result.definition
+    for module in definition.modules:
+        name = definition.key_form.name_in_auto_class(module)
+        if module not in definition.spec.parameter_targets and not isinstance(model.get_submodule(name), LoraLayer):
+            raise InputError(
+                f"PEFT {peft.__version__} does not load the adapter on {name}. Upgrade PEFT, or use `lorafleet merge`."
+            )
 
 
 class _Printer(transformers.TextStreamer):

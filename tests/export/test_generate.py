@@ -1,5 +1,6 @@
 """`lorafleet generate`."""
 
+import peft
 import pytest
 
 import engine
@@ -35,6 +36,15 @@ def test_an_added_token_gets_the_per_layer_inputs_that_it_had_in_training(zoo, t
     row = engine.Example([5, tiny.VOCAB, 7, 9])
     with loaded[0].device:
         assert reference.error(reference.logprobs(loaded[0], row), model.logprobs([row])[0]) < 1e-5
+
+
+def test_an_adapter_that_peft_leaves_out_is_not_ignored(adapter, monkeypatch):
+    def without_the_mlp(base, result):
+        return peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "k_proj", "v_proj", "o_proj"]))
+
+    monkeypatch.setattr(generate, "_add_adapter", without_the_mlp)
+    with pytest.raises(engine.InputError, match=r"does not load the adapter on model.layers.0.mlp.gate_proj"):
+        command.run([str(adapter), "--prompt", "hi"])
 
 
 def test_sampling_follows_the_seed(adapter, capsys):

@@ -265,6 +265,20 @@ def test_keys_of_the_wrapper_where_the_default_is_the_text_class(wrappers, tmp_p
     assert_form_is_kept(base, adapter, peft.PeftModel.from_pretrained(load_wrapper(), adapter), tmp_path)
 
 
+def test_adapters_on_experts_keep_the_wrappers_keys(zoo, tmp_path):
+    base = zoo("qwen3.5-moe-with-images")[0]
+    load_wrapper = functools.partial(transformers.AutoModelForImageTextToText.from_pretrained, base)
+    parameters = [f"model.language_model.layers.1.mlp.{name}" for name in (*tiny.EXPERTS, "gate.weight")]
+    adapter = tiny.write_adapter(base, tmp_path / "adapter", model=load_wrapper(), target_parameters=parameters)
+    trained = peft.PeftModel.from_pretrained(load_wrapper(), adapter)
+    assert_form_is_kept(base, adapter, trained, tmp_path)
+
+    text_only = zoo("qwen3.5-moe")[0]
+    model = engine.load(text_only, init_adapter=adapter, dtype="fp32")
+    model.save_adapter(tmp_path / "on-text")
+    assert_same_logprobs(load_as_the_model_card_says(tmp_path / "on-text"), model)
+
+
 @pytest.mark.parametrize("keys", [{"add_tokens": ["<new>"]}, {"add_tokens": ["<new>"], "train_embeddings": "all"}])
 @pytest.mark.parametrize("name", ["mistral3", "gemma3"])
 def test_trained_rows_and_a_custom_loops_checkpoint_in_another_form(wrappers, name, keys, tmp_path):
