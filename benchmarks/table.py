@@ -39,8 +39,13 @@ BOTH_PADDINGS = ({"padding_free": True}, {"padding_free": False})
 KEEPING = ({"recompute": "none"},)
 QWEN_MOE = {"shape": "qwen3-30b-a3b", "recompute": "auto"}
 EXPERTS = {"adapts_experts": True}
-# By default its checkpointing keeps experts' outputs in up to 4% of the GPU's memory.
-LEANEST = (OFFLOAD | {"environment": {"UNSLOTH_MOE_GC_KEEP_BASE": "0"}},)
+# Its own grouped matmul adds an adapter's product on the way. On Hopper that is faster than its default, and leaner.
+_FOLDS_LORA = {"UNSLOTH_MOE_GROUPED_TRITON": "1"}
+KEEPING_AND_FOLDING = ({"recompute": "none", "environment": _FOLDS_LORA},)
+# Otherwise its checkpointing may keep experts' outputs in up to 4% of the GPU's memory.
+_KEEPS_NO_OUTPUTS = {"UNSLOTH_MOE_GC_KEEP_BASE": "0"}
+LEANEST = (OFFLOAD | {"environment": _KEEPS_NO_OUTPUTS},)
+BOTH_LEANEST = (*LEANEST, OFFLOAD | {"environment": _KEEPS_NO_OUTPUTS | _FOLDS_LORA})
 # For the CUDA contexts of its waiting workers, and because Unsloth sizes its loss's chunks by the free memory.
 _FREE_FOR_UNSLOTH_GIB = 8
 _UNSLOTH_PRECOMPILE_GIB = 10
@@ -55,8 +60,9 @@ _GAPS_GIB = 0.25
 _PARTS = {
     "delta rule": "^_delta_|^chunk_|wy_repr|recompute_w_u",
     "convolution and gated norm": "^_convolve|^_gated_norm|conv1d|l2norm",
-    "experts' matmuls": "_grouped|GroupProblemShape",
-    "attention": "cudnn|pytorch_flash|fmha|^_gate$|^_add_sinks|^_capped_softmax",
+    "experts' matmuls": "^_grouped|^_add_outer_products|GroupProblemShape",
+    "routing, experts' activation and sum": "^_choose|^_assign_slots|^_weighted_glu|^_combine",
+    "attention": "cudnn|flex_attention|pytorch_flash|fmha|^_gate$|^_add_sinks|^_capped_softmax",
     "attention with wide heads": "^_head_dots|^_softmax_statistics|^_sum_over_|^_weights|^_lh_",
     "matmuls": "nvjet|gemm|cutlass|splitK",
     "GLU with its LoRA": "_glu",
@@ -93,12 +99,12 @@ SETTINGS = {
     "qwen3.5-16k": Setting(LONG_ROW | {"shape": "qwen3.5-9b"}, BOTH_CHECKPOINTINGS, is_capped=True, peer_gib=19),
     # Unsloth compiles again for some row lengths, so both trainers are timed on a second pass over the same rows.
     "qwen3.5-alpaca": Setting(ALPACA | {"shape": "qwen3.5-4b", "warm_up_steps": 30}, BOTH_PADDINGS, peer_gib=30),
-    "qwen3-moe": Setting(QWEN_MOE, KEEPING, is_capped=True, peer_gib=92),
-    "qwen3-moe-experts": Setting(QWEN_MOE | EXPERTS, KEEPING, is_capped=True, peer_gib=125),
-    "qwen3-moe-nf4": Setting(QWEN_MOE | NF4, LEANEST, is_capped=True, peer_gib=26),
-    "qwen3-moe-nf4-experts": Setting(QWEN_MOE | NF4 | EXPERTS, LEANEST, is_capped=True, peer_gib=36),
-    "gpt-oss": Setting({"shape": "gpt-oss-20b", "recompute": "auto"}, KEEPING, is_capped=True, peer_gib=78),
-    "gpt-oss-mxfp4": Setting({"shape": "gpt-oss-20b-mxfp4", "recompute": "auto"}, KEEPING, is_capped=True, peer_gib=52),
+    "qwen3-moe": Setting(QWEN_MOE, KEEPING, is_capped=True, peer_gib=88),
+    "qwen3-moe-experts": Setting(QWEN_MOE | EXPERTS, KEEPING_AND_FOLDING, is_capped=True, peer_gib=118),
+    "qwen3-moe-nf4": Setting(QWEN_MOE | NF4, LEANEST, is_capped=True, peer_gib=21),
+    "qwen3-moe-nf4-experts": Setting(QWEN_MOE | NF4 | EXPERTS, BOTH_LEANEST, is_capped=True, peer_gib=33),
+    "gpt-oss": Setting({"shape": "gpt-oss-20b", "recompute": "auto"}, KEEPING, is_capped=True, peer_gib=65),
+    "gpt-oss-mxfp4": Setting({"shape": "gpt-oss-20b-mxfp4", "recompute": "auto"}, KEEPING, is_capped=True, peer_gib=40),
 }
 
 
@@ -194,6 +200,8 @@ def run_together(group, room_gib, preparing, start):
 
     for worker in workers.run_together(group, room_gib, can_start):
         job = "{trainer} {shape} {quantize}".format(**worker.job)
+        if worker.job.get("adapts_experts"):
+            job += " with adapters on experts"
         print(f"After {time.monotonic() - start:.0f} s: {job}: {describe(worker.result)}", file=sys.stderr)
         # Unsloth goes on without what it cannot compile, and is then not at its best.
         for warning in re.findall("Unsloth: .*compile failed.*", worker.log.read_text(errors="replace")):
@@ -212,6 +220,9 @@ def describe(result):
         notes.append(f"{result['layers']} of {SHAPES[result['shape']]['num_hidden_layers']} layers")
     if result["recompute"] in ("all", "offload"):
         notes.append(f"recompute {result['recompute']}")
+    if "plan" in result:
+        notes.append(result["plan"])
+    notes += [f"{key}={value}" for key, value in result.get("environment", {}).items()]
     if "padding_free" in result:
         notes.append("no padding" if result["padding_free"] else "padded")
     if result.get("rows_at_once", result["rows"]) < result["rows"]:

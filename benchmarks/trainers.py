@@ -42,6 +42,10 @@ def lorafleet_step(job):
     )
     optimizer = engine.Optimizer(model, learning_rate=1e-4)
     facts = {"trained_parameters": sum(parameter.numel() for parameter in model.adapter_parameters().values())}
+    if job["recompute"] == "auto":
+        plan = model.plan.ranks[model.ranks.rank]
+        facts["plan"] = f"up to {plan.budget:,} tokens at once, {plan.usual.kept} layers kept"
+        facts["plan"] += f", {plan.usual.offloaded} offloaded"
 
     def step(ids):
         loss = model.forward_backward([engine.Example(row) for row in ids])
@@ -107,7 +111,6 @@ def _unsloth_model(job):
         load_in_4bit=job["quantize"] == "nf4",
         use_gradient_checkpointing=checkpointing,
         load_in_fp8=job["quantize"] == "fp8",
-        **job.get("loading", {}),
     )
     return FastLanguageModel.get_peft_model(
         model,
