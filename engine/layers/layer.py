@@ -132,13 +132,16 @@ class Layer(DecoderLayer):
 
         # While a branch runs its backward, those before it still have their activations.
         in_earlier = max(sum(kept[: index + 1]) + cost.scratch for index, cost in enumerate(earlier))
-        chunk = self.last.cost(shape._replace(tokens=self._chunk_size(shape.tokens, keep=False)))
+        chunk_tokens = self._chunk_size(shape.tokens, keep=False)
+        chunk = self.last.cost(shape._replace(tokens=chunk_tokens))
         in_last_chunk = sum(kept[:-1]) + stream + chunk.kept + chunk.scratch
 
         projection = self.projection.cost(shape) if self.projection else NO_COST
         written = shape.tokens * self._written_width * self.context.dtype.itemsize
 
         weights = Work(traffic=self.store.traffic)
+        # What does not grow with the tokens, such as reading all experts, is done again for each chunk.
+        in_chunks = (chunk.work + chunk.recompute_work) * (shape.tokens / chunk_tokens) + last.work * -1
         return LayerCost(
             kept=sum(kept),
             always_kept=written + sum(cost.always_kept for cost in (projection, *earlier, last)),
@@ -146,7 +149,7 @@ class Layer(DecoderLayer):
             recomputed_backward=throughout + max(in_last_chunk, in_earlier, projection.scratch),
             held_weights=self.store.decoded_bytes if shape.tokens >= self._fewest_tokens_to_hold else 0,
             work=sum((cost.work for cost in (projection, *earlier, last)), start=weights * 2),
-            recompute_work=sum((cost.recompute_work + cost.output_work for cost in earlier), start=last.recompute_work),
+            recompute_work=sum((cost.recompute_work + cost.output_work for cost in earlier), start=in_chunks),
         )
 
     def _branch_costs(self, shape: BatchShape) -> list[PartCost]:

@@ -92,10 +92,13 @@ class Groups:
         return [range(first, first + length) for first in range(0, self.ranks, length)]
 
 
-def fewest_micro_batches(stages: int, rows: float, tokens: float) -> int:
-    """For one pipeline's rows. 1F1B needs as many as it has stages; those that no row is left for are fillers."""
-    if stages == 1:
-        return 1
+def fewest_micro_batches(stages: int, rows: float, tokens: float, has_experts: bool) -> int:
+    """For one pipeline's rows. 1F1B needs as many as it has stages; those that no row is left for are fillers.
+
+    Each micro-batch reads all experts, which can cost more than idle stages do. There only the token budget decides.
+    """
+    if stages == 1 or has_experts:
+        return stages
     worthwhile = int(min(rows, tokens / _FEWEST_TOKENS))
     return max(min(_WANTED_MICRO_BATCHES * stages, worthwhile), stages)
 

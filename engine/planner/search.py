@@ -14,9 +14,11 @@ from engine.planner.rank_plan import RankPlan, fit, with_graphs
 from engine.planner.stages import Burden, split_layers
 from engine.planner.step_time import micro_batches, rank_seconds, replica_seconds
 
-# Matmuls gain nothing above 8,192 tokens. Sharded weights do, since each micro-batch gathers the whole model.
+# Matmuls gain nothing above 8,192 tokens. Sharded weights do, since each micro-batch gathers the whole model, and
+# so do experts, since each gets only a small share of the tokens.
 _BUDGETS = (512, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
-_SHARDED_BUDGETS = (*_BUDGETS, 12288, 16384, 32768)
+_EXPERTS_BUDGETS = (*_BUDGETS, 12288, 16384)
+_SHARDED_BUDGETS = (*_EXPERTS_BUDGETS, 32768)
 # A larger budget, or a mode with more moving parts, must be faster by this much to be chosen.
 _BUDGET_GAIN = 1.01
 _MODE_GAIN = 1.05
@@ -60,7 +62,9 @@ def budgets_for(job: Job, shards: int) -> list[int]:
         return [job.settings.micro_batch_tokens]
     # The longest row has to fit anyway. But an outlier that has a policy of its own need not set the others' size.
     smallest = job.workload.usual_longest if job.recomputes_by_micro_batch else job.workload.longest[0]
-    budgets = _SHARDED_BUDGETS if shards > 1 else _BUDGETS
+    budgets: tuple[int, ...] = _EXPERTS_BUDGETS if any(job.spec.stacks) else _BUDGETS
+    if shards > 1:
+        budgets = _SHARDED_BUDGETS
     return sorted({max(budget, smallest) for budget in budgets})
 
 

@@ -24,7 +24,7 @@ def micro_batches(job: Job, rows: float, budget: int, stages: int) -> tuple[int,
     """How many a replica makes of this many usual rows, and the tokens of each."""
     tokens = rows * job.workload.mean
     rows_in_each = max(budget // job.workload.mean, 1)
-    count = max(math.ceil(rows / rows_in_each), fewest_micro_batches(stages, rows, tokens))
+    count = max(math.ceil(rows / rows_in_each), fewest_micro_batches(stages, rows, tokens, job.spec.has_experts))
     return count, max(tokens / count, job.workload.mean)
 
 

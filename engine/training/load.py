@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from engine.adapters.lora import Lora
-from engine.config.schema import ModelSettings, check
+from engine.config.schema import ModelSettings, OptimizerSettings, check
 from engine.config.values import PathLike
 from engine.data.example import Example
 from engine.data.packing import Group, rows_of
@@ -52,8 +52,13 @@ def load(
     recompute: bool | int | str = "auto",
     kernels: str = "auto",
     seed: int = 0,
+    optimizer: str = "adamw",
 ) -> Model:
-    """Load a model with adapters, for your own training loop. The arguments are the config keys of those names."""
+    """Load a model with adapters, for your own training loop. The arguments are the config keys of those names.
+
+    `optimizer` is the one whose state the plan leaves room for.
+    """
+    optimizer = check(OptimizerSettings, {"optimizer": optimizer}).optimizer
     settings = model_settings(
         model,
         lora=lora,
@@ -72,7 +77,7 @@ def load(
         kernels=kernels,
         seed=seed,
     )
-    return load_for_custom_loop(check_setup(settings))
+    return load_for_custom_loop(check_setup(settings), optimizer)
 
 
 def model_settings(model: PathLike, lora: Lora | None = None, **keys: Any) -> ModelSettings:
@@ -90,9 +95,9 @@ def model_settings(model: PathLike, lora: Lora | None = None, **keys: Any) -> Mo
     return check(ModelSettings, values | keys)
 
 
-def load_for_custom_loop(setup: ModelSetup) -> Model:
+def load_for_custom_loop(setup: ModelSetup, optimizer: str = "adamw") -> Model:
     """The rows are not known yet, so it plans for the longest, and takes the chat template's tokens to occur."""
-    plan = plan_model(setup, Workload.unknown(setup.definition.max_length, setup.ranks.size))
+    plan = plan_model(setup, Workload.unknown(setup.definition.max_length, setup.ranks.size), optimizer)
     fingerprint = fetch_weights(setup)
     setup, plan = train_unlearned_tokens(setup, plan, untrained.template_tokens(setup.definition))
     refused_tokens: list[int] = []

@@ -7,7 +7,7 @@ from triton.runtime import JITFunction
 import engine
 from engine.hardware.profile import GpuProfile
 from tests.support import tiny
-from tests.support.reference import DEVICE, engine_gradients, error
+from tests.support.reference import DEVICE, assert_same, engine_gradients, error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GpuProfile.detect(DEVICE).bf16, reason="needs flash attention")]
 LENGTHS = [(40, 70), (100, 3, 9), (128,), (5, 200, 60), (20, 30), (256, 256), (300, 33), (256, 256), (256, 256), (1, 2)]
@@ -46,6 +46,22 @@ def test_replays_give_the_same_gradients(base, adapter, zoo, name, settings):
             optimizer.step()
         assert error(found[0], found[2]) <= 2 * error(found[1], found[2])
     assert (graphed.decoder.graphs.replays, len(graphed.decoder.graphs.recordings)) == (8, 3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"quantize": "nf4", "recompute": 2}], ids=str)
+def test_a_replay_routes_its_own_tokens_to_the_experts(zoo, settings):
+    """Rounding changes some choices, so the reference is the same padded pass before it is recorded."""
+    base, adapter = zoo("qwen3-moe")
+    model = engine.load(base, init_adapter=adapter, max_length=256, **settings)
+    other, batch = batches(LENGTHS[:2])
+    model.forward_backward(batch)
+    expected = engine_gradients(model)
+    model.forward_backward(other)
+    model.trainable.clear_gradient()
+    model.forward_backward(batch)
+    assert (model.decoder.graphs.replays, len(model.decoder.graphs.recordings)) == (2, 1)
+    assert any(".experts." in name for name in expected)
+    assert_same(engine_gradients(model), expected, 0.02)
 
 
 def test_running_out_of_memory_while_recording_gives_the_graphs_up(base, adapter):

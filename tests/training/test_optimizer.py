@@ -72,6 +72,17 @@ def test_8_bit_adamw_follows_adamw_and_its_state_goes_out_and_in(base, adapter):
     assert reference.error(take_steps("adamw_8bit", in_8_bits).change, take_steps("adamw", in_8_bits).change) < 0.05
 
 
+def test_load_plans_for_the_optimizer_that_it_is_told_of(base):
+    def planned_per_value(**keys):
+        model = engine.load(base, **keys)
+        return model.plan.ranks[0].memory.training / len(model.adapters.flat)
+
+    assert planned_per_value() == pytest.approx(16, abs=0.1)
+    assert planned_per_value(optimizer="adamw_8bit") == pytest.approx(10, abs=0.1)
+    with pytest.raises(engine.InputError, match="optimizer"):
+        engine.load(base, optimizer="lion")
+
+
 def test_a_torch_optimizer_on_the_adapter_parameters(model, base, adapter):
     optimizer = torch.optim.SGD(model.adapter_parameters().values(), 0.1)
     start = reference.engine_weights(model)

@@ -65,7 +65,8 @@ class Pipeline(Ddp):
     def split(self, batch: Sequence[Group], budget: int) -> list[MicroBatch]:
         speeds = self.layout.speeds
         share = speeds[self.replicas.index] / sum(speeds)
-        at_least = fewest_micro_batches(self.stages, share * len(batch), share * sum(map(tokens_in, batch)))
+        tokens = share * sum(map(tokens_in, batch))
+        at_least = fewest_micro_batches(self.stages, share * len(batch), tokens, self.spec.has_experts)
         return plan_step(batch, speeds, budget, self.spec.attention_parity, at_least)[self.replicas.index]
 
     def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], to_device: ToDevice, loss: TokenLoss) -> None:
