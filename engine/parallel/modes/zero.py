@@ -57,7 +57,8 @@ class Zero1(Ddp):
             adapter_state=sizes.state_per_value * sizes.adapter_values / placement.replicas,
             row_shards=placement.replicas,
             update=4 * sizes.adapter_values if is_copied else 0,
-            loading=4 * sizes.adapter_values // placement.replicas,  # the copy that `adopt` frees
+            # While it starts, DeepSpeed has a copy of this rank's part, and a gradient for that.
+            loading=8 * sizes.adapter_values // placement.replicas,
             adapter_transfers=2 if is_copied else 3,
         )
 
