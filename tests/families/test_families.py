@@ -1,49 +1,23 @@
 """Each fused family against transformers + peft."""
 
-import functools
-import json
-import shutil
 import weakref
 from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import engine
 from engine.hardware.profile import GpuProfile
-from engine.layers.layer import Layer
 from engine.training import load
 from tests.support import reference, tiny
+from tests.support.families import ROWS, assert_as_peft, edited, gradients
 from tests.support.halves import assert_16_bits_are_accurate
 from tests.support.layouts import merged
 from tests.support.other_gpu import load_as
 from tests.support.ranks import run_ranks
 from tests.support.reference import assert_same, engine_gradients
-from tests.support.zoo import FUSED
-
-ROWS = tiny.make_rows([3, 19, 9, 27])
-
-
-def gradients(models, rows=ROWS, **settings):
-    results = []
-    for base, adapter in models:
-        model = engine.load(base, init_adapter=adapter, **{"dtype": "fp32"} | settings)
-        assert all(isinstance(layer, Layer) for layer in model.decoder.layers)
-        results.append((model.forward_backward(rows).item(), engine_gradients(model)))
-    return results
-
-
-@functools.cache
-def peft_gradients(model, rows):
-    return reference.gradients(reference.load(*model), rows)
-
-
-def assert_as_peft(models, by_rank, rows=ROWS):
-    for model, results in zip(models, zip(*by_rank, strict=True), strict=True):
-        loss, expected = peft_gradients(model, tuple(rows))
-        assert [result[0] for result in results] == pytest.approx([loss] * len(results), rel=1e-5)
-        assert_same(merged(result[1] for result in results), expected)
+from tests.support.zoo import FUSED, MIXTURES
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -53,7 +27,11 @@ def test_alone(zoo, name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["phi4", "gemma2", "gemma3", "gemma4", "granite", "smollm3", "olmo3", "qwen3.5-with-images", "qwen3-moe"]
+    "name",
+    [
+        *("phi4", "gemma2", "gemma3", "gemma4", "granite", "smollm3", "olmo3", "qwen3.5-with-images"),
+        *("qwen3-moe", "gpt-oss", "glm4-moe", "gemma4-moe"),
+    ],
 )
 @pytest.mark.slow
 def test_on_the_kernels(zoo, name):
@@ -72,7 +50,7 @@ def test_on_two_ranks(zoo, mode):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", [name for name in FUSED if name not in MIXTURES])  # test_mixtures.py has those
 @pytest.mark.parametrize(("dtype", "like"), [("bf16", None), ("fp16", None), ("fp16", "gtx1070")], ids=str)
 def test_in_16_bits(zoo, name, dtype, like):
     if dtype == "bf16" and not GpuProfile.detect(reference.DEVICE).bf16:
@@ -102,16 +80,6 @@ def test_granites_multipliers_reach_the_adapters_on_the_embedding_and_the_head(z
     base = zoo("granite")[0]
     models = [(base, tiny.write_adapter(base, tmp_path, target_modules=["embed_tokens", "q_proj", "lm_head"]))]
     assert_as_peft(models, [gradients(models)])
-
-
-def edited(base, folder, factors=(), **fields):
-    shutil.copytree(base, folder)
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
-    weights = load_file(folder / "model.safetensors")
-    for part, factor in factors:
-        weights |= {key: values * factor for key, values in weights.items() if part in key}
-    save_file(weights, folder / "model.safetensors")
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -181,6 +149,19 @@ def on_a_gpu_without_bf16(base, adapter, mode):
         # The MLP's activation, and its output.
         ("gemma4", [("gate_proj", 200), ("up_proj", 200)], torch.float16, "auto"),
         ("gemma4-large", [("up_proj", 1e3), ("down_proj", 1e3)], torch.float16, "auto"),
+        # The experts' output, as in the last layers of gpt-oss.
+        *(
+            ("gpt-oss", [("2.mlp.experts.down_proj", 1e5), ("2.mlp.experts.down_proj_bias", 0.1)], torch.float16, mode)
+            for mode in ("auto", "pipeline")
+        ),
+        # The MLP's activation beside the experts, their output, and the norms after both.
+        (
+            "gemma4-moe",
+            [("mlp.gate_proj", 200), ("mlp.up_proj", 200), ("experts.down_proj", 1e5)],
+            torch.float16,
+            "auto",
+        ),
+        ("gemma4-moe", [("post_", 3e4)], torch.float16, "auto"),
         *(("llama", [("up_proj", 1e3), ("down_proj", 1e3)], torch.float32, mode) for mode in ("auto", "fsdp", "zero3")),
     ],
 )

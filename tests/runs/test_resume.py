@@ -190,7 +190,19 @@ def test_a_checkpoint_of_format_1(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["granite", "smollm3", "olmo3", "ministral3", "gemma4", "qwen3.5", "qwen3.5-with-images"]
+    "family",
+    [
+        *("granite", "smollm3", "olmo3", "ministral3", "gemma4", "qwen3.5", "qwen3.5-with-images"),
+        *(
+            "mixtral",
+            "granite-moe",
+            "glm4-moe",
+            "gemma4-moe",
+            "qwen3.5-moe-with-images",
+            "qwen3-moe-nf4",
+            "gpt-oss-nf4",
+        ),
+    ],
 )
 def test_a_checkpoint_of_format_1_from_the_generic_path_goes_on_in_the_fused_layers(
     family, tmp_path, monkeypatch, said
@@ -198,7 +210,8 @@ def test_a_checkpoint_of_format_1_from_the_generic_path_goes_on_in_the_fused_lay
     """Made by the first release, with dropout, so the masks must be the same too. Never make them again."""
     folder = shutil.copytree(Path(__file__).parent / "format-1/once-generic", tmp_path / "once-generic")
     monkeypatch.chdir(folder / family)
-    engine.train(folder / "config.yaml")
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    engine.train(config | {"quantize": "nf4"} if family.endswith("nf4") else config)
     assert "Going on from" in said.text
     assert "generic path" not in said.text
     assert_same_end(folder / family / "run", folder / family / "unbroken", exactly=False)

@@ -1,104 +1,195 @@
-"""Tiny checkpoints in the quantized forms that models are published in, each with a plain copy of the same values."""
+"""The config.json of published mixtures of experts, without token ids, towers and quantization."""
 
-import json
-import re
-import shutil
-
-import torch
-from safetensors.torch import load_file, save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-_MATRIX = re.compile(r"layers\.\d+\..*(proj|qkv|proj_z|\.w\d|put_linear)(\.weight)?$")
-_CHANNELS = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}
-# For each form of FP8: its quantization_config, the suffix of its scales' keys, and the size of a block.
-FP8_FORMS = {
-    "blocks": ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 48]}, "_scale_inv", (24, 48)),
-    "tensors": ({"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}, "_scale_inv", None),
-    "channels": (
-        {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": _CHANNELS}}},
-        "_scale",
-        (1, 1 << 20),
-    ),
+_COMMON = {"attention_dropout": 0.0, "hidden_act": "silu", "initializer_range": 0.02, "use_cache": True}
+_GLM = _COMMON | {
+    "model_type": "glm4_moe",
+    "attention_bias": True,
+    "head_dim": 128,
+    "n_group": 1,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_attention_heads": 96,
+    "num_experts_per_tok": 8,
+    "num_key_value_heads": 8,
+    "num_nextn_predict_layers": 1,
+    "partial_rotary_factor": 0.5,
+    "rms_norm_eps": 1e-5,
+    "rope_scaling": None,
+    "rope_theta": 1000000,
+    "tie_word_embeddings": False,
+    "topk_group": 1,
+    "vocab_size": 151552,
 }
 
-
-def edit_json(path, **fields):
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
-
-
-def rewrite(base, folder, quantize_one, quantization):
-    """Returns the quantized model's folder and that of its plain copy.
-
-    `quantize_one` gives a tensor's keys and its decoded values, or None for one that stays as it is.
-    """
-    quantized = {}
-    decoded = {}
-    for key, tensor in load_file(base / "model.safetensors").items():
-        stored, decoded[key] = quantize_one(key, tensor) or ({key: tensor}, tensor)
-        quantized |= stored
-    for name, tensors in (("quantized", quantized), ("decoded", decoded)):
-        shutil.copytree(base, folder / name)
-        contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
-        save_file(contiguous, folder / name / "model.safetensors", metadata={"format": "pt"})
-    edit_json(folder / "quantized/config.json", quantization_config=quantization)
-    return folder / "quantized", folder / "decoded"
-
-
-def in_fp8(base, folder, form="blocks", dense=(), block=None):
-    """`dense` has the modules that stay so."""
-    quantization, suffix, usual_block = FP8_FORMS[form]
-    if block:
-        quantization = quantization | {"weight_block_size": list(block)}
-    block = block or usual_block
-    generator = torch.Generator().manual_seed(0)
-
-    def quantize_one(key, tensor):
-        if not _MATRIX.search(key) or any(key.startswith(f"{module}.") for module in dense):
-            return None
-        *experts, rows, columns = tensor.shape
-        block_rows, block_columns = block or (rows, columns)
-        grid = (*experts, -(-rows // block_rows), -(-columns // block_columns))
-        scales = tensor.abs().max() / 400 * (1 + 3 * torch.rand(grid, generator=generator))
-        of_each = scales[..., torch.arange(rows) // block_rows, :][..., torch.arange(columns) // block_columns]
-        values = (tensor / of_each).to(torch.float8_e4m3fn)
-        stored = {key: values, key + suffix: scales}
-        if not block and not experts:
-            stored |= {key + suffix: scales.view(()), key.replace(".weight", ".activation_scale"): torch.ones(())}
-        return stored, values.float() * of_each
-
-    list_name = "ignore" if form == "channels" else "modules_to_not_convert"
-    return rewrite(base, folder, quantize_one, quantization | {list_name: ["lm_head", *dense]})
-
-
-def in_mxfp4(base, folder):
-    """Its experts get new random values, which transformers decodes for the plain copy."""
-    generator = torch.Generator().manual_seed(0)
-
-    def quantize_one(key, tensor):
-        if tensor.ndim != 3:
-            return None
-        experts, inputs, outputs = tensor.shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8, generator=generator)
-        scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8, generator=generator)
-        return {f"{key}_blocks": blocks, f"{key}_scales": scales}, convert_moe_packed_tensors(blocks, scales).float()
-
-    dense = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    return rewrite(base, folder, quantize_one, {"quant_method": "mxfp4", "modules_to_not_convert": dense})
-
-
-def in_nf4(base, folder, with_experts):
-    """With them, it is as transformers 4 saved it, when each expert was three linear modules."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-    def quantize_one(key, tensor):
-        if not _MATRIX.search(key) or (".experts." in key and not with_experts):
-            return None
-        # As one row, because bitsandbytes decodes wrongly on the CPU when blocks span rows.
-        packed, state = quantize_4bit(tensor.view(1, -1), quant_type="nf4", blocksize=64, compress_statistics=True)
-        decoded = dequantize_4bit(packed, state).view(tensor.shape)
-        state.shape = tensor.shape
-        further = {f"{key}.{name}": each.clone() for name, each in state.as_dict(packed=True).items()}
-        return {key: packed} | further, decoded
-
-    quantization = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
-    return rewrite(base, folder, quantize_one, quantization | {"bnb_4bit_use_double_quant": True})
+MIXTURES = {
+    "gpt-oss-20b": _COMMON
+    | {
+        "model_type": "gpt_oss",
+        "attention_bias": True,
+        "experts_per_token": 4,
+        "head_dim": 64,
+        "hidden_size": 2880,
+        "initial_context_length": 4096,
+        "intermediate_size": 2880,
+        "layer_types": ["sliding_attention", "full_attention"] * 12,
+        "max_position_embeddings": 131072,
+        "num_attention_heads": 64,
+        "num_experts_per_tok": 4,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "output_router_logits": False,
+        "rms_norm_eps": 1e-5,
+        "rope_scaling": {
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 4096,
+            "rope_type": "yarn",
+            "truncate": False,
+        },
+        "rope_theta": 150000,
+        "router_aux_loss_coef": 0.9,
+        "sliding_window": 128,
+        "swiglu_limit": 7.0,
+        "tie_word_embeddings": False,
+        "vocab_size": 201088,
+    },
+    "Qwen3-30B-A3B": _COMMON
+    | {
+        "model_type": "qwen3_moe",
+        "attention_bias": False,
+        "decoder_sparse_step": 1,
+        "head_dim": 128,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "max_position_embeddings": 40960,
+        "max_window_layers": 48,
+        "mlp_only_layers": [],
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 48,
+        "num_key_value_heads": 4,
+        "output_router_logits": False,
+        "rms_norm_eps": 1e-6,
+        "rope_scaling": None,
+        "rope_theta": 1e6,
+        "router_aux_loss_coef": 0.001,
+        "sliding_window": None,
+        "tie_word_embeddings": False,
+        "use_sliding_window": False,
+        "vocab_size": 151936,
+    },
+    "Qwen3.6-35B-A3B": {
+        "model_type": "qwen3_5_moe",
+        "tie_word_embeddings": False,
+        "text_config": _COMMON
+        | {
+            "model_type": "qwen3_5_moe_text",
+            "attention_bias": False,
+            "attn_output_gate": True,
+            "full_attention_interval": 4,
+            "head_dim": 256,
+            "hidden_size": 2048,
+            "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 10,
+            "linear_conv_kernel_dim": 4,
+            "linear_key_head_dim": 128,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32,
+            "linear_value_head_dim": 128,
+            "mamba_ssm_dtype": "float32",
+            "max_position_embeddings": 262144,
+            "moe_intermediate_size": 512,
+            "mtp_num_hidden_layers": 1,
+            "mtp_use_dedicated_embeddings": False,
+            "num_attention_heads": 16,
+            "num_experts": 256,
+            "num_experts_per_tok": 8,
+            "num_hidden_layers": 40,
+            "num_key_value_heads": 2,
+            "output_router_logits": False,
+            "partial_rotary_factor": 0.25,
+            "rms_norm_eps": 1e-6,
+            "rope_parameters": {
+                "mrope_interleaved": True,
+                "mrope_section": [11, 11, 10],
+                "partial_rotary_factor": 0.25,
+                "rope_theta": 10000000,
+                "rope_type": "default",
+            },
+            "router_aux_loss_coef": 0.001,
+            "shared_expert_intermediate_size": 512,
+            "tie_word_embeddings": False,
+            "vocab_size": 248320,
+        },
+    },
+    "GLM-4.5-Air": _GLM
+    | {
+        "first_k_dense_replace": 1,
+        "hidden_size": 4096,
+        "intermediate_size": 10944,
+        "max_position_embeddings": 131072,
+        "moe_intermediate_size": 1408,
+        "n_routed_experts": 128,
+        "num_hidden_layers": 46,
+        "routed_scaling_factor": 1.0,
+        "use_qk_norm": False,
+    },
+    "GLM-4.7": _GLM
+    | {
+        "first_k_dense_replace": 3,
+        "hidden_size": 5120,
+        "intermediate_size": 12288,
+        "max_position_embeddings": 202752,
+        "moe_intermediate_size": 1536,
+        "n_routed_experts": 160,
+        "num_hidden_layers": 92,
+        "routed_scaling_factor": 2.5,
+        "use_qk_norm": True,
+    },
+    "gemma-4-26B-A4B": {
+        "model_type": "gemma4",
+        "audio_config": None,
+        "tie_word_embeddings": True,
+        "text_config": {
+            "model_type": "gemma4_text",
+            "attention_bias": False,
+            "attention_dropout": 0.0,
+            "attention_k_eq_v": True,
+            "enable_moe_block": True,
+            "final_logit_softcapping": 30.0,
+            "global_head_dim": 512,
+            "head_dim": 256,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "hidden_size": 2816,
+            "hidden_size_per_layer_input": 0,
+            "initializer_range": 0.02,
+            "intermediate_size": 2112,
+            "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 5,
+            "max_position_embeddings": 262144,
+            "moe_intermediate_size": 704,
+            "num_attention_heads": 16,
+            "num_experts": 128,
+            "num_global_key_value_heads": 2,
+            "num_hidden_layers": 30,
+            "num_key_value_heads": 8,
+            "num_kv_shared_layers": 0,
+            "rms_norm_eps": 1e-6,
+            "rope_parameters": {
+                "full_attention": {"partial_rotary_factor": 0.25, "rope_theta": 1e6, "rope_type": "proportional"},
+                "sliding_attention": {"rope_theta": 1e4, "rope_type": "default"},
+            },
+            "sliding_window": 1024,
+            "tie_word_embeddings": True,
+            "top_k_experts": 8,
+            "use_bidirectional_attention": "vision",
+            "use_cache": True,
+            "use_double_wide_mlp": False,
+            "vocab_size": 262144,
+            "vocab_size_per_layer_input": 262144,
+        },
+    },
+}

@@ -106,6 +106,10 @@ def write_model(folder, family="llama", shard_size="1GB", **fields):
     return folder
 
 
+def is_router(name, tensor):
+    return bool(re.search(r"\.(gate|router|router\.proj)\.weight$", name)) and tensor.ndim == 2
+
+
 def _vary_experts(model):
     """Routers and their corrections start at zero or one in some families, and so do the experts' biases.
 
@@ -113,7 +117,7 @@ def _vary_experts(model):
     is zero, and the others' come in pairs of opposite sign.
     """
     for name, tensor in model.state_dict().items():
-        if re.search(r"\.(gate|router|router\.proj)\.weight$", name) and tensor.ndim == 2:
+        if is_router(name, tensor):
             tensor.normal_(0, 0.2)
             pairs = (len(tensor) - 1) // 2
             tensor[pairs : 2 * pairs] = -tensor[:pairs]

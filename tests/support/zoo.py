@@ -30,7 +30,7 @@ _GEMMA_4_LARGE = _GEMMA_4 | {
     "num_global_key_value_heads": 1,
     "use_bidirectional_attention": "vision",
 }
-_GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
+_GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 12, "top_k_experts": 2, "moe_intermediate_size": 64}
 # The tests' rows have these tokens.
 _PLACEHOLDERS = {"image_token_id": 5, "video_token_id": 7, "audio_token_id": 23}
 _GRANITE = {
@@ -168,8 +168,6 @@ MIXTURES = {
         "head_dim": 32,
         "num_local_experts": 6,
         "num_experts_per_tok": 2,
-        "swiglu_limit": 1.0,
-        "swiglu_alpha": 1.3,
         "max_position_embeddings": 64,
         "rope_parameters": _YARN | {"truncate": False},
         **_ALTERNATING,
