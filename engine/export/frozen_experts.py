@@ -22,12 +22,32 @@ class StackPart(NamedTuple):
     rows: slice  # of each expert's matrix, as it is stored
 
 
-class FrozenExperts:
-    def __init__(self, base: BaseWeights, already_quantized: bool) -> None:
+class KeyReader:
+    """Experts that are stored one by one are read many at a time, since opening their file takes long."""
+
+    def __init__(self, base: BaseWeights) -> None:
         self._base = base
-        self._already_quantized = already_quantized
+        stacks = [name for name in base.renaming.converted if base.renaming.expert_keys(name)]
+        self._batch_of = {key: batch for name in stacks for batch in base.batches_of_keys(name) for key in batch}
+        self._waiting: dict[str, Tensor] = {}
+
+    @property
+    def keys(self) -> list[str]:
+        """All, in the order that is fastest to read."""
+        return [*(key for key in self._base.keys if key not in self._batch_of), *self._batch_of]
+
+    def read(self, key: str, decoded_dtype: torch.dtype) -> Tensor:
+        if key not in self._waiting:
+            self._waiting = self._base.read_keys(self._batch_of.get(key, [key]), decoded_dtype)
+        return self._waiting.pop(key)
+
+
+class FrozenExperts:
+    def __init__(self, base: BaseWeights, reader: KeyReader) -> None:
+        self._base = base
+        self._reader = reader
         # Its scales depend on the whole stack, whose parts are asked for one after the other.
-        self._quantized = functools.lru_cache(1)(self._quantize)
+        self._quantized = functools.lru_cache(1)(functools.partial(read_stack, base=base))
 
     def parts(self, store: StackStore) -> Iterator[StackPart]:
         experts, rows, columns = store.spec.stored_shape
@@ -43,22 +63,22 @@ class FrozenExperts:
 
     def matrices(self, store: StackStore, part: StackPart) -> Iterator[Tensor]:
         """The part's rows of each of its experts. What was quantized is decoded to the type of the training."""
-        base = self._base
-        if store.format is DENSE:
-            stored = base.read_keys([part.key])[part.key] if part.key in base.files else base.read(store.name)
-            yield from stored.reshape(len(part.experts), *part.shape[-2:])
-        elif self._already_quantized:
-            yield from base.quantized.decode_each(part.key, store.dtype)
+        is_one_of_many = len(part.shape) == 2
+        if is_one_of_many and (store.format is DENSE or store.is_copied):
+            yield self._reader.read(part.key, store.dtype)
+        elif store.format is DENSE:
+            yield from self._base.read(store.name)
         else:
-            rows = store.spec.stored_shape[1]
             for expert in part.experts:
-                decoded = torch.empty(part.shape[-2:], dtype=store.dtype)
-                store.format.decode(self._quantized(store), decoded, TorchQuant(), expert * rows + part.rows.start)
-                yield decoded
+                matrix = store.matrix_of(self._quantized(store), TorchQuant(), expert)
+                yield (matrix.T if store.spec.transposed else matrix)[part.rows]
 
-    def _quantize(self, store: StackStore) -> dict[str, Tensor]:
-        # On a GPU if there is one, as in training: bitsandbytes' CPU code need not round alike.
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        stored = {name: torch.empty(shape, dtype=dtype, device=device) for name, (shape, dtype) in store.fields.items()}
-        store.read(self._base, stored)
-        return {name: tensor.cpu() for name, tensor in stored.items()}
+
+def read_stack(store: StackStore, base: BaseWeights) -> dict[str, Tensor]:
+    """The tensors that held it in training, on the host."""
+    # It is quantized on a GPU if there is one, as in training: bitsandbytes' CPU code need not round alike.
+    is_quantized_now = store.format is not DENSE and not store.is_copied
+    device = "cuda" if is_quantized_now and torch.cuda.is_available() else "cpu"
+    stored = {name: torch.empty(shape, dtype=dtype, device=device) for name, (shape, dtype) in store.fields.items()}
+    store.read(base, stored)
+    return {name: tensor.cpu() for name, tensor in stored.items()}

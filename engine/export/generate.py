@@ -1,4 +1,7 @@
-"""An answer from a trained adapter. transformers and PEFT make it, so it is also what their users will get."""
+"""An answer from a trained adapter. transformers and PEFT make it, so it is also what their users will get.
+
+quantized_model.py has the bases that they cannot load as they were trained.
+"""
 
 import sys
 import tempfile
@@ -14,6 +17,7 @@ from engine.adapters.targets import parameter_names, short_name, short_names
 from engine.chat.encoder import ChatEncoder
 from engine.config.schema import GenerateSettings
 from engine.errors import InputError
+from engine.export.quantized_model import load_with_adapter, needs_own_loading
 from engine.export.result import TrainedAdapter
 from engine.hardware.profile import GpuProfile, choose_dtype
 from engine.text import printable
@@ -36,8 +40,7 @@ def generate(folder: Path, settings: GenerateSettings) -> None:
         max_new_tokens = min(max_new_tokens, positions - len(ids))
     if not ids or max_new_tokens < 1:
         raise InputError(f"--prompt has {len(ids)} tokens, which this model cannot continue. Change its length.")
-    model = _add_adapter(_load_base(result), result)
-    _check_all_adapted(model.get_base_model(), result)
+    model = load_model(result)
     stop_ids = result.generation_config()["eos_token_id"] or []
     sampling: dict[str, Any] = {"do_sample": False}
     if settings.temperature > _LOWEST_TEMPERATURE:
@@ -53,6 +56,15 @@ def generate(folder: Path, settings: GenerateSettings) -> None:
         streamer=_Printer(result.tokenizer, stop_ids),
         **sampling,
     )
+
+
+def load_model(result: TrainedAdapter) -> Any:
+    """The base with the adapter, in transformers' modules."""
+    if needs_own_loading(result.definition):
+        return load_with_adapter(result, _choose_dtype(result))
+    model = _add_adapter(_load_base(result), result)
+    _check_all_adapted(model.get_base_model(), result)
+    return model
 
 
 def _prompt_ids(result: TrainedAdapter, settings: GenerateSettings) -> list[int]:

@@ -1,6 +1,5 @@
 """Base plus adapter as a plain Hugging Face model, written a shard at a time."""
 
-import copy
 import json
 import logging
 import os
@@ -130,15 +129,7 @@ def _write_shard(path: Path, shard: list[LazyTensor]) -> int:
 
 def _write_settings(folder: Path, result: TrainedAdapter, weights: MergedWeights) -> None:
     source = result.definition.source.folder
-    config = copy.deepcopy(result.definition.config)
-    config.get_text_config().vocab_size = result.definition.vocabulary.size
-    if weights.spec.table_grows:
-        config.get_text_config().vocab_size_per_layer_input = result.definition.vocabulary.size
-    for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
-        part.dtype = weights.dtype
-        part.tie_word_embeddings = weights.tied
-    config.save_pretrained(folder)
+    weights.config().save_pretrained(folder)
     _write_json(folder / "generation_config.json", result.generation_config())
     for name in _COPIED_FILES:
         if (source / name).exists():

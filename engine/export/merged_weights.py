@@ -1,17 +1,18 @@
 """The tensors of a merged model. Each is made only when it is asked for, and in fp32 only a few rows at a time."""
 
+import copy
 import functools
 import math
 import zlib
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.adapters.lora import a_name, b_name
 from engine.errors import InputError
-from engine.export.frozen_experts import FrozenExperts, StackPart
+from engine.export.frozen_experts import FrozenExperts, KeyReader, StackPart
 from engine.export.result import TrainedAdapter
 from engine.export.rounding import round_stochastically
 from engine.kernels.quant import TorchQuant
@@ -38,20 +39,27 @@ class _Update(NamedTuple):
 
 
 class MergedWeights:
-    def __init__(self, result: TrainedAdapter, dtype: torch.dtype, convert_all: bool) -> None:
-        """Without `convert_all`, tensors that the adapter leaves alone keep their own dtype."""
+    def __init__(
+        self, result: TrainedAdapter, dtype: torch.dtype, convert_all: bool, unmerged: Collection[str] = ()
+    ) -> None:
+        """Without `convert_all`, tensors that the adapter leaves alone keep their own dtype.
+
+        The adapters of the modules in `unmerged` are left out.
+        """
         self.definition = result.definition
         self.spec = result.definition.spec
         self.adapter = result.adapter
         self.base = result.open_weights()
         self.dtype = dtype
         self.convert_all = convert_all
+        self._targets = set(self.definition.modules) - set(unmerged)
         self.training_dtype = result.dtype or dtype
         # An adapter on the embedding or on the LM head makes the two differ.
         self.tied = self.spec.tied and not set(self.spec.embeddings) & set(self.definition.modules)
         self._format = format_of(self.definition, self.base)
-        self._experts = FrozenExperts(self.base, self.definition.already_quantized)
-        self._adapter_of_stack = functools.lru_cache(1)(self._read_adapter)
+        self._reader = KeyReader(self.base)
+        self._experts = FrozenExperts(self.base, self._reader)
+        self._adapter_of_stack = functools.lru_cache(1)(self.read_adapter)
 
     def tensors(self) -> Iterator[LazyTensor]:
         """Under the base's own keys, which other programs expect."""
@@ -65,16 +73,41 @@ class MergedWeights:
             name = spec.table_weight
             changed[name] = LazyTensor(self._key(name), spec.vocab * self.base.shape(name)[1], self._grown_table)
         yield from changed.values()
-        stacks = list(self._changed_stacks())
+        stores = map(self.stack_store, spec.all_stacks)
+        stacks = [store for store in stores if store.name in self._targets or store.format is not DENSE]
         for store in stacks:
             for part in self._experts.parts(store):
                 yield LazyTensor(part.key, math.prod(part.shape), functools.partial(self._merge_experts, store, part))
         embeddings = [f"{module}.weight" for module in spec.embeddings]
         yield from self._unchanged_tensors(replaced={*changed, *embeddings, *(store.name for store in stacks)})
 
+    def config(self) -> Any:
+        """transformers' config of the merged model."""
+        config = copy.deepcopy(self.definition.config)
+        config.get_text_config().vocab_size = self.definition.vocabulary.size
+        if self.spec.table_grows:
+            config.get_text_config().vocab_size_per_layer_input = self.definition.vocabulary.size
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+            part.dtype = self.dtype
+            part.tie_word_embeddings = self.tied
+        return config
+
+    def stack_store(self, name: str) -> StackStore:
+        """As it was in training."""
+        stack = self.spec.all_stacks[name]
+        storage_format = self._format(name, stack)
+        return StackStore(name, stack, self.training_dtype, storage_format, self.definition.already_quantized)
+
+    def read_adapter(self, target: str) -> tuple[Tensor, Tensor]:
+        """Its A and B, in fp32."""
+        is_embedding = target == self.spec.embedding
+        a = self.adapter.read(a_name(target, is_embedding))
+        b = self.adapter.read(b_name(target, is_embedding))
+        return a.float(), b.float()
+
     def _layer_matrices(self) -> Iterator[tuple[str, LazyTensor]]:
         """Those that have an adapter or were quantized in training, with their parameters' names."""
-        adapted = set(self.definition.modules)
         for layer, linears in enumerate(self.spec.linears):
             for linear in linears.values():
                 if linear.experts and self.definition.already_quantized:
@@ -82,16 +115,9 @@ class MergedWeights:
                 for name_in_layer, rows in linear.outputs.items():
                     module = self.spec.prefix(layer, linear) + name_in_layer
                     name = linear.parameter(module)
-                    if module in adapted or self._format(name, linear) is not DENSE:
+                    if module in self._targets or self._format(name, linear) is not DENSE:
                         make = functools.partial(self._merge_matrix, module, linear, rows)
                         yield name, LazyTensor(self._key(name), rows * linear.inputs, make)
-
-    def _changed_stacks(self) -> Iterator[StackStore]:
-        """Those that have an adapter or were quantized in training."""
-        for name, stack in self.spec.all_stacks.items():
-            storage_format = self._format(name, stack)
-            if name in self.definition.modules or storage_format is not DENSE:
-                yield StackStore(name, stack, self.training_dtype, storage_format)
 
     def _unchanged_tensors(self, replaced: set[str]) -> Iterator[LazyTensor]:
         """All that the base has beside the parameters named in `replaced`.
@@ -105,12 +131,10 @@ class MergedWeights:
             if name not in replaced and sources[0].key in used_keys:
                 numel = sum(map(math.prod, base.shapes_of_keys(base.renaming.keys_of(name))))
                 yield LazyTensor(name, numel, functools.partial(self._copy, base.read, name))
-        keys = [key for key in base.keys if key not in used_keys]
+        keys = [key for key in self._reader.keys if key not in used_keys]
+        read_key = functools.partial(self._reader.read, decoded_dtype=self.dtype)
         for key, shape in zip(keys, base.shapes_of_keys(keys), strict=True):
-            if key in base.quantized:
-                yield LazyTensor(key, math.prod(shape), functools.partial(base.quantized.decode, key, self.dtype))
-            else:
-                yield LazyTensor(key, math.prod(shape), functools.partial(self._copy, base.files[key].read, key))
+            yield LazyTensor(key, math.prod(shape), functools.partial(self._copy, read_key, key))
 
     def _key(self, name: str) -> str:
         """The base's key for a parameter. One that has no key of its own there keeps its name."""
@@ -129,7 +153,7 @@ class MergedWeights:
         return out
 
     def _update_of_expert(self, store: StackStore, expert: int, rows: slice) -> _Update | None:
-        if store.name not in self.definition.modules:
+        if store.name not in self._targets:
             return None
         all_a, all_b = self._adapter_of_stack(store.name)
         rank = self.definition.lora.rank_of(store.name)
@@ -147,7 +171,7 @@ class MergedWeights:
         if storage_format is DENSE:
             return linear.as_matrix(self.base.read(name))
         if self.definition.already_quantized:
-            return self.base.quantized.decode(self._key(name), self.training_dtype)
+            return self._reader.read(self._key(name), self.training_dtype)
         # On a GPU if there is one, as in training: bitsandbytes' CPU code need not round alike.
         matrix = self.base.read(name).to("cuda" if torch.cuda.is_available() else "cpu", self.training_dtype)
         stored = {part: values.cpu() for part, values in storage_format.encode(linear.as_matrix(matrix)).items()}
@@ -192,18 +216,11 @@ class MergedWeights:
         return out
 
     def _update_of(self, module: str) -> _Update | None:
-        is_embedding = module == self.spec.embedding
-        if a_name(module, is_embedding) not in self.adapter:
+        if module not in self._targets:
             return None
-        a, b = self._read_adapter(module)
+        a, b = self.read_adapter(module)
         # The update is BA, and its transpose for an embedding, whose weight has a row for each input.
-        return _Update(a.T, b.T) if is_embedding else _Update(b, a)
-
-    def _read_adapter(self, target: str) -> tuple[Tensor, Tensor]:
-        is_embedding = target == self.spec.embedding
-        a = self.adapter.read(a_name(target, is_embedding))
-        b = self.adapter.read(b_name(target, is_embedding))
-        return a.float(), b.float()
+        return _Update(a.T, b.T) if module == self.spec.embedding else _Update(b, a)
 
     def _add(
         self, frozen: Tensor, update: _Update | None, out: Tensor, target: str, generator: torch.Generator

@@ -24,7 +24,8 @@ ROW_MULTIPLE = 8
 # How many weights the PyTorch fallback holds in fp32 at a time.
 FALLBACK_VALUES = 1 << 24
 _WORDS_PER_PROGRAM = 512
-_BYTES_PER_PROGRAM = 2048
+_INT8_VALUES_PER_PROGRAM = 2048
+_FP8_VALUES_PER_PROGRAM = 4096
 _NARROWEST_TILE = 64
 # The bits of an fp32 that take a narrower float's sign, exponent and mantissa. They then give its value over a power
 # of two, also where it is subnormal.
@@ -198,25 +199,30 @@ class TritonQuant:
     def decode(self, weight: Quantized, out: Tensor, first_row: int = 0) -> None:
         rows, width = out.shape
         target = (out, out.stride(0), first_row, rows)
-        if isinstance(weight, Int8 | BlockFp8):
-            # A power of two that divides the width leaves no thread idle.
-            tile_columns = max(math.gcd(width, _BYTES_PER_PROGRAM), _NARROWEST_TILE)
-            if isinstance(weight, BlockFp8) and weight.block[1] < width:
-                tile_columns = math.gcd(weight.block[1], tile_columns)
-            tile = (_BYTES_PER_PROGRAM // tile_columns, tile_columns)
-            grid = (cdiv(rows, tile[0]) * cdiv(width, tile_columns),)
-            if isinstance(weight, Int8):
-                _decode_int8[grid](*weight, *target, width, *tile)
-            else:
-                _decode_fp8[grid](weight.values.view(torch.int8), weight.scales, *target, width, *tile, *weight.block)
-            return
-        words = weight.packed.view(torch.int32)
-        row_words = width // ROW_MULTIPLE
-        grid = (cdiv(rows * row_words, _WORDS_PER_PROGRAM),)
-        if isinstance(weight, Nf4):
-            _decode_nf4[grid](words, *weight[1:], *target, row_words, _WORDS_PER_PROGRAM, weight.offset is not None)
+        if isinstance(weight, Int8):
+            grid, tile = _tiling(out, _INT8_VALUES_PER_PROGRAM, width)
+            _decode_int8[grid](*weight, *target, width, *tile)
+        elif isinstance(weight, BlockFp8):
+            grid, tile = _tiling(out, _FP8_VALUES_PER_PROGRAM, weight.block[1])
+            _decode_fp8[grid](weight.values.view(torch.int8), weight.scales, *target, width, *tile, *weight.block)
         else:
-            _decode_mxfp4[grid](words, weight.exponents, *target, row_words, _WORDS_PER_PROGRAM)
+            words = weight.packed.view(torch.int32)
+            row_words = width // ROW_MULTIPLE
+            grid = (cdiv(rows * row_words, _WORDS_PER_PROGRAM),)
+            if isinstance(weight, Nf4):
+                _decode_nf4[grid](words, *weight[1:], *target, row_words, _WORDS_PER_PROGRAM, weight.offset is not None)
+            else:
+                _decode_mxfp4[grid](words, weight.exponents, *target, row_words, _WORDS_PER_PROGRAM)
+
+
+def _tiling(out: Tensor, values: int, block_columns: int) -> tuple[tuple[int], tuple[int, int]]:
+    """The grid, and the shape of tiles of this many values whose columns share a scale."""
+    rows, width = out.shape
+    # A power of two that divides the width leaves no thread idle.
+    columns = max(math.gcd(width, values), _NARROWEST_TILE)
+    if block_columns < width:
+        columns = math.gcd(block_columns, columns)
+    return (cdiv(rows, values // columns) * cdiv(width, columns),), (values // columns, columns)
 
 
 def _decoded(weight: Quantized, rows: range, width: int) -> Tensor:

@@ -47,6 +47,7 @@ class ModelDefinition:
     key_form: KeyForm  # of the adapter that is saved
     quantize: str
     already_quantized: bool  # whether the checkpoint is stored in that format
+    quantized_parameters: frozenset[str] | None  # of such a checkpoint, if its keys are known
     max_length: int
 
     @classmethod
@@ -89,6 +90,7 @@ class ModelDefinition:
             key_form=stored.key_form if stored else KeyForm.default(config, spec).for_targets(spec, modules),
             quantize=checkpoint_format or quantize,
             already_quantized=checkpoint_format is not None,
+            quantized_parameters=source.quantized_parameters(config) if checkpoint_format else None,
             max_length=min(settings.max_length, spec.positions or settings.max_length),
         )
 

@@ -9,7 +9,6 @@ from engine.hardware.profile import GpuProfile
 from engine.layers.context import LayerContext
 from engine.model.definition import ModelDefinition
 from engine.weights.base import BaseWeights
-from engine.weights.files import stored_keys
 from engine.weights.format_choice import FormatOf, format_in_config, format_in_files, format_when_quantizing
 from engine.weights.formats import FORMATS
 from engine.weights.quantized_config import quantization_of
@@ -45,12 +44,4 @@ def format_of(definition: ModelDefinition, base: BaseWeights | None) -> FormatOf
     if base is not None:
         return functools.partial(format_in_files, base)
     quantization = quantization_of(definition.config)
-    return functools.partial(format_in_config, definition.quantize, quantization, _has_quantized_experts(definition))
-
-
-def _has_quantized_experts(definition: ModelDefinition) -> bool:
-    """bitsandbytes takes only linear modules, which experts were before transformers 5. The index of keys shows it."""
-    if definition.quantize not in ("nf4", "int8"):
-        return True
-    keys = stored_keys(definition.source.folder) or ()
-    return any(".experts." in key and key.endswith((".absmax", ".SCB")) for key in keys)
+    return functools.partial(format_in_config, definition.quantize, quantization, definition.quantized_parameters)

@@ -14,11 +14,13 @@ from engine.model.definition import ModelDefinition
 from engine.runs.folder import MODEL_CARD_FILE, OWN_MARK, replace_own
 from engine.text import printable
 from engine.weights.multimodal import CAUSAL_LM_CLASS
+from engine.weights.quantized_config import quantization_of
 
 log = logging.getLogger(__name__)
 
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$!#\n]|(?<![^\W_])_")  # an underscore inside a word is harmless
 _FOLDER = '"PATH_OF_THIS_FOLDER"'
+_DECODING_CONFIGS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
 def write_model_card(folder: Path, definition: ModelDefinition, facts: Mapping[str, Any]) -> None:
@@ -49,12 +51,16 @@ def _settings(definition: ModelDefinition) -> dict[str, Any]:
     lora = definition.lora
     return {
         "Base model": without_folders(definition.source.name),
-        "Base stored as": definition.quantize.replace("none", "unquantized"),
+        "Base stored as": _stored_as(definition),
         "Rank": ", ".join(map(str, sorted({lora.rank_of(target) for target in definition.modules}))),
         "Alpha": ", ".join(map(str, sorted({lora.alpha_of(target) for target in definition.modules}))),
         "Modules": ", ".join([*short_names(modules), *parameter_names(spec, definition.modules)]),
         "Added tokens": len(definition.vocabulary.new),
     }
+
+
+def _stored_as(definition: ModelDefinition) -> str:
+    return definition.quantize.replace("none", "unquantized").replace("block_fp8", "fp8 with its own scales")
 
 
 def _table(rows: Mapping[str, Any]) -> str:
@@ -63,7 +69,8 @@ def _table(rows: Mapping[str, Any]) -> str:
 
 def _loading_code(definition: ModelDefinition) -> list[str]:
     key_form = definition.key_form
-    if key_form.auto_class == CAUSAL_LM_CLASS and not key_form.key_mapping() and not definition.spec.table_grows:
+    is_plain = not key_form.key_mapping() and not definition.spec.table_grows and not _decoding_config(definition)
+    if key_form.auto_class == CAUSAL_LM_CLASS and is_plain:
         lines = [
             "from peft import AutoPeftModelForCausalLM",
             "from transformers import AutoTokenizer",
@@ -75,17 +82,29 @@ def _loading_code(definition: ModelDefinition) -> list[str]:
     return [*lines, f"tokenizer = AutoTokenizer.from_pretrained({_FOLDER})"]
 
 
+def _decoding_config(definition: ModelDefinition) -> str | None:
+    """The class that makes transformers decode the base. PEFT cannot add an adapter to quantized experts."""
+    if definition.spec.all_stacks.keys().isdisjoint(definition.modules):
+        return None
+    return _DECODING_CONFIGS.get(quantization_of(definition.config).get("quant_method", ""))
+
+
 def _loading_in_two_steps(definition: ModelDefinition) -> list[str]:
     """The base, then the adapter. AutoPeftModelForCausalLM has no class for this base, or one with other keys.
 
     Or the base has a table of per-layer inputs to grow, for which transformers would take a copy in fp32.
+    Or its experts have to be decoded.
     """
     key_form = definition.key_form
     vocabulary = definition.vocabulary
     base_options = "".join(f", {name}={value!r}" for name, value in definition.base_options().items())
+    classes = [key_form.auto_class, "AutoTokenizer"]
+    if decoding_config := _decoding_config(definition):
+        classes.append(decoding_config)
+        base_options += f", quantization_config={decoding_config}(dequantize=True)"
     lines = [
         "from peft import PeftConfig, PeftModel",
-        f"from transformers import {key_form.auto_class}, AutoTokenizer",
+        f"from transformers import {', '.join(classes)}",
         "",
         f"config = PeftConfig.from_pretrained({_FOLDER})",
         f"base = {key_form.auto_class}.from_pretrained(config.base_model_name_or_path{base_options})",

@@ -45,15 +45,15 @@ class BaseWeights:
             raise self._incomplete(name)
         return tensor
 
-    def read_keys(self, keys: list[str]) -> dict[str, Tensor]:
+    def read_keys(self, keys: list[str], decoded_dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
         """As `read`, by the checkpoint's keys."""
-        decoded = {key: self.quantized.decode(key, torch.float32) for key in keys if key in self.quantized}
+        decoded = self.quantized.decode([key for key in keys if key in self.quantized], decoded_dtype)
         return decoded | read_tensors(self.files, [key for key in keys if key not in decoded])
 
     def parts(self, name: str) -> Iterator[Tensor]:
         """A stack as matrices that lie one above the other. Only a few are in memory at a time."""
         if self.renaming.expert_keys(name):
-            for keys in self._batches_of_keys(name):
+            for keys in self.batches_of_keys(name):
                 tensors = self.read_keys(keys)
                 yield from (tensors[key] for key in keys)
         elif name in self.renaming.keys and self.encoding(name) == "none":
@@ -65,8 +65,15 @@ class BaseWeights:
 
     def quantized_parts(self, name: str) -> Iterator[Quantized]:
         """As `parts`, for a matrix or a stack that is stored quantized. They are not decoded."""
-        for keys in self._batches_of_keys(name):
+        for keys in self.batches_of_keys(name):
             yield from self.quantized.read(keys)
+
+    def batches_of_keys(self, name: str) -> Iterator[list[str]]:
+        """A parameter's keys in the order of their rows, as many at a time as should be mapped together."""
+        experts = self.renaming.expert_keys(name)
+        keys = [key for its_keys in experts for key in its_keys] if experts else [self.renaming.keys[name]]
+        step = max(_MAPPED_VALUES // math.prod(self.shapes_of_keys(keys[:1])[0]), 1)
+        return (keys[start : start + step] for start in range(0, len(keys), step))
 
     def find_embedding(self, spec: ModelSpec, module: str, rows: int) -> str:
         """The name to read for the embedding or the LM head. A tied weight is stored under either name, or both."""
@@ -118,12 +125,6 @@ class BaseWeights:
         stacked = {(len(experts), len(experts[0]) * shape[0], *shape[1:]) for shape in shapes}
         if stacked != {expected}:
             raise self._incomplete(name)
-
-    def _batches_of_keys(self, name: str) -> Iterator[list[str]]:
-        experts = self.renaming.expert_keys(name)
-        keys = [key for its_keys in experts for key in its_keys] if experts else [self.renaming.keys[name]]
-        step = max(_MAPPED_VALUES // math.prod(self.shapes_of_keys(keys[:1])[0]), 1)
-        return (keys[start : start + step] for start in range(0, len(keys), step))
 
     def _incomplete(self, name: str) -> InputError:
         return InputError(

@@ -1,14 +1,14 @@
 """Which format each matrix or stack of experts is held in: the one that the run asks for, or the checkpoint's own."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from engine.errors import InputError
 from engine.kernels.quant import NF4_BLOCK, ROW_MULTIPLE
 from engine.weights.base import BaseWeights
 from engine.weights.formats import DENSE, FORMATS, BlockFp8Format, Nf4Format, StorageFormat
-from engine.weights.quantized_config import fp8_block, is_left_dense
+from engine.weights.quantized_config import ONLY_IN_CHECKPOINTS, fp8_block, is_left_dense
 from engine.weights.spec import LinearSpec, StackSpec
 
 # It goes by the parameter's full name.
@@ -43,12 +43,14 @@ def format_in_files(base: BaseWeights, name: str, spec: LinearSpec | StackSpec) 
 
 
 def format_in_config(
-    quantize: str, config: Mapping[str, Any], has_quantized_experts: bool, name: str, spec: LinearSpec | StackSpec
+    quantize: str, config: Mapping[str, Any], quantized: Collection[str] | None, name: str, spec: LinearSpec | StackSpec
 ) -> StorageFormat:
-    """What such a checkpoint's `quantization_config` implies, for a plan that is made without its weight files."""
-    is_bare = isinstance(spec, LinearSpec) and spec.is_bare
-    is_quantized = has_quantized_experts if spec.experts else quantize != "mxfp4" and not is_bare
-    if not is_quantized or is_left_dense(config, name):
+    """What such a checkpoint's `quantization_config` implies, for a plan that is made without its weight files.
+
+    `quantized` has the names of the quantized parameters, if the checkpoint's keys are known.
+    """
+    is_quantized = _is_quantized_by_config(quantize, config, name, spec) if quantized is None else name in quantized
+    if not is_quantized:
         return DENSE
     if quantize == "block_fp8":
         return _fp8_in_config(config, spec)
@@ -57,6 +59,13 @@ def format_in_config(
     if not _fits_nf4(spec):
         return DENSE
     return Nf4Format(bool(config.get("bnb_4bit_use_double_quant")) and not spec.experts)
+
+
+def _is_quantized_by_config(quantize: str, config: Mapping[str, Any], name: str, spec: LinearSpec | StackSpec) -> bool:
+    if is_left_dense(config, name) or (isinstance(spec, LinearSpec) and spec.is_bare):
+        return False
+    # bitsandbytes takes only linear modules, and MXFP4 only experts.
+    return quantize in ONLY_IN_CHECKPOINTS if spec.experts else quantize != "mxfp4"
 
 
 def _fits_nf4(spec: LinearSpec | StackSpec) -> bool:

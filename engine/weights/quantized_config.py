@@ -1,9 +1,10 @@
 """What the `quantization_config` of a checkpoint that is quantized already says of its weights."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import regex
 
 from engine.errors import InputError
 from engine.text import read_json_object
@@ -11,6 +12,7 @@ from engine.text import read_json_object
 # The formats that only a checkpoint can bring. The key `quantize` has no such value.
 ONLY_IN_CHECKPOINTS = ("block_fp8", "mxfp4")
 _LABELS = {"block_fp8": "FP8 with its own scales", "mxfp4": "MXFP4"}
+_MOST_SECONDS = 2  # to match one name; some regular expressions would backtrack for years
 _LISTS_OF_DENSE_MODULES = ("llm_int8_skip_modules", "modules_to_not_convert", "ignored_layers", "ignore")
 
 
@@ -66,15 +68,25 @@ def is_left_dense(quantization: Mapping[str, Any], name: str) -> bool:
     # The list has the names of the class that the model was saved from, which may be a multimodal wrapper.
     names = (name, name.replace("model.", "model.language_model.", 1), f"language_model.{name}")
     patterns = [pattern for key in _LISTS_OF_DENSE_MODULES for pattern in quantization.get(key) or ()]
-    return any(_names_module(pattern, each) for pattern in patterns for each in names)
+    return any(_names_module(str(pattern), each) for pattern in patterns for each in names)
 
 
 def _names_module(pattern: str, name: str) -> bool:
     if pattern.startswith("re:"):
-        return bool(re.match(pattern.removeprefix("re:"), name.rpartition(".")[0]))
+        return _matches(pattern.removeprefix("re:"), name.rpartition(".")[0])
     if "*" in pattern:
-        return bool(re.match(".*".join(map(re.escape, re.split(r"\.?\*", pattern))) + r"(\.|$)", name))
+        return _matches(".*".join(map(regex.escape, regex.split(r"\.?\*", pattern))) + r"(\.|$)", name)
     return f".{pattern}." in f".{name}."
+
+
+def _matches(expression: str, name: str) -> bool:
+    try:
+        return bool(regex.match(expression, name, timeout=_MOST_SECONDS))
+    except (regex.error, TimeoutError):
+        raise InputError(
+            f"config.json: {expression[:80]!r} in quantization_config is no regular expression, or takes too long to "
+            "match. Fix that file."
+        ) from None
 
 
 def _format_name(quantization: Mapping[str, Any]) -> str | None:

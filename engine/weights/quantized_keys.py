@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
@@ -86,23 +86,15 @@ class QuantizedKeys:
                 f"{self._folder}: the weights lack {missing.args[0]}. Copy or download the whole model again."
             ) from None
 
-    def decode(self, key: str, dtype: torch.dtype) -> Tensor:
-        """As transformers' unquantized module has it."""
-        (shape,) = self.shapes([key])
-        decoded = torch.empty(shape, dtype=dtype, device="cpu")
-        for out, matrix in zip(decoded.view(-1, *shape[-2:]), self.decode_each(key, dtype), strict=True):
-            out.copy_(matrix)
+    def decode(self, keys: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
+        """As transformers' unquantized modules have them."""
+        decoded = {}
+        for key, shape, weight in zip(keys, self.shapes(keys), self.read(keys), strict=True):
+            decoded[key] = torch.empty(shape, dtype=dtype, device="cpu")
+            matrices = decoded[key].view(-1, *shape[-2:])
+            for expert, matrix in enumerate(matrices.mT if isinstance(weight, Mxfp4) else matrices):
+                TorchQuant().decode(weight, matrix, expert * len(matrix))
         return decoded
-
-    def decode_each(self, key: str, dtype: torch.dtype) -> Iterator[Tensor]:
-        """As `decode`, but a stack comes an expert at a time."""
-        *experts, rows, columns = self.shapes([key])[0]
-        (weight,) = self.read([key])
-        for expert in range(math.prod(experts)):
-            matrix = torch.empty(rows, columns, dtype=dtype, device="cpu")
-            as_quantized = matrix.T if isinstance(weight, Mxfp4) else matrix
-            TorchQuant().decode(weight, as_quantized, expert * len(as_quantized))
-            yield matrix
 
     def _shape(self, key: str, states: Mapping[str, Tensor]) -> tuple[int, ...]:
         if self.encodings[key] == "mxfp4":
@@ -160,6 +152,18 @@ class QuantizedKeys:
 
     def _stored_shape(self, key: str) -> tuple[int, ...]:
         return self._files[key].shapes[key]
+
+
+def keys_with_scales(keys: Collection[str]) -> list[str]:
+    """The quantized matrices, as far as their keys alone show them. An index lists those before any download."""
+    found = []
+    for key in keys:
+        further = (key + _NF4_STATE, _sibling(key, "SCB"), *(key + suffix for suffix in _FP8_SCALES))
+        if any(each in keys for each in further):
+            found.append(key)
+        elif key.endswith("_blocks"):
+            found.append(key.removesuffix("_blocks"))
+    return found
 
 
 def _sibling(key: str, name: str) -> str:

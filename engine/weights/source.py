@@ -13,6 +13,7 @@ from engine.errors import InputError, first_line
 from engine.text import read_json_object
 from engine.weights.files import WEIGHT_FILES, stored_keys, weight_files
 from engine.weights.multimodal import is_language_model, is_multimodal
+from engine.weights.quantized_keys import keys_with_scales
 from engine.weights.renaming import Renaming
 from engine.weights.skeleton import build_skeleton, module_name
 
@@ -81,6 +82,14 @@ class ModelSource:
         if getattr(config, "tie_word_embeddings", False) and not getattr(text_config, "tie_word_embeddings", True):
             config.tie_word_embeddings = self._is_head_tied(config, is_stated="tie_word_embeddings" in fields)
         return config
+
+    def quantized_parameters(self, config: Any) -> frozenset[str] | None:
+        """The names of those that the checkpoint holds quantized. None if neither its weights nor an index is here."""
+        keys = stored_keys(self.folder)
+        if keys is None:
+            return None
+        renaming = Renaming(build_skeleton(config), keys_with_scales(dict.fromkeys(keys)))
+        return frozenset({*renaming.keys, *renaming.converted})
 
     def _is_head_tied(self, config: Any, is_stated: bool) -> bool:
         """For a multimodal wrapper that ties its LM head, often just by default, although its text config does not.

@@ -8,7 +8,7 @@ from torch import Tensor
 from engine.kernels import Kernels
 from engine.kernels.splits import cdiv
 from engine.weights.base import BaseWeights
-from engine.weights.formats import DENSE, Mxfp4Format, StorageFormat
+from engine.weights.formats import DENSE, Mxfp4Format, Quant, StorageFormat
 from engine.weights.spec import StackSpec
 from engine.weights.unit import BufferLayout, Field
 
@@ -30,7 +30,7 @@ class StackStore:
         self.spec = spec
         self.dtype = dtype
         self.format = storage_format
-        self._is_copied = already_quantized and storage_format is not DENSE
+        self.is_copied = already_quantized and storage_format is not DENSE  # from the files, as it is there
         # MXFP4's blocks run along the inputs, however the 16-bit parameter lies.
         self._transposed = spec.transposed and not isinstance(storage_format, Mxfp4Format)
         # Of each expert, as it is held.
@@ -42,7 +42,7 @@ class StackStore:
 
     def read(self, base: BaseWeights, stored: Mapping[str, Tensor]) -> None:
         """Fill the tensors of `fields` from the weight files."""
-        if self._is_copied:
+        if self.is_copied:
             self.format.copy_parts(base.quantized_parts(self.name), stored)
             return
         parts = (rows for part in base.parts(self.name) for rows in part.split(self._rows_at_a_time))
@@ -71,6 +71,14 @@ class StackStore:
             matrices = buffer.view(-1, self._rows, self._columns)
             yield range(first, min(first + step, experts)), matrices.mT if self._transposed else matrices
 
+    def matrix_of(self, stored: Mapping[str, Tensor], kernel: Quant, expert: int) -> Tensor:
+        """One expert's, as `[outputs, inputs]` in the compute type."""
+        if self.format is DENSE:
+            return self.spec.as_matrices(stored["values"])[expert]
+        matrix = next(iter(stored.values())).new_empty(self._rows, self._columns, dtype=self.dtype)
+        self.format.decode(stored, matrix, kernel, expert * self._rows)
+        return matrix.T if self._transposed else matrix
+
     def scratch_bytes(self, most_bytes: int, in_triton: frozenset[str]) -> int:
         """What `chunks` allocates."""
         if self.format is DENSE:
@@ -81,7 +89,7 @@ class StackStore:
     @property
     def loading_bytes(self) -> int:
         """What `read` allocates beside the fields, on their device."""
-        if self.format is DENSE or self._is_copied:
+        if self.format is DENSE or self.is_copied:
             return 0
         values = self.spec.values
         return self.format.encoding_bytes(min(self._rows_at_a_time * self._columns, values), values)

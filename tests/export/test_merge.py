@@ -47,8 +47,7 @@ def test_logits_equal_base_plus_adapter(zoo, name, quantize, tmp_path):
     engine.load(base, init_adapter=adapter, quantize=quantize, dtype="fp32").save_adapter(tmp_path / "run")
     merged = merge(tmp_path / "run", tmp_path / "out")
     assert_same_logits(merged, reference.load(base, adapter, quantize))
-    if (name, quantize) != ("mixtral", "nf4"):
-        assert load_file(tmp_path / "out/model.safetensors").keys() == load_file(base / "model.safetensors").keys()
+    assert load_file(tmp_path / "out/model.safetensors").keys() == load_file(base / "model.safetensors").keys()
 
 
 def test_an_adapter_of_an_fp8_base(zoo, tmp_path):
