@@ -9,7 +9,7 @@ from engine.config.schema import GenerateSettings
 from engine.export import generate
 from engine.export.result import TrainedAdapter
 from tests.export.test_merge import IDS, assert_same_logits, merge
-from tests.support import published, reference, tiny
+from tests.support import quantized_bases, reference, tiny
 
 
 def assert_both_equal(expected, adapter, base, plain_base, tmp_path, monkeypatch, quantize="none"):
@@ -52,7 +52,7 @@ def test_a_base_that_training_quantizes(zoo, name, quantize, tmp_path, monkeypat
 
 def test_experts_without_a_family(zoo, tmp_path, monkeypatch):
     base, adapter = zoo("olmoe")
-    quantized, plain = published.in_fp8(base, tmp_path)
+    quantized, plain = quantized_bases.in_fp8(base, tmp_path)
     assert_both_equal(reference.load(plain, adapter), adapter, quantized, plain, tmp_path, monkeypatch)
 
 
@@ -74,13 +74,13 @@ def test_routers_and_ranks_of_their_own(zoo, quantize, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "publish"),
     [
-        ("qwen3", lambda *folders: published.in_fp8(*folders, "tensors")),
-        ("qwen3-moe", lambda *folders: published.in_fp8(*folders, dense=["model.layers.2.mlp.experts"])),
-        ("qwen3.5-moe-with-images", published.in_fp8),
-        ("glm4-moe", lambda *folders: published.in_fp8(*folders, "channels")),
-        ("granite-moe", published.in_fp8),
-        ("gpt-oss", published.in_mxfp4),
-        ("mixtral", lambda *folders: published.in_nf4(*folders, with_experts=True)),
+        ("qwen3", lambda *folders: quantized_bases.in_fp8(*folders, "tensors")),
+        ("qwen3-moe", lambda *folders: quantized_bases.in_fp8(*folders, dense=["model.layers.2.mlp.experts"])),
+        ("qwen3.5-moe-with-images", quantized_bases.in_fp8),
+        ("glm4-moe", lambda *folders: quantized_bases.in_fp8(*folders, "channels")),
+        ("granite-moe", quantized_bases.in_fp8),
+        ("gpt-oss", quantized_bases.in_mxfp4),
+        ("mixtral", lambda *folders: quantized_bases.in_nf4(*folders, with_experts=True)),
     ],
 )
 def test_a_base_that_is_published_quantized(zoo, name, publish, tmp_path, monkeypatch):

@@ -16,21 +16,21 @@ from engine.model.layer_context import layer_context
 from engine.weights.base import BaseWeights
 from engine.weights.quantized_config import is_left_dense
 from engine.weights.skeleton import build_skeleton
-from tests.support import published, reference, tiny
+from tests.support import quantized_bases, reference, tiny
 from tests.weights.test_multimodal import load_as_the_model_card_says
 
 ROWS = tiny.make_rows([7, 3])
 DENSE = ["model.layers.0.self_attn.k_proj", "model.layers.0.self_attn.o_proj", "model.layers.2.mlp.experts"]
 CASES = {
-    "fp8-blocks": ("qwen3-moe", lambda *folders: published.in_fp8(*folders, dense=DENSE, block=(16, 32))),
-    "fp8-tensors": ("llama", lambda *folders: published.in_fp8(*folders, "tensors")),
-    "fp8-channels": ("mixtral", lambda *folders: published.in_fp8(*folders, "channels")),
-    "fp8-deltanet": ("qwen3.5-moe-with-images", lambda *folders: published.in_fp8(*folders, block=(16, 32))),
-    "mxfp4": ("gpt-oss", published.in_mxfp4),
-    "fp8-generic": ("olmoe", published.in_fp8),
-    "nf4-dense-experts": ("mixtral", lambda *folders: published.in_nf4(*folders, with_experts=False)),
-    "nf4-experts": ("qwen3-moe", lambda *folders: published.in_nf4(*folders, with_experts=True)),
-    "nf4-generic": ("olmoe", lambda *folders: published.in_nf4(*folders, with_experts=True)),
+    "fp8-blocks": ("qwen3-moe", lambda *folders: quantized_bases.in_fp8(*folders, dense=DENSE, block=(16, 32))),
+    "fp8-tensors": ("llama", lambda *folders: quantized_bases.in_fp8(*folders, "tensors")),
+    "fp8-channels": ("mixtral", lambda *folders: quantized_bases.in_fp8(*folders, "channels")),
+    "fp8-deltanet": ("qwen3.5-moe-with-images", lambda *folders: quantized_bases.in_fp8(*folders, block=(16, 32))),
+    "mxfp4": ("gpt-oss", quantized_bases.in_mxfp4),
+    "fp8-generic": ("olmoe", quantized_bases.in_fp8),
+    "nf4-dense-experts": ("mixtral", lambda *folders: quantized_bases.in_nf4(*folders, with_experts=False)),
+    "nf4-experts": ("qwen3-moe", lambda *folders: quantized_bases.in_nf4(*folders, with_experts=True)),
+    "nf4-generic": ("olmoe", lambda *folders: quantized_bases.in_nf4(*folders, with_experts=True)),
 }
 
 
@@ -79,23 +79,23 @@ def test_what_was_left_dense_is_used_in_place(zoo, tmp_path):
     name, publish = CASES["fp8-blocks"]
     first = stores(publish(zoo(name)[0], tmp_path)[0], with_files=True)[0]
     assert list(first.scratch_fields) == ["qkv"]
-    in_mxfp4 = stores(published.in_mxfp4(zoo("gpt-oss")[0], tmp_path / "mxfp4")[0], with_files=True)
+    in_mxfp4 = stores(quantized_bases.in_mxfp4(zoo("gpt-oss")[0], tmp_path / "mxfp4")[0], with_files=True)
     assert [store.decoded_bytes for store in in_mxfp4] == [0] * len(in_mxfp4)
 
 
 def test_mxfp4_needs_the_fused_layers_and_merges_into_bf16(zoo, tmp_path):
     base, adapter = zoo("gpt-oss")
-    quantized, _ = published.in_mxfp4(base, tmp_path)
-    published.edit_json(quantized / "config.json", dtype=None)
+    quantized, _ = quantized_bases.in_mxfp4(base, tmp_path)
+    quantized_bases.edit_json(quantized / "config.json", dtype=None)
     merge.run([str(adapter), str(tmp_path / "merged"), "--model", str(quantized)])
     assert tiny.load_model(tmp_path / "merged").dtype == torch.bfloat16
-    published.edit_json(quantized / "config.json", num_attention_heads=32, num_key_value_heads=16, head_dim=4)
+    quantized_bases.edit_json(quantized / "config.json", num_attention_heads=32, num_key_value_heads=16, head_dim=4)
     with pytest.raises(engine.InputError, match="stored in MXFP4, which only the fused layers read"):
         engine.load(quantized)
 
 
 def test_a_run_resumes_and_its_adapter_goes_onto_the_16_bit_base(base, tmp_path):
-    quantized, plain = published.in_fp8(base, tmp_path)
+    quantized, plain = quantized_bases.in_fp8(base, tmp_path)
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     config = {"model": quantized, "data": data, "output_dir": tmp_path / "run", "dtype": "fp32"}
     engine.train(config | {"max_steps": 1})
@@ -106,20 +106,20 @@ def test_a_run_resumes_and_its_adapter_goes_onto_the_16_bit_base(base, tmp_path)
 
 def test_fp8_weights_are_never_read_without_their_scales(base, tmp_path):
     """Here config.json does not say that they are quantized."""
-    quantized, plain = published.in_fp8(base, tmp_path, "channels")
+    quantized, plain = quantized_bases.in_fp8(base, tmp_path, "channels")
     shutil.copy(plain / "config.json", quantized)
     logprobs = [torch.cat(engine.load(each, dtype="fp32").logprobs(ROWS)) for each in (quantized, plain)]
     assert torch.equal(*logprobs)
 
 
 def test_refusals(zoo, tmp_path):
-    quantized, _ = published.in_fp8(zoo("mixtral")[0], tmp_path)
+    quantized, _ = quantized_bases.in_fp8(zoo("mixtral")[0], tmp_path)
     tensors = load_file(quantized / "model.safetensors")
     quantization = json.loads((quantized / "config.json").read_text())["quantization_config"]
 
     def refused(message, stored=tensors, config=quantization, **settings):
         save_file(stored, quantized / "model.safetensors")
-        published.edit_json(quantized / "config.json", quantization_config=config)
+        quantized_bases.edit_json(quantized / "config.json", quantization_config=config)
         with pytest.raises(engine.InputError, match=message):
             engine.load(quantized, **settings)
 
@@ -132,7 +132,7 @@ def test_refusals(zoo, tmp_path):
     refused("not two counts", config=quantization | {"weight_block_size": 128})
     integers = {"config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 8, "strategy": "channel"}}}}
     refused(r"quantized \(compressed-tensors\)", config={"quant_method": "compressed-tensors"} | integers)
-    rotated = published.FP8_FORMS["channels"][0] | {"transform_config": {"config_groups": {"u": {}}}}
+    rotated = quantized_bases.FP8_FORMS["channels"][0] | {"transform_config": {"config_groups": {"u": {}}}}
     refused(r"quantized \(compressed-tensors\)", config=rotated)
 
 

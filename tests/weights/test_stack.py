@@ -13,7 +13,7 @@ from engine.weights.formats import DENSE, tensors_of, to_nf4
 from engine.weights.skeleton import build_skeleton
 from engine.weights.spec import StackSpec
 from engine.weights.stack import StackStore
-from tests.support import published, reference, tiny
+from tests.support import quantized_bases, reference, tiny
 from tests.support.allocations import trace
 from tests.support.kernels import kernels
 from tests.support.reference import DEVICE
@@ -90,12 +90,12 @@ def test_it_is_quantized_as_one_matrix(folders, name, quantize, kind):
 @pytest.mark.parametrize(
     ("name", "publish"),
     [
-        ("one-by-one", lambda *folders: published.in_fp8(*folders, "blocks")),
-        ("one-by-one", lambda *folders: published.in_fp8(*folders, "tensors")),
-        ("one-by-one", lambda *folders: published.in_fp8(*folders, "channels")),
-        ("transposed", lambda *folders: published.in_fp8(*folders, "blocks")),
-        ("transposed", published.in_mxfp4),
-        ("aligned", lambda *folders: published.in_nf4(*folders, with_experts=True)),
+        ("one-by-one", lambda *folders: quantized_bases.in_fp8(*folders, "blocks")),
+        ("one-by-one", lambda *folders: quantized_bases.in_fp8(*folders, "tensors")),
+        ("one-by-one", lambda *folders: quantized_bases.in_fp8(*folders, "channels")),
+        ("transposed", lambda *folders: quantized_bases.in_fp8(*folders, "blocks")),
+        ("transposed", quantized_bases.in_mxfp4),
+        ("aligned", lambda *folders: quantized_bases.in_nf4(*folders, with_experts=True)),
     ],
 )
 def test_a_checkpoints_own_format_is_kept(folders, name, publish, kind, tmp_path):
