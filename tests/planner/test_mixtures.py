@@ -69,7 +69,7 @@ def test_experts_get_large_micro_batches():
     assert rank.usual.kept < 24
 
 
-def test_a_pipeline_of_experts_takes_fewer_micro_batches_than_would_fill_it_best():
+def test_a_pipeline_of_experts_gains_from_fewer_and_larger_micro_batches():
     keys = {"quantize": "nf4", "max_length": 512, "parallel": "pipeline", "global_batch_size": 16}
     plan = make_plan(job_for(QWEN, "gtx1070x4", **keys))
     assert plan.seconds < 0.9 * make_plan(job_for(QWEN, "gtx1070x4", micro_batch_tokens=512, **keys)).seconds

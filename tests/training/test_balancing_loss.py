@@ -16,11 +16,10 @@ from engine.parallel.ranks import join
 from tests.support import reference, tiny
 from tests.support.layouts import BATCHES, LEARNING_RATE, assert_same_run, train_steps
 from tests.support.ranks import run_ranks
-from tests.support.zoo import FUSED
+from tests.support.zoo import MIXTURES
 
 # Large, so that the balancing loss makes much of the gradient.
 COEFFICIENT = 2.0
-MIXTURES = [name for name, fields in FUSED.items() if "expert" in str(fields) and "text_config" not in fields]
 ROWS = BATCHES[0]
 
 
@@ -33,7 +32,7 @@ def balanced(zoo, tmp_path_factory):
         base, adapter = zoo(name)
         base = shutil.copytree(base, tmp_path_factory.mktemp(name) / "base")
         fields = json.loads((base / "config.json").read_text())
-        fields |= {"output_router_logits": True, "router_aux_loss_coef": COEFFICIENT}
+        fields.get("text_config", fields).update(output_router_logits=True, router_aux_loss_coef=COEFFICIENT)
         (base / "config.json").write_text(json.dumps(fields))
         return base, adapter
 
