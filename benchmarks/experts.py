@@ -13,7 +13,8 @@ from triton.testing import do_bench
 
 from engine.hardware.profile import GpuProfile
 from engine.kernels import select_kernels
-from engine.kernels.experts.matmul import LoraTerm, Matrices, Rows
+from engine.kernels.experts.matmul import LoraTerm, Matrices
+from engine.kernels.experts.routing import Rows
 
 RANK = 16
 

@@ -23,6 +23,7 @@ from engine.kernels.deltanet.gated_norm import TorchGatedNorm, TritonGatedNorm
 from engine.kernels.experts.activation import TorchExpertActivation, TritonExpertActivation
 from engine.kernels.experts.combine import TorchCombine, TritonCombine
 from engine.kernels.experts.matmul import TorchGroupedMatmul, TritonGroupedMatmul
+from engine.kernels.experts.outer_products import TorchOuterProducts, TritonOuterProducts
 from engine.kernels.experts.routing import TorchRouting, TritonRouting
 from engine.kernels.fp8 import TorchFp8, TritonFp8
 from engine.kernels.glu import TorchGlu, TritonGlu
@@ -58,6 +59,7 @@ class Kernels:
     gated_norm: TritonGatedNorm | TorchGatedNorm
     routing: TritonRouting | TorchRouting
     grouped_matmul: TritonGroupedMatmul | TorchGroupedMatmul
+    outer_products: TritonOuterProducts | TorchOuterProducts
     expert_activation: TritonExpertActivation | TorchExpertActivation
     combine: TritonCombine | TorchCombine
     in_triton: frozenset[str]  # the names of the fields above that run in Triton
@@ -102,6 +104,7 @@ def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels
         gated_norm=TritonGatedNorm() if "gated_norm" in names else TorchGatedNorm(),
         routing=TritonRouting() if "routing" in names else TorchRouting(),
         grouped_matmul=TritonGroupedMatmul(gpu.shared_memory) if "grouped_matmul" in names else TorchGroupedMatmul(),
+        outer_products=TritonOuterProducts() if "outer_products" in names else TorchOuterProducts(),
         expert_activation=TritonExpertActivation() if "expert_activation" in names else TorchExpertActivation(),
         combine=TritonCombine() if "combine" in names else TorchCombine(),
         in_triton=names,

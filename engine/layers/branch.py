@@ -171,7 +171,9 @@ class Branch:
         tokens = shape.tokens
         cost = self.part.cost(shape)
         hidden = tokens * self.hidden * self.context.dtype.itemsize
-        kept = cost.kept + self.part.first_linear.input_bytes(tokens)
+        x = self.part.first_linear.input_bytes(tokens)
+        kept = cost.kept + x if self.part.keeps_input else cost.kept
+        in_part = cost.scratch if self.part.keeps_input else cost.scratch + x
         if spec.norm_before:
             kept += rstd_bytes(tokens)
         if spec.norm_after:
@@ -182,7 +184,7 @@ class Branch:
         return cost._replace(
             kept=kept,
             always_kept=0 if spec.norm_after else cost.always_kept,
-            scratch=max(dy + cost.scratch, in_norms),
+            scratch=max(dy + in_part, in_norms),
             work=cost.work + passes,
             recompute_work=cost.recompute_work + passes * 0.25 + (cost.output_work if spec.norm_after else Work()),
             output_work=Work() if spec.norm_after else cost.output_work,

@@ -58,6 +58,7 @@ class Part(ABC):
     last_linear: Linear | PlainOutput  # and dy as its output buffer
     is_tokenwise = False  # it treats each token alone, so it may run on chunks of the micro-batch
     chunk_multiple = 1  # of the usual size of those chunks
+    keeps_input = True  # x is among what it saves
     takes_stream = False  # with no norm before it, x is the residual stream itself, and dx may have its type too
 
     @abstractmethod

@@ -11,9 +11,9 @@ GPUS = {"gtx1070": (6, 1), "v100-16gb": (7, 0), "t4": (7, 5), "a100-40gb": (8, 0
 # The operations whose kernels are not all in the file of their name.
 FILES = {
     "lora": ["lora/matmuls", "lora/dropout_matmuls", "splits"],
-    "grouped_matmul": ["experts/matmul"],
+    "grouped_matmul": ["experts/matmul", "experts/row_tiles"],
     "expert_activation": ["experts/activation"],
-    **{name: [f"experts/{name}"] for name in ("routing", "combine")},
+    **{name: [f"experts/{name}"] for name in ("routing", "outer_products", "combine")},
     "staging": ["lora/staging"],
     "attention_gate": ["attention/gate"],
     "attention_sinks": ["attention/sinks"],

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from engine.kernels.experts.activation import Activation
-from engine.kernels.experts.matmul import LoraTerm, Matrices, Rows
+from engine.kernels.experts.matmul import LoraTerm, Matrices
+from engine.kernels.experts.routing import Rows
 from tests.support.kernels import assert_accurate, every_version, inset, kernels, poisoned, random
 from tests.support.reference import DEVICE
 
@@ -52,7 +53,12 @@ def test_scores_that_have_overflowed_still_give_slots_that_exist(kind):
 @every_version
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs", "rank", "is_transposed"),
-    [(1, 64, 64, 16, False), (150, 80, 72, 4, True), pytest.param(700, 600, 320, 80, False, marks=pytest.mark.gpu)],
+    [
+        (1, 64, 64, 16, False),
+        (150, 80, 72, 4, True),
+        pytest.param(700, 600, 320, 80, False, marks=pytest.mark.gpu),
+        pytest.param(700, 600, 320, 16, True, marks=pytest.mark.gpu),
+    ],
 )
 def test_grouped_matmul_in_chunks_with_lora_and_a_bias(kind, dtype, tokens, outputs, inputs, rank, is_transposed):
     routing = uneven_routing(tokens)
@@ -88,9 +94,8 @@ def test_the_matmuls_of_the_adapters(kind, dtype, by_token, rank):
     earlier = random(width, rank, EXPERTS, dtype=dtype).permute(2, 0, 1)
     gradient = earlier.to(torch.float32, copy=True)
     xa = torch.full_like(narrow, torch.nan)
-    kernel = kernels(kind).grouped_matmul
-    kernel.multiply(Rows(x, by_token), Matrices(a, range(EXPERTS)), routing, xa)
-    kernel.add_outer_products(Rows(x, by_token), narrow, routing, gradient)
+    kernels(kind).grouped_matmul.multiply(Rows(x, by_token), Matrices(a, range(EXPERTS)), routing, xa)
+    kernels(kind).outer_products.add(Rows(x, by_token), narrow, routing, gradient)
 
     def formula(x, a, narrow, earlier):
         counts = routing.bounds.diff().tolist()

@@ -6,13 +6,15 @@ activations between the experts' matmuls are `[slots, features]`. No expert has 
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.experts.batches import ExpertBatches
+from engine.kernels.experts.batches import Batch, ExpertBatches
+from engine.kernels.experts.row_tiles import RowTiles, list_row_tiles
 from engine.kernels.splits import cdiv, next_power_of_2
 
 _BLOCK_TOKENS = 32
@@ -27,9 +29,26 @@ class Routing:
     bounds: Tensor  # `[experts + 1]`, int32: each expert's first slot, and then the number of slots
 
     @cached_property
+    def row_tiles(self) -> RowTiles:
+        """For the grouped matmul's kernel."""
+        return list_row_tiles(self.bounds, len(self.tokens))
+
+    @cached_property
     def batches(self) -> ExpertBatches:
         """For batched cuBLAS. This waits for the GPU."""
         return ExpertBatches(self.bounds, self.tokens, most_rows=len(self.experts))
+
+
+class Rows(NamedTuple):
+    """An operand with a row for each slot. With `by_token` it has one for each token, which all its slots read."""
+
+    values: Tensor
+    by_token: bool = False
+
+    def padded(self, batch: Batch) -> Tensor:
+        """A copy as `[experts, rows, features]`."""
+        indices = batch.padded_tokens if self.by_token else batch.padded_slots
+        return self.values.index_select(0, indices.flatten()).unflatten(0, indices.shape)
 
 
 def routing_bytes(tokens: int, active: int, experts: int) -> int:

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from engine.kernels import Kernels
 from engine.kernels.experts.activation import Activation
-from engine.kernels.experts.matmul import LoraTerm, Matrices, Rows
-from engine.kernels.experts.routing import Routing, TorchRouting
+from engine.kernels.experts.matmul import LoraTerm, Matrices
+from engine.kernels.experts.routing import Routing, Rows, TorchRouting
 
-# With these, an expert has more than one tile of rows, and a row more than one tile of columns.
+# With these, an expert has a tile of rows and part of another, and a row more than one tile of columns.
 _TOKENS = 200
 _EXPERTS = 4
 _ACTIVE = 3
@@ -40,12 +39,17 @@ def _grouped_matmul(kernels: Kernels, random: Random) -> list[Tensor]:
     xa = random(slots, _RANK)
     y = random(slots, _HIDDEN)
     dx = random(slots, _HIDDEN)
-    d_a = torch.zeros_like(a, dtype=torch.float32)
     kernel.multiply(x, Matrices(a, experts), routing, xa, scale=0.01)
     kernel.multiply(x, Matrices(matrices, experts), routing, y, bias=random(_EXPERTS, _HIDDEN).float())
     kernel.multiply(Rows(y), Matrices(matrices.mT, experts), routing, dx, LoraTerm(xa, a.mT))
-    kernel.add_outer_products(x, xa, routing, d_a.mT)
-    return [xa, y, dx, d_a]
+    return [xa, y, dx]
+
+
+def _outer_products(kernels: Kernels, random: Random) -> list[Tensor]:
+    x = Rows(random(_TOKENS, _HIDDEN), by_token=True)
+    d_a = random(_EXPERTS, _RANK, _HIDDEN).float()
+    kernels.outer_products.add(x, random(_TOKENS * _ACTIVE, _RANK), _some_routing(random), d_a.mT)
+    return [d_a]
 
 
 def _expert_activation(kernels: Kernels, random: Random) -> list[Tensor]:
@@ -71,6 +75,7 @@ def _combine(kernels: Kernels, random: Random) -> list[Tensor]:
 OPERATIONS = {
     "routing": _routing,
     "grouped_matmul": _grouped_matmul,
+    "outer_products": _outer_products,
     "expert_activation": _expert_activation,
     "combine": _combine,
 }

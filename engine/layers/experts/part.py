@@ -53,7 +53,7 @@ class ExpertsSpec(PartSpec):
 
     def fits_cuda_graph(self, context: LayerContext) -> bool:
         """Batched cuBLAS needs the experts' counts on the host."""
-        return "grouped_matmul" in context.in_triton
+        return {"grouped_matmul", "outer_products"} <= context.in_triton
 
     def build(
         self, linears: Mapping[str, Linear], stacks: Mapping[str, StackStore], context: LayerContext
@@ -62,7 +62,7 @@ class ExpertsSpec(PartSpec):
 
 
 class _Saved(NamedTuple):
-    x: Tensor
+    x: Tensor | None
     choices: Choices
     gate_up: GateUp
     shared: SavedSharedExpert | None
@@ -83,6 +83,7 @@ class Experts(Part):
         self.shared = SharedExpert(spec.shared, linears, context) if spec.shared else None
         self.first_linear = self.router.linear
         self.last_linear = PlainOutput(self.hidden, context.dtype)
+        self.keeps_input = bool(self.shared or self.router.linear.total_rank or self.routed.gate_up.rank)
 
     def forward(
         self,
@@ -104,11 +105,12 @@ class Experts(Part):
         return self._up_to_activation(x, weights, batch)[0]
 
     def backward(self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch, needs_dx: bool) -> Tensor:
-        x = saved.x[:, : self.hidden]
+        x = None if saved.x is None else saved.x[:, : self.hidden]
         d_weights = self.routed.backward_to_gate_up(dy, saved.gate_up, saved.choices, weights, batch)
         dx = self.router.backward(d_weights, saved.x, saved.choices, weights, batch)
         addends = [dx]
         if self.shared and saved.shared:
+            assert x is not None
             addends.append(self.shared.backward(dy, x, saved.shared, weights, batch))
         self.routed.backward_to_x(x, saved.gate_up, saved.choices, weights, batch, dx, addends)
         return dx
@@ -135,4 +137,4 @@ class Experts(Part):
         plain_x = x[:, : self.hidden]
         gate_up = self.routed.gate_and_up(plain_x, choices, weights, batch)
         shared_y, shared = self.shared.forward(plain_x, weights, batch) if self.shared else (None, None)
-        return _Saved(x, choices, gate_up, shared), shared_y
+        return _Saved(x if self.keeps_input else None, choices, gate_up, shared), shared_y

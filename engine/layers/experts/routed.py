@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.kernels.experts.activation import Activation, activation_scratch_bytes
 from engine.kernels.experts.combine import combine_scratch_bytes
-from engine.kernels.experts.matmul import Rows
+from engine.kernels.experts.routing import Rows
 from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape, PartCost, Work
@@ -22,7 +22,7 @@ from engine.layers.part import StagedWeights
 from engine.weights.spec import StackSpec, TensorSpec
 from engine.weights.stack import StackStore
 
-KERNEL_NAMES = frozenset({"routing", "grouped_matmul", "expert_activation", "combine"})
+KERNEL_NAMES = frozenset({"routing", "grouped_matmul", "outer_products", "expert_activation", "combine"})
 # Outputs that may be beyond fp16's range are this much smaller until they are added up in fp32.
 _OUTPUT_SCALE_IN_FP16 = 1 / 64
 
@@ -135,7 +135,7 @@ class RoutedExperts:
 
     def backward_to_x(
         self,
-        x: Tensor,
+        x: Tensor | None,
         d_gate_up: GateUp,
         choices: Choices,
         weights: StagedWeights,
@@ -143,12 +143,13 @@ class RoutedExperts:
         out: Tensor,
         addends: Sequence[Tensor] = (),
     ) -> None:
-        """The second half. Write dx plus up to two addends, of which one may be `out`."""
+        """The second half. Write dx plus up to two addends, of which one may be `out`. Only an adapter needs x."""
         routing = choices.routing
         w = self.gate_up.stage(weights.stacks["experts_gate_up"], batch.adapters)
         rows = Rows(d_gate_up.values)
         d_xa = self.gate_up.backward_xa(rows, w, routing)
         if d_gate_up.xa is not None and d_xa is not None:
+            assert x is not None
             self.gate_up.add_gradients(Rows(x, by_token=True), d_gate_up.xa, rows, d_xa, w, routing)
         by_slot = self.gate_up.input_gradient(rows, d_xa, w, routing)
         self.context.kernels.combine.add_up(by_slot, routing.slots, out, addends)
@@ -167,10 +168,14 @@ class RoutedExperts:
             return linear.staged_bytes() + 2 * linear.narrow_bytes(slots)
 
         in_activation = activated + activation_scratch_bytes(context.in_triton, slots, spec.intermediate)
-        in_down = activated + outputs + self.down.scratch_bytes(tokens, spec.active)
+        in_down = activated + max(
+            outputs + self.down.scratch_bytes(tokens, spec.active), self.down.gradients_scratch_bytes(tokens)
+        )
         in_sum = outputs + combine_scratch_bytes(context.in_triton, tokens, spec.hidden, context.dtype)
         bias = tokens * (spec.hidden + spec.experts) * itemsize if spec.bias else 0
-        in_gate_up = outputs + self.gate_up.scratch_bytes(tokens, spec.active)
+        in_gate_up = max(
+            outputs + self.gate_up.scratch_bytes(tokens, spec.active), self.gate_up.gradients_scratch_bytes(tokens)
+        )
         scratch = max(
             beside(self.down) + max(in_activation, in_down, in_sum + bias),
             beside(self.gate_up) + max(in_gate_up, in_sum),

@@ -82,15 +82,20 @@ class Router:
         return Choices(routing, self._scaled(self._weights(logits, routing), routing, weights), logits, xa)
 
     def backward(
-        self, d_weights: Tensor, x: Tensor, choices: Choices, weights: StagedWeights, batch: DeviceBatch
+        self, d_weights: Tensor, x: Tensor | None, choices: Choices, weights: StagedWeights, batch: DeviceBatch
     ) -> Tensor:
-        """Add to its adapter's gradients, and return dx."""
-        buffer = self.linear.output_buffer(x)
+        """Add to its adapter's gradients, and return dx. Only an adapter needs x."""
+        buffer = self.linear.output_buffer(d_weights)
         d_logits = buffer[:, : self.spec.experts]
         self._write_d_logits(self._scaled(d_weights, choices.routing, weights), choices, d_logits)
         if batch.balancing:
             batch.balancing.add_gradient(choices.logits, d_logits)
-        return self.linear.backward(buffer, x, choices.xa, weights.linears["router"], batch.dropout_keys)
+        w = weights.linears["router"]
+        d_xa = self.linear.backward_b(buffer, choices.xa, w)
+        if self.linear.total_rank:
+            assert x is not None
+            self.linear.backward_a(x, d_xa, w, batch.dropout_keys)
+        return self.linear.input_gradient(buffer, d_xa, w, batch.dropout_keys)
 
     def cost(self, shape: BatchShape) -> PartCost:
         """Without x."""

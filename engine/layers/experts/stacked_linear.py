@@ -8,12 +8,13 @@ LoRA's term is one more step of the grouped matmul's sum. As in PEFT, these adap
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from engine.adapters.buffer import Adapters
 from engine.adapters.lora import a_name, b_name
-from engine.kernels.experts.matmul import LoraTerm, Matrices, Rows, matmul_scratch_bytes
-from engine.kernels.experts.routing import Routing
+from engine.kernels.experts.matmul import LoraTerm, Matrices, matmul_scratch_bytes
+from engine.kernels.experts.routing import Routing, Rows
 from engine.layers.context import LayerContext
 from engine.layers.cost import Work
 from engine.weights.stack import StackStore
@@ -21,7 +22,7 @@ from engine.weights.stack import StackStore
 # Quantized experts are decoded into a buffer as large as the matmul's wider side, or else as this. Each time that it is
 # filled takes two launches and leaves part of the GPU idle at the end.
 LEAST_DECODING_BYTES = 128 << 20
-# A grouped matmul computes whole tiles of rows, so on average it adds half a tile to each expert's.
+# A grouped matmul pads each expert's rows to whole tiles. These two are fitted to an H200.
 _PADDING_ROWS = 64
 _SHARE_OF_DENSE_SPEED = 0.85
 
@@ -91,9 +92,12 @@ class StackedLinear:
 
     def add_gradients(self, x: Rows, xa: Tensor, dy: Rows, d_xa: Tensor, w: StackOperands, routing: Routing) -> None:
         """To those of A and B."""
-        kernel = self.context.kernels.grouped_matmul
-        kernel.add_outer_products(x, d_xa, routing, self._by_expert_a(w.adapters.gradients[self._a_name]).mT)
-        kernel.add_outer_products(dy, xa, routing, self._by_expert_b(w.adapters.gradients[self._b_name]))
+        kernel = self.context.kernels.outer_products
+        kernel.add(x, d_xa, routing, self._by_expert_a(w.adapters.gradients[self._a_name]).mT)
+        # Adding straight to B's gradient, where an expert's values lie far apart, takes twice as long.
+        d_b = xa.new_zeros(self.experts, self.outputs, self.rank, dtype=torch.float32)
+        kernel.add(dy, xa, routing, d_b)
+        self._by_expert_b(w.adapters.gradients[self._b_name]).add_(d_b)
 
     def narrow_bytes(self, slots: int) -> int:
         """Of xa, or of d_xa."""
@@ -108,6 +112,17 @@ class StackedLinear:
         decoded = self.store.scratch_bytes(self._decoding_bytes(tokens * active), context.in_triton)
         widths = self.inputs + self.outputs + self.rank
         return decoded + matmul_scratch_bytes(context.in_triton, tokens, widths, context.dtype)
+
+    def gradients_scratch_bytes(self, tokens: int) -> int:
+        """What `add_gradients` needs."""
+        if not self.rank:
+            return 0
+        context = self.context
+        widest = max(self.inputs, self.outputs)
+        in_fallback = (tokens + self.experts * self.rank) * (widest + self.rank) * context.dtype.itemsize
+        return 4 * self.experts * self.outputs * self.rank + (
+            0 if "outer_products" in context.in_triton else in_fallback
+        )
 
     def matmul_work(self, slots: int) -> Work:
         """Of y or of dx, with LoRA's matmuls on the way."""
