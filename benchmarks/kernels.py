@@ -22,7 +22,7 @@ from engine.kernels.dropout import Dropout
 from engine.kernels.fp8 import Terms
 from engine.kernels.glu_lora import Down, GateUp
 from engine.kernels.rope import angle_dtype
-from engine.weights.formats import to_fp8, to_int8, to_nf4
+from engine.weights.quantizing import to_fp8, to_int8, to_nf4
 
 HIDDEN = 4096
 MLP = 14336

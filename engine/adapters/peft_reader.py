@@ -25,7 +25,7 @@ from engine.errors import InputError
 from engine.text import read_json_object
 from engine.weights.files import TensorFile
 from engine.weights.multimodal import is_multimodal
-from engine.weights.quantized_config import as_quantize_key
+from engine.weights.prequantized.config import as_quantize_key
 from engine.weights.spec import ModelSpec
 
 # Keys that may have any value. Any other key that is set changes the maths in a way that is not implemented here.

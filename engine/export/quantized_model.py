@@ -20,7 +20,7 @@ from engine.export.result import TrainedAdapter
 from engine.kernels.quant import TorchQuant
 from engine.model.definition import ModelDefinition
 from engine.model.generic.layer import set_tensor
-from engine.weights.quantized_config import ONLY_IN_CHECKPOINTS
+from engine.weights.prequantized.config import ONLY_IN_CHECKPOINTS
 from engine.weights.renaming import Renaming
 from engine.weights.skeleton import build_skeleton
 from engine.weights.stack import StackStore

@@ -19,7 +19,7 @@ from engine.runs import adapter, checkpoints, identity
 from engine.text import read_json_object
 from engine.weights.base import BaseWeights
 from engine.weights.files import TensorFile
-from engine.weights.quantized_config import as_quantize_key
+from engine.weights.prequantized.config import as_quantize_key
 from engine.weights.skeleton import build_skeleton
 from engine.weights.source import has_tokenizer, read_tokenizer
 from engine.weights.store import check_layer

@@ -27,7 +27,7 @@ from engine.weights.base import BaseWeights
 from engine.weights.files import TensorFile
 from engine.weights.formats import FORMATS
 from engine.weights.multimodal import is_multimodal
-from engine.weights.quantized_config import stored_quantization
+from engine.weights.prequantized.config import stored_quantization
 from engine.weights.source import ModelSource, has_tokenizer
 
 # The fields of a config that make the frozen model random in training. Classification heads are never run.

@@ -11,7 +11,7 @@ from engine.model.definition import ModelDefinition
 from engine.weights.base import BaseWeights
 from engine.weights.format_choice import FormatOf, format_in_config, format_in_files, format_when_quantizing
 from engine.weights.formats import FORMATS
-from engine.weights.quantized_config import quantization_of
+from engine.weights.prequantized.config import quantization_of
 from engine.weights.store import Storage
 
 

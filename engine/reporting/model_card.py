@@ -14,7 +14,7 @@ from engine.model.definition import ModelDefinition
 from engine.runs.folder import MODEL_CARD_FILE, OWN_MARK, replace_own
 from engine.text import printable
 from engine.weights.multimodal import CAUSAL_LM_CLASS
-from engine.weights.quantized_config import quantization_of
+from engine.weights.prequantized.config import quantization_of
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """The base model's weight files, read one tensor at a time, by the names that transformers' modules have."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from engine.errors import InputError
 from engine.kernels.quant import Quantized
 from engine.weights.files import TensorFile, read_tensors, weight_paths
-from engine.weights.quantized_keys import QuantizedKeys
+from engine.weights.prequantized.keys import QuantizedKeys
 from engine.weights.renaming import Renaming
 from engine.weights.skeleton import advice_on_missing_weights
 from engine.weights.spec import ModelSpec
@@ -103,13 +104,21 @@ class BaseWeights:
         """Refuse weights that lack one of these tensors, or have it in another shape."""
         for name, expected in shapes.items():
             if name not in self:
-                advice = advice_on_missing_weights(self._skeleton, self.renaming.keys, len(self.files))
-                raise InputError(f"{self.folder}: the weights lack {name}. {advice}")
+                raise InputError(f"{self.folder}: the weights lack {name}. {self._advice_on_missing(name)}")
             if name in self.renaming.keys:
                 self._check_key(name, expected)
             elif (experts := self.renaming.expert_keys(name)) is not None:
                 self._check_experts(name, experts, expected)
             # Otherwise `read` checks what the keys are converted to.
+
+    def _advice_on_missing(self, name: str) -> str:
+        """Some tools rebuild a layer's experts from linear modules of their own, to quantize them."""
+        expected = self._skeleton.state_dict()
+        layer = re.match(r".*?\.\d+\.", name)
+        for other, key in self.renaming.keys.items():
+            if layer and other.startswith(layer[0]) and key in self.quantized and other not in expected:
+                return f"They have {key}, which transformers' class for the model does not. Use the original model."
+        return advice_on_missing_weights(self._skeleton, self.renaming.keys, len(self.files))
 
     def _check_key(self, name: str, expected: tuple[int, ...]) -> None:
         found = self.shape(name)

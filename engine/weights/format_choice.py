@@ -8,7 +8,7 @@ from engine.errors import InputError
 from engine.kernels.quant import NF4_BLOCK, ROW_MULTIPLE
 from engine.weights.base import BaseWeights
 from engine.weights.formats import DENSE, FORMATS, BlockFp8Format, Nf4Format, StorageFormat
-from engine.weights.quantized_config import ONLY_IN_CHECKPOINTS, fp8_block, is_left_dense
+from engine.weights.prequantized.config import ONLY_IN_CHECKPOINTS, fp8_block, is_left_dense
 from engine.weights.spec import LinearSpec, StackSpec
 
 # It goes by the parameter's full name.

@@ -4,7 +4,7 @@ A stack of experts is one matrix, in which they lie one above the other.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -25,11 +25,9 @@ from engine.kernels.quant import (
     TritonQuant,
 )
 from engine.kernels.splits import cdiv
-from engine.weights.bnb import import_bitsandbytes
+from engine.weights.quantizing import parts_to_nf4, tensors_of, to_fp8, to_int8, to_nf4, write_in_turn
 from engine.weights.spec import LinearSpec, StackSpec
 from engine.weights.unit import Field
-
-_VALUES_AT_A_TIME = 1 << 24  # that are converted to fp32
 
 Quant = TorchQuant | TritonQuant
 
@@ -60,7 +58,7 @@ class StorageFormat(ABC):
 
     def encode_parts(self, parts: Iterable[Tensor], stored: Mapping[str, Tensor]) -> None:
         """Fill the fields as `encode` would for the matrix in which these lie one above the other."""
-        _write_in_turn(map(self.encode, parts), stored)
+        write_in_turn(map(self.encode, parts), stored)
 
     def encoding_bytes(self, part_values: int, values: int) -> int:
         """The temporaries of `encode_parts`, with the part itself and the one before it."""
@@ -68,7 +66,7 @@ class StorageFormat(ABC):
 
     def copy_parts(self, parts: Iterable[Quantized], stored: Mapping[str, Tensor]) -> None:
         """As `encode_parts`, for parts that a checkpoint has quantized."""
-        _write_in_turn(map(tensors_of, parts), stored)
+        write_in_turn(map(tensors_of, parts), stored)
 
     @abstractmethod
     def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant, first_row: int = 0) -> None: ...
@@ -135,20 +133,7 @@ class Nf4Format(_Decoded):
         return tensors_of(to_nf4(matrix))
 
     def encode_parts(self, parts: Iterable[Tensor], stored: Mapping[str, Tensor]) -> None:
-        """The scales are quantized last, as bitsandbytes does it, since their offset is the mean of them all."""
-        functional = import_bitsandbytes().functional
-        scales = stored["scales"].new_empty(len(stored["scales"]), dtype=torch.float32)
-
-        def quantize(values: Tensor) -> dict[str, Tensor]:
-            packed, state = functional.quantize_4bit(values, blocksize=NF4_BLOCK, quant_type="nf4")
-            return {"packed": packed, "scales": state.absmax}
-
-        _write_in_turn(map(quantize, _in_whole_blocks(parts)), {"packed": stored["packed"], "scales": scales})
-        offset = scales.mean()
-        quantized, state = functional.quantize_blockwise(scales.sub_(offset), blocksize=SCALE_BLOCK)
-        code = functional.get_4bit_type("nf4", device=scales.device)
-        rest = {"code": code, "scales": quantized, "scale_code": state.code, "scale_scales": state.absmax}
-        _write_in_turn([rest | {"offset": offset}], stored)
+        parts_to_nf4(parts, stored)
 
     def encoding_bytes(self, part_values: int, values: int) -> int:
         return 10 * part_values + 6 * cdiv(values, NF4_BLOCK)
@@ -163,7 +148,7 @@ class Nf4Format(_Decoded):
             stored["code"].copy_(part.code)
             return {"packed": part.packed, "scales": part.scales_of(range(len(part.scales)))}
 
-        _write_in_turn(map(with_plain_scales, parts), stored)
+        write_in_turn(map(with_plain_scales, parts), stored)
 
     def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant, first_row: int = 0) -> None:
         kernel.decode(Nf4(**stored), out, first_row)
@@ -252,57 +237,3 @@ DENSE = Dense()
 FORMATS: dict[str, StorageFormat] = {
     each.name: each for each in (DENSE, Nf4Format(), Int8Format(), Fp8Format(), BlockFp8Format(), Mxfp4Format())
 }
-
-
-def tensors_of(weight: Quantized | fp8.Fp8) -> dict[str, Tensor]:
-    return {field: tensor for field, tensor in weight._asdict().items() if isinstance(tensor, Tensor)}
-
-
-def _write_in_turn(parts: Iterable[Mapping[str, Tensor]], stored: Mapping[str, Tensor]) -> None:
-    """Each part's values of a field follow those of the part before."""
-    filled = dict.fromkeys(stored, 0)
-    for part in parts:
-        for field, values in part.items():
-            start = filled[field]
-            filled[field] += values.numel()
-            stored[field].view(-1)[start : filled[field]].copy_(values.reshape(-1))
-
-
-def _in_whole_blocks(parts: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The same values, flat, and cut only between blocks of NF4."""
-    left_over = None
-    for part in parts:
-        values = part.flatten() if left_over is None else torch.cat([left_over, part.flatten()])
-        whole = len(values) // NF4_BLOCK * NF4_BLOCK
-        left_over = values[whole:] if whole < len(values) else None
-        if whole:
-            yield values[:whole]
-    if left_over is not None:
-        yield left_over
-
-
-def to_nf4(matrix: Tensor) -> Nf4:
-    quantize_4bit = import_bitsandbytes().functional.quantize_4bit
-    packed, state = quantize_4bit(matrix.contiguous(), blocksize=NF4_BLOCK, compress_statistics=True, quant_type="nf4")
-    return Nf4(packed.flatten(), state.code, state.absmax, state.state2.code, state.state2.absmax, state.offset.view(1))
-
-
-def to_int8(matrix: Tensor) -> Int8:
-    """bitsandbytes' own function takes only fp16, which not every weight survives."""
-    weight = Int8(matrix.new_empty(matrix.shape, dtype=torch.int8), matrix.new_empty(len(matrix), dtype=torch.float32))
-    step = _rows_at_a_time(matrix)
-    for rows, values, peaks in zip(
-        matrix.split(step), weight.values.split(step), weight.peaks.split(step), strict=True
-    ):
-        peaks.copy_(rows.abs().amax(1))
-        values.copy_((rows * (127 / peaks.clamp(min=1e-30))[:, None]).round_())
-    return weight
-
-
-def to_fp8(matrix: Tensor) -> fp8.Fp8:
-    chunks = [fp8.TorchFp8().round_rows(rows) for rows in matrix.split(_rows_at_a_time(matrix))]
-    return fp8.Fp8(torch.cat([chunk.values for chunk in chunks]), torch.cat([chunk.peaks for chunk in chunks]))
-
-
-def _rows_at_a_time(matrix: Tensor) -> int:
-    return max(_VALUES_AT_A_TIME // matrix.shape[1], 1)

@@ -13,7 +13,7 @@ from engine.errors import InputError, first_line
 from engine.text import read_json_object
 from engine.weights.files import WEIGHT_FILES, stored_keys, weight_files
 from engine.weights.multimodal import is_language_model, is_multimodal
-from engine.weights.quantized_keys import keys_with_scales
+from engine.weights.prequantized.keys import keys_with_scales
 from engine.weights.renaming import Renaming
 from engine.weights.skeleton import build_skeleton, module_name
 

@@ -8,8 +8,10 @@ import engine
 from engine.config.schema import GenerateSettings
 from engine.export import generate
 from engine.export.result import TrainedAdapter
-from tests.export.test_merge import IDS, assert_same_logits, merge
+from tests.export.test_merge import IDS, NEW, WITH_NEW, assert_same_logits, growth_while_merging, merge
 from tests.support import quantized_bases, reference, tiny
+from tests.support.layouts import train_steps
+from tests.support.ranks import run_ranks
 
 
 def assert_both_equal(expected, adapter, base, plain_base, tmp_path, monkeypatch, quantize="none"):
@@ -97,3 +99,27 @@ def test_generate_keeps_the_experts_quantized(zoo):
     held = sum(tensor.nbytes for name, tensor in experts.named_buffers() if ".update." not in name)
     assert not list(experts.parameters())
     assert held < 0.6 * model.config.num_local_experts * 3 * 64 * 192
+
+
+def test_added_tokens_on_a_quantized_mixture(zoo, tmp_path, monkeypatch):
+    model = engine.load(zoo("gemma4-moe-with-images")[0], add_tokens=NEW, quantize="int8", dtype="fp32")
+    train_steps(model, [[WITH_NEW]] * 2)
+    model.save_adapter(tmp_path)
+    monkeypatch.setattr(generate, "_choose_dtype", lambda _: torch.float32)
+    loaded = generate.load_model(TrainedAdapter.open(tmp_path, GenerateSettings(prompt="-")))
+    with loaded.device:
+        assert reference.error(reference.logprobs(loaded, WITH_NEW), model.logprobs([WITH_NEW])[0]) < 1e-5
+
+
+@pytest.mark.slow
+def test_merging_holds_a_shard_and_the_experts_that_are_being_read(zoo, tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_local_experts": 16, "num_hidden_layers": 5}
+    base = tiny.write_model(tmp_path / "base", "mixtral", shard_size="100MB", **sizes)
+    adapter = tiny.write_adapter(base, tmp_path / "adapter")
+    shards = [path.stat().st_size for path in base.glob("*.safetensors")]
+    assert len(shards) > 4
+    assert (
+        run_ranks(1, growth_while_merging, zoo("mixtral")[1], adapter, tmp_path)[0]
+        < 2.5 * max(shards)
+        < sum(shards) / 2
+    )

@@ -6,7 +6,7 @@ import torch
 from engine.kernels.attention.heads import HeadLayout
 from engine.kernels.dropout import Dropout
 from engine.kernels.quant import BlockFp8, Int8, Mxfp4, Nf4
-from engine.weights.formats import to_nf4
+from engine.weights.quantizing import to_nf4
 from tests.support.kernels import kernels, random
 from tests.support.reference import error
 

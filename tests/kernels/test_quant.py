@@ -4,7 +4,7 @@ from bitsandbytes.functional import dequantize_4bit, int8_vectorwise_dequant, in
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from engine.kernels.quant import BlockFp8, Mxfp4, Nf4
-from engine.weights.formats import to_int8, to_nf4
+from engine.weights.quantizing import to_int8, to_nf4
 from tests.support.kernels import assert_accurate, every_version, kernels, poisoned, random
 from tests.support.reference import DEVICE
 

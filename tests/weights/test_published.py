@@ -14,9 +14,11 @@ from engine.hardware.profile import GpuProfile
 from engine.model.definition import ModelDefinition
 from engine.model.layer_context import layer_context
 from engine.weights.base import BaseWeights
-from engine.weights.quantized_config import is_left_dense
+from engine.weights.prequantized.config import is_left_dense
 from engine.weights.skeleton import build_skeleton
 from tests.support import quantized_bases, reference, tiny
+from tests.support.layouts import train_steps
+from tests.support.ranks import run_ranks
 from tests.weights.test_multimodal import load_as_the_model_card_says
 
 ROWS = tiny.make_rows([7, 3])
@@ -75,6 +77,27 @@ def test_stock_libraries_give_the_same_as_the_model_card_says(zoo, case, tmp_pat
     assert reference.error(model.logprobs(ROWS)[0], reference.logprobs(stock, ROWS[0])) < 1e-5
 
 
+def trained_in(base, adapter, mode):
+    return train_steps(engine.load(base, init_adapter=adapter, dtype="fp32", parallel=mode), [ROWS] * 2)["losses"]
+
+
+@pytest.mark.parametrize(
+    ("case", "mode"),
+    [
+        ("mxfp4", "fsdp"),
+        pytest.param("mxfp4", "pipeline", marks=pytest.mark.slow),
+        pytest.param("fp8-blocks", "fsdp", marks=pytest.mark.slow),
+        pytest.param("fp8-blocks", "zero3", marks=pytest.mark.slow),
+    ],
+)
+def test_it_can_be_sharded(zoo, case, mode, tmp_path):
+    name, publish = CASES[case]
+    base, adapter = zoo(name)
+    quantized, plain = publish(base, tmp_path)
+    expected = trained_in(plain, adapter, "ddp")
+    assert run_ranks(2, trained_in, quantized, adapter, mode)[0] == pytest.approx(expected, rel=1e-5)
+
+
 def test_what_was_left_dense_is_used_in_place(zoo, tmp_path):
     name, publish = CASES["fp8-blocks"]
     first = stores(publish(zoo(name)[0], tmp_path)[0], with_files=True)[0]
@@ -127,6 +150,9 @@ def test_refusals(zoo, tmp_path):
     refused("is stored in FP8 with its own scales. Leave quantize out", quantize="nf4")
     refused(f"lack {key}_scale_inv", {name: each for name, each in tensors.items() if name != f"{key}_scale_inv"})
     refused("only some parts of", tensors | {key: tensors[key].float()})
+    rebuilt = {name.replace(".experts.", ".experts.own."): each for name, each in tensors.items()}
+    rebuilt = {name.replace(".w", ".linear", 1) if ".own." in name else name: each for name, each in rebuilt.items()}
+    refused("which transformers' class for the model does not", rebuilt)
     refused("only e4m3fn", tensors | {key: tensors[key].float().to(torch.float8_e5m2)})
     refused("does not fit its shape", config=quantization | {"weight_block_size": [16, 16]})
     refused("not two counts", config=quantization | {"weight_block_size": 128})

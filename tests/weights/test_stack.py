@@ -9,7 +9,8 @@ import engine
 from engine.weights.base import BaseWeights
 from engine.weights.files import TensorFile
 from engine.weights.format_choice import format_in_files, format_when_quantizing
-from engine.weights.formats import DENSE, tensors_of, to_nf4
+from engine.weights.formats import DENSE
+from engine.weights.quantizing import tensors_of, to_nf4
 from engine.weights.skeleton import build_skeleton
 from engine.weights.spec import StackSpec
 from engine.weights.stack import StackStore

@@ -14,7 +14,7 @@ from engine.runs.checkpoints import Saved
 from engine.runs.folder import Start
 from engine.training.loop.dataset import Dataset
 from engine.training.setup.model_setup import ModelSetup
-from engine.weights.quantized_config import as_quantize_key
+from engine.weights.prequantized.config import as_quantize_key
 
 # Raise it when the same rows get other tokens or labels, so that stored runs can still go on.
 _LABELS_VERSION = 2

@@ -12,7 +12,7 @@ from engine.errors import InputError
 from engine.kernels.quant import MXFP4_BLOCK, NF4_BLOCK, SCALE_BLOCK, BlockFp8, Int8, Mxfp4, Nf4, Quantized, TorchQuant
 from engine.kernels.splits import cdiv
 from engine.weights.files import TensorFile, read_tensors
-from engine.weights.quantized_config import fp8_block, quantization_in
+from engine.weights.prequantized.config import fp8_block, quantization_in
 
 # bitsandbytes stores an NF4 weight's shape and block sizes as JSON, in a tensor with this suffix.
 _NF4_STATE = ".quant_state.bitsandbytes__nf4"
