@@ -60,6 +60,7 @@ def generate(folder: Path, settings: GenerateSettings) -> None:
 
 def load_model(result: TrainedAdapter) -> Any:
     """The base with the adapter, in transformers' modules."""
+    transformers.utils.logging.set_verbosity_error()
     if needs_own_loading(result.definition):
         return load_with_adapter(result, _choose_dtype(result))
     model = _add_adapter(_load_base(result), result)
@@ -93,7 +94,6 @@ def _load_base(result: TrainedAdapter) -> Any:
         )
     base = result.open_weights()
     import_bitsandbytes()  # before PEFT imports it, which could download a kernel
-    transformers.utils.logging.set_verbosity_error()
     auto_class = getattr(transformers, definition.key_form.auto_class)
     with tempfile.TemporaryDirectory() as base_only:
         # transformers would also apply any adapter whose files lie beside the weights.

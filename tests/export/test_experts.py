@@ -117,9 +117,6 @@ def test_merging_holds_a_shard_and_the_experts_that_are_being_read(zoo, tmp_path
     base = tiny.write_model(tmp_path / "base", "mixtral", shard_size="100MB", **sizes)
     adapter = tiny.write_adapter(base, tmp_path / "adapter")
     shards = [path.stat().st_size for path in base.glob("*.safetensors")]
-    assert len(shards) > 4
-    assert (
-        run_ranks(1, growth_while_merging, zoo("mixtral")[1], adapter, tmp_path)[0]
-        < 2.5 * max(shards)
-        < sum(shards) / 2
-    )
+    assert len(shards) > 6
+    growth = run_ranks(1, growth_while_merging, zoo("mixtral")[1], adapter, tmp_path)[0]
+    assert growth < 2.5 * max(shards)

@@ -148,12 +148,15 @@ def test_refusals(zoo, tmp_path):
 
     key = "model.layers.1.block_sparse_moe.experts.2.w3.weight"
     refused("is stored in FP8 with its own scales. Leave quantize out", quantize="nf4")
-    refused(f"lack {key}_scale_inv", {name: each for name, each in tensors.items() if name != f"{key}_scale_inv"})
-    refused("only some parts of", tensors | {key: tensors[key].float()})
+    without_scale = {name: each for name, each in tensors.items() if name != f"{key}_scale_inv"}
+    refused(f"lack {key}_scale_inv", without_scale)
+    refused("only some parts of", without_scale | {key: tensors[key].float()})
     rebuilt = {name.replace(".experts.", ".experts.own."): each for name, each in tensors.items()}
     rebuilt = {name.replace(".w", ".linear", 1) if ".own." in name else name: each for name, each in rebuilt.items()}
     refused("which transformers' class for the model does not", rebuilt)
     refused("only e4m3fn", tensors | {key: tensors[key].float().to(torch.float8_e5m2)})
+    refused("only e4m3fn", {name: each.float() for name, each in tensors.items()})
+    refused("does not fit its shape", config=quantization | {"weight_block_size": None})
     refused("does not fit its shape", config=quantization | {"weight_block_size": [16, 16]})
     refused("not two counts", config=quantization | {"weight_block_size": 128})
     integers = {"config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 8, "strategy": "channel"}}}}

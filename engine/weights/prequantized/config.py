@@ -54,7 +54,11 @@ def as_quantize_key(storage_format: str | None) -> str | None:
 
 def fp8_block(quantization: Mapping[str, Any]) -> tuple[int, int] | None:
     """The rows and columns that share a scale. None if whole rows or matrices do."""
-    sizes = [quantization.get("weight_block_size"), *(each.get("block_structure") for each in _schemes(quantization))]
+    by_default = (128, 128) if quantization.get("quant_method") == "fp8" else None
+    sizes = [
+        quantization.get("weight_block_size", by_default),
+        *(each.get("block_structure") for each in _schemes(quantization)),
+    ]
     block = next((size for size in sizes if size), None)
     if block is None:
         return None

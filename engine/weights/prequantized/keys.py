@@ -34,7 +34,7 @@ class QuantizedKeys:
                 self.encodings[key] = "nf4"
             elif key.endswith("weight") and _sibling(key, "SCB") in files:
                 self.encodings[key] = "int8"
-            elif key in file.in_fp8:
+            elif key in file.in_fp8 or _has_fp8_scales(key, files):
                 self.encodings[key] = "block_fp8"
             elif key.endswith("_blocks") and key.removesuffix("_blocks") + "_scales" in files:
                 self.encodings[key.removesuffix("_blocks")] = "mxfp4"
@@ -67,8 +67,10 @@ class QuantizedKeys:
         *experts, rows, columns = self._stored_shape(key)
         scales = self._stored_shape(self._fp8_scales(key))
         down, across = (*scales[len(experts) :], 1, 1)[:2]
-        block_rows = _block_size(rows, down, self._block[0] if self._block else None)
-        block_columns = _block_size(columns, across, self._block[1] if self._block else None)
+        # Without blocks, a stack may still have a scale for each of an expert's two halves.
+        in_config = self._block or (cdiv(rows, 2) if experts else rows, columns)
+        block_rows = _block_size(rows, down, in_config[0])
+        block_columns = _block_size(columns, across, in_config[1])
         if not block_rows or not block_columns or math.prod(scales) != math.prod(experts) * down * across:
             raise InputError(
                 f"{self._folder}: the scales of {key} are {list(scales)}, which does not fit its shape and the size "
@@ -119,7 +121,7 @@ class QuantizedKeys:
         if encoding == "int8":
             return Int8(tensors[key], tensors[_sibling(key, "SCB")])
         if encoding == "mxfp4":
-            return Mxfp4(tensors[f"{key}_blocks"].to(torch.uint8), tensors[f"{key}_scales"].view(torch.uint8))
+            return Mxfp4(_as_bytes(tensors[f"{key}_blocks"]), _as_bytes(tensors[f"{key}_scales"]))
         if encoding == "block_fp8":
             return self._assemble_fp8(key, tensors[key], tensors[self._fp8_scales(key)])
         weight = Nf4(tensors[key].flatten().view(torch.uint8), tensors[key + ".quant_map"], tensors[key + ".absmax"])
@@ -133,7 +135,9 @@ class QuantizedKeys:
 
     def _assemble_fp8(self, key: str, values: Tensor, scales: Tensor) -> BlockFp8:
         if values.dtype != torch.float8_e4m3fn:
-            raise InputError(f"{self._folder}: {key} is in {values.dtype}, and only e4m3fn is read. {_REMEDY}")
+            raise InputError(
+                f"{self._folder}: {key} has scales and is in {values.dtype}, but only e4m3fn is read. {_REMEDY}"
+            )
         if scales.dtype == torch.uint8:
             scales = (scales.float() - 127).exp2()  # they are stored as exponents
         rows, columns = values.shape[-2:]
@@ -158,12 +162,16 @@ def keys_with_scales(keys: Collection[str]) -> list[str]:
     """The quantized matrices, as far as their keys alone show them. An index lists those before any download."""
     found = []
     for key in keys:
-        further = (key + _NF4_STATE, _sibling(key, "SCB"), *(key + suffix for suffix in _FP8_SCALES))
-        if any(each in keys for each in further):
+        if key + _NF4_STATE in keys or _sibling(key, "SCB") in keys or _has_fp8_scales(key, keys):
             found.append(key)
         elif key.endswith("_blocks"):
             found.append(key.removesuffix("_blocks"))
     return found
+
+
+def _has_fp8_scales(key: str, keys: Collection[str]) -> bool:
+    """An unquantized model may have a parameter whose name is another's with `_scale`, but no such weight."""
+    return f"{key}_scale_inv" in keys or (key.endswith(("weight", "proj")) and f"{key}_scale" in keys)
 
 
 def _sibling(key: str, name: str) -> str:
@@ -171,14 +179,17 @@ def _sibling(key: str, name: str) -> str:
     return key.removesuffix("weight") + name
 
 
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Saving a model in 16 bits may have converted them to numbers of that type."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor.to(torch.uint8)
+
+
 def _parse_state(state: Tensor) -> dict:
     return json.loads(state.numpy().tobytes())
 
 
-def _block_size(size: int, scales: int, in_config: int | None) -> int | None:
+def _block_size(size: int, scales: int, in_config: int) -> int | None:
     """Along an axis that has this many scales. None if they do not fit it."""
     if scales in (1, size):
         return size // scales
-    if in_config:
-        return in_config if cdiv(size, in_config) == scales else None
-    return size // scales if size % scales == 0 else None
+    return in_config if cdiv(size, in_config) == scales else None
