@@ -106,7 +106,7 @@ SHAPES = {
         "max_position_embeddings": 40960,
         "rope_theta": 1e6,
     },
-    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "vocab_size": 201088, "num_hidden_layers": 24, "num_local_experts": 32},
     "pythia-1.4b": {
         "model_type": "gpt_neox",
         "hidden_size": 2048,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# On average over a batch's experts. So many rows take about as long as the launches for a further batch.
+# Rows, on average over a batch's experts. By a T4's data sheet, this balances the wasted arithmetic with the launches.
 _MOST_PADDING = 64
 
 
