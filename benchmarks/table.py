@@ -62,7 +62,7 @@ _PARTS = {
     "convolution and gated norm": "^_convolve|^_gated_norm|conv1d|l2norm",
     "experts' matmuls": "^_grouped|^_add_outer_products|GroupProblemShape",
     "routing, experts' activation and sum": "^_choose|^_list_row_tiles|^_assign_slots|^_weighted_glu|^_combine",
-    "attention": "cudnn|flex_attention|pytorch_flash|fmha|^_gate$|^_add_sinks|^_capped_softmax",
+    "attention": "cudnn|flex_attention|pytorch_flash|fmha|^_gate$|^_add_sinks|^_window_|^_capped_softmax",
     "attention with wide heads": "^_head_dots|^_softmax_statistics|^_sum_over_|^_weights|^_lh_",
     "matmuls": "nvjet|gemm|cutlass|splitK",
     "GLU with its LoRA": "_glu",

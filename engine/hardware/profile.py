@@ -27,6 +27,7 @@ KERNEL_NAMES = frozenset(
         "attention_gate",
         "attention_sinks",
         "wide_attention",
+        "window_attention",
         "softcap",
         "staging",
         "convolution",
@@ -76,7 +77,7 @@ class GpuProfile:
         kernels = KERNEL_NAMES
         if capability < (8, 0):
             # tl.dot cannot use these GPUs' tensor cores, while cuBLAS and torch's attention can.
-            kernels -= {"lora", "delta_rule", "wide_attention", "grouped_matmul", "outer_products"}
+            kernels -= {"lora", "delta_rule", "wide_attention", "window_attention", "grouped_matmul", "outer_products"}
         if capability != (9, 0):
             kernels -= {"glu_lora"}  # it is faster only with large tiles, which are tuned for Hopper
         if capability < _FIRST_WITH_FP8:

@@ -17,6 +17,7 @@ from engine.hardware.profile import KERNEL_NAMES, GpuProfile
 from engine.kernels.attention.gate import TorchAttentionGate, TritonAttentionGate
 from engine.kernels.attention.sinks import TorchAttentionSinks, TritonAttentionSinks
 from engine.kernels.attention.wide import TorchWideAttention, TritonWideAttention
+from engine.kernels.attention.window import TorchWindowAttention, TritonWindowAttention
 from engine.kernels.deltanet.convolution import TorchConvolution, TritonConvolution
 from engine.kernels.deltanet.delta_rule import TorchDeltaRule, TritonDeltaRule
 from engine.kernels.deltanet.gated_norm import TorchGatedNorm, TritonGatedNorm
@@ -52,6 +53,7 @@ class Kernels:
     attention_gate: TritonAttentionGate | TorchAttentionGate
     attention_sinks: TritonAttentionSinks | TorchAttentionSinks
     wide_attention: TritonWideAttention | TorchWideAttention
+    window_attention: TritonWindowAttention | TorchWindowAttention
     softcap: TritonSoftcap | TorchSoftcap
     staging: TritonStaging | TorchStaging
     convolution: TritonConvolution | TorchConvolution
@@ -96,6 +98,9 @@ def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels
         attention_sinks=TritonAttentionSinks() if "attention_sinks" in names else TorchAttentionSinks(),
         wide_attention=(
             TritonWideAttention(gpu.shared_memory) if "wide_attention" in names else TorchWideAttention(gpu.attention)
+        ),
+        window_attention=(
+            TritonWindowAttention() if "window_attention" in names else TorchWindowAttention(gpu.attention)
         ),
         softcap=TritonSoftcap() if "softcap" in names else TorchSoftcap(),
         staging=TritonStaging() if "staging" in names else TorchStaging(),

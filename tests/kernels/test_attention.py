@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from engine.hardware.profile import GpuProfile
 from engine.kernels.attention.capped import attend_capped
-from engine.kernels.attention.heads import HeadLayout
+from engine.kernels.attention.heads import HeadLayout, Heads
 from engine.kernels.attention.packed import _add_sinks_to_padded, attend
 from engine.kernels.attention.segments import Segments, padded_tokens
+from engine.kernels.attention.window import Window
 from engine.kernels.attention.with_sinks import attend_with_sinks
 from tests.support.kernels import DTYPES, assert_accurate, every_version, inset, kernels, poisoned, random
 from tests.support.reference import DEVICE, error
@@ -43,6 +44,35 @@ def test_sinks_take_their_share_of_the_softmax(dtype, backend, lengths, window):
     add_sinks = partial(kernels("torch" if DEVICE.type == "cpu" else "triton").attention_sinks.add, sinks=SINKS)
     attention = partial(attend_with_sinks, segments=rows, window=window, best=backend, scale=SCALE, add_sinks=add_sinks)
     check(attention, dtype, lengths, window, sinks=SINKS)
+
+
+@every_version
+@pytest.mark.parametrize("window", [1, 40, 128])
+def test_sinks_within_a_short_window(kind, dtype, window):
+    lengths = [1, 90, 33, 11] if DEVICE.type == "cpu" else [1, 170, 33, 700, 128]
+    rows = Segments.of(lengths, DEVICE)
+    positions = torch.cat([torch.arange(length, device=DEVICE) for length in lengths])
+    attend_in_window = partial(kernels(kind).window_attention.attend, window=Window(window, SCALE, SINKS))
+    check(lambda *heads: attend_in_window(Heads(*heads), rows, positions), dtype, lengths, window, sinks=SINKS)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_short_window_with_three_heads_in_a_group_and_a_graphs_padding(dtype):
+    """The padding has no gradient, and has the positions that an earlier micro-batch left there."""
+
+    def through(kind, tokens, dtype=dtype):
+        heads = Heads(*(each[:tokens].detach().to(dtype).requires_grad_() for each in (q, k, v)))
+        out = kernels(kind).window_attention.attend(heads, Segments.of([20, 50], DEVICE), positions[:tokens], window)
+        return [each[:70] for each in (out, *torch.autograd.grad(out, heads, grad[:tokens].to(dtype)))]
+
+    window = Window(40, 1.0, SINKS[:3])
+    positions = torch.cat([torch.arange(20), torch.arange(50), torch.arange(2, 9), torch.arange(3)]).to(DEVICE)
+    q, k, v, grad = (random(80, heads, 64, dtype=dtype) for heads in (3, 1, 1, 3))
+    grad[70:] = 0
+    padded = through("triton", 80)
+    assert all(map(torch.equal, padded, through("triton", 70)))
+    for result, torchs, exact in zip(padded, through("torch", 70), through("torch", 70, torch.float32), strict=True):
+        assert error(result, exact) <= (1e-5 if dtype == torch.float32 else 2 * error(torchs, exact))
 
 
 def test_sinks_join_a_padded_logsumexp_and_leave_its_padding():

@@ -17,6 +17,7 @@ FILES = {
     "staging": ["lora/staging"],
     "attention_gate": ["attention/gate"],
     "attention_sinks": ["attention/sinks"],
+    "window_attention": ["attention/window"],
     "wide_attention": ["attention/wide"],
     **{name: [f"deltanet/{name}"] for name in ("convolution", "delta_rule", "gated_norm")},
 }

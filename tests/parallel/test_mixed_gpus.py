@@ -44,7 +44,7 @@ def test_capabilities_61_70_and_86_agree_on_fp16_and_say_which_kernels_they_run(
     assert [result["kernels"] for result in results] == [
         common,
         common,
-        common | {"lora", "wide_attention", "grouped_matmul", "outer_products"},
+        common | {"lora", "wide_attention", "window_attention", "grouped_matmul", "outer_products"},
     ]
     for result in results:
         assert result["dtype"] == "torch.float16"

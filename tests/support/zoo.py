@@ -165,7 +165,7 @@ MIXTURES = {
     },
     "gpt-oss": {
         "family": "gpt_oss",
-        "head_dim": 32,
+        "head_dim": 64,
         "num_local_experts": 6,
         "num_experts_per_tok": 2,
         "max_position_embeddings": 64,

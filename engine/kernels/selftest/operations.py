@@ -8,6 +8,7 @@ from torch import Tensor
 from engine.kernels import Kernels
 from engine.kernels.attention.heads import HeadLayout, HeadNorms, Heads
 from engine.kernels.attention.segments import Segments
+from engine.kernels.attention.window import Window
 from engine.kernels.deltanet.convolution import Convolution
 from engine.kernels.deltanet.delta_rule import DeltaHeads, DeltaInputs
 from engine.kernels.dropout import Dropout
@@ -82,6 +83,17 @@ def _wide_attention(kernels: Kernels, random: Random) -> list[Tensor]:
     with torch.enable_grad():
         out = kernels.wide_attention.attend(q, k, v, Segments.of(lengths, q.device), None, 0.05)
     return [out.detach(), *torch.autograd.grad(out, (q, k, v), random(*out.shape))]
+
+
+def _window_attention(kernels: Kernels, random: Random) -> list[Tensor]:
+    lengths = [_TOKENS, 140]  # the second row is longer than the window
+    heads = Heads(*(random(sum(lengths), count, 64).requires_grad_() for count in (8, 1, 1)))
+    device = heads.q.device
+    positions = torch.cat([torch.arange(length, device=device) for length in lengths])
+    window = Window(128, 0.125, random(8).float())
+    with torch.enable_grad():
+        out = kernels.window_attention.attend(heads, Segments.of(lengths, device), positions, window)
+    return [out.detach(), *torch.autograd.grad(out, heads, random(*out.shape))]
 
 
 def _glu(kernels: Kernels, random: Random) -> list[Tensor]:
@@ -234,6 +246,7 @@ _OPERATIONS = {
     "attention_gate": _attention_gate,
     "attention_sinks": _attention_sinks,
     "wide_attention": _wide_attention,
+    "window_attention": _window_attention,
     "softcap": _softcap,
     "staging": _staging,
     **experts.OPERATIONS,

@@ -9,9 +9,10 @@ from torch import Tensor
 from engine.kernels.attention.capped import attend_capped, capped_backward_bytes
 from engine.kernels.attention.heads import Heads
 from engine.kernels.attention.packed import attend, attention_flops, backward_bytes, kept_bytes, takes_flash
-from engine.kernels.attention.segments import Segments
 from engine.kernels.attention.wide import is_wide, wide_backward_bytes, wide_kept_bytes
+from engine.kernels.attention.window import Window, is_short_window, window_bytes
 from engine.kernels.attention.with_sinks import attend_with_sinks
+from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape
 from engine.layers.part import StagedWeights
@@ -34,9 +35,9 @@ class Operator:
         """Of torch's operators, only flash attention reads the rows' bounds on the device."""
         return takes_flash(self.context.gpu.attention, self.context.dtype, self.spec.head_dim)
 
-    def attend(self, heads: Heads, segments: Segments, weights: StagedWeights) -> Tensor:
+    def attend(self, heads: Heads, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
         """The result is differentiable, and has q's shape."""
-        return attend(*heads, segments, self.spec.window, self.context.gpu.attention, self.spec.score_scale)
+        return attend(*heads, batch.segments, self.spec.window, self.context.gpu.attention, self.spec.score_scale)
 
     def kept_bytes(self, shape: BatchShape) -> int:
         """Beside q, k, v and the result."""
@@ -68,11 +69,12 @@ class Operator:
 class SinksOperator(Operator):
     kernel_names = frozenset({"attention_sinks"})
 
-    def attend(self, heads: Heads, segments: Segments, weights: StagedWeights) -> Tensor:
+    def attend(self, heads: Heads, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
         spec = self.spec
-        (sinks,) = spec.tensors
-        add_sinks = partial(self.context.kernels.attention_sinks.add, sinks=weights.tensors[sinks.name])
-        return attend_with_sinks(*heads, segments, spec.window, self.context.gpu.attention, spec.score_scale, add_sinks)
+        add_sinks = partial(self.context.kernels.attention_sinks.add, sinks=self._sinks(weights))
+        return attend_with_sinks(
+            *heads, batch.segments, spec.window, self.context.gpu.attention, spec.score_scale, add_sinks
+        )
 
     def kept_bytes(self, shape: BatchShape) -> int:
         """The log-sum-exp, on any back end."""
@@ -85,6 +87,40 @@ class SinksOperator(Operator):
         mask = shape.longest_row**2 * (1 + self.context.dtype.itemsize) if has_mask else 0
         return super().backward_bytes(shape) + mask
 
+    def _sinks(self, weights: StagedWeights) -> Tensor:
+        (sinks,) = self.spec.tensors
+        return weights.tensors[sinks.name]
+
+
+class WindowOperator(SinksOperator):
+    """Our kernels for sinks within a short window. Where they do not run, torch's operator does."""
+
+    kernel_names = SinksOperator.kernel_names | {"window_attention"}
+
+    @property
+    def fits_cuda_graph(self) -> bool:
+        return self._in_triton or super().fits_cuda_graph
+
+    def attend(self, heads: Heads, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
+        if not self._in_triton:
+            return super().attend(heads, weights, batch)
+        spec = self.spec
+        assert spec.window is not None
+        window = Window(spec.window, spec.score_scale, self._sinks(weights))
+        return self.context.kernels.window_attention.attend(heads, batch.segments, batch.positions, window)
+
+    def kept_bytes(self, shape: BatchShape) -> int:
+        if not self._in_triton:
+            return super().kept_bytes(shape)
+        return window_bytes(shape.tokens, self.spec.heads, self.spec.kv_heads)
+
+    def backward_bytes(self, shape: BatchShape) -> int:
+        return self.kept_bytes(shape) if self._in_triton else super().backward_bytes(shape)
+
+    @property
+    def _in_triton(self) -> bool:
+        return "window_attention" in self.context.in_triton
+
 
 class CappedOperator(Operator):
     kernel_names = frozenset({"softcap"})
@@ -93,11 +129,11 @@ class CappedOperator(Operator):
     def fits_cuda_graph(self) -> bool:
         return False
 
-    def attend(self, heads: Heads, segments: Segments, weights: StagedWeights) -> Tensor:
+    def attend(self, heads: Heads, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
         spec = self.spec
         assert spec.score_cap is not None
         softcap = self.context.kernels.softcap
-        return attend_capped(*heads, segments, spec.window, spec.score_scale, spec.score_cap, softcap)
+        return attend_capped(*heads, batch.segments, spec.window, spec.score_scale, spec.score_cap, softcap)
 
     def kept_bytes(self, shape: BatchShape) -> int:
         return 0
@@ -119,8 +155,10 @@ class WideOperator(Operator):
     def fits_cuda_graph(self) -> bool:
         return self._in_triton
 
-    def attend(self, heads: Heads, segments: Segments, weights: StagedWeights) -> Tensor:
-        return self.context.kernels.wide_attention.attend(*heads, segments, self.spec.window, self.spec.score_scale)
+    def attend(self, heads: Heads, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
+        return self.context.kernels.wide_attention.attend(
+            *heads, batch.segments, self.spec.window, self.spec.score_scale
+        )
 
     def kept_bytes(self, shape: BatchShape) -> int:
         if not self._in_triton:
@@ -148,5 +186,5 @@ def operator_for(spec: "AttentionSpec") -> type[Operator]:
     if spec.score_cap is not None:
         return CappedOperator
     if spec.has_sinks:
-        return SinksOperator
+        return WindowOperator if is_short_window(spec.head_dim, spec.window) else SinksOperator
     return WideOperator if is_wide(spec.head_dim) else Operator

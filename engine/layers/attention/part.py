@@ -54,7 +54,7 @@ class Attention(Part):
         heads = self._share_kv(heads, batch)
         leaves = Heads(*(each.detach().requires_grad_(keep) for each in heads))
         with torch.set_grad_enabled(keep):
-            attended = self.operator.attend(leaves, batch.segments, weights)
+            attended = self.operator.attend(leaves, weights, batch)
             if not self.spec.is_gated:
                 attended = attended.flatten(1)  # a matmul needs this, while the gate takes any strides
         o_input = self._gated(attended.detach(), qkv) if self.spec.is_gated else attended.detach()
