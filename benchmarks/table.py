@@ -79,6 +79,7 @@ class Setting(NamedTuple):
     peers: tuple[dict, ...] = ({},)  # Unsloth's ways to run it; the fastest counts
     is_capped: bool = False  # whether lorafleet gets only as much memory as the leanest of those used
     peer_gib: float | None = None  # the most GPU memory that one of those takes; without it they run alone
+    unused_gib: float = 0.0  # of our plan's slack, which equal micro-batches never take; it is added to the cap
 
 
 SETTINGS = {
@@ -99,7 +100,7 @@ SETTINGS = {
     "qwen3.5-16k": Setting(LONG_ROW | {"shape": "qwen3.5-9b"}, BOTH_CHECKPOINTINGS, is_capped=True, peer_gib=19),
     # Unsloth compiles again for some row lengths, so both trainers are timed on a second pass over the same rows.
     "qwen3.5-alpaca": Setting(ALPACA | {"shape": "qwen3.5-4b", "warm_up_steps": 30}, BOTH_PADDINGS, peer_gib=30),
-    "qwen3-moe": Setting(QWEN_MOE, KEEPING, is_capped=True, peer_gib=88),
+    "qwen3-moe": Setting(QWEN_MOE, KEEPING, is_capped=True, peer_gib=88, unused_gib=2),
     "qwen3-moe-experts": Setting(QWEN_MOE | EXPERTS, KEEPING_AND_FOLDING, is_capped=True, peer_gib=118),
     "qwen3-moe-nf4": Setting(QWEN_MOE | NF4, LEANEST, is_capped=True, peer_gib=21),
     "qwen3-moe-nf4-experts": Setting(QWEN_MOE | NF4 | EXPERTS, BOTH_LEANEST, is_capped=True, peer_gib=33),
@@ -302,7 +303,7 @@ def print_table(arguments, planned, worker_of):
         gpu_memory = "auto"
         if SETTINGS[name].is_capped:
             caps = [min(result["reserved_gib"], result["peak_gib"] + _GAPS_GIB) for result in theirs]
-            gpu_memory = min(caps, default=arguments.cap) + _CONTEXT_GIB
+            gpu_memory = min(caps, default=arguments.cap) + _CONTEXT_GIB + SETTINGS[name].unused_gib
         ours = result_of(job, gpu_memory=gpu_memory)
         table[name] = {"lorafleet": ours, "unsloth": theirs}
         ratio = ""
@@ -311,6 +312,8 @@ def print_table(arguments, planned, worker_of):
             ratio = f"  ratio {ours['tokens_per_second'] / best:.3f}"
             if any(result["trained_parameters"] != ours["trained_parameters"] for result in theirs):
                 ratio += ", but they train different numbers of parameters"
+            if SETTINGS[name].is_capped and any(ours["peak_gib"] > result["peak_gib"] for result in theirs):
+                ratio += ", but in more memory"
         print(f"{name:21} lorafleet  {describe(ours)}{ratio}", flush=True)
         print_profile(ours)
         if arguments.json:

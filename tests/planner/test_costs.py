@@ -137,6 +137,20 @@ def test_each_storage_format_and_kind_of_adapter(wide, keys):
     assert model.plan.ranks[0].memory.training == pytest.approx(sum(each.nbytes for each in trained), rel=0.005)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"lora_target_modules": "q_proj", "quantize": "nf4"},
+        {"lora_target_parameters": "experts.gate_up_proj,experts.down_proj,gate.weight", "lora_r": 64},
+    ],
+    ids=str,
+)
+def test_experts_that_are_decoded_in_chunks_or_have_adapters(wide, keys, monkeypatch):
+    monkeypatch.setattr("engine.layers.experts.routed.LEAST_DECODING_BYTES", 1)
+    model = loaded(wide("mixtral"), **keys)
+    assert_layer_costs(model, model.decoder.layers[1])
+
+
 @pytest.mark.parametrize(("recompute", "quantize"), [("all", "none"), ("offload", "none"), (4, "int8")])
 def test_each_policy(wide, recompute, quantize, monkeypatch):
     monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 256)

@@ -25,6 +25,8 @@ from engine.weights.stack import StackStore
 KERNEL_NAMES = frozenset({"routing", "grouped_matmul", "outer_products", "expert_activation", "combine"})
 # Outputs that may be beyond fp16's range are this much smaller until they are added up in fp32.
 _OUTPUT_SCALE_IN_FP16 = 1 / 64
+# With less room to decode experts in, a small micro-batch would spend its time on launches.
+LEAST_DECODING_BYTES = 128 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +86,8 @@ class RoutedExperts:
         rows = Rows(x, by_token=True)
         xa = self.gate_up.project(rows, w, choices.routing)
         bias = weights.tensors[self._bias_names[0]] if self.spec.bias else None
-        return GateUp(self.gate_up.forward(rows, xa, w, choices.routing, bias), xa)
+        room = self._decoding_room(len(x), beside=0)
+        return GateUp(self.gate_up.forward(rows, xa, w, choices.routing, room, bias), xa)
 
     def finish(
         self,
@@ -103,7 +106,8 @@ class RoutedExperts:
             kernels.expert_activation.forward(gate_up.values, routing.slots, choices.weights, self.spec.activation)
         )
         xa = self.down.project(activated, w, routing)
-        outputs = self.down.forward(activated, xa, w, routing, scale=self._output_scale)
+        room = self._decoding_room(len(out), beside=self.spec.intermediate + self.spec.hidden)
+        outputs = self.down.forward(activated, xa, w, routing, room, scale=self._output_scale)
         del activated
         if self.spec.bias:
             # The router's weights are in the matmul's input, so the biases need a weighted sum of their own.
@@ -120,7 +124,8 @@ class RoutedExperts:
         w = self.down.stage(weights.stacks["experts_down"], batch.adapters)
         rows = Rows(dy, by_token=True)
         d_xa = self.down.backward_xa(rows, w, routing)
-        d_activated = self.down.input_gradient(rows, d_xa, w, routing)
+        room = self._decoding_room(len(dy), beside=self.spec.intermediate)
+        d_activated = self.down.input_gradient(rows, d_xa, w, routing, room)
         d_weights = self.context.kernels.expert_activation.backward(
             gate_up.values, routing.slots, choices.weights, self.spec.activation, d_activated, remake=d_xa is not None
         )
@@ -151,7 +156,8 @@ class RoutedExperts:
         if d_gate_up.xa is not None and d_xa is not None:
             assert x is not None
             self.gate_up.add_gradients(Rows(x, by_token=True), d_gate_up.xa, rows, d_xa, w, routing)
-        by_slot = self.gate_up.input_gradient(rows, d_xa, w, routing)
+        room = self._decoding_room(len(out), beside=self.spec.hidden)
+        by_slot = self.gate_up.input_gradient(rows, d_xa, w, routing, room)
         self.context.kernels.combine.add_up(by_slot, routing.slots, out, addends)
 
     def cost(self, shape: BatchShape) -> PartCost:
@@ -164,22 +170,28 @@ class RoutedExperts:
         activated = slots * spec.intermediate * itemsize
         outputs = slots * spec.hidden * itemsize
 
-        def beside(linear: StackedLinear) -> int:
+        def for_adapter(linear: StackedLinear) -> int:
             return linear.staged_bytes() + 2 * linear.narrow_bytes(slots)
 
-        in_activation = activated + activation_scratch_bytes(context.in_triton, slots, spec.intermediate)
-        in_down = activated + max(
-            outputs + self.down.scratch_bytes(tokens, spec.active), self.down.gradients_scratch_bytes(tokens)
-        )
+        def in_matmul(linear: StackedLinear, beside: int) -> int:
+            return slots * beside * itemsize + linear.scratch_bytes(tokens, self._decoding_room(tokens, beside))
+
         in_sum = outputs + combine_scratch_bytes(context.in_triton, tokens, spec.hidden, context.dtype)
         bias = tokens * (spec.hidden + spec.experts) * itemsize if spec.bias else 0
-        in_gate_up = max(
-            outputs + self.gate_up.scratch_bytes(tokens, spec.active), self.gate_up.gradients_scratch_bytes(tokens)
+        around_down = max(
+            activated + activation_scratch_bytes(context.in_triton, slots, spec.intermediate),
+            activated + self.down.gradients_scratch_bytes(tokens),
+            in_matmul(self.down, spec.intermediate + spec.hidden),
+            in_matmul(self.down, spec.intermediate),
+            in_sum + bias,
         )
-        scratch = max(
-            beside(self.down) + max(in_activation, in_down, in_sum + bias),
-            beside(self.gate_up) + max(in_gate_up, in_sum),
+        around_gate_up = max(
+            self.gate_up.gradients_scratch_bytes(tokens),
+            in_matmul(self.gate_up, 0),
+            in_matmul(self.gate_up, spec.hidden),
+            in_sum,
         )
+        scratch = max(for_adapter(self.down) + around_down, for_adapter(self.gate_up) + around_gate_up)
         gate_up = self.gate_up.matmul_work(slots)
         down = self.down.matmul_work(slots)
         forward_passes = Work(traffic=3 * activated + outputs)
@@ -192,6 +204,15 @@ class RoutedExperts:
             recompute_work=gate_up,
             output_work=down + forward_passes,
         )
+
+    def _decoding_room(self, tokens: int, beside: int) -> int:
+        """The bytes to decode experts into, while temporaries take `beside` values of each slot.
+
+        The down projection's forward has the largest ones. The other matmuls may take as much memory as it does.
+        """
+        spec = self.spec
+        values = tokens * spec.active * (spec.intermediate + 2 * spec.hidden - beside)
+        return max(values * self.context.dtype.itemsize, LEAST_DECODING_BYTES)
 
     def _down_bias(self, weights: StagedWeights) -> Tensor:
         return weights.tensors[self._bias_names[1]].to(self.context.dtype)

@@ -19,9 +19,6 @@ from engine.layers.context import LayerContext
 from engine.layers.cost import Work
 from engine.weights.stack import StackStore
 
-# Quantized experts are decoded into a buffer as large as the matmul's wider side, or else as this. Each time that it is
-# filled takes two launches and leaves part of the GPU idle at the end.
-LEAST_DECODING_BYTES = 128 << 20
 # A grouped matmul pads each expert's rows to whole tiles. These two are fitted to an H200.
 _PADDING_ROWS = 64
 _SHARE_OF_DENSE_SPEED = 0.85
@@ -66,14 +63,15 @@ class StackedLinear:
         xa: Tensor | None,
         w: StackOperands,
         routing: Routing,
+        room: int,
         bias: Tensor | None = None,
         scale: float = 1.0,
     ) -> Tensor:
-        """Returns y times `scale`, with a row for each slot."""
+        """Returns y times `scale`, with a row for each slot. Quantized experts are decoded into `room` bytes."""
         y = x.values.new_empty(len(routing.tokens), self.outputs)
         lora = None if xa is None or w.b is None else LoraTerm(xa, w.b)
         kernels = self.context.kernels
-        for experts, matrices in self.store.chunks(w.stored, kernels, self._decoding_bytes(len(y))):
+        for experts, matrices in self.store.chunks(w.stored, kernels, room):
             kernels.grouped_matmul.multiply(x, Matrices(matrices, experts), routing, y, lora, bias, scale)
         return y
 
@@ -81,12 +79,12 @@ class StackedLinear:
         """Returns d_xa, if it has an adapter."""
         return None if w.b is None else self._narrow_matmul(dy, w.b.mT, routing)
 
-    def input_gradient(self, dy: Rows, d_xa: Tensor | None, w: StackOperands, routing: Routing) -> Tensor:
+    def input_gradient(self, dy: Rows, d_xa: Tensor | None, w: StackOperands, routing: Routing, room: int) -> Tensor:
         """With a row for each slot."""
         dx = dy.values.new_empty(len(routing.tokens), self.inputs)
         lora = None if d_xa is None or w.a is None else LoraTerm(d_xa, w.a.mT)
         kernels = self.context.kernels
-        for experts, matrices in self.store.chunks(w.stored, kernels, self._decoding_bytes(len(dx))):
+        for experts, matrices in self.store.chunks(w.stored, kernels, room):
             kernels.grouped_matmul.multiply(dy, Matrices(matrices.mT, experts), routing, dx, lora)
         return dx
 
@@ -106,10 +104,10 @@ class StackedLinear:
     def staged_bytes(self) -> int:
         return self.experts * self.rank * (self.inputs + self.outputs) * self.context.dtype.itemsize
 
-    def scratch_bytes(self, tokens: int, active: int) -> int:
+    def scratch_bytes(self, tokens: int, room: int) -> int:
         """What `forward` or `input_gradient` needs beside its operands and its result."""
         context = self.context
-        decoded = self.store.scratch_bytes(self._decoding_bytes(tokens * active), context.in_triton)
+        decoded = self.store.scratch_bytes(room, context.in_triton)
         widths = self.inputs + self.outputs + self.rank
         return decoded + matmul_scratch_bytes(context.in_triton, tokens, widths, context.dtype)
 
@@ -136,9 +134,6 @@ class StackedLinear:
         every_expert = Matrices(matrices, range(self.experts))
         self.context.kernels.grouped_matmul.multiply(x, every_expert, routing, out, scale=self._scale)
         return out
-
-    def _decoding_bytes(self, slots: int) -> int:
-        return max(slots * max(self.inputs, self.outputs) * self.context.dtype.itemsize, LEAST_DECODING_BYTES)
 
     def _by_expert_a(self, a: Tensor) -> Tensor:
         """PEFT's A has each expert's rows together."""
