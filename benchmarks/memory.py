@@ -88,6 +88,9 @@ CASES = {
     "qwen3-moe-two-3090": Case(
         "qwen3-30b-a3b", "rtx3090x2", f"--quantize nf4 --parallel pipeline {_ON_EXPERTS} --global_batch_size 4"
     ),
+    "qwen3-moe-fsdp": Case(
+        "qwen3-30b-a3b", "rtx3090x2", f"--quantize nf4 --parallel fsdp {_ON_EXPERTS} --global_batch_size 4", steps=2
+    ),
     "gpt-oss-two-t4": Case("gpt-oss-20b-mxfp4", "t4x2", "--parallel pipeline --global_batch_size 4"),
     "generic": Case("pythia-1.4b", "rtx3060", "--global_batch_size 8", "mixed"),
 }

@@ -45,7 +45,7 @@ KEEPING_AND_FOLDING = ({"recompute": "none", "environment": _FOLDS_LORA},)
 # Otherwise its checkpointing may keep experts' outputs in up to 4% of the GPU's memory.
 _KEEPS_NO_OUTPUTS = {"UNSLOTH_MOE_GC_KEEP_BASE": "0"}
 LEANEST = (OFFLOAD | {"environment": _KEEPS_NO_OUTPUTS},)
-BOTH_LEANEST = (*LEANEST, OFFLOAD | {"environment": _KEEPS_NO_OUTPUTS | _FOLDS_LORA})
+LEANEST_AND_FOLDING = (OFFLOAD | {"environment": _KEEPS_NO_OUTPUTS | _FOLDS_LORA},)
 # For the CUDA contexts of its waiting workers, and because Unsloth sizes its loss's chunks by the free memory.
 _FREE_FOR_UNSLOTH_GIB = 8
 _UNSLOTH_PRECOMPILE_GIB = 10
@@ -103,7 +103,7 @@ SETTINGS = {
     "qwen3-moe": Setting(QWEN_MOE, KEEPING, is_capped=True, peer_gib=88, unused_gib=2),
     "qwen3-moe-experts": Setting(QWEN_MOE | EXPERTS, KEEPING_AND_FOLDING, is_capped=True, peer_gib=118),
     "qwen3-moe-nf4": Setting(QWEN_MOE | NF4, LEANEST, is_capped=True, peer_gib=21),
-    "qwen3-moe-nf4-experts": Setting(QWEN_MOE | NF4 | EXPERTS, BOTH_LEANEST, is_capped=True, peer_gib=33),
+    "qwen3-moe-nf4-experts": Setting(QWEN_MOE | NF4 | EXPERTS, LEANEST_AND_FOLDING, is_capped=True, peer_gib=33),
     "gpt-oss": Setting({"shape": "gpt-oss-20b", "recompute": "auto"}, KEEPING, is_capped=True, peer_gib=65),
     "gpt-oss-mxfp4": Setting({"shape": "gpt-oss-20b-mxfp4", "recompute": "auto"}, KEEPING, is_capped=True, peer_gib=40),
 }
