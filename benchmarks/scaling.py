@@ -63,8 +63,9 @@ def estimated(mode, ranks, arguments):
     network = arguments.network * 1e9
     compute_seconds = ROWS * LENGTH / arguments.estimate
 
-    # The gradient's all-reduce between nodes.
-    seconds = 2 * gradient_bytes * (nodes - 1) / nodes / network
+    # The gradient's all-reduce counts twice. fsdp then gathers the updated adapters too.
+    transfers = 3 if mode == "fsdp" else 2
+    seconds = transfers * gradient_bytes * (nodes - 1) / nodes / network
     if mode == "pipeline":
         # Whole layers cannot be shared out evenly beside the head, and the pipeline fills and drains once.
         head_in_layers = head_bytes / layer_bytes
@@ -83,7 +84,7 @@ def estimated(mode, ranks, arguments):
             seconds += max(compute_seconds / arguments.fsdp_share, 2 * frozen_bytes * share_sent / link)
         else:
             seconds += compute_seconds
-        seconds += 2 * gradient_bytes * share_sent / link
+        seconds += transfers * gradient_bytes * share_sent / link
     return ranks * ROWS * LENGTH / seconds
 
 

@@ -243,7 +243,10 @@ def sharded_loop(models, out):
         for name, parameter in model.named_parameters():
             is_frozen_matrix = name.endswith(("base_layer.weight", "_proj"))
             assert isinstance(parameter, DTensor) == is_frozen_matrix, name
-            assert not is_frozen_matrix or 2 * parameter.to_local().numel() == parameter.numel()
+            assert (
+                not is_frozen_matrix
+                or parameter.to_local().shape == torch.empty(parameter.shape).chunk(2)[ranks.rank].shape
+            )
         if ranks.rank == 0:
             model.save_pretrained(out / str(number))
     return results

@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 import engine
-from engine.weights.files import TensorFile
+from engine.weights.base import BaseWeights
 from tests.support import reference, tiny
 from tests.support.halves import assert_16_bits_are_accurate
 from tests.support.layouts import merged
@@ -107,8 +107,8 @@ def test_the_table_is_read_in_one_pass_of_a_few_rows_at_a_time(tmp_path, monkeyp
     base = tiny.write_model(tmp_path / "base", **FUSED["gemma4"] | {"vocab_size_per_layer_input": 500})
     adapter = tiny.write_adapter(base, tmp_path / "adapter")
     reads = []
-    read = TensorFile.read
-    monkeypatch.setattr(TensorFile, "read", lambda file, name: reads.append(name) or read(file, name))
+    read = BaseWeights.read
+    monkeypatch.setattr(BaseWeights, "read", lambda base, name: reads.append(name) or read(base, name))
     monkeypatch.setattr("engine.weights.table.VALUES_AT_A_TIME", 100 * 5 * 16)
     assert_same(gradients(base, adapter, {}), expected_gradients(base, adapter))
     assert reads.count("model.embed_tokens_per_layer.weight") == 4

@@ -48,7 +48,8 @@ def test_the_pool_is_bounded_by_host_memory_and_reused(deep, pages, offloaded):
 
 
 def test_the_pool_is_bounded_by_what_the_host_has(deep, monkeypatch):
-    monkeypatch.setattr("engine.training.setup.cluster.available_memory", lambda: 2**30 + 3 * PAGE_BYTES)
+    set_aside = 2**30 + load(deep).plan.job.checkpoint_bytes
+    monkeypatch.setattr("engine.training.setup.cluster.available_memory", lambda: set_aside + 3 * PAGE_BYTES)
     assert len(load(deep, host_memory=50).decoder.pool.pages) == 3
 
 
