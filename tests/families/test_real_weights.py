@@ -12,7 +12,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 LEARNING_RATE = 2e-4
 # They are short, since among a hundred tokens some have experts within 3e-5 of a tie. Once rounding has changed one
-# token's experts, the two runs part ways.
+# token's experts, the two runs part ways, as PEFT's own do on one thread and on two.
 TEXTS = [
     "The harbour froze in 1873, and the ships waited for spring.",
     "Bees make honey from nectar, and wax from honey.",
