@@ -34,7 +34,6 @@ def fill_shards(decoder: Decoder, shards: Sequence[Tensor], group: dist.ProcessG
     me = group.rank()
     # One buffer for every turn: the backend may still hold the last turn's tensor when the next begins.
     buffer = shards[0].new_empty(len(members) * max(map(len, shards[me :: len(members)]), default=0))
-    discarded = shards[0].new_empty(max(map(len, shards)))
     for start in range(0, len(units), len(members)):
         parts: Sequence[Tensor] = ()
         if start + me < len(units):
@@ -42,13 +41,7 @@ def fill_shards(decoder: Decoder, shards: Sequence[Tensor], group: dist.ProcessG
             decoder.read_weights(units[start + me], whole)
             parts = whole.chunk(len(members))
             shards[start + me].copy_(parts[me])
-        for reader, shard in enumerate(shards[start : start + len(members)]):
-            for owner in range(len(members)):
-                if owner == reader:
-                    continue
-                received = shard if me == owner else discarded[: len(shard)]
-                part = parts[owner] if me == reader else received
-                dist.broadcast(part, members[reader], group)
+        _pass_on(parts, shards[start : start + len(members)], group)
     decoder.read_table(shards, me)
 
 
@@ -64,3 +57,18 @@ def run_without_gathering(decoder: Decoder, batch: DeviceBatch, loss: TokenLoss,
     with decoder.without_weights():
         decoder.forward(batch, loss).backward()
     del on_their_way
+
+
+def _pass_on(parts: Sequence[Tensor], shards: Sequence[Tensor], group: dist.ProcessGroup) -> None:
+    """One turn. Each rank has read the unit of one of the `shards`, and `parts` are those of this rank's."""
+    members = dist.get_process_group_ranks(group)
+    me = group.rank()
+    # Made for each turn, so that it is gone while the next unit is read.
+    discarded = shards[0].new_empty(max(map(len, shards)))
+    for reader, shard in enumerate(shards):
+        for owner in range(len(members)):
+            if owner == reader:
+                continue
+            received = shard if me == owner else discarded[: len(shard)]
+            part = parts[owner] if me == reader else received
+            dist.broadcast(part, members[reader], group)
