@@ -12,6 +12,8 @@ from engine.weights.unit import round_up
 
 # Flat buffers come in whole blocks of this many values on each rank: 8-bit optimizers and the norm work on such blocks.
 FLAT_BLOCK = 256
+# The optimizer updates a buffer this many values at a time. They are whole blocks, so that does not change the result.
+PIECE_VALUES = 1 << 26
 
 
 class FlatLayout:

@@ -15,6 +15,7 @@ from engine.config.values import (
     Encoding,
     HostSize,
     Location,
+    OffloadedLayers,
     Rate,
     Recompute,
     Resume,
@@ -85,6 +86,11 @@ class ModelSettings(Settings):
     pipeline_stages: Literal["auto"] | Count = Field(
         "auto", description="Stages of one pipeline. Setting it selects `pipeline`, whose `auto` is every rank"
     )
+    context_parallel: Literal["auto"] | Count = Field(
+        "auto",
+        description="Ranks that [share each row](parallel.md#rows-that-several-gpus-share). It must divide the rank "
+        "count and the model's heads",
+    )
     quantize: Literal["none", "nf4", "int8", "fp8"] = Field(
         "none",
         description="How the frozen projections are stored. `nf4` has double quantization, and `int8` a scale for "
@@ -100,8 +106,13 @@ class ModelSettings(Settings):
     )
     host_memory: Literal["auto"] | HostSize = Field(
         "auto",
-        description="GiB of a node's memory that offloaded activations may use; 0 forbids offloading. It never "
-        "exceeds what the machine and the cgroup have left",
+        description="GiB of a node's memory that offloaded weights, activations and optimizer state may use; 0 "
+        "forbids offloading. It never exceeds what the machine and the cgroup have left",
+    )
+    offload_weights: OffloadedLayers = Field(
+        "auto",
+        description="Which of a rank's layers keep their frozen weights [in host memory](offloading.md): `none`, `all` "
+        "or a count. With any, so do the embedding and the LM head. `auto` is as few as fit",
     )
     micro_batch_tokens: Literal["auto"] | Count = Field(
         "auto", description="The token budget of one micro-batch. A longer row gets one to itself"

@@ -73,7 +73,7 @@ def _as_sizes(value: Any) -> Any:
     return [_as_size(each) for each in values] if isinstance(values, list | tuple) else [values]
 
 
-def _as_recompute(value: Any) -> Any:
+def _as_layers(value: Any) -> Any:
     return {"true": "all", "false": "none"}.get(str(value).lower(), value)
 
 
@@ -279,8 +279,9 @@ HostSize = Annotated[Amount, Field(le=1e6), BeforeValidator(_as_size)]
 Sizes = Annotated[tuple[Size, ...], BeforeValidator(_as_sizes)]
 Targets = Annotated[tuple[str, ...], BeforeValidator(_as_targets)]
 Recompute = Annotated[
-    Literal["auto", "none", "all", "offload"] | Annotated[int, Field(ge=0)], BeforeValidator(_as_recompute)
+    Literal["auto", "none", "all", "offload"] | Annotated[int, Field(ge=0)], BeforeValidator(_as_layers)
 ]
+OffloadedLayers = Annotated[Literal["auto", "none", "all"] | Annotated[int, Field(ge=0)], BeforeValidator(_as_layers)]
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
 ]

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from engine.data.example import Example
@@ -18,10 +18,16 @@ class MicroBatch:
     groups: tuple[Group, ...]
     rows: tuple[Example, ...]
     row_numbers: tuple[int, ...]  # each row's position in the step's batch
+    # If it stands for several micro-batches that go through a layer for one fetch of its weights: those, in order.
+    members: tuple["MicroBatch", ...] = ()
 
     @property
     def tokens(self) -> int:
         return sum(map(len, self.rows))
+
+    @property
+    def each(self) -> tuple["MicroBatch", ...]:
+        return self.members or (self,)
 
 
 # Padding a micro-batch by more tokens than this costs more time than running another micro-batch.
@@ -82,6 +88,24 @@ def plan_step(
         most_bins = max(map(len, packed))
         packed = [pack(share, most_bins) for share in shares]
     return [[micro_batch(members) for members in bins] for bins in packed]
+
+
+def subdivided(micro_batch: MicroBatch, budget: int) -> MicroBatch:
+    """The same rows, as members of up to `budget` tokens each."""
+    if micro_batch.tokens <= budget or len(micro_batch.groups) < 2:
+        return micro_batch
+    # Attention's cost only matters between replicas.
+    (members,) = plan_step(micro_batch.groups, [1.0], budget, attention_parity=math.inf)
+    members = [
+        replace(member, row_numbers=tuple(micro_batch.row_numbers[row] for row in member.row_numbers))
+        for member in members
+    ]
+    return MicroBatch(
+        groups=tuple(group for member in members for group in member.groups),
+        rows=tuple(row for member in members for row in member.rows),
+        row_numbers=tuple(number for member in members for number in member.row_numbers),
+        members=tuple(members),
+    )
 
 
 def _spread(items: Sequence[int], sizes: Sequence[float], speeds: Sequence[float]) -> list[list[int]]:

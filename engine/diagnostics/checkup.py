@@ -18,7 +18,7 @@ from engine.kernels.attention.segments import Segments
 from engine.kernels.selftest.results import CannotTest, failed_kernels
 from engine.parallel.links import LinkTest
 from engine.parallel.ranks import Ranks
-from engine.planner.description import describe_links, describe_rate
+from engine.planner.description import describe_links, describe_speed
 from engine.training.setup.kernel_checks import describe_failures
 
 # Beyond this many ranks, only the links between neighbours are tested.
@@ -76,7 +76,7 @@ def _examine_rank(ranks: Ranks, gpu: GpuProfile, dtype: torch.dtype) -> Iterator
         return
     major, minor = gpu.capability
     yield Finding(True, f"{gpu.name}, sm_{major}{minor}, {(gpu.memory + gpu.context) / GIB:.1f} GiB free")
-    yield Finding(True, f"{gpu.speed.flops / 1e12:.3g} TFLOP/s, and {describe_rate(gpu.speed.bandwidth)} in a copy")
+    yield Finding(True, describe_speed(gpu.speed))
     yield from _examine_kernels(gpu, ranks.device, dtype)
     if problem := _attention_problem(gpu, ranks.device, dtype):
         yield Finding(False, f"{gpu.attention} attention {problem}. Run launch/install.sh for another torch build.")

@@ -16,6 +16,7 @@ class Speed(NamedTuple):
     flops: float  # a second, as large 16-bit matmuls achieve
     bandwidth: float  # bytes a second, of the GPU's memory
     link: float = _PCIE_3  # to another GPU, where the links have not been timed
+    host_link: float = _PCIE_3  # from pinned host memory
     measured: bool = False
 
 
@@ -25,12 +26,13 @@ class DataSheet(NamedTuple):
     speed: Speed
 
 
-CPU_SPEED = Speed(1e11, 1e10, 2e9)
+CPU_SPEED = Speed(1e11, 1e10, 2e9, 5e9)
 
 
-def _estimate(tflops: float, gigabytes_a_second: float, link: float) -> Speed:
+def _estimate(tflops: float, gigabytes_a_second: float, link: float, host_link: float | None = None) -> Speed:
     """Data-sheet figures, for fp32 accumulation: half of a GeForce's tensor-core rate, and Pascal's fp32 rate."""
-    return Speed(tflops * 1e12 * _OF_PEAK_FLOPS, gigabytes_a_second * 1e9 * _OF_PEAK_BANDWIDTH, link)
+    flops = tflops * 1e12 * _OF_PEAK_FLOPS
+    return Speed(flops, gigabytes_a_second * 1e9 * _OF_PEAK_BANDWIDTH, link, host_link or link)
 
 
 # A GPU with only eight PCIe lanes is listed with the link of the generation before.
@@ -68,13 +70,13 @@ GPUS = {
     "l40s": DataSheet(44.39, (8, 9), _estimate(362, 864, _PCIE_4)),
     "rtx6000ada": DataSheet(47.37, (8, 9), _estimate(364, 960, _PCIE_4)),
     "rtxpro6000": DataSheet(94.97, (12, 0), _estimate(500, 1792, _PCIE_5)),
-    "a100-40gb": DataSheet(39.38, (8, 0), _estimate(312, 1555, NVLINK)),
-    "a100-80gb": DataSheet(79.14, (8, 0), _estimate(312, 2039, NVLINK)),
+    "a100-40gb": DataSheet(39.38, (8, 0), _estimate(312, 1555, NVLINK, _PCIE_4)),
+    "a100-80gb": DataSheet(79.14, (8, 0), _estimate(312, 2039, NVLINK, _PCIE_4)),
     "a100-pcie": DataSheet(79.14, (8, 0), _estimate(312, 1935, _PCIE_4)),
-    "a800": DataSheet(79.14, (8, 0), _estimate(312, 2039, NVLINK)),
-    "h100": DataSheet(79.10, (9, 0), _estimate(989, 3350, NVLINK)),
+    "a800": DataSheet(79.14, (8, 0), _estimate(312, 2039, NVLINK, _PCIE_4)),
+    "h100": DataSheet(79.10, (9, 0), _estimate(989, 3350, NVLINK, _PCIE_5)),
     "h100-pcie": DataSheet(79.10, (9, 0), _estimate(756, 2000, _PCIE_5)),
-    "h800": DataSheet(79.10, (9, 0), _estimate(989, 3350, NVLINK)),
-    "h200": DataSheet(139.72, (9, 0), _estimate(989, 4800, NVLINK)),
-    "b200": DataSheet(178.35, (10, 0), _estimate(2250, 8000, NVLINK)),
+    "h800": DataSheet(79.10, (9, 0), _estimate(989, 3350, NVLINK, _PCIE_5)),
+    "h200": DataSheet(139.72, (9, 0), _estimate(989, 4800, NVLINK, _PCIE_5)),
+    "b200": DataSheet(178.35, (10, 0), _estimate(2250, 8000, NVLINK, _PCIE_5)),
 }

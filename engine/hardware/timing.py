@@ -1,4 +1,4 @@
-"""A GPU's speed as measured here, by a matmul and a copy. It is cached, as the self-test's results are."""
+"""A GPU's speed as measured here, by a matmul and two copies. It is cached, as the self-test's results are."""
 
 import hashlib
 import json
@@ -8,12 +8,14 @@ from contextlib import suppress
 
 import torch
 
+from engine.hardware.copy_stream import CopyStream
 from engine.hardware.data_sheets import Speed
 from engine.hardware.host import cache_folder
 
-_SECONDS = 0.2  # for the matmul, and again for the copy
+_SECONDS = 0.2  # for the matmul, and again for each copy
 _WIDTH = 4096
 _COPIED_BYTES = 192 << 20  # more than any GPU's cache
+_HOST_BYTES = 16 << 20  # torch keeps pinned memory once it has had it
 
 
 def measured_speed(device: torch.device, again: bool = False) -> Speed | None:
@@ -22,17 +24,17 @@ def measured_speed(device: torch.device, again: bool = False) -> Speed | None:
     path = cache_folder() / f"speed-{hashlib.sha256(facts.encode()).hexdigest()[:16]}.json"
     if not again:
         with suppress(OSError, ValueError, TypeError):
-            flops, bandwidth = map(float, json.loads(path.read_bytes()))
-            return Speed(flops, bandwidth, measured=True)
+            flops, bandwidth, host_link = map(float, json.loads(path.read_bytes()))
+            return Speed(flops, bandwidth, host_link=host_link, measured=True)
     try:
-        speed = Speed(_matmul_flops(device), _copy_bandwidth(device), measured=True)
+        speed = Speed(_matmul_flops(device), _copy_bandwidth(device), host_link=host_link_speed(device), measured=True)
     except torch.OutOfMemoryError:
         return None
     finally:
         torch.cuda.empty_cache()
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps([speed.flops, speed.bandwidth]))
+        path.write_text(json.dumps([speed.flops, speed.bandwidth, speed.host_link]))
     return speed
 
 
@@ -47,6 +49,14 @@ def _matmul_flops(device: torch.device) -> float:
 def _copy_bandwidth(device: torch.device) -> float:
     source, target = torch.ones(2, _COPIED_BYTES, dtype=torch.uint8, device=device)
     return 2 * _COPIED_BYTES / _seconds(lambda: target.copy_(source), device)
+
+
+def host_link_speed(device: torch.device) -> float:
+    source = torch.ones(_HOST_BYTES, dtype=torch.uint8, device="cpu")
+    with suppress(RuntimeError):  # where pinning fails, offloading uses pageable memory too
+        source = source.pin_memory()
+    target = torch.empty_like(source, device=device)
+    return _HOST_BYTES / _seconds(lambda: CopyStream.copy(target, source), device)
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -1,6 +1,6 @@
 """A micro-batch on the device. It carries all that varies from one pass to the next, so layers hold none of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.adapters.buffer import Adapters
 from engine.data.packing import MicroBatch
 from engine.kernels.attention.segments import Segments
+from engine.kernels.attention.split_rows import SplitRows
 from engine.layers.experts.balance import BalancingLoss
 from engine.layers.rotary import Angles
 from engine.layers.shared import NOTHING_SHARED, Shared
@@ -46,6 +47,17 @@ class DeviceBatch:
     offloaded: InputStack
     shared: Shared = NOTHING_SHARED  # a layer that reads or writes any gives its parts a copy with its own
     balancing: BalancingLoss | None = None  # if the routers have that loss
+    # If ranks share the rows. Then `segments` has the whole rows, and all else only this rank's tokens.
+    split: SplitRows | None = None
+    members: tuple["DeviceBatch", ...] = ()  # as those of `micro_batch`
+
+    def each_member(self) -> Iterator[tuple[slice, "DeviceBatch"]]:
+        """Each with its tokens among the group's, and with its part of the shared tensors."""
+        start = 0
+        for member in self.members:
+            tokens = slice(start, start + len(member.ids))
+            yield tokens, replace(member, shared=self.shared.of_member(tokens))
+            start = tokens.stop
 
     def chunk(self, tokens: slice) -> "DeviceBatch":
         """For a part that treats each token alone, and so reads nothing of a token but what is cut here."""

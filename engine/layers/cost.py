@@ -3,6 +3,7 @@
 A cost is written beside the code that allocates, from shapes alone. tests/planner/test_costs.py holds it to that code.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,10 +15,12 @@ PASSES_OVER_ACTIVATIONS = 7
 class BatchShape(NamedTuple):
     """A micro-batch, as far as costs depend on it."""
 
-    tokens: int
+    tokens: int  # on this rank
     rows: int
     longest_row: int
     attended: float  # the mean, over tokens, of their row's length
+    other_tokens: int = 0  # of the micro-batches that share each fetch of the weights with it; none is larger
+    context: int = 1  # ranks that share its rows
 
     @classmethod
     def of(cls, lengths: Sequence[int], padded: bool = False) -> "BatchShape":
@@ -27,6 +30,21 @@ class BatchShape(NamedTuple):
         tokens = sum(lengths)
         return cls(tokens, len(lengths), longest, sum(length * length for length in lengths) / tokens)
 
+    @property
+    def group_tokens(self) -> int:
+        return self.tokens + self.other_tokens
+
+    def in_group_of(self, tokens: int) -> "BatchShape":
+        return self._replace(other_tokens=max(tokens - self.tokens, 0))
+
+    def split_over(self, ranks: int) -> "BatchShape":
+        tokens = math.ceil(self.tokens / ranks)
+        return self._replace(tokens=tokens, other_tokens=math.ceil(self.other_tokens / ranks), context=ranks)
+
+    def of_whole_rows(self) -> "BatchShape":
+        """As a rank sees it while it has some heads of all the tokens."""
+        return self._replace(tokens=self.tokens * self.context, context=1)
+
 
 @dataclass(frozen=True)
 class Work:
@@ -34,12 +52,13 @@ class Work:
 
     flops: float = 0.0  # as a large 16-bit matmul does them
     traffic: float = 0.0  # bytes that memory-bound kernels move
+    traded: float = 0.0  # bytes that it waits for from the ranks that share its rows
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(self.flops + other.flops, self.traffic + other.traffic)
+        return Work(self.flops + other.flops, self.traffic + other.traffic, self.traded + other.traded)
 
     def __mul__(self, factor: float) -> "Work":
-        return Work(self.flops * factor, self.traffic * factor)
+        return Work(self.flops * factor, self.traffic * factor, self.traded * factor)
 
 
 class PartCost(NamedTuple):
@@ -57,7 +76,7 @@ NO_COST = PartCost(0, 0, 0, Work(), Work(), Work())
 
 
 class LayerCost(NamedTuple):
-    """Of one layer for one micro-batch. Memory is in bytes, and leaves out the layer's input."""
+    """Of one layer for a micro-batch and the rest of its group. Memory is in bytes, without the layer's input."""
 
     kept: int  # from forward to backward, under the policy "keep"
     always_kept: int  # under any policy

@@ -63,6 +63,10 @@ class DeltaNetSpec(PartSpec):
         )
 
     @property
+    def heads_to_split(self) -> int:
+        return self.heads.keys
+
+    @property
     def kernel_names(self) -> frozenset[str]:
         names = frozenset({"convolution", "gated_norm"})
         return names | {"delta_rule"} if self.heads.fits_triton else names
@@ -80,6 +84,18 @@ class _Saved(NamedTuple):
     recalled: Tensor  # the delta rule's output
     delta_rule: list[Tensor]
     xa_out: Tensor
+
+
+class _Rows(NamedTuple):
+    """What the convolution and the delta rule read of whole rows. If ranks share the rows, only this rank's heads."""
+
+    heads: DeltaHeads
+    qkv: Tensor  # before the convolution
+    gates: Tensor
+    convolution: Convolution
+    a_log: Tensor
+    dt_bias: Tensor
+    positions: Tensor
 
 
 class DeltaNet(Part):
@@ -110,7 +126,9 @@ class DeltaNet(Part):
         projected = self.project_in.output_buffer(x)
         outputs = projected[:, : self.project_in.outputs]
         _, xa_in = self.project_in.forward(x, weights.linears["in"], batch.dropout_keys, outputs)
-        recalled, delta_rule = self._delta_rule.forward(self._convolve(projected, weights, batch))
+        recalled, delta_rule = self._delta_rule.forward(self._convolve(self._rows(projected, weights, batch), batch))
+        if batch.split:
+            recalled = batch.split.to_tokens(recalled)
         gated = self.project_out.input_buffer(x)
         self.context.kernels.gated_norm.forward(
             recalled,
@@ -128,12 +146,7 @@ class DeltaNet(Part):
     ) -> Tensor | None:
         projected = saved.projected
         self._backward_to_recalled(dy, saved, weights, batch)
-        d_qkv = self._delta_rule.backward(self._convolve(projected, weights, batch), saved.recalled, saved.delta_rule)
-        before_convolution = projected[:, self._qkv_columns]
-        self.context.kernels.convolution.backward(
-            before_convolution, self._convolution(weights), batch.positions, d_qkv
-        )
-        del d_qkv
+        self._backward_to_projected(saved, weights, batch)
 
         w = weights.linears["in"]
         d_xa = self.project_in.backward_b(projected, saved.xa_in, w)
@@ -147,43 +160,67 @@ class DeltaNet(Part):
         column = tokens * context.dtype.itemsize
         inner_column = tokens * self._inner_dtype.itemsize
         version = TritonDeltaRule if self._is_in_triton else TorchDeltaRule
-        delta_rule = version.cost(heads, tokens, self._inner_dtype, context.gpu.has_tensor_cores)
+        ranks = shape.context
+        delta_rule = version.cost(
+            _share_of(heads, ranks), tokens * ranks, self._inner_dtype, context.gpu.has_tensor_cores
+        )
+        # Under context parallelism, the projection's columns and the output's gradient are there by heads too.
+        by_heads = column * (heads.qkv_width + 2 * heads.values) + inner_column * heads.value_width if ranks > 1 else 0
 
         kept = self.project_in.output_bytes(tokens) + inner_column * heads.value_width + delta_rule.kept
         norm = gated_norm_scratch_bytes(context.in_triton, tokens, heads.value_width)
         convolution = convolution_scratch_bytes(context.in_triton, tokens, heads.qkv_width, self._inner_dtype)
         scratch = max(
             column * heads.value_width + max(norm, self.project_out.scratch_bytes(tokens)),
-            delta_rule.gradient + max(inner_column * heads.qkv_width + delta_rule.scratch, convolution),
+            by_heads + delta_rule.gradient + max(inner_column * heads.qkv_width + delta_rule.scratch, convolution),
             column * self.spec.hidden + self.project_in.scratch_bytes(tokens),
         )
 
         matmuls = self.project_in.matmul_work(tokens) + self.project_out.matmul_work(tokens)
         rest = Work(delta_rule.flops, _PASSES * inner_column * heads.qkv_width)
         kept += self.project_out.xa_bytes(tokens)
-        return PartCost(kept, 0, scratch, matmuls * 2 + rest, matmuls + rest * 0.25, Work())
+        trade = Work(traffic=4 * by_heads, traded=by_heads * (ranks - 1) / ranks)
+        return PartCost(kept, 0, scratch, matmuls * 2 + rest + trade * 3, matmuls + rest * 0.25 + trade, Work())
 
     @property
     def _delta_rule(self) -> TritonDeltaRule | TorchDeltaRule:
         return self.context.kernels.delta_rule if self._is_in_triton else TorchDeltaRule()
 
-    def _convolution(self, weights: StagedWeights) -> Convolution:
-        return Convolution(weights.tensors[_CONVOLUTION], self.spec.heads.keys, self.spec.heads.key_dim)
-
-    def _convolve(self, projected: Tensor, weights: StagedWeights, batch: DeviceBatch) -> DeltaInputs:
+    def _rows(self, projected: Tensor, weights: StagedWeights, batch: DeviceBatch) -> _Rows:
         heads = self.spec.heads
-        qkv = projected.new_empty(len(projected), heads.qkv_width, dtype=self._inner_dtype)
-        before = projected[:, self._qkv_columns]
-        self.context.kernels.convolution.forward(before, self._convolution(weights), batch.positions, qkv)
-        return DeltaInputs(
-            heads=heads,
-            qkv=qkv,
-            gates=projected[:, self._gate_columns],
-            a_log=weights.tensors[_A_LOG],
-            dt_bias=weights.tensors[_DT_BIAS],
-            positions=batch.positions,
-            bounds=batch.segments.bounds,
-        )
+        qkv = projected[:, self._qkv_columns]
+        gates = projected[:, self._gate_columns]
+        taps, a_log, dt_bias = (weights.tensors[name] for name in (_CONVOLUTION, _A_LOG, _DT_BIAS))
+        positions = batch.positions
+        if split := batch.split:
+            qkv = torch.cat([split.to_heads(each) for each in _q_k_and_v(qkv, heads)], dim=1)
+            gates = torch.cat([split.to_heads(each) for each in gates.chunk(2, dim=1)], dim=1)
+            taps = torch.cat([split.own_heads(each, dim=-1) for each in _q_k_and_v(taps, heads)], dim=-1)
+            a_log = split.own_heads(a_log).clone()
+            dt_bias = split.own_heads(dt_bias).clone()
+            positions = split.positions
+            heads = _share_of(heads, split.ranks.size)
+        return _Rows(heads, qkv, gates, Convolution(taps, heads.keys, heads.key_dim), a_log, dt_bias, positions)
+
+    def _convolve(self, rows: _Rows, batch: DeviceBatch) -> DeltaInputs:
+        qkv = rows.qkv.new_empty(rows.qkv.shape, dtype=self._inner_dtype)
+        self.context.kernels.convolution.forward(rows.qkv, rows.convolution, rows.positions, qkv)
+        return DeltaInputs(rows.heads, qkv, rows.gates, rows.a_log, rows.dt_bias, rows.positions, batch.segments.bounds)
+
+    def _backward_to_projected(self, saved: _Saved, weights: StagedWeights, batch: DeviceBatch) -> None:
+        """The projection's q, k, v and gates become their own gradients."""
+        split = batch.split
+        rows = self._rows(saved.projected, weights, batch)
+        d_recalled = split.to_heads(saved.recalled) if split else saved.recalled
+        d_qkv = self._delta_rule.backward(self._convolve(rows, batch), d_recalled, saved.delta_rule)
+        self.context.kernels.convolution.backward(rows.qkv, rows.convolution, rows.positions, d_qkv)
+        if split:
+            del d_qkv
+            qkv = _q_k_and_v(saved.projected[:, self._qkv_columns], self.spec.heads)
+            gates = saved.projected[:, self._gate_columns].chunk(2, dim=1)
+            gradients = (*_q_k_and_v(rows.qkv, rows.heads), *rows.gates.chunk(2, dim=1))
+            for out, gradient in zip((*qkv, *gates), gradients, strict=True):
+                out.copy_(split.to_tokens(gradient))
 
     def _backward_to_recalled(self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch) -> None:
         """`saved.recalled` and z become their own gradients."""
@@ -194,3 +231,11 @@ class DeltaNet(Part):
         # The projection's A needs that projection's input, which the kernel leaves in its gradient's place.
         self.context.kernels.gated_norm.backward(saved.recalled, z, weights.norms[_NORM], self.spec.norm_eps, d_gated)
         self.project_out.backward_a(d_gated, d_xa, w, batch.dropout_keys)
+
+
+def _share_of(heads: DeltaHeads, ranks: int) -> DeltaHeads:
+    return heads._replace(keys=heads.keys // ranks, values=heads.values // ranks)
+
+
+def _q_k_and_v(columns: Tensor, heads: DeltaHeads) -> tuple[Tensor, ...]:
+    return columns.split([heads.key_width, heads.key_width, heads.value_width], dim=-1)

@@ -4,6 +4,7 @@ Adapter gradients are added straight into the flat gradient buffer, so autograd 
 and any tensors that the layer shares with others.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -79,6 +80,7 @@ class Layer(DecoderLayer):
         self.reads = tuple(spec.reads)
         self.writes = tuple(spec.writes)
         self._hidden = model.hidden
+        self._read_width = sum(spec.reads.values())
         self._written_width = sum(spec.all_writes.values())
         self._keeps_stream = [index > 0 and bool(branch.norm_before) for index, branch in enumerate(spec.branches)]
 
@@ -96,25 +98,32 @@ class Layer(DecoderLayer):
         values = {name: value.detach() for name, value in zip(self.reads, read, strict=True)}
         return replace(batch, shared=Shared(values, dict(zip(self.writes, gradients, strict=False))))
 
-    def run_forward(self, x: Tensor, batch: DeviceBatch, keep: bool) -> tuple[Tensor, _SavedLayer]:
-        weights = self._fetch(batch, for_forward=True)
-        projection = self.projection.forward(x, weights, batch) if self.projection else None
-        stream, earlier = self._run_earlier_branches(x, weights, batch, keep)
+    def run_forward(self, x: Tensor, batch: DeviceBatch, keep: bool) -> tuple[Tensor, list[_SavedLayer]]:
+        """The weights are fetched once for all the members of a group."""
+        weights = self._fetch(self.weights(), batch, for_forward=True)
+        if not batch.members:
+            out, saved = self._forward(x, weights, batch, keep)
+            return out, [saved]
         out = x.new_empty(x.shape)
-        last = [
-            self.last.forward_into(out[tokens], stream.chunk(tokens), weights, batch.chunk(tokens), keep)
-            for tokens in self._chunks(len(x), keep)
-        ]
-        return out, _SavedLayer(keep, earlier, last, projection)
+        members = list(batch.each_member())
+        by_member = [self._forward(x[tokens], weights, member, keep, out[tokens])[1] for tokens, member in members]
+        for name in self.writes:
+            batch.shared.write(name, torch.cat([member.shared.read(name) for _, member in members]))
+        return out, by_member
 
-    def run_backward(self, grad: Tensor, x: Tensor, saved: _SavedLayer, batch: DeviceBatch) -> Tensor | None:
-        weights = self._fetch(batch, for_forward=not saved.is_kept, hold=self.holds_weights(batch))
-        if self.projection is None or saved.projection is None:
-            return self._backward_branches(grad, x, saved, weights, batch)
-        self.projection.restore(saved.projection, batch)
-        dx = self._backward_branches(grad, x, saved, weights, batch)
-        self.projection.backward(x, saved.projection, weights, batch, dx)
-        saved.projection = None
+    def run_backward(self, grad: Tensor, x: Tensor, saved: list[_SavedLayer], batch: DeviceBatch) -> Tensor | None:
+        stored = self.weights(in_backward=True)
+        weights = self._fetch(stored, batch, for_forward=not saved[0].is_kept, hold=self.holds_weights(batch))
+        if not batch.members:
+            return self._backward(grad, x, saved.pop(), weights, batch)
+        dx = x.new_empty(x.shape) if self.needs_dx else None
+        for tokens, member in batch.each_member():
+            own_dx = self._backward(grad[tokens], x[tokens], saved.pop(0), weights, member)
+            if dx is not None and own_dx is not None:
+                dx[tokens] = own_dx
+            for name in self.reads:
+                batch.shared.give_gradient(name, member.shared.take_given(name))
+            del own_dx
         return dx
 
     def holds_weights(self, batch: DeviceBatch) -> bool:
@@ -122,6 +131,27 @@ class Layer(DecoderLayer):
         return batch.policies[self.number] == "keep" and len(batch.ids) >= self._fewest_tokens_to_hold
 
     def cost(self, shape: BatchShape) -> LayerCost:
+        one = self._cost_of_one(shape)
+        count = shape.group_tokens / shape.tokens
+        work = one.work * count + Work(traffic=2 * self.store.traffic)
+        held_weights = self.store.decoded_bytes if shape.group_tokens >= self._fewest_tokens_to_hold else 0
+        if not shape.other_tokens:
+            return one._replace(work=work, held_weights=held_weights)
+        # The group's two gradients; and of shared tensors, the members' own beside the joined ones.
+        column = shape.group_tokens * self.context.dtype.itemsize
+        beside = 2 * self._stream_bytes(shape.group_tokens) + 2 * column * self._read_width
+        return LayerCost(
+            kept=math.ceil(one.kept * count),
+            always_kept=math.ceil(one.always_kept * count) + column * self._written_width,
+            backward=one.backward + beside,
+            recomputed_backward=one.recomputed_backward + beside,
+            held_weights=held_weights,
+            work=work,
+            recompute_work=one.recompute_work * count,
+        )
+
+    def _cost_of_one(self, shape: BatchShape) -> LayerCost:
+        """Without the fetch."""
         *earlier, last = self._branch_costs(shape)
         stream = self._stream_bytes(shape.tokens)
         kept = self._kept_bytes(shape)
@@ -139,7 +169,6 @@ class Layer(DecoderLayer):
         projection = self.projection.cost(shape) if self.projection else NO_COST
         written = shape.tokens * self._written_width * self.context.dtype.itemsize
 
-        weights = Work(traffic=self.store.traffic)
         # What does not grow with the tokens, such as reading all experts, is done again for each chunk.
         in_chunks = (chunk.work + chunk.recompute_work) * (shape.tokens / chunk_tokens) + last.work * -1
         return LayerCost(
@@ -147,8 +176,8 @@ class Layer(DecoderLayer):
             always_kept=written + sum(cost.always_kept for cost in (projection, *earlier, last)),
             backward=throughout + max(last.scratch, max(in_earlier, projection.scratch) - sum(kept)),
             recomputed_backward=throughout + max(in_last_chunk, in_earlier, projection.scratch),
-            held_weights=self.store.decoded_bytes if shape.tokens >= self._fewest_tokens_to_hold else 0,
-            work=sum((cost.work for cost in (projection, *earlier, last)), start=weights * 2),
+            held_weights=0,
+            work=sum((cost.work for cost in (projection, *earlier, last)), start=Work()),
             recompute_work=sum((cost.recompute_work + cost.output_work for cost in earlier), start=in_chunks),
         )
 
@@ -179,10 +208,33 @@ class Layer(DecoderLayer):
         size = self._chunk_size(tokens, keep)
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
-    def _fetch(self, batch: DeviceBatch, for_forward: bool, hold: bool = False) -> StagedWeights:
-        norms, tensors, weights, stacks = self.store.fetch(self.weights(), self.context.kernels, hold)
+    def _fetch(self, stored: Tensor, batch: DeviceBatch, for_forward: bool, hold: bool = False) -> StagedWeights:
+        norms, tensors, weights, stacks = self.store.fetch(stored, self.context.kernels, hold)
         operands = {name: self.linears[name].stage(weights[name], batch.adapters, for_forward) for name in weights}
         return StagedWeights(norms, tensors, operands, stacks)
+
+    def _forward(
+        self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, keep: bool, out: Tensor | None = None
+    ) -> tuple[Tensor, _SavedLayer]:
+        projection = self.projection.forward(x, weights, batch) if self.projection else None
+        stream, earlier = self._run_earlier_branches(x, weights, batch, keep)
+        if out is None:
+            out = x.new_empty(x.shape)
+        last = [
+            self.last.forward_into(out[tokens], stream.chunk(tokens), weights, batch.chunk(tokens), keep)
+            for tokens in self._chunks(len(x), keep)
+        ]
+        return out, _SavedLayer(keep, earlier, last, projection)
+
+    def _backward(
+        self, grad: Tensor, x: Tensor, saved: _SavedLayer, weights: StagedWeights, batch: DeviceBatch
+    ) -> Tensor | None:
+        if self.projection is None or saved.projection is None:
+            return self._backward_branches(grad, x, saved, weights, batch)
+        self.projection.restore(saved.projection, batch)
+        dx = self._backward_branches(grad, x, saved, weights, batch)
+        self.projection.backward(x, saved.projection, weights, batch, dx)
+        return dx
 
     def _run_earlier_branches(
         self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, keep: bool

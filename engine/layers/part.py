@@ -144,6 +144,11 @@ class PartSpec(ABC):
         return 0
 
     @property
+    def heads_to_split(self) -> int:
+        """In a part that mixes tokens: the number of ranks that share a row must divide this."""
+        return 0
+
+    @property
     def overflows_fp16(self) -> bool:
         """Whether its output may. Under fp16 it then returns fp32, which the residual stream has to be too."""
         return False

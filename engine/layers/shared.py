@@ -41,6 +41,13 @@ class Shared:
         """Backward must take the chunks in order."""
         return replace(self, tokens=tokens)
 
+    def of_member(self, tokens: slice) -> "Shared":
+        """For one micro-batch of a group. The layer gathers what that one writes and gives."""
+        if self is NOTHING_SHARED:
+            return self
+        values = {name: value[tokens] for name, value in self.values.items()}
+        return Shared(values, {name: gradient[tokens] for name, gradient in self.gradients.items()})
+
     def take_given(self, name: str) -> Tensor:
         chunks = self.given.pop(name)
         return chunks[0] if len(chunks) == 1 else torch.cat(chunks)

@@ -1,18 +1,22 @@
 """From a micro-batch's rows on the host to what the layers read on the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.data.example import IGNORED
-from engine.data.packing import MicroBatch
+from engine.data.packing import FILLER, MicroBatch
 from engine.kernels.attention.segments import Segments
+from engine.kernels.attention.split_rows import ContextRanks, SplitRows
 from engine.kernels.dropout import scramble
 from engine.layers.batch import DeviceBatch, Policy
 from engine.layers.cost import BatchShape
 from engine.layers.experts.balance import BalancingLoss
+from engine.layers.rotary import Angles
 from engine.model.decoder import Decoder
 from engine.model.offload import OffloadedInputs
 
@@ -22,6 +26,8 @@ INDEX_BYTES_PER_TOKEN = 48
 # The policy of each of a rank's layers, for a micro-batch of some shape.
 ChoosePolicies = Callable[[BatchShape], Sequence[Policy]]
 
+_ALONE = ContextRanks()
+
 
 def to_device(
     micro_batch: MicroBatch,
@@ -29,43 +35,109 @@ def to_device(
     choose_policies: ChoosePolicies,
     dropout_seed: int | None,
     balancing: BalancingLoss | None = None,
+    context: ContextRanks = _ALONE,
 ) -> DeviceBatch:
+    chosen = choose_policies(_shape_of(micro_batch, decoder.spec.pads_rows).split_over(context.size))
+    policies = {layer.number: policy for layer, policy in zip(decoder.layers, chosen, strict=True)}
+    members = [_move(member, decoder, policies, dropout_seed, balancing, context) for member in micro_batch.each]
+    batch = members[0] if len(members) == 1 else _joined(members, decoder.device)
+    return replace(batch, micro_batch=micro_batch)
+
+
+def own_targets(micro_batch: MicroBatch, context: ContextRanks) -> np.ndarray:
+    """For each token that is trained on, whether this rank scores it."""
+    by_member = []
+    for member in micro_batch.each:
+        is_own = np.zeros(member.tokens, dtype=bool)
+        is_own[context.own_tokens(member.tokens)] = True
+        by_member.append(is_own[_next_labels(member) != IGNORED])
+    return np.concatenate(by_member)
+
+
+def _shape_of(micro_batch: MicroBatch, padded: bool) -> BatchShape:
+    """No member of a group exceeds it in any respect."""
+    shapes = [BatchShape.of([len(row) for row in member.rows], padded) for member in micro_batch.each]
+    largest = BatchShape(*map(max, zip(*shapes, strict=True)))
+    return largest.in_group_of(sum(shape.tokens for shape in shapes))
+
+
+def _move(
+    micro_batch: MicroBatch,
+    decoder: Decoder,
+    policies: Mapping[int, Policy],
+    dropout_seed: int | None,
+    balancing: BalancingLoss | None,
+    context: ContextRanks,
+) -> DeviceBatch:
+    """This rank's tokens of one micro-batch."""
+    if not context.splits(micro_batch.tokens):
+        micro_batch = micro_batch if context.index == 0 else FILLER
+        context = _ALONE
     device = decoder.device
-    rows = micro_batch.rows
-    lengths = [len(row) for row in rows]
-    next_labels = np.concatenate([np.append(row.labels[1:], IGNORED) for row in rows])
+    own = context.own_tokens(micro_batch.tokens)
+    lengths = [len(row) for row in micro_batch.rows]
+    next_labels = _next_labels(micro_batch)[own]
     scored = np.flatnonzero(next_labels != IGNORED)
     if balancing and balancing.is_counting:
         scored = scored[:0]  # that pass needs no logits
+
     positions = _indices(np.concatenate([np.arange(length) for length in lengths]), device)
+    angles = decoder.angles(positions, lengths)
+    split = None
+    if context.size > 1:
+        split = SplitRows(context, positions)
+        positions = positions[own].clone()
+        angles = {rope: Angles(cos[own].clone(), sin[own].clone()) for rope, (cos, sin) in angles.items()}
 
     dropout_keys = None
     if dropout_seed is not None:
         # A token's key depends on its place in the step's batch, and not on the micro-batch or rank that has it.
-        row_numbers = _indices(np.repeat(micro_batch.row_numbers, lengths), device)
+        row_numbers = _indices(np.repeat(micro_batch.row_numbers, lengths)[own], device)
         dropout_keys = scramble(scramble(row_numbers.int() ^ dropout_seed) + positions.int())
 
-    ids = np.concatenate([row.input_ids for row in rows])
+    ids = np.concatenate([row.input_ids for row in micro_batch.rows])[own]
     spec = decoder.spec
     if spec.ids_read_as_padding and spec.padding_id is not None:
         ids[np.isin(ids, spec.ids_read_as_padding)] = spec.padding_id
 
-    policies = choose_policies(BatchShape.of(lengths, spec.pads_rows))
     return DeviceBatch(
         micro_batch=micro_batch,
         ids=_indices(ids, device),
         positions=positions,
         segments=Segments.of(lengths, device, decoder.definition.max_length),
-        angles=decoder.angles(positions, lengths),
+        angles=angles,
         scored=_indices(scored, device),
         targets=_indices(next_labels[scored], device),
         adapters=decoder.adapters,
         dropout_keys=dropout_keys,
-        policies={layer.number: policy for layer, policy in zip(decoder.layers, policies, strict=True)},
+        policies=policies,
         offloaded=OffloadedInputs(decoder.pool),
         # A filler's token is not one of the batch's.
         balancing=balancing if micro_batch.groups else None,
+        split=split,
     )
+
+
+def _joined(members: Sequence[DeviceBatch], device: torch.device) -> DeviceBatch:
+    """The embedding and the LM head take a group as one micro-batch. Only the layers go through its members."""
+    starts = accumulate((len(member.ids) for member in members), initial=0)
+    keys = [member.dropout_keys for member in members if member.dropout_keys is not None]
+    return replace(
+        members[0],
+        ids=torch.cat([member.ids for member in members]),
+        positions=torch.cat([member.positions for member in members]),
+        segments=Segments.of([length for member in members for length in member.segments.lengths], device),
+        angles={},
+        scored=torch.cat([member.scored + start for member, start in zip(members, starts, strict=False)]),
+        targets=torch.cat([member.targets for member in members]),
+        dropout_keys=torch.cat(keys) if keys else None,
+        split=None,
+        members=tuple(members),
+    )
+
+
+def _next_labels(micro_batch: MicroBatch) -> np.ndarray:
+    return np.concatenate([np.append(row.labels[1:], IGNORED) for row in micro_batch.rows])
 
 
 def _indices(values: np.ndarray, device: torch.device) -> Tensor:

@@ -6,12 +6,12 @@ with `record_stream` instead, the GPU's peak would depend on how far Python has 
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from engine.errors import first_line
+from engine.hardware.copy_stream import CopyStream
 from engine.weights.unit import round_up
 
 log = logging.getLogger(__name__)
@@ -26,11 +26,10 @@ def host_bytes(tensor_bytes: int) -> int:
     return round_up(tensor_bytes, PAGE_BYTES)
 
 
-class HostPool:
+class HostPool(CopyStream):
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        super().__init__(device)
         self.pinned = device.type == "cuda"
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.pages: list[Tensor] = []
         self.free: list[Tensor] = []
 
@@ -59,22 +58,8 @@ class HostPool:
         offloaded = OffloadedTensor(self, [self.free.pop() for _ in range(count)], tensor.shape, tensor.dtype)
         with self.copying():
             for on_gpu, on_host in offloaded.by_page(tensor.detach().contiguous()):
-                on_host.copy_(on_gpu, non_blocking=True)
+                self.copy(on_host, on_gpu)
         return offloaded
-
-    @contextmanager
-    def copying(self) -> Iterator[None]:
-        if self.stream is None:
-            yield
-            return
-        self.stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self.stream):
-            yield
-
-    def wait(self) -> None:
-        """Make compute wait for the copies so far. The host does not wait."""
-        if self.stream is not None:
-            torch.cuda.current_stream(self.device).wait_stream(self.stream)
 
 
 class OffloadedTensor:
@@ -95,7 +80,7 @@ class OffloadedTensor:
             self._on_gpu = torch.empty(self._shape, dtype=self._dtype, device=self._pool.device)
             with self._pool.copying():
                 for on_gpu, on_host in self.by_page(self._on_gpu):
-                    on_gpu.copy_(on_host, non_blocking=True)
+                    self._pool.copy(on_gpu, on_host)
             # The next copy into these pages is queued behind this one.
             self._pool.free += self._pages
         return self._on_gpu

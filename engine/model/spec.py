@@ -14,7 +14,7 @@ from engine.layers.layer import DecoderLayer
 from engine.weights.spec import ModelSpec
 
 # Values of config keys that not every path has.
-Feature = Literal["parallel: pipeline", "recompute: offload", "quantize: fp8"]
+Feature = Literal["parallel: pipeline", "recompute: offload", "quantize: fp8", "context_parallel"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +51,11 @@ class DecoderSpec(ModelSpec, ABC):
     def boundary_width(self, layer: int) -> int:
         """How many values of each token a pipeline stage that starts at this layer gets from the stage before."""
         return self.hidden + sum(self.shared_before(layer).values())
+
+    @property
+    def context_sizes(self) -> list[int]:
+        """The numbers of ranks that can share a row."""
+        return [1]
 
     def fits_cuda_graph(self, context: LayerContext) -> bool:
         return False

@@ -17,9 +17,11 @@ _FEWEST_TOKENS = 512
 class ParallelLayout:
     name: str  # of the mode
     stages: tuple[range, ...]  # each one's layers; outside a pipeline, one stage has them all
-    speeds: tuple[float, ...]  # of each replica, which is a run of consecutive ranks, one for each stage
+    speeds: tuple[float, ...]  # of each run of consecutive ranks that has rows of its own
     shards: int = 1  # ranks that hold one copy of a frozen weight between them
     wave: int = 1  # the most micro-batches that a pipeline has buffers for
+    context: int = 1  # consecutive ranks that share each row
+    streamed: tuple[int, ...] = ()  # for each rank, how many layers' weights stay in host memory
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,15 @@ class RankPlacement:
     replicas: int = 1
     shards: int = 1
     wave: int = 1
+    context: int = 1
+    group: int = 1  # micro-batches that go through a layer for one fetch of its weights
+    streamed: int = 0  # layers whose weights stay in host memory; with any, so do the embedding and the LM head
+    state_on_host: bool = False  # the optimizer's
+
+    @property
+    def share_of_rows(self) -> float:
+        """If all replicas are equally fast."""
+        return self.context / self.replicas
 
     @property
     def is_first(self) -> bool:
@@ -57,6 +68,7 @@ class Groups:
     stages: int = 1
     shards: int = 1
     joins_ends: bool = False  # a pipeline's first and last stage both train the rows of a tied embedding
+    context: int = 1
 
     def pipelines(self) -> list[Sequence[int]]:
         return self._consecutive(self.stages)
@@ -72,17 +84,23 @@ class Groups:
         """Those that hold one copy of the frozen weights between them."""
         return self._consecutive(self.shards)
 
+    def contexts(self) -> list[Sequence[int]]:
+        """Those that share each row."""
+        return self._consecutive(self.context)
+
     def partitions(self) -> list[list[Sequence[int]]]:
         """All that need communicators beside the one of every rank."""
         partitions = [self.pipelines(), self.replicas(), self.sharing()]
+        if self.context != self.shards:
+            partitions.append(self.contexts())
         if self.joins_ends:
             partitions.append(self.ends())
         return [partition for partition in partitions if 1 < len(partition[0]) < self.ranks]
 
     def further_communicators(self, rank: int) -> int:
-        """Sending to a neighbour in a pipeline counts as one."""
+        """Sending to a neighbour in a pipeline counts as one, and so does trading with the ranks that share a row."""
         neighbours = [stage for stage in range(self.stages) if abs(stage - rank % self.stages) == 1]
-        return self._memberships[rank] + len(neighbours)
+        return self._memberships[rank] + len(neighbours) + min(self.context - 1, 1)
 
     @cached_property
     def _memberships(self) -> Counter[int]:

@@ -80,6 +80,9 @@ class LinkTest:
             group = self.ranks.own_group(partition)
             members = next((members for members in partition if self.ranks.rank in members), ())
             self._on_all(functools.partial(self._try_collectives, members, group))
+        if groups.context > 1:
+            members = groups.contexts()[self.ranks.rank // groups.context]
+            self._on_all(functools.partial(self._try_trade, members, self.ranks.own_group(groups.contexts())))
         pairs = [pair for pipeline in groups.pipelines() for pair in pairwise(pipeline)]
         if pairs:
             group = self.ranks.own_group(groups.pipelines())
@@ -101,6 +104,13 @@ class LinkTest:
         expected = functools.reduce(torch.add, map(self._pattern, members))
         if not all(torch.equal(total, expected[: len(total)]) for total in sums):
             raise TrainingError(f"A sum over the ranks is wrong on {self._name}. {nccl.DIRECT_COPIES_REMEDY}")
+
+    def _try_trade(self, members: Sequence[int], group: Any) -> None:
+        mine = self._pattern(self.ranks.rank).repeat(len(members))
+        received = torch.zeros_like(mine)
+        dist.all_to_all_single(received, mine, group=group)
+        for sender, values in zip(members, received.chunk(len(members)), strict=True):
+            self._check(values, sender)
 
     def _try_sends(self, pairs: Sequence[Pair], group: Any, unbatched: bool) -> None:
         """All ranks take the pairs in one order, so none waits for a partner that waits for it."""

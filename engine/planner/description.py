@@ -7,11 +7,13 @@ from typing import Any
 
 from tabulate import tabulate
 
+from engine.hardware.data_sheets import Speed
 from engine.hardware.profile import GIB, dtype_name
 from engine.kernels import wanted_in_triton
 from engine.parallel.links import LinkSpeeds
 from engine.planner.job import Job
 from engine.planner.memory import Recompute
+from engine.planner.offloading import streamed_bytes
 from engine.planner.rank_plan import RankPlan
 from engine.planner.search import Plan
 from engine.weights.formats import DENSE, FORMATS
@@ -22,20 +24,17 @@ def describe(plan: Plan) -> str:
     rows = [_row(number, rank) for number, rank in enumerate(plan.ranks)]
     # The headings are an ordinary row, or tabulate would pad them beyond a terminal's width.
     table: list[list[Any]] = [list(rows[0]), *(list(row.values()) for row in rows)]
-    nodes = [plan.ranks[first : first + job.node_size] for first in range(0, len(plan.ranks), job.node_size)]
-    # Rank 0 holds a whole checkpoint while it is written.
-    host = (max(sum(rank.memory.host for rank in node) for node in nodes) + job.checkpoint_bytes) / GIB
-    pinned = max(sum(rank.memory.pinned for rank in node) for node in nodes) / GIB
     return "\n".join(
         [
             f"{_headline(plan)}. Memory is in GiB.",
             tabulate(table, tablefmt="plain", stralign="right", disable_numparse=True),
             *_recompute_lines(plan),
+            *_host_lines(plan),
             *_kernel_lines(plan),
             *job.definition.describe_trained(),
             *measurements(job),
             *_nccl_line(plan),
-            f"Host memory: about {host:.1f} GiB a node, {pinned:.1f} of it pinned. "
+            f"Host memory: about {_gib(host_bytes(plan))} GiB a node, {_gib(plan.offloaded_bytes)} of it pinned. "
             f"Checkpoint size: {job.checkpoint_bytes / GIB:.1f} GiB.",
             f"Speed: about {tokens_per_second(plan):,} tokens/s, an estimate from {_basis(job)}.",
         ]
@@ -48,16 +47,34 @@ def as_json(plan: Plan) -> dict[str, Any]:
         gpu = rank.placement.gpu
         layers = rank.placement.layers
         peak = round((rank.memory.peak + gpu.context) / GIB, 3)
-        ranks.append({"gpu": gpu.name, "layers": [layers.start, layers.stop], "peak_gib": peak})
+        ranks.append(
+            {
+                "gpu": gpu.name,
+                "layers": [layers.start, layers.stop],
+                "offload_weights": rank.placement.streamed,
+                "peak_gib": peak,
+            }
+        )
     return {
         "parallel": plan.layout.name,
         "dtype": dtype_name(plan.job.dtype),
         "micro_batch_tokens": plan.ranks[0].budget,
+        "micro_batches_per_fetch": plan.ranks[0].placement.group,
+        "context_parallel": plan.layout.context,
+        "host_gib": round(host_bytes(plan) / GIB, 3),
         "estimated_tokens_per_second": tokens_per_second(plan),
         "speeds_from": _basis(plan.job),
         "link_bytes_per_second": plan.job.links and asdict(plan.job.links),
         "ranks": ranks,
     }
+
+
+def host_bytes(plan: Plan) -> int:
+    """Of the node that takes the most. Rank 0 holds a whole checkpoint while it is written."""
+    job = plan.job
+    return job.checkpoint_bytes + max(
+        streamed_bytes(job, node) + sum(rank.memory.host for rank in node) for node in plan.nodes
+    )
 
 
 def tokens_per_second(plan: Plan) -> int:
@@ -68,10 +85,14 @@ def tokens_per_second(plan: Plan) -> int:
 def measurements(job: Job) -> Iterator[str]:
     for (name, speed), members in groupby(range(len(job.gpus)), key=lambda n: (job.gpus[n].name, job.gpus[n].speed)):
         if speed.measured:
-            copy = describe_rate(speed.bandwidth)
-            yield f"{_ranks(members)} ({name}): measured {speed.flops / 1e12:.3g} TFLOP/s, and {copy} in a copy."
+            yield f"{_ranks(members)} ({name}): measured {describe_speed(speed)}."
     if job.links:
         yield f"Links: measured {describe_links(job.links)}."
+
+
+def describe_speed(speed: Speed) -> str:
+    copy = describe_rate(speed.bandwidth)
+    return f"{speed.flops / 1e12:.3g} TFLOP/s, {copy} in a copy, and {describe_rate(speed.host_link)} from the host"
 
 
 def describe_links(links: LinkSpeeds) -> str:
@@ -105,7 +126,11 @@ def _headline(plan: Plan) -> str:
         facts.append("generic path")
     if 1 < plan.layout.shards < len(plan.ranks):
         facts.append(f"sharded over {plan.layout.shards} ranks")
+    if plan.layout.context > 1:
+        facts.append(f"rows shared by {plan.layout.context} ranks")
     facts.append(f"micro-batches of up to {plan.ranks[0].budget:,} tokens")
+    if (group := plan.ranks[0].placement.group) > 1:
+        facts.append(f"{group} for each fetch of the weights")
     return ", ".join(facts)
 
 
@@ -145,6 +170,23 @@ def _recompute_lines(plan: Plan) -> Iterator[str]:
             f"A row that exceeds a micro-batch runs alone. The longest, of {plan.job.workload.longest[0]:,} tokens, "
             f"has {describe_recompute(rank.largest, len(rank.placement.layers))}."
         )
+
+
+def _host_lines(plan: Plan) -> Iterator[str]:
+    def on_host(rank: int) -> list[str]:
+        placement = plan.ranks[rank].placement
+        held = []
+        if placement.streamed:
+            size = _gib(streamed_bytes(plan.job, [plan.ranks[rank]]))
+            ends = " and the embeddings" if placement.is_first or placement.is_last else ""
+            held.append(f"the weights of {placement.streamed} of {len(placement.layers)} layers{ends} ({size} GiB)")
+        if placement.state_on_host:
+            held.append(f"the optimizer's state ({_gib(plan.ranks[rank].memory.host_state)} GiB)")
+        return held
+
+    for held, members in groupby(range(len(plan.ranks)), key=on_host):
+        if held:
+            yield f"{_ranks(members)}: in host memory: {', and '.join(held)}."
 
 
 def _kernel_lines(plan: Plan) -> Iterator[str]:

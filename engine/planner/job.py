@@ -11,7 +11,8 @@ from engine.hardware.profile import GIB, GpuProfile, choose_dtype
 from engine.model.definition import ModelDefinition
 from engine.model.layer_context import layer_context
 from engine.model.spec import DecoderSpec
-from engine.parallel.layout import Groups
+from engine.model.streaming import streamed_layers
+from engine.parallel.layout import Groups, RankPlacement
 from engine.parallel.links import LinkSpeeds
 from engine.parallel.modes.registry import MODES
 from engine.planner.model_cost import ModelCost
@@ -58,9 +59,18 @@ class Job:
             self._costs[kind] = ModelCost(self.definition, context)
         return self._costs[kind]
 
-    def groups(self, stages: int, shards: int) -> Groups:
+    def streamed_units(self, placement: RankPlacement) -> dict[int | str, int]:
+        """The bytes of each layer and embedding whose weights the rank keeps in host memory."""
+        if not placement.streamed:
+            return {}
+        model = self.cost_on(placement.gpu)
+        layers = streamed_layers(placement.layers, placement.streamed)
+        ends = map(self.spec.owner_of, self.spec.embeddings_of(placement.is_first, placement.is_last))
+        return {**{layer: model.layer_weights[layer] for layer in layers}, **dict.fromkeys(ends, model.embedding)}
+
+    def groups(self, stages: int, shards: int, context: int) -> Groups:
         joins_ends = stages > 1 and self.spec.tied and bool(self.definition.vocabulary.trained)
-        return Groups(len(self.found), stages, shards, joins_ends)
+        return Groups(len(self.found), stages, shards, joins_ends, context)
 
     def gpu_in(self, mode: str, groups: Groups, rank: int) -> GpuProfile:
         """A rank's GPU, less a reserve for the communicators that are not open yet."""
@@ -77,16 +87,14 @@ class Job:
 
     @cached_property
     def offload_limit(self) -> int:
-        """Bytes of host memory for one rank's offloaded activations."""
-        if not self.spec.supports("recompute: offload"):
-            return 0
-        limit = _UNLIMITED
-        if self.spare_host_memory is not None:
-            # Rank 0 holds a whole checkpoint while it is written.
-            limit = max(self.spare_host_memory - self.checkpoint_bytes, 0)
-        if not isinstance(self.settings.host_memory, str):
-            limit = min(limit, int(self.settings.host_memory * GIB))
-        return limit // self.node_size
+        """Bytes of host memory that a node's ranks may offload to."""
+        setting = self.settings.host_memory
+        return max(min(self.free_for_offloading, _UNLIMITED if isinstance(setting, str) else int(setting * GIB)), 0)
+
+    @property
+    def free_for_offloading(self) -> int:
+        """Rank 0 also holds a whole checkpoint while it is written."""
+        return _UNLIMITED if self.spare_host_memory is None else self.spare_host_memory - self.checkpoint_bytes
 
     @cached_property
     def adapter_bytes(self) -> int:

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from engine.adapters.buffer import Adapters
+from engine.adapters.buffer import PIECE_VALUES, Adapters
 from engine.adapters.lora import count_values
 from engine.layers.batch import Policy
 from engine.layers.cost import BatchShape
 from engine.layers.embedding import TrainedRows
-from engine.model import offload
+from engine.model import offload, streaming
 from engine.parallel.layout import RankPlacement
 from engine.parallel.modes.mode import ModeCost, RankSizes
 from engine.parallel.modes.registry import MODES
@@ -20,6 +20,7 @@ _FIXED_SLACK = 96 * _MIB  # cuBLAS's workspaces and the allocator's pages
 _SLACK_OF_LASTING = 0.01  # gaps between tensors that stay
 _SLACK_OF_PASSING = 0.055  # and between those that come and go
 _HOST_PROCESS = 1664 * _MIB  # with torch, CUDA and NCCL, without shared libraries
+_ONE_TOKEN = BatchShape.of([1])
 
 
 class Recompute(NamedTuple):
@@ -49,8 +50,9 @@ class Memory(NamedTuple):
     activations: int  # with the chunk of logits
     buffers: int  # for decoding, gathering, sending and receiving
     slack: int
-    host: int
-    pinned: int  # part of `host`
+    host: int  # without streamed weights, which the ranks of a node share
+    pinned: int  # the part of `host` that is for the layers' inputs
+    host_state: int = 0  # and that for the optimizer's state
 
     @property
     def peak(self) -> int:
@@ -74,12 +76,35 @@ def mode_cost(job: Job, placement: RankPlacement, shape: BatchShape) -> ModeCost
         all_layers=model.layer_weights.total(placement.layers),
         embedding=model.embedding,
         hidden=model.of_pass(shape).hidden,
-        incoming=model.boundary_bytes(placement.layers.start, shape.tokens),
-        outgoing=model.boundary_bytes(placement.layers.stop, shape.tokens),
+        incoming=model.boundary_bytes(placement.layers.start, shape.group_tokens),
+        outgoing=model.boundary_bytes(placement.layers.stop, shape.group_tokens),
         adapter_values=adapter_values(job, placement),
         state_per_value=_STATE_PER_VALUE[job.optimizer],
     )
     return MODES[placement.mode].cost(placement, sizes)
+
+
+def state_bytes(job: Job, placement: RankPlacement) -> int:
+    """Of the optimizer, wherever it is kept."""
+    mode = mode_cost(job, placement, _ONE_TOKEN)
+    return int(mode.adapter_state + _STATE_PER_VALUE[job.optimizer] * _row_values(job, placement) / mode.row_shards)
+
+
+def host_room(job: Job, placement: RankPlacement) -> int:
+    """The host memory that is left for the rank's layers' inputs. Below 0, its weights and state do not fit there."""
+    # A node has one copy of each stage's weights.
+    copies = min(placement.stages, job.node_size)
+    weights = copies * sum(job.streamed_units(placement).values())
+    state = state_bytes(job, placement) if placement.state_on_host else 0
+    return (job.offload_limit - weights) // job.node_size - state
+
+
+def _embeddings(job: Job, placement: RankPlacement) -> int:
+    return len(set(map(job.spec.owner_of, job.spec.embeddings_of(placement.is_first, placement.is_last))))
+
+
+def _row_values(job: Job, placement: RankPlacement) -> int:
+    return _embeddings(job, placement) * len(job.definition.vocabulary.trained) * job.spec.hidden
 
 
 class MemoryModel:
@@ -92,15 +117,19 @@ class MemoryModel:
         self.model = job.cost_on(placement.gpu)
         self.passes = self.model.of_pass(shape)
         self.mode = mode_cost(job, placement, shape)
-        spec = job.spec
-        self._embeddings = len(set(map(spec.owner_of, spec.embeddings_of(placement.is_first, placement.is_last))))
-        self._row_values = self._embeddings * len(job.definition.vocabulary.trained) * spec.hidden
+        self._embeddings = _embeddings(job, placement)
+        self._row_values = _row_values(job, placement)
         self._host_bytes_a_layer = placement.in_flight * offload.host_bytes(self.passes.hidden)
         self._weights = self._weight_bytes()
-        self._training = self._trained_bytes() + self._state_bytes()
-        self._buffers = self.model.scratch(self.layers) + self.mode.buffers
+        state = state_bytes(job, placement)
+        self._host_state = state if placement.state_on_host else 0
+        state_on_gpu = state - self._host_state
+        self._training = self._trained_bytes() + state_on_gpu
+        double_buffer = min(placement.streamed, streaming.BUFFERS) * self.model.layer_weights.largest(self.layers)
+        self._buffers = self.model.scratch(self.layers) + self.mode.buffers + double_buffer
+        self._embedding_copy = self.model.embedding if placement.streamed else self.mode.embedding_copy
         # The optimizer's state is made only after the weights have loaded.
-        self._loading = self.mode.loading + self.model.loading.largest(self.layers) - self._state_bytes()
+        self._loading = self.mode.loading + self.model.loading.largest(self.layers) - state_on_gpu
         in_embedding = self.passes.embedding if placement.is_first else 0
         self._under_any_policy = in_embedding + self.passes.batch + self.passes.always_kept.total(self.layers)
         if self.model.context.stream_dtype != job.dtype:
@@ -109,14 +138,18 @@ class MemoryModel:
 
     @property
     def most_offloaded(self) -> int:
-        return min(self.job.offload_limit // self._host_bytes_a_layer, len(self.layers) - 1)
+        if not self.job.spec.supports("recompute: offload"):
+            return 0
+        return min(host_room(self.job, self.placement) // self._host_bytes_a_layer, len(self.layers) - 1)
 
     def estimate(self, recompute: Recompute) -> Memory:
         buffers = self._buffers
         # The passes, the update and the loading come one after another, and use the same memory.
         passes = (self.placement.in_flight - 1) * self.held(recompute) + self.peak_of_one_pass(recompute)
         cast_rows = self.job.dtype.itemsize * self._row_values
-        update = self.mode.update + cast_rows + self.passes.held_weights.total(recompute.keeping(self.layers))
+        visiting_state = min(self._host_state, int(_STATE_PER_VALUE[self.job.optimizer] * PIECE_VALUES))
+        held_weights = self.passes.held_weights.total(recompute.keeping(self.layers))
+        update = self.mode.update + cast_rows + visiting_state + held_weights
         activations = max(passes, update, self._loading)
 
         slack = _SLACK_OF_LASTING * (self._weights + self._training + buffers) + _SLACK_OF_PASSING * activations
@@ -128,8 +161,8 @@ class MemoryModel:
         pinned = recompute.offloaded * self._host_bytes_a_layer
         # While it loads, the embedding is converted on the host, and its trained rows start there in fp32.
         host_loading = self.model.embedding + 8 * self._row_values if self._embeddings else 0
-        host = _HOST_PROCESS + max(host_loading, pinned)
-        return Memory(self._weights, self._training, activations, buffers, int(slack), host, pinned)
+        host = _HOST_PROCESS + max(host_loading, pinned + self._host_state)
+        return Memory(self._weights, self._training, activations, buffers, int(slack), host, pinned, self._host_state)
 
     def held(self, recompute: Recompute) -> int:
         """What a micro-batch holds between its forward and its backward."""
@@ -143,9 +176,12 @@ class MemoryModel:
         in_layers = [self._in_backward(kind.last, recompute) for kind in keeping]
         in_layers += [self._in_recomputed_backward(kind.last, recompute) for kind in recomputing]
         peak = self._under_any_policy + self.mode.layer_copy + max(in_layers)
+        if self.placement.is_first and self.placement.streamed:
+            held_weights = self.passes.held_weights.total(recompute.keeping(self.layers))
+            peak = max(peak, self.passes.batch + self.passes.hidden + held_weights + self._embedding_copy)
         if not self.placement.is_last:
             return peak
-        return max(peak, self.held(recompute) + self.passes.hidden + self.mode.embedding_copy + self.passes.head)
+        return max(peak, self.held(recompute) + self.passes.hidden + self._embedding_copy + self.passes.head)
 
     def _in_backward(self, layer: int, recompute: Recompute) -> int:
         """The layers before it still have what they hold. It and those after it may have their decoded weights."""
@@ -170,6 +206,7 @@ class MemoryModel:
 
     def _weight_bytes(self) -> int:
         in_units = self.model.layer_weights.total(self.layers) + self._embeddings * self.model.embedding
+        in_units -= sum(self.job.streamed_units(self.placement).values())
         return in_units // self.placement.shards + self.job.dtype.itemsize * self.job.spec.unsharded_values
 
     def _trained_bytes(self) -> int:
@@ -177,7 +214,3 @@ class MemoryModel:
         adapters = Adapters.BYTES_PER_VALUE * adapter_values(self.job, self.placement)
         fp32_copy = 4 / self.mode.row_shards
         return int(adapters + (TrainedRows.bytes_per_value(self.job.dtype) + fp32_copy) * self._row_values)
-
-    def _state_bytes(self) -> int:
-        of_rows = _STATE_PER_VALUE[self.job.optimizer] * self._row_values / self.mode.row_shards
-        return int(self.mode.adapter_state + of_rows)

@@ -38,7 +38,7 @@ class ByLayer:
 
 
 class PassCost(NamedTuple):
-    """Of one micro-batch. The layers' terms are those of LayerCost."""
+    """Of one micro-batch, with the rest of its group. The layers' terms are those of LayerCost."""
 
     hidden: int  # the residual stream
     batch: int  # ids, positions and angles
@@ -88,16 +88,19 @@ class ModelCost:
     def _add_up(self, shape: BatchShape) -> PassCost:
         spec = self.definition.spec
         costs = self._of_each_layer(lambda layer: layer.cost(shape))
+        tokens = shape.group_tokens
+        # A group has its members' indices twice, and ranks that share rows have the positions of all.
+        index_bytes = INDEX_BYTES_PER_TOKEN * (2 if shape.other_tokens else 1) + 8 * (shape.context - 1)
         return PassCost(
-            hidden=shape.tokens * spec.hidden * self.context.stream_dtype.itemsize,
-            batch=shape.tokens * INDEX_BYTES_PER_TOKEN + spec.angle_bytes(shape),
-            embedding=embed_kept_bytes(spec, self.context, shape.tokens),
-            head=head_bytes(spec, self.context, shape.tokens, len(self.definition.vocabulary.trained)),
+            hidden=tokens * spec.hidden * self.context.stream_dtype.itemsize,
+            batch=tokens * index_bytes + spec.angle_bytes(shape),
+            embedding=embed_kept_bytes(spec, self.context, tokens),
+            head=head_bytes(spec, self.context, tokens, len(self.definition.vocabulary.trained)),
             layers=costs,
             kept=ByLayer([cost.kept for cost in costs]),
             always_kept=ByLayer([cost.always_kept for cost in costs]),
             held_weights=ByLayer([cost.held_weights for cost in costs]),
-            shared=ByLayer([shape.tokens * width * self.context.dtype.itemsize for width in self._shared_widths]),
+            shared=ByLayer([tokens * width * self.context.dtype.itemsize for width in self._shared_widths]),
         )
 
     def _of_each_layer(self, value_of: Callable[[DecoderLayer], T]) -> list[T]:

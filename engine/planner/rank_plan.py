@@ -1,7 +1,7 @@
 """One rank's plan: how much its layers recompute, for its largest micro-batch and for each that really comes."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from engine.layers.batch import Policy
@@ -57,13 +57,14 @@ def fit(job: Job, placement: RankPlacement, budget: int) -> RankPlan:
     return replace(plan, usual=usual, memory=max(plan.memory, memory, key=lambda each: each.peak))
 
 
-def policies_for(job: Job, plan: RankPlan, shape: BatchShape) -> list[Policy]:
-    """The least recomputation for one micro-batch that stays within the planned peak."""
-    recompute = plan.largest
-    if plan.by_micro_batch and shape.tokens < sum(job.workload.worst(plan.budget)):
-        model = MemoryModel(job, plan.placement, shape)
-        recompute = _recompute_within(job, plan, model, plan.peak_without_graphs)
-    return recompute.policies(len(plan.placement.layers))
+def policies_for(job: Job, plan: RankPlan, shape: BatchShape, sharing: Iterable[RankPlan] = ()) -> list[Policy]:
+    """The least recomputation for one micro-batch that stays within the planned peak.
+
+    `sharing` are the plans of the ranks that share its rows. They recompute the same layers, as those trade tokens.
+    """
+    recompute = _recompute_for(job, plan, shape)
+    kept = min((_recompute_for(job, other, shape).kept for other in set(sharing)), default=recompute.kept)
+    return recompute._replace(kept=kept).policies(len(plan.placement.layers))
 
 
 def rows_for_memory_check(job: Job, plan: RankPlan) -> list[list[int]]:
@@ -71,7 +72,7 @@ def rows_for_memory_check(job: Job, plan: RankPlan) -> list[list[int]]:
     workloads = [job.workload]
     if plan.usual != plan.largest:
         workloads.append(job.workload.without_outliers(plan.budget))
-    return [workload.worst_rows(plan.budget, job.spec.pads_rows) for workload in workloads]
+    return [workload.worst_rows(plan.placement.group * plan.budget, job.spec.pads_rows) for workload in workloads]
 
 
 def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
@@ -80,7 +81,7 @@ def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
     context = job.cost_on(placement.gpu).context
     if not MODES[placement.mode].allows_cuda_graphs or not job.spec.fits_cuda_graph(context) or plan.usual.offloaded:
         return plan
-    if job.definition.balancing_coefficient:
+    if job.definition.balancing_coefficient or placement.streamed or placement.context > 1:
         return plan
     usual_tokens = sum(job.workload.without_outliers(plan.budget).worst(plan.budget))
     tokens = padded_count(min(python_bound_tokens(job, placement.gpu), usual_tokens))
@@ -97,6 +98,14 @@ def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
         tokens = padded_count(tokens // 2)
 
 
+def worst_shape(job: Job, workload: Workload, placement: RankPlacement, budget: int) -> BatchShape:
+    """This rank's part of a micro-batch, and of its group, that no real one exceeds."""
+    shape = workload.worst_shape(budget, job.spec.pads_rows)
+    if placement.group > 1:
+        shape = shape.in_group_of(sum(workload.worst(placement.group * budget)))
+    return shape.split_over(placement.context)
+
+
 def with_room(placement: RankPlacement, room: int) -> RankPlacement:
     return replace(placement, gpu=replace(placement.gpu, memory=room))
 
@@ -110,7 +119,16 @@ def _largest_in_graph(job: Job, tokens: int) -> BatchShape:
 
 
 def _model_of_worst(job: Job, workload: Workload, placement: RankPlacement, budget: int) -> MemoryModel:
-    return MemoryModel(job, placement, workload.worst_shape(budget, job.spec.pads_rows))
+    return MemoryModel(job, placement, worst_shape(job, workload, placement, budget))
+
+
+def _recompute_for(job: Job, plan: RankPlan, shape: BatchShape) -> Recompute:
+    if not plan.by_micro_batch:
+        return plan.largest
+    worst = worst_shape(job, job.workload, plan.placement, plan.budget)
+    if shape.tokens >= worst.tokens and shape.group_tokens >= worst.group_tokens:
+        return plan.largest
+    return _recompute_within(job, plan, MemoryModel(job, plan.placement, shape), plan.peak_without_graphs)
 
 
 def _recompute_within(job: Job, plan: RankPlan, model: MemoryModel, room: int) -> Recompute:

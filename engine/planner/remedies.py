@@ -1,6 +1,7 @@
 """A plan that fits, or a refusal that names the smallest changes that would."""
 
 import functools
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from engine.hardware.profile import GIB, GpuProfile
 from engine.model.spec import DecoderSpec
 from engine.parallel.modes.registry import check_mode, most_ranks
 from engine.planner.job import Job
-from engine.planner.search import Plan, best_plan, fits
+from engine.planner.search import Plan, best_plan, fits, leanest_that_fits
 
 _LENGTH_STEP = 128
 _LONGEST = 1 << 24
@@ -23,6 +24,8 @@ _HARDWARE_KEYS = (
     "micro_batch_tokens",
     "parallel",
     "pipeline_stages",
+    "context_parallel",
+    "offload_weights",
     "kernels",
     "host_memory",
     "gpu_memory",
@@ -40,15 +43,9 @@ def make_plan(job: Job) -> Plan:
 def checked(plan: Plan) -> Plan:
     if not plan.shortfall:
         return plan
-    number, rank = max(enumerate(plan.ranks), key=lambda item: item[1].shortfall)
-    gpu = rank.placement.gpu
     remedies = list(_remedies(plan.job))
     advice = f"It would fit with {'; or with '.join(remedies)}." if remedies else "Use a smaller model or larger GPUs."
-    raise InputError(
-        f"model {plan.job.definition.source.name} does not fit: it is {max(rank.shortfall / GIB, 0.01):.2f} GiB short. "
-        f"In the leanest layout ({plan.layout.name}), rank {number} ({gpu.name}) needs "
-        f"{(rank.memory.peak + gpu.context) / GIB:.2f} GiB and has {(gpu.memory + gpu.context) / GIB:.2f}. {advice}"
-    )
+    raise InputError(f"model {plan.job.definition.source.name} does not fit: {_shortage(plan)} {advice}")
 
 
 def check_hardware_keys(settings: ModelSettings, spec: DecoderSpec, gpus: Sequence[GpuProfile]) -> None:
@@ -67,6 +64,21 @@ def check_hardware_keys(settings: ModelSettings, spec: DecoderSpec, gpus: Sequen
         raise InputError(f"gpu_memory: got {len(limits)} values for {ranks} ranks. Give one, or one for each rank.")
 
 
+def _shortage(plan: Plan) -> str:
+    number, rank = max(enumerate(plan.ranks), key=lambda item: item[1].shortfall)
+    gpu = rank.placement.gpu
+    if not rank.shortfall:
+        return (
+            f"what it offloads needs {plan.offloaded_bytes / GIB:.2f} GiB of host memory on a node, "
+            f"and can have {plan.job.offload_limit / GIB:.2f}."
+        )
+    return (
+        f"it is {max(rank.shortfall / GIB, 0.01):.2f} GiB short. "
+        f"In the leanest layout ({plan.layout.name}), rank {number} ({gpu.name}) needs "
+        f"{(rank.memory.peak + gpu.context) / GIB:.2f} GiB and has {(gpu.memory + gpu.context) / GIB:.2f}."
+    )
+
+
 def _remedies(job: Job) -> Iterator[str]:
     """Each single change that is enough, or else a combination with nothing to spare; and then more GPUs."""
     changes = _changes(job)
@@ -74,7 +86,9 @@ def _remedies(job: Job) -> Iterator[str]:
     def changed(names: Sequence[str]) -> Job:
         return functools.reduce(lambda so_far, name: changes[name](so_far), names, job)
 
-    singles = [name for name in changes if fits(changed([name]))] + list(_resizings(job))
+    # The amount of host memory says more than `host_memory: auto` would.
+    enough_alone = [name for name in changes if name != "host_memory: auto" and fits(changed([name]))]
+    singles = [*_more_host_memory(job), *enough_alone, *_resizings(job)]
     names = list(changes)
     if singles:
         yield from singles
@@ -118,11 +132,34 @@ def _resizings(job: Job) -> Iterator[str]:
         yield f"lora_r: {rank}"
 
 
+def _more_host_memory(job: Job) -> Iterator[str]:
+    def with_limit(tenths: int) -> Job:
+        settings = job.settings.model_copy(update={"host_memory": tenths / 10})
+        return replace(job, settings=settings, spare_host_memory=None)
+
+    unlimited = replace(_on_auto(job, ["host_memory"]), spare_host_memory=None)
+    if job.offload_limit == unlimited.offload_limit or not (plan := leanest_that_fits(unlimited)):
+        return
+    # Ranks get equal shares of the limit, so it may have to be well above what they take.
+    most = math.ceil(20 * job.node_size * plan.offloaded_bytes / GIB)
+    if not (tenths := _first_that_fits(range(1, most + 1), with_limit)):
+        return
+    needed = tenths / 10
+    changes = []
+    if not isinstance(job.settings.host_memory, str) and job.settings.host_memory < needed:
+        changes.append(f"host_memory: {needed:g}")
+    if (missing := needed - job.free_for_offloading / GIB) > 0:
+        more = math.ceil(10 * missing) / 10
+        changes.append(f"{more:g} GiB more free host memory on each node, to offload {needed:g} GiB")
+    if changes:
+        yield " and ".join(changes)
+
+
 def _more_gpus(job: Job) -> str | None:
     gpu = job.gpus[-1]
     if gpu.capability is None:
         return None
-    unlimited = _on_auto(job, ["gpu_memory", "pipeline_stages"])
+    unlimited = _on_auto(job, ["gpu_memory", "pipeline_stages", "context_parallel"])
     most_added = _MOST_ADDED_GPUS
     if limit := most_ranks(job.settings, job.spec):
         most_added = min(most_added, limit - len(job.gpus))
@@ -130,8 +167,11 @@ def _more_gpus(job: Job) -> str | None:
     def with_more(count: int) -> Job:
         return replace(unlimited, found=job.gpus + (gpu,) * count, node_size=len(job.gpus) + count, links=None)
 
-    count = _first_that_fits(range(1, most_added + 1), with_more)
-    return f"{count} more {gpu.name}" if count else None
+    counts = range(1, most_added + 1)
+    # A long row gains only from counts that can share it, so those are searched on their own too.
+    sharing = [count for count in counts if len(job.gpus) + count in job.spec.context_sizes]
+    found = [count for values in (counts, sharing) if (count := _first_that_fits(values, with_more))]
+    return f"{min(found)} more {gpu.name}" if found else None
 
 
 def _first_that_fits(values: Sequence[int], changed: Callable[[int], Job]) -> int | None:

@@ -10,6 +10,7 @@ from engine.parallel.layout import Groups, ParallelLayout, RankPlacement
 from engine.parallel.modes.mode import Mesh
 from engine.parallel.modes.registry import allowed_meshes
 from engine.planner.job import Job
+from engine.planner.offloading import as_set, fit_with_host, offloaded_bytes
 from engine.planner.rank_plan import RankPlan, fit, with_graphs
 from engine.planner.stages import Burden, split_layers
 from engine.planner.step_time import micro_batches, rank_seconds, replica_seconds
@@ -22,6 +23,11 @@ _SHARDED_BUDGETS = (*_EXPERTS_BUDGETS, 32768)
 # A larger budget, or a mode with more moving parts, must be faster by this much to be chosen.
 _BUDGET_GAIN = 1.01
 _MODE_GAIN = 1.05
+_HOST_MEMORY_GAIN = 1.03  # a larger group, if it takes more of that
+# And by this much for weights or state on the host, or for rows that ranks share. Both depend more on the links.
+_LINK_GAIN = 1.25
+_FEWEST_SHARED_TOKENS = 2048  # of the longest row for each rank, before sharing it is tried unasked
+_GROUPS = (2, 4, 8, 16, 32, 64)
 _LONGEST_WAVE = 8  # micro-batches for each stage
 _LOWEST_SPEED = 1e-3  # of a replica, against the fastest
 
@@ -35,29 +41,55 @@ class Plan:
 
     @property
     def shortfall(self) -> int:
-        return max(rank.shortfall for rank in self.ranks)
+        """Of the GPU that is shortest of memory, or of the host."""
+        return max(self.offloaded_bytes - self.job.offload_limit, *(rank.shortfall for rank in self.ranks))
+
+    @functools.cached_property
+    def offloaded_bytes(self) -> int:
+        """Of host memory, on the node that takes the most."""
+        return max(offloaded_bytes(self.job, node) for node in self.nodes)
+
+    @property
+    def nodes(self) -> list[tuple[RankPlan, ...]]:
+        size = self.job.node_size
+        return [self.ranks[first : first + size] for first in range(0, len(self.ranks), size)]
+
+    @property
+    def fetches_weights(self) -> bool:
+        return self.layout.shards > 1 or any(self.layout.streamed)
+
+    @property
+    def uses_host(self) -> bool:
+        """For more than the layers' inputs."""
+        return any(rank.placement.streamed or rank.placement.state_on_host for rank in self.ranks)
 
     @property
     def groups(self) -> Groups:
-        return self.job.groups(len(self.layout.stages), self.layout.shards)
+        return self.job.groups(len(self.layout.stages), self.layout.shards, self.layout.context)
 
 
 def best_plan(job: Job) -> Plan:
     """If nothing fits, the plan that comes closest."""
-    best_of_each = [
-        _choose([_lay_out(job, mesh, budget) for budget in budgets_for(job, mesh.shards)], _BUDGET_GAIN)
-        for mesh in _meshes(job)
-    ]
-    plan = _choose(best_of_each, _MODE_GAIN)
+    meshes = _meshes(job)
+    plans = [_best_of(job, mesh, may_use_host=False) for mesh in meshes]
+    # Pipelines take long to plan, and split the weights anyway. They get the host only if nothing else fits.
+    any_fits = not all(plan.shortfall for plan in plans)
+    plans += [_best_of(job, mesh, may_use_host=True) for mesh in meshes if mesh.stages == 1 or not any_fits]
+    plan = _choose(plans, _MODE_GAIN)
     graphed = {rank: with_graphs(job, rank) for rank in set(plan.ranks)}
     return replace(plan, ranks=tuple(graphed[rank] for rank in plan.ranks))
 
 
 def fits(job: Job) -> bool:
-    return any(not _lay_out(job, mesh, budgets_for(job, mesh.shards)[0]).shortfall for mesh in _meshes(job))
+    return leanest_that_fits(job) is not None
 
 
-def budgets_for(job: Job, shards: int) -> list[int]:
+def leanest_that_fits(job: Job) -> Plan | None:
+    leanest = (_lay_out(job, mesh, budgets_for(job, mesh.shards, mesh.context)[0], True) for mesh in _meshes(job))
+    return next((plan for plan in leanest if not plan.shortfall), None)
+
+
+def budgets_for(job: Job, shards: int, context: int) -> list[int]:
     if not isinstance(job.settings.micro_batch_tokens, str):
         return [job.settings.micro_batch_tokens]
     # The longest row has to fit anyway. But an outlier that has a policy of its own need not set the others' size.
@@ -65,53 +97,88 @@ def budgets_for(job: Job, shards: int) -> list[int]:
     budgets: tuple[int, ...] = _EXPERTS_BUDGETS if any(job.spec.stacks) else _BUDGETS
     if shards > 1:
         budgets = _SHARDED_BUDGETS
-    return sorted({max(budget, smallest) for budget in budgets})
+    return sorted({max(context * budget, smallest) for budget in budgets})
 
 
 def step_seconds(job: Job, replica: Sequence[RankPlan], rows: float) -> float:
     """For one replica's ranks and its share of the rows."""
-    placements = [rank.placement for rank in replica]
-    return replica_seconds(job, placements, [rank.usual.kept for rank in replica], rows, replica[0].budget)
+    budget = replica[0].budget
+    if replica[0].placement.context > 1:
+        return max(replica_seconds(job, [rank.placement], [rank.usual], rows, budget) for rank in set(replica))
+    return replica_seconds(job, [rank.placement for rank in replica], [rank.usual for rank in replica], rows, budget)
 
 
 def by_replica(ranks: tuple[RankPlan, ...]) -> list[tuple[RankPlan, ...]]:
-    stages = ranks[0].placement.stages
-    return [ranks[first : first + stages] for first in range(0, len(ranks), stages)]
+    """The ranks that run the same rows: a pipeline's stages, or those that share each row."""
+    size = ranks[0].placement.stages * ranks[0].placement.context
+    return [ranks[first : first + size] for first in range(0, len(ranks), size)]
 
 
 def _meshes(job: Job) -> list[Mesh]:
-    return allowed_meshes(job.settings, job.spec, len(job.gpus), job.node_size)
+    meshes = allowed_meshes(job.settings, job.spec, len(job.gpus), job.node_size)
+    if job.settings.context_parallel != "auto":
+        return meshes
+    most = max(job.workload.longest[0] // _FEWEST_SHARED_TOKENS, 1)
+    return [mesh for mesh in meshes if mesh.context <= most]
+
+
+def _best_of(job: Job, mesh: Mesh, may_use_host: bool) -> Plan:
+    budgets = budgets_for(job, mesh.shards, mesh.context)
+    return _choose([_with_best_group(job, mesh, budget, may_use_host) for budget in budgets], _BUDGET_GAIN)
+
+
+def _with_best_group(job: Job, mesh: Mesh, budget: int, may_use_host: bool) -> Plan:
+    """Where weights have to be fetched, more micro-batches for each fetch trade memory for time on the links."""
+    best = _lay_out(job, mesh, budget, may_use_host)
+    if best.shortfall or not best.fetches_weights or job.spec.pads_rows:
+        return best
+    rows = math.ceil(job.workload.batch_size * best.ranks[0].placement.share_of_rows)
+    most = micro_batches(job, rows, budget, mesh.stages)[0] / mesh.stages
+    for group in _GROUPS:
+        if group >= 2 * most or (plan := _lay_out(job, mesh, budget, may_use_host, group)).shortfall:
+            break
+        gain = _HOST_MEMORY_GAIN if plan.offloaded_bytes > best.offloaded_bytes else 1
+        if gain * _handicapped_seconds(plan) < _handicapped_seconds(best):
+            best = plan
+    return best
+
+
+def _handicapped_seconds(plan: Plan) -> float:
+    reasons = [plan.uses_host, plan.layout.context > 1]
+    return plan.seconds * _LINK_GAIN ** reasons.count(True)
 
 
 def _choose(plans: Sequence[Plan], gain: float) -> Plan:
     """The first that is about as fast as the fastest."""
     closest = min(plan.shortfall for plan in plans)
     plans = [plan for plan in plans if plan.shortfall == closest]
-    fastest = min(plan.seconds for plan in plans)
-    return next(plan for plan in plans if plan.seconds <= gain * fastest)
+    fastest = min(map(_handicapped_seconds, plans))
+    return next(plan for plan in plans if _handicapped_seconds(plan) <= gain * fastest)
 
 
-def _lay_out(job: Job, mesh: Mesh, budget: int) -> Plan:
-    mode, stages, shards = mesh
+def _lay_out(job: Job, mesh: Mesh, budget: int, may_use_host: bool, group: int = 1) -> Plan:
+    mode, stages, shards, context = mesh
     rank_count = len(job.gpus)
     replicas = rank_count // stages
     batch_size = job.workload.batch_size
-    usual_count, usual_tokens = micro_batches(job, math.ceil(batch_size / replicas), budget, stages)
+    usual_count, usual_tokens = micro_batches(job, math.ceil(batch_size * context / replicas), group * budget, stages)
     # Waves are of equal length, so with room for two pipelines' worth, none is too short for 1F1B.
     wave = min(max(math.ceil(1.25 * usual_count), 2 * stages), _LONGEST_WAVE * stages, max(batch_size, stages))
-    groups = job.groups(stages, shards)
+    groups = job.groups(stages, shards, context)
     gpus = [job.gpu_in(mode, groups, rank) for rank in range(rank_count)]
     gpus_by_stage = [set(gpus[stage::stages]) for stage in range(stages)]
 
     @functools.cache
     def plan_for(gpu: GpuProfile, stage: int, layers: range) -> RankPlan:
-        return fit(job, RankPlacement(gpu, mode, layers, stage, stages, replicas, shards, wave), budget)
+        placement = RankPlacement(gpu, mode, layers, stage, stages, replicas, shards, wave, context, group)
+        return fit_with_host(job, placement, budget) if may_use_host else fit(job, as_set(job, placement), budget)
 
     @functools.cache
     def burden(stage: int, layers: range) -> Burden:
         plans = [plan_for(gpu, stage, layers) for gpu in gpus_by_stage[stage]]
         return max(
-            Burden(plan.shortfall, rank_seconds(job, plan.placement, plan.usual.kept, usual_tokens)) for plan in plans
+            Burden(plan.shortfall, rank_seconds(job, plan.placement, plan.usual, usual_tokens, budget))
+            for plan in plans
         )
 
     split = split_layers(job.spec.layers, stages, burden)
@@ -123,5 +190,7 @@ def _lay_out(job: Job, mesh: Mesh, budget: int) -> Plan:
     shares = [batch_size * speed / sum(speeds) for speed in speeds]
     # Rows that do not divide evenly go to the fastest replicas.
     rows = [math.ceil(share) if speed == 1 else share for share, speed in zip(shares, speeds, strict=True)]
-    layout = ParallelLayout(mode, split, speeds, shards, wave)
+    layout = ParallelLayout(
+        mode, split, speeds, shards, wave, context, tuple(rank.placement.streamed for rank in ranks)
+    )
     return Plan(job, layout, ranks, max(map(seconds, by_replica(ranks), rows)))

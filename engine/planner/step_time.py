@@ -8,8 +8,9 @@ from engine.hardware.profile import GpuProfile
 from engine.layers.cost import LayerCost, Work
 from engine.layers.head import head_work
 from engine.parallel.layout import RankPlacement, fewest_micro_batches
+from engine.planner.host_copies import HostCopies, host_rate
 from engine.planner.job import Job
-from engine.planner.memory import Recompute, adapter_values, mode_cost
+from engine.planner.memory import Recompute, adapter_values, mode_cost, state_bytes
 
 _PYTHON_SECONDS = 4e-3  # the least that Python needs for a layer, measured beside an H100
 # Reads and writes of a flat buffer in a step, beside the optimizer's state: the norm, clipping, the update, clearing.
@@ -36,10 +37,11 @@ def python_bound_tokens(job: Job, gpu: GpuProfile) -> int:
     return math.ceil(_PYTHON_SECONDS * _flops_a_second(job, gpu) / flops_a_token)
 
 
-def rank_seconds(job: Job, placement: RankPlacement, kept: int, tokens: float) -> float:
-    """One micro-batch's forward and backward."""
+def rank_seconds(job: Job, placement: RankPlacement, recompute: Recompute, tokens: float, budget: int) -> float:
+    """The forward and backward of a micro-batch of so many tokens, or of a group that has so many in all."""
     gpu = placement.gpu
-    shape = job.workload.usual_shape(tokens)
+    members = micro_batches(job, round(tokens / job.workload.mean), budget, stages=1)[0] if placement.group > 1 else 1
+    shape = job.workload.usual_shape(tokens / members).in_group_of(round(tokens)).split_over(placement.context)
     model = job.cost_on(gpu)
     costs = model.of_pass(shape).layers
     mode = mode_cost(job, placement, shape)
@@ -51,29 +53,35 @@ def rank_seconds(job: Job, placement: RankPlacement, kept: int, tokens: float) -
         Python runs ahead of the GPU, so what counts is the work of the average layer.
         """
         shares = [work_of(costs[kind.last]) * (kind.layers / len(layers)) for kind in model.kinds_in(layers)]
-        *shorter, longest = sorted([_seconds(job, gpu, sum(shares, start=Work())), gathering, _PYTHON_SECONDS])
+        work = sum(shares, start=Work())
+        on_gpu = _seconds(job, gpu, work) + work.traded / _collective_rate(job, placement, placement.context)
+        *shorter, longest = sorted([on_gpu, gathering, members * _PYTHON_SECONDS])
         return len(layers) * (longest + _NOT_HIDDEN * sum(shorter))
 
-    recompute = Recompute(kept)
     total = seconds_of(recompute.keeping(placement.layers), lambda cost: cost.work)
     total += seconds_of(recompute.recomputing(placement.layers), lambda cost: cost.work + cost.recompute_work)
+    # With frozen weights, forward is about half of the work.
+    forward = seconds_of(placement.layers, lambda cost: cost.work) / 2
+    backward = total - forward
+    copies = HostCopies.of(job, placement, recompute, shape)
+    total += copies.delay(forward, in_backward=False) + copies.delay(backward, in_backward=True)
     if job.definition.balancing_coefficient:
-        # The pass that counts the routers' choices. With frozen weights, forward is about half of the work.
-        total += seconds_of(placement.layers, lambda cost: cost.work) / 2
+        # The pass that counts the routers' choices.
+        total += forward + copies.delay(forward, in_backward=False)
     if placement.is_last:
-        total += _seconds(job, gpu, head_work(job.spec, tokens))
+        total += _seconds(job, gpu, head_work(job.spec, tokens / placement.context))
     if mode.sent:
         total += mode.sent / _neighbour_rate(job, placement)
     return total
 
 
 def replica_seconds(
-    job: Job, placements: Sequence[RankPlacement], kept: Sequence[int], rows: float, budget: int
+    job: Job, placements: Sequence[RankPlacement], recompute: Sequence[Recompute], rows: float, budget: int
 ) -> float:
     """A step of one replica, whose ranks are a pipeline's stages, or just one."""
     first = placements[0]
-    count, tokens = micro_batches(job, rows, budget, len(placements))
-    stages = [rank_seconds(job, *rank, tokens) for rank in zip(placements, kept, strict=True)]
+    count, tokens = micro_batches(job, rows, first.group * budget, len(placements))
+    stages = [rank_seconds(job, *rank, tokens, budget) for rank in zip(placements, recompute, strict=True)]
     # Each wave fills the pipeline and drains it. In between, the slowest stage sets the pace.
     waves = math.ceil(count / first.wave)
     passes = waves * sum(stages) + (count - waves) * max(stages)
@@ -87,7 +95,10 @@ def _update_seconds(job: Job, placement: RankPlacement, tokens: float) -> float:
     row_bytes = 4 * len(job.definition.vocabulary.trained) * job.spec.hidden
     sent = (mode.adapter_transfers * adapter_bytes + 2 * row_bytes) * (placement.replicas - 1) / placement.replicas
     update = Work(traffic=_PASSES_OVER_ADAPTERS * adapter_bytes + 2 * mode.adapter_state)
-    return sent / _collective_rate(job, placement, len(job.gpus)) + _seconds(job, placement.gpu, update)
+    seconds = sent / _collective_rate(job, placement, len(job.gpus)) + _seconds(job, placement.gpu, update)
+    if placement.state_on_host:
+        seconds += 2 * state_bytes(job, placement) / host_rate(job, placement)
+    return seconds
 
 
 def _seconds(job: Job, gpu: GpuProfile, work: Work) -> float:

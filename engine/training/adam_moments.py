@@ -29,6 +29,12 @@ def allocate_moments(optimizer: Any, parameter: Tensor) -> None:
         optimizer.init_state(optimizer.param_groups[0], parameter, 0, 0)
 
 
+def moment_names(optimizer: torch.optim.Optimizer, parameter: Tensor) -> list[str]:
+    """Of those tensors in the parameter's state that grow with it."""
+    state = optimizer.state.get(parameter, {})
+    return [name for name in (*MOMENTS, "state1", "state2", "absmax1", "absmax2") if name in state]
+
+
 def read_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Moment]:
     """8-bit ones are left to be decoded on the host, as the GPU may be full."""
     state = optimizer.state.get(parameter, {})

@@ -1,64 +1,90 @@
 """The optimizer of one flat buffer, which it updates in pieces.
 
 Adapters on experts can have billions of values. bitsandbytes counts a tensor's values in 32 bits, and whatever an
-optimizer or a checkpoint makes of a whole tensor would take gigabytes.
+optimizer or a checkpoint makes of a whole tensor would take gigabytes. If the state is kept in host memory, each
+piece's visits the GPU for its update, so the result is the same.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from engine.adapters.buffer import PIECE_VALUES
 from engine.config.schema import OptimizerSettings
-from engine.training.adam_moments import allocate_moments
+from engine.hardware.pinning import HostMemory
+from engine.training.adam_moments import allocate_moments, moment_names
 from engine.weights.bnb import import_bitsandbytes
 
-# A multiple of an 8-bit optimizer's block, so the pieces do not change the result.
-_PIECE_VALUES = 1 << 26
+
+class Piece(NamedTuple):
+    start: int  # in the parameter
+    values: nn.Parameter
+    optimizer: torch.optim.Optimizer  # its own, as bitsandbytes moves all of an optimizer's state to the GPU at once
 
 
 class FlatOptimizer(torch.optim.Optimizer):
     """A mode sees an optimizer of one parameter, and may replace that with this rank's part. `allocate` follows."""
 
-    of_pieces: torch.optim.Optimizer
-
     def __init__(self, parameter: nn.Parameter, settings: OptimizerSettings) -> None:
         super().__init__([parameter], {"lr": 0.0})
+        self.pieces: list[Piece] = []
         self._settings = settings
+        self._is_on_host = False
 
     @property
     def parameter(self) -> Tensor:
         return self.param_groups[0]["params"][0]
 
-    def allocate(self) -> None:
+    def allocate(self, on_host: bool) -> None:
         """Optimizers make their state in the first step. Made now, it is there during the memory check."""
-        pieces = [nn.Parameter(values) for values in self.parameter.data.split(_PIECE_VALUES)]
-        self.of_pieces = _make_torch_optimizer(self._settings, pieces)
-        for piece in pieces:
-            allocate_moments(self.of_pieces, piece)
-
-    def pieces(self) -> Iterator[tuple[int, Tensor]]:
-        """Each with the place in the parameter where it starts."""
-        for number, piece in enumerate(self.of_pieces.param_groups[0]["params"]):
-            yield number * _PIECE_VALUES, piece
+        self._is_on_host = on_host
+        memory = HostMemory(self.parameter.device, "the optimizer's state")
+        for start in range(0, len(self.parameter), PIECE_VALUES):
+            values = nn.Parameter(self.parameter.data[start : start + PIECE_VALUES])
+            piece = Piece(start, values, _make_torch_optimizer(self._settings, values))
+            allocate_moments(piece.optimizer, values)
+            if on_host:
+                _move_state(piece, memory)
+            self.pieces.append(piece)
 
     def step(self, closure: Any = None) -> Any:
         gradient = self.parameter.grad
         if gradient is None:
             return
-        for start, piece in self.pieces():
-            piece.grad = gradient[start : start + len(piece)]
-        self.of_pieces.param_groups[0]["lr"] = self.param_groups[0]["lr"]
-        self.of_pieces.step()
-        # The views would keep a mode's temporary gradient alive.
-        self.of_pieces.zero_grad()
+        for piece in self.pieces:
+            piece.values.grad = gradient[piece.start : piece.start + len(piece.values)]
+            piece.optimizer.param_groups[0]["lr"] = self.param_groups[0]["lr"]
+            with self._state_on_device(piece):
+                piece.optimizer.step()
+            # The view would keep a mode's temporary gradient alive.
+            piece.values.grad = None
+
+    @contextmanager
+    def _state_on_device(self, piece: Piece) -> Iterator[None]:
+        names = moment_names(piece.optimizer, piece.values) if self._is_on_host else []
+        if not names:
+            yield
+            return
+        state = piece.optimizer.state[piece.values]
+        on_host = {name: state[name] for name in names}
+        state.update({name: values.to(piece.values.device, copy=True) for name, values in on_host.items()})
+        yield
+        # The host waits for these copies, so a checkpoint never reads half of one.
+        state.update({name: values.copy_(state[name]) for name, values in on_host.items()})
 
 
-def _make_torch_optimizer(settings: OptimizerSettings, pieces: list[nn.Parameter]) -> torch.optim.Optimizer:
+def _move_state(piece: Piece, memory: HostMemory) -> None:
+    for name in moment_names(piece.optimizer, piece.values):
+        state = piece.optimizer.state[piece.values]
+        state[name] = memory.allocate(state[name].nbytes).view(state[name].dtype).copy_(state[name])
+
+
+def _make_torch_optimizer(settings: OptimizerSettings, values: nn.Parameter) -> torch.optim.Optimizer:
     if settings.optimizer == "sgd":
-        # With `foreach`, weight decay would copy all pieces of the gradient at once.
-        return torch.optim.SGD(pieces, weight_decay=settings.weight_decay, foreach=False)
+        return torch.optim.SGD([values], weight_decay=settings.weight_decay, foreach=False)
     if settings.optimizer == "adamw":
-        return torch.optim.AdamW(pieces, weight_decay=settings.weight_decay, fused=True)
-    return import_bitsandbytes().optim.AdamW8bit(pieces, weight_decay=settings.weight_decay)
+        return torch.optim.AdamW([values], weight_decay=settings.weight_decay, fused=True)
+    return import_bitsandbytes().optim.AdamW8bit([values], weight_decay=settings.weight_decay)

@@ -4,6 +4,7 @@ import functools
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +13,16 @@ from torch import Tensor, nn
 
 from engine.config.values import PathLike
 from engine.data.example import Example
-from engine.data.packing import Group, MicroBatch, rows_of, tokens_in
+from engine.data.packing import Group, MicroBatch, rows_of, subdivided, tokens_in
 from engine.errors import InputError
 from engine.hardware.profile import dtype_name
+from engine.layers.batch import DeviceBatch
 from engine.layers.experts.balance import BalancingLoss
 from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
 from engine.model.micro_batch import to_device
 from engine.objectives.interface import LossFunction
+from engine.parallel.context import over_context_ranks
 from engine.parallel.modes.mode import Mode, ToDevice
 from engine.parallel.named_tensors import gather_named
 from engine.planner.rank_plan import RankPlan, rows_for_memory_check
@@ -144,7 +147,10 @@ class Model:
             for lengths in rows_for_memory_check(self.plan.job, plan):
                 rows = tuple(Example(np.zeros(length, dtype=np.int32)) for length in lengths)
                 largest = MicroBatch(rows, rows, tuple(range(len(rows))))
-                self.mode.run_alone(self.decoder, largest, self._to_device(), CrossEntropy(self.device, 1.0))
+                if plan.placement.group > 1:
+                    largest = subdivided(largest, plan.budget)
+                without_trades = functools.partial(self._to_device(), context=replace(self.mode.context, group=None))
+                self.mode.run_alone(self.decoder, largest, without_trades, CrossEntropy(self.device, 1.0))
 
         with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
             if self.mode.can_retry:
@@ -180,12 +186,15 @@ class Model:
             budget = plan.budget
             if torch.is_grad_enabled():  # only backward's memory grows with the number of rows
                 budget = self.plan.job.workload.budget_for(lengths, largest_group, budget)
-            self.mode.run(self.decoder, self.mode.split(groups, budget), move, token_loss)
+            micro_batches = self.mode.split(groups, plan.placement.group * budget)
+            if plan.placement.group > 1:
+                micro_batches = [subdivided(micro_batch, budget) for micro_batch in micro_batches]
+            self.mode.run(self.decoder, micro_batches, move, over_context_ranks(token_loss, self.mode.context))
 
         with torch.autocast(self.device.type, enabled=False):
             self.recovery.run(attempt, max(lengths, default=1), start_over)
 
-    def _to_device(self, balancing: BalancingLoss | None = None) -> ToDevice:
+    def _to_device(self, balancing: BalancingLoss | None = None) -> functools.partial[DeviceBatch]:
         """For each of this batch's micro-batches."""
         return functools.partial(
             to_device,
@@ -193,6 +202,7 @@ class Model:
             choose_policies=self.recovery.policies_for,
             dropout_seed=self._dropout_seed(),
             balancing=balancing,
+            context=self.mode.context,
         )
 
     def _dropout_seed(self) -> int | None:

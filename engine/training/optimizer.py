@@ -15,7 +15,7 @@ from engine.errors import InputError
 from engine.parallel.buffer_sharding import BufferSharding
 from engine.parallel.named_tensors import LocalSlice, fill_slices, gather_named
 from engine.training.adam_moments import read_moments, write_moments
-from engine.training.flat_optimizer import FlatOptimizer
+from engine.training.flat_optimizer import FlatOptimizer, Piece
 from engine.training.model import Model
 
 # The final rate of transformers' polynomial schedule, which refuses a peak rate that is not above it.
@@ -35,10 +35,10 @@ class _TrainedBuffer(NamedTuple):
         """This rank's part. A mode may replace the optimizer's parameter, so it is looked up each time."""
         return self.optimizer.parameter
 
-    def moments_of(self, start: int, piece: Tensor) -> dict[str, LocalSlice]:
+    def moments_of(self, piece: Piece) -> dict[str, LocalSlice]:
         return {
-            name: LocalSlice(self.layout, self.sharding, moment.values, f".{name}", start, moment.decode)
-            for name, moment in read_moments(self.optimizer.of_pieces, piece).items()
+            name: LocalSlice(self.layout, self.sharding, moment.values, f".{name}", piece.start, moment.decode)
+            for name, moment in read_moments(piece.optimizer, piece.values).items()
         }
 
 
@@ -87,7 +87,7 @@ class Optimizer:
         self._adapters.optimizer.register_step_pre_hook(self._clip)
         self._step_adapters = model.mode.adopt(self._adapters.optimizer, model.adapters)
         for buffer in self._buffers:
-            buffer.optimizer.allocate()
+            buffer.optimizer.allocate(on_host=model.recovery.current.placement.state_on_host)
 
     @property
     def steps(self) -> int:
@@ -152,25 +152,25 @@ class Optimizer:
         return [
             moment
             for buffer in self._buffers
-            for start, piece in buffer.optimizer.pieces()
-            for moment in buffer.moments_of(start, piece).values()
+            for piece in buffer.optimizer.pieces
+            for moment in buffer.moments_of(piece).values()
         ]
 
     def restore(self, tensors: Iterable[tuple[str, Tensor]], counters: Mapping[str, float], run_id: str) -> None:
         """Every rank passes all of the named moments."""
         pieces = [
-            (buffer, piece, {name: _to_fill(moment) for name, moment in buffer.moments_of(start, piece).items()})
+            (piece, {name: _to_fill(moment) for name, moment in buffer.moments_of(piece).items()})
             for buffer in self._buffers
-            for start, piece in buffer.optimizer.pieces()
+            for piece in buffer.optimizer.pieces
         ]
-        fill_slices([moment for *_, moments in pieces for moment in moments.values()], tensors, "The optimizer state")
+        fill_slices([moment for _, moments in pieces for moment in moments.values()], tensors, "The optimizer state")
         self._steps = int(counters["steps"])
         self._updates = int(counters["updates"])
         self._batches_at_last_step = int(counters["batches"])
         self._run_id = run_id
-        for buffer, piece, moments in pieces:
+        for piece, moments in pieces:
             values = {name: moment.values for name, moment in moments.items()}
-            write_moments(buffer.optimizer.of_pieces, piece, values, self._updates)
+            write_moments(piece.optimizer, piece.values, values, self._updates)
         self._model.trainable.restore_counters(counters)
 
     @property

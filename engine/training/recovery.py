@@ -32,13 +32,16 @@ class Recovery:
         self._apply(self.current)
 
     def policies_for(self, shape: BatchShape) -> list[Policy]:
-        return policies_for(self.plan.job, self.current, shape)
+        context = self.mode.context
+        first = self.ranks.rank - context.index
+        sharing = self.plan.ranks[first : first + context.size] if context.size > 1 else ()
+        return policies_for(self.plan.job, self.current, shape, sharing)
 
     def run(self, attempt: Attempt, longest_row: int, start_over: Callable[[], None]) -> None:
         """Call `attempt` until it fits, if this rank can do so alone. `start_over` undoes one that has failed."""
         while cause := self._shortage_in(attempt):
             if not self.mode.can_retry:
-                raise TrainingError(self._advice(cause, f"{self.mode.name} cannot redo a step"))
+                raise TrainingError(self._advice(cause, f"{self._sharing} cannot redo a step"))
             plan = leaner(self.plan.job, self.current, longest_row)
             if plan is None:
                 raise TrainingError(self._advice(cause))
@@ -68,6 +71,10 @@ class Recovery:
             for rank in failed:
                 described = _described(plan.ranks[rank])
                 log.warning("Rank %d ran out of memory. All plan again, and it takes %s.", rank, described)
+
+    @property
+    def _sharing(self) -> str:
+        return "ranks that share rows" if self.mode.allows_retry else self.mode.name
 
     def _shortage_in(self, attempt: Attempt) -> str | None:
         """Only once this has returned does the traceback let go of the attempt's tensors."""
@@ -106,7 +113,7 @@ class Recovery:
         gpu = self.current.placement.gpu
         keys = [key for key in ("micro_batch_tokens", "recompute") if getattr(job.settings, key) != "auto"]
         remedies = [f"{key}: auto" for key in keys]
-        if not self.mode.can_retry:
+        if not self.mode.can_retry or self.current.placement.streamed:
             lower = (memory.peak + gpu.context - memory.activations / 3) / GIB
             remedies.append(f"gpu_memory: {lower:.3g}, for a leaner plan")
         if job.definition.quantize != "nf4" and not job.definition.already_quantized:

@@ -1,4 +1,4 @@
-"""The unit that a parallel mode replicates, shards or leaves to another stage: a layer, the embedding or the LM head.
+"""The unit that a parallel mode replicates, shards, streams or leaves to another stage: a layer or an embedding.
 
 A unit keeps all its frozen tensors in one flat parameter. It is typed fp32 whatever the bytes mean, because sharding
 engines move floats unchanged but mishandle integers and mixed types. The parameter is looked up at each call, since
@@ -6,7 +6,7 @@ those engines swap and free its storage.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -55,6 +55,8 @@ class FrozenUnit(nn.Module):
     def __init__(self, layout: BufferLayout) -> None:
         super().__init__()
         self.layout = layout
+        # If `frozen` is in host memory, this brings it to the GPU. It is told whether backward asks.
+        self.copy_in: Callable[[bool], Tensor] | None = None
         self._zeros_on: torch.device | None = None
 
     def __call__(self, *arguments: Any) -> Any:
@@ -71,7 +73,7 @@ class FrozenUnit(nn.Module):
         """Until it is called with None, zeros on that device take the weights' place, so no other rank is needed."""
         self._zeros_on = device
 
-    def weights(self) -> Tensor:
+    def weights(self, in_backward: bool = False) -> Tensor:
         if self._zeros_on:
             return torch.zeros(self.layout.bytes // 4, dtype=torch.float32, device=self._zeros_on)
-        return self.frozen
+        return self.copy_in(in_backward) if self.copy_in else self.frozen

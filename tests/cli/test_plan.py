@@ -79,7 +79,7 @@ def test_without_gpus_it_plans_for_this_machine(plan, base):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--gpus", "rtx3060"], "GiB short. In the leanest layout (ddp), rank 0 (rtx3060) needs"),
+        (["--gpus", "rtx3060", "--host_memory", "0"], "GiB short. In the leanest layout (ddp), rank 0 (rtx3060) needs"),
         (["--gpus", "3090"], "unknown GPU '3090'. Did you mean 'rtx3090'?"),
         (["--gpus"], "unknown GPU ''"),
         (["--gpus", "h100", "--nproc", "2"], "both given"),

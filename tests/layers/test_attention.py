@@ -77,6 +77,7 @@ class Case:
             segments=Segments.of(lengths, DEVICE),
             angles={"only": Angles(self.angles.cos(), self.angles.sin())},
             dropout_keys=None,
+            split=None,
             shared=self.shared,
         )
         self.x = self.part.first_linear.input_buffer(self.angles).normal_()

@@ -130,10 +130,15 @@ def one_process(config, tmp_path_factory):
     return folder, train_both(config, folder)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_each_mode_equals_one_process(config, one_process, mode, tmp_path):
+LAYOUTS = {mode: {"parallel": mode} for mode in MODES}
+LAYOUTS["shared-rows-fsdp"] = {"parallel": "fsdp", "context_parallel": 2}
+LAYOUTS["shared-rows-streamed"] = {"offload_weights": "all", "context_parallel": 2}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_mode_equals_one_process(config, one_process, layout, tmp_path):
     folder, expected = one_process
-    for lines in run_ranks(2, train_both, config | {"parallel": mode, "micro_batch_tokens": 30}, tmp_path):
+    for lines in run_ranks(2, train_both, config | LAYOUTS[layout] | {"micro_batch_tokens": 30}, tmp_path):
         for line, expected_line in zip(lines, expected, strict=True):
             for key in expected_line.keys() - {"tokens_per_second", "peak_memory_gib"}:
                 assert line[key] == pytest.approx(expected_line[key], rel=1e-4, abs=1e-6), key

@@ -22,7 +22,7 @@ STATE_PER_VALUE = {"adamw": 8, "adamw_8bit": 2}
 
 
 def treat_as_large(piece_values):
-    flat_optimizer._PIECE_VALUES = piece_values
+    flat_optimizer.PIECE_VALUES = piece_values
     zero._MOST_COPIED_BYTES = 0
 
 
@@ -56,7 +56,7 @@ def measure(base, mode, optimizer_name):
 
 def measure_each(base, mode):
     results = {("adamw", "small"): measure(base, mode, "adamw")}
-    treat_as_large(piece_values=1 << 13)
+    treat_as_large(piece_values=1 << 14)
     return results | {(name, "large"): measure(base, mode, name) for name in STATE_PER_VALUE}
 
 

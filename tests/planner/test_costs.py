@@ -14,12 +14,14 @@ from engine.families.registry import FAMILIES
 from engine.layers.cost import BatchShape
 from engine.layers.layer import Layer
 from engine.model.micro_batch import to_device
+from engine.model.streaming import BUFFERS
 from engine.planner.workload import Workload
 from engine.training.load import fetch_weights, load_model
 from engine.training.setup.model_setup import check_setup, plan_model
 from tests.support import tiny
 from tests.support.allocations import trace
 from tests.support.jobs import llama_with_wide_layers
+from tests.support.layouts import in_groups
 from tests.support.ranks import run_ranks
 from tests.support.reference import error
 from tests.support.zoo import FUSED, GENERIC
@@ -94,9 +96,12 @@ def assert_layer_costs(model, layer):
 
 def assert_plan_covers_a_step(model, most_above=MOST_ABOVE):
     memory = model.plan.ranks[0].memory
-    # The first pass also makes the buffers.
-    assert_covers(memory.activations + memory.buffers, trace(model.check_memory).peak, most_above)
-    units = sum(unit.frozen.nbytes for unit in model.decoder.units())
+    # The first pass also makes the buffers, but for the two of streamed layers.
+    double_buffer = min(model.plan.ranks[0].placement.streamed, BUFFERS) * max(
+        each.layout.bytes for each in model.decoder.layers
+    )
+    assert_covers(memory.activations + memory.buffers - double_buffer, trace(model.check_memory).peak, most_above)
+    units = sum(unit.frozen.nbytes for unit in model.decoder.units() if not unit.copy_in)
     assert memory.weights == units + 4 * model.definition.spec.unsharded_values
 
 
@@ -191,12 +196,14 @@ def trace_a_step(base, mode, dtype="fp32"):
     model = loaded(base, [64] * 8, parallel=mode, micro_batch_tokens=64, recompute="all", dtype=dtype)
     optimizer = engine.Optimizer(model)
 
-    def step():
-        model.forward_backward(rows)
-        optimizer.step()
+    def two_steps():
+        """DeepSpeed gathers ahead only once it has seen a pass."""
+        for _ in range(2):
+            model.forward_backward(rows)
+            optimizer.step()
 
     memory = model.plan.ranks[model.ranks.rank].memory
-    return memory.activations + memory.buffers, trace(step).peak
+    return memory.activations + memory.buffers, trace(two_steps).peak
 
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp", "pipeline", "zero2", "zero3"])
@@ -206,6 +213,39 @@ def test_each_mode(wide, mode):
     for declared, traced in run_ranks(2, trace_a_step, wide("deep"), mode):
         # DeepSpeed's cost is that on a GPU, where its gathers stay in the memory of their own streams.
         assert_covers(declared, traced, most_above=2 if mode.startswith("zero") else MOST_ABOVE)
+
+
+@pytest.mark.parametrize(
+    ("name", "recompute"), [("deep", "none"), ("deep", "offload"), ("sharing", 3), ("sharing", "all"), ("mixtral", 2)]
+)
+def test_groups_of_micro_batches_on_streamed_weights(wide, name, recompute):
+    keys = {"offload_weights": "all", "micro_batch_tokens": 256, "recompute": recompute, "quantize": "int8"}
+    assert_plan_covers_a_step(in_groups(loaded(wide(name), [256] * 4, **keys), 4))
+
+
+def test_a_streamed_lm_head(tmp_path):
+    base = tiny.write_model(tmp_path, vocab_size=32000, **WIDE)
+    assert_plan_covers_a_step(in_groups(loaded(base, [16], offload_weights=1, kernels="torch"), 1))
+
+
+def trace_shared_rows(bases):
+    traced = []
+    for base in bases:
+        for recompute in ("none", "all"):
+            model = loaded(base, [1024], parallel="ddp", context_parallel=2, recompute=recompute)
+            memory = model.plan.ranks[0].memory
+            # Not a real step, in which gloo's thread lets go of what was sent at no fixed time.
+            traced.append((memory.activations + memory.buffers, trace(model.check_memory).peak))
+    return traced
+
+
+def test_rows_that_ranks_share(wide, tmp_path):
+    narrow_mlp = WIDE | {"intermediate_size": 64}
+    bases = [
+        tiny.write_model(tmp_path / name, **ZOO[name] | narrow_mlp) for name in ("llama", "qwen3.5", "gemma4-large")
+    ]
+    for declared, traced in run_ranks(2, trace_shared_rows, bases)[0]:
+        assert_covers(declared, traced)
 
 
 @pytest.mark.parametrize("length", [30, 100, 200, 512])

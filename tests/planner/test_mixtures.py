@@ -30,7 +30,8 @@ ADAPTER_VALUES = 48 * 16 * (17408 + 128 * (2048 + 1536 + 768 + 2048))
     ids=str,
 )
 def test_they_fit_cheap_gpus(shape, gpus, keys):
-    assert best_plan(job_for(shape, gpus, **{"max_length": 2048} | keys)).shortfall == 0
+    plan = best_plan(job_for(shape, gpus, **{"max_length": 2048, "offload_weights": "none", "host_memory": 1} | keys))
+    assert (plan.shortfall, plan.uses_host) == (0, False)
 
 
 @pytest.mark.parametrize(
@@ -52,8 +53,13 @@ def test_the_experts_adapters_are_counted_with_their_share_of_the_state(keys, by
 
 
 def test_a_refusal_names_what_shrinks_the_adapters():
-    with pytest.raises(engine.InputError, match="optimizer: adamw_8bit; or with lora_r: 8; or with 1 more rtx3090"):
-        make_plan(job_for(QWEN, "rtx3090", quantize="nf4", max_length=2048, **ON_EXPERTS))
+    remedies = "optimizer: adamw_8bit; or with lora_r: 8; or with 1 more rtx3090"
+    with pytest.raises(engine.InputError, match=remedies):
+        make_plan(
+            job_for(
+                QWEN, "rtx3090", quantize="nf4", max_length=2048, host_memory=2, offload_weights="none", **ON_EXPERTS
+            )
+        )
 
 
 def test_offloading_leaves_the_host_room_for_a_checkpoint():

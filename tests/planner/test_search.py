@@ -180,21 +180,23 @@ def test_a_row_beyond_max_length_gets_a_plan_of_its_size_at_once():
     ("gpus", "keys", "expected"),
     [
         ("rtx3060", {}, "quantize: nf4"),
+        ("rtx3060", {"host_memory": 2}, "host_memory: "),
         ("rtx3090", {"max_length": 8192, "recompute": "none"}, "recompute: auto"),
-        ("rtx3090", {"max_length": 65536, "host_memory": 0}, "max_length: "),
+        ("rtx3090", {"max_length": 65536}, "max_length: "),
         ("rtx3060x2", {"parallel": "ddp"}, "parallel: auto"),
         ("h100", {"gpu_memory": 16}, "gpu_memory: auto"),
         ("gtx1070", {"lora_r": 32, "train_embeddings": "all"}, " and train_embeddings: none"),
     ],
 )
 def test_each_remedy_of_a_refusal_fits(gpus, keys, expected):
+    keys = {"host_memory": 0} | keys
     job = job_for("llama-3-8b", gpus, **keys)
     with pytest.raises(engine.InputError, match=f"it is {best_plan(job).shortfall / GIB:.2f} GiB short") as refusal:
         make_plan(job)
     remedies = str(refusal.value).partition("It would fit with ")[2].removesuffix(".")
     assert expected in remedies
     for remedy in remedies.split("; or with "):
-        changed = keys | dict(re.findall(r"(\w+): (\w+)", remedy))
+        changed = keys | dict(re.findall(r"(\w+): ([\w.]+)", remedy))
         more = re.search(r"(\d+) more (\S+)", remedy)
         make_plan(job_for("llama-3-8b", f"{gpus},{more[2]}x{more[1]}" if more else gpus, **changed))
         if "max_length" in remedy:

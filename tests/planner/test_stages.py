@@ -28,7 +28,7 @@ def uneven(monkeypatch):
 def estimate(job, layers, kept):
     placement = RankPlacement(job.gpus[0], "pipeline", layers, stage=1, stages=3)
     memory = MemoryModel(job, placement, BatchShape.of([2048])).estimate(Recompute(kept))
-    return memory, rank_seconds(job, placement, kept, 2048)
+    return memory, rank_seconds(job, placement, Recompute(kept), 2048, 2048)
 
 
 @pytest.mark.parametrize("kept", [0, 3, 8])

@@ -64,7 +64,7 @@ def test_8_bit_optimizer_state_is_restored_exactly(base, tmp_path):
     def start():
         model = engine.load(base, dtype="fp32")
         optimizer = engine.Optimizer(model, optimizer="adamw_8bit")
-        (state,) = optimizer._adapters.optimizer.of_pieces.state.values()
+        (state,) = optimizer._adapters.optimizer.pieces[0].optimizer.state.values()
         return model, optimizer, state
 
     model, optimizer, state = start()

@@ -1,9 +1,12 @@
 """The layouts that distributed tests cover, and the training run that most of them compare."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import engine
+from engine.planner.rank_plan import fit
 from tests.support import reference, tiny
 
 MODES = ["ddp", "fsdp", "zero1", "zero2", "zero3", "pipeline"]
@@ -75,3 +78,12 @@ def assert_same_run(results, expected, end=None):
     steps = [merged(weights) for weights in zip(*weights_by_rank, strict=True)]
     start = expected["start"]
     reference.assert_same(changes(end or steps[-1], start), changes(expected["end"], start))
+
+
+def in_groups(model, group):
+    """Whatever the plan says, so many micro-batches share each fetch of the weights."""
+    recovery = model.recovery
+    ranks = [fit(model.plan.job, replace(rank.placement, group=group), rank.budget) for rank in model.plan.ranks]
+    recovery.plan = replace(model.plan, ranks=tuple(ranks))
+    recovery._apply(ranks[model.ranks.rank])
+    return model

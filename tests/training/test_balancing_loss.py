@@ -95,18 +95,25 @@ def run_out_of_memory_in(calls):
     Router.forward = failing
 
 
-def steps_in(base, adapter, mode):
+def steps_in(base, adapter, mode, keys):
     if mode == "ddp" and join().rank == 1:
         # The model has two routers, so these are the second while counting, and then the second of the real pass.
         run_out_of_memory_in(calls={1, 5})
-    model = engine.load(base, init_adapter=adapter, dtype="fp32", parallel=mode)
+    model = engine.load(base, init_adapter=adapter, dtype="fp32", parallel=mode, **keys)
     return train_steps(model) | {"has_retried": model.recovery.current != model.plan.ranks[join().rank]}
 
 
 @pytest.mark.parametrize(
-    ("ranks", "mode"), [(2, "ddp"), (2, "fsdp"), (3, "pipeline"), pytest.param(2, "zero3", marks=pytest.mark.slow)]
+    ("ranks", "mode", "keys"),
+    [
+        (2, "ddp", {}),
+        (2, "fsdp", {}),
+        (2, "fsdp", {"context_parallel": 2, "micro_batch_tokens": 12}),
+        (3, "pipeline", {}),
+        pytest.param(2, "zero3", {}, marks=pytest.mark.slow),
+    ],
 )
-def test_it_is_the_same_on_any_layout(balanced, ranks, mode):
+def test_it_is_the_same_on_any_layout(balanced, ranks, mode, keys):
     """The last batch leaves some ranks only a filler, and the pipeline's middle stage has no router."""
     base, adapter = balanced("qwen3-moe")
     peft_model = reference.load(base, adapter)
@@ -121,7 +128,7 @@ def test_it_is_the_same_on_any_layout(balanced, ranks, mode):
         expected["losses"].append(loss.item())
         expected["norms"].append(torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0).item())
         optimizer.step()
-    results = run_ranks(ranks, steps_in, base, adapter, mode)
+    results = run_ranks(ranks, steps_in, base, adapter, mode, keys)
     assert_same_run(results, expected)
     assert results[1]["has_retried"] == (mode == "ddp")
 

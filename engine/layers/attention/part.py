@@ -1,5 +1,6 @@
 """Attention's forward and backward, from the q, k and v projections to the output projection."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from engine.kernels.attention.gate import gate_scratch_bytes
 from engine.kernels.attention.heads import Heads
+from engine.layers.attention.by_heads import attend, operator_cost
 from engine.layers.attention.heads import HeadTransform, Projected
 from engine.layers.attention.operators import Operator
 from engine.layers.batch import DeviceBatch
@@ -54,7 +56,7 @@ class Attention(Part):
         heads = self._share_kv(heads, batch)
         leaves = Heads(*(each.detach().requires_grad_(keep) for each in heads))
         with torch.set_grad_enabled(keep):
-            attended = self.operator.attend(leaves, weights, batch)
+            attended = attend(self.operator, leaves, weights, batch)
             if not self.spec.is_gated:
                 attended = attended.flatten(1)  # a matmul needs this, while the gate takes any strides
         o_input = self._gated(attended.detach(), qkv) if self.spec.is_gated else attended.detach()
@@ -79,15 +81,16 @@ class Attention(Part):
         tokens = shape.tokens
         column = tokens * self.context.dtype.itemsize
         attended = column * spec.q_width
+        operator = operator_cost(self.operator, shape)
         kept = column * self.qkv.outputs + attended + self.o.xa_bytes(tokens)
-        kept += self.transform.kept_bytes(tokens) + self.operator.kept_bytes(shape)
+        kept += self.transform.kept_bytes(tokens) + operator.kept
         # The decoder declares the k and v that later layers hold. A layer that recomputes makes them a second time.
         written = column * sum(spec.writes.values())
         kept -= written
 
         d_qkv = self.qkv.output_bytes(tokens)
         in_o = attended + self.o.scratch_bytes(tokens)
-        in_operator = self.operator.backward_bytes(shape)
+        in_operator = operator.backward
         if spec.is_gated:
             in_gate = self.o.input_bytes(tokens) + gate_scratch_bytes(self.context.in_triton, tokens, spec.q_width)
             in_o += d_qkv + in_gate
@@ -103,8 +106,9 @@ class Attention(Part):
 
         matmuls = self.qkv.matmul_work(tokens) + self.o.matmul_work(tokens)
         passed = 3 * attended if spec.is_gated else 2 * attended
-        rest = Work(self.operator.flops(shape), PASSES_OVER_ACTIVATIONS * passed)
-        return PartCost(kept, 0, scratch, matmuls * 2 + rest, matmuls + rest * 0.25, Work())
+        rest = operator.work + Work(traffic=PASSES_OVER_ACTIVATIONS * passed)
+        forward = matmuls + replace(rest * 0.25, traded=rest.traded / 2)
+        return PartCost(kept, 0, scratch, matmuls * 2 + rest, forward, Work())
 
     def _share_kv(self, heads: Heads, batch: DeviceBatch) -> Heads:
         """Returns the heads to attend with: with an earlier layer's k and v, if this one has none."""

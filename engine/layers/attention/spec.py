@@ -122,6 +122,10 @@ class AttentionSpec(PartSpec):
         return self.q_width
 
     @property
+    def heads_to_split(self) -> int:
+        return self.heads
+
+    @property
     def kernel_names(self) -> frozenset[str]:
         names = {"rope", "attention_gate"} if self.is_gated else {"rope"}
         return frozenset(names) | operator_for(self).kernel_names

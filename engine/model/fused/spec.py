@@ -1,5 +1,6 @@
 """The spec of a model whose family composes it from our parts."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,6 +36,11 @@ class FusedSpec(DecoderSpec):
     def shared_before(self, layer: int) -> dict[str, int]:
         return self._shared_at_boundaries[layer]
 
+    @property
+    def context_sizes(self) -> list[int]:
+        heads = math.gcd(*(branch.part.heads_to_split for branch in self._branches()))
+        return [size for size in range(1, heads + 1) if heads % size == 0]
+
     def fits_cuda_graph(self, context: LayerContext) -> bool:
         return all(branch.part.fits_cuda_graph(context) for branch in self._branches())
 
@@ -52,7 +58,7 @@ class FusedSpec(DecoderSpec):
         return Layer(self.architecture.layers[layer], self, layer, context, needs_dx)
 
     def angle_bytes(self, shape: BatchShape) -> int:
-        return sum(angle_bytes(head_dim, shape.tokens, shape.longest_row) for head_dim in self.ropes.values())
+        return sum(angle_bytes(head_dim, shape.group_tokens, shape.longest_row) for head_dim in self.ropes.values())
 
     @cached_property
     def ropes(self) -> dict[str, int]:

@@ -70,7 +70,7 @@ class GenericLayer(DecoderLayer):
         if not torch.is_grad_enabled():
             return run(hidden)
         out = run(hidden) if batch.policies[self.number] == "keep" else checkpoint(run, hidden, use_reentrant=False)
-        out.register_hook(lambda _: self._fill_scratch())
+        out.register_hook(lambda _: self._fill_scratch(in_backward=True))
         # An engine hooks the copy, and so gathers the weights before our hook reads them.
         return out.clone()
 
@@ -115,9 +115,9 @@ class GenericLayer(DecoderLayer):
         return dtype.itemsize
 
     @torch.no_grad()
-    def _fill_scratch(self) -> None:
+    def _fill_scratch(self, in_backward: bool = False) -> None:
         if self.layout.bytes:
-            self.store.fetch(self.weights(), self.context.kernels)
+            self.store.fetch(self.weights(in_backward), self.context.kernels)
 
 
 def set_tensor(model: nn.Module, name: str, values: Tensor) -> None:

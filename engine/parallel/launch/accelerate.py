@@ -12,7 +12,7 @@ from engine.text import read_json_object
 log = logging.getLogger(__name__)
 
 _OFF = ("", "no", "none", "false", "auto")
-_NO_OFFLOAD = "weights and optimizer state stay on the GPU; quantize: nf4 makes them smaller"
+_NO_OFFLOAD = "the plan offloads what does not fit; see offload_weights and host_memory"
 _BATCH = "a step is global_batch_size rows"
 _CLIPPING = "max_grad_norm sets the clipping"
 # Variable: the key in accelerate's file, the values besides _OFF that ask for nothing, and what we do instead.
@@ -25,7 +25,7 @@ _WITHOUT_EFFECT = {
     "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": ("gradient_accumulation_steps", ("1",), _BATCH),
     "ACCELERATE_GRADIENT_CLIPPING": ("gradient_clipping", (), _CLIPPING),
     "ACCELERATE_DYNAMO_BACKEND": ("dynamo_backend", (), "the fused layers are not compiled"),
-    "ACCELERATE_USE_PARALLELISM_CONFIG": ("parallelism_config", (), "parallel sets the layout"),
+    "ACCELERATE_USE_PARALLELISM_CONFIG": ("parallelism_config", (), "parallel and context_parallel set the layout"),
 }
 
 

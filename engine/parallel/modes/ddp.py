@@ -9,6 +9,7 @@ from engine.adapters.buffer import Adapters
 from engine.data.packing import Group, MicroBatch, plan_step
 from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
+from engine.parallel.host_weights import load_to_host
 from engine.parallel.layout import RankPlacement
 from engine.parallel.modes.mode import Mode, ModeCost, RankSizes, ToDevice
 
@@ -17,7 +18,7 @@ class Ddp(Mode):
     """Each rank holds the whole model and takes its share of the rows. One all-reduce a step sums the gradient."""
 
     name = "ddp"
-    can_retry = True
+    allows_retry = True
     allows_cuda_graphs = True
 
     @classmethod
@@ -25,9 +26,12 @@ class Ddp(Mode):
         return ModeCost(adapter_state=sizes.state_per_value * sizes.adapter_values)
 
     def load(self, decoder: Decoder) -> None:
+        if any(self.layout.streamed):
+            load_to_host(self.ranks, decoder, self.layout.streamed[self.ranks.rank])
         for unit in decoder.units():
-            unit.allocate(self.ranks.device)
-            decoder.read_weights(unit, unit.frozen)
+            if unit.copy_in is None:
+                unit.allocate(self.ranks.device)
+                decoder.read_weights(unit, unit.frozen)
         decoder.read_table([unit.frozen for unit in decoder.units()])
 
     def unload(self) -> None:
@@ -42,7 +46,7 @@ class Ddp(Mode):
             equal_counts=self.layout.shards > 1,
             padded=self.spec.pads_rows,
         )
-        return by_replica[self.replicas.index]
+        return by_replica[self.replicas.index // self.layout.context]
 
     def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], to_device: ToDevice, loss: TokenLoss) -> None:
         for micro_batch in micro_batches:

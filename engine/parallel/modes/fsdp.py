@@ -27,8 +27,9 @@ from engine.parallel.ranks import Ranks
 
 class Fsdp(Ddp):
     name = "fsdp"
-    can_retry = False
+    allows_retry = False
     allows_cuda_graphs = False
+    allows_streaming = False
 
     def __init__(self, ranks: Ranks, spec: DecoderSpec, layout: ParallelLayout) -> None:
         super().__init__(ranks, spec, layout)

@@ -8,12 +8,13 @@ import torch
 
 from engine.adapters.buffer import Adapters
 from engine.data.packing import Group, MicroBatch
+from engine.kernels.attention.split_rows import ContextRanks
 from engine.layers.batch import DeviceBatch
 from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
 from engine.model.spec import DecoderSpec
 from engine.parallel.buffer_sharding import BufferSharding
-from engine.parallel.layout import ParallelLayout, RankPlacement
+from engine.parallel.layout import Groups, ParallelLayout, RankPlacement
 from engine.parallel.ranks import Ranks
 
 ToDevice = Callable[[MicroBatch], DeviceBatch]
@@ -25,6 +26,7 @@ class Mesh(NamedTuple):
     mode: str
     stages: int = 1
     shards: int = 1
+    context: int = 1
 
 
 class RankSizes(NamedTuple):
@@ -33,7 +35,7 @@ class RankSizes(NamedTuple):
     layer: int  # the frozen weights of the rank's largest layer
     all_layers: int  # and of all its layers
     embedding: int  # the frozen weight of the embedding, or of the LM head
-    hidden: int  # one micro-batch's residual stream
+    hidden: int  # the residual stream of one micro-batch, which here includes the rest of its group
     incoming: int  # what the stage before sends for one micro-batch, if there is one
     outgoing: int  # the same for the stage after
     adapter_values: int
@@ -50,7 +52,7 @@ class ModeCost(NamedTuple):
     embedding_copy: int = 0  # the same for the embedding or the LM head
     update: int = 0  # during the optimizer's step
     loading: int = 0  # while the weights load, or else before the optimizer has its state
-    gathered: float = 0  # of the layers' weights, for each micro-batch, in forward and backward together
+    gathered: float = 0  # of the layers' weights, for each group of micro-batches, in forward and backward together
     sent: int = 0  # to and from a neighbouring stage, for each micro-batch
     adapter_transfers: int = 2  # how often a step passes the flat buffer among the replicas; an all-reduce counts twice
 
@@ -58,9 +60,10 @@ class ModeCost(NamedTuple):
 class Mode(ABC):
     name: ClassVar[str]  # as the key `parallel` has it
     # Whether one rank can abandon `run` and start it again. Not if others wait in it, or an engine keeps state.
-    can_retry: ClassVar[bool]
+    allows_retry: ClassVar[bool]
     # Whether the frozen weights keep their addresses and each forward is followed by its own backward.
     allows_cuda_graphs: ClassVar[bool]
+    allows_streaming: ClassVar[bool] = True  # of weights from host memory
     own_communicators: ClassVar[int] = 0  # that its engine opens, once the plan is final
 
     def __init__(self, ranks: Ranks, spec: DecoderSpec, layout: ParallelLayout) -> None:
@@ -73,6 +76,14 @@ class Mode(ABC):
         # How the optimizer's state is held, for the adapters and for the trained embedding rows.
         self.adapter_sharding = self.replicas
         self.row_sharding = self.replicas
+        self.context = ContextRanks()
+        if layout.context > 1:
+            group = ranks.own_group(Groups(ranks.size, context=layout.context).contexts())
+            self.context = ContextRanks(ranks.rank % layout.context, layout.context, group)
+
+    @property
+    def can_retry(self) -> bool:
+        return self.allows_retry and self.layout.context == 1
 
     @classmethod
     def meshes(cls, ranks: int, node_size: int) -> list[Mesh]:
@@ -97,7 +108,7 @@ class Mode(ABC):
 
     @abstractmethod
     def split(self, batch: Sequence[Group], budget: int) -> list[MicroBatch]:
-        """This rank's micro-batches."""
+        """This rank's micro-batches. Ranks that share rows get the same ones."""
 
     @abstractmethod
     def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], to_device: ToDevice, loss: TokenLoss) -> None:

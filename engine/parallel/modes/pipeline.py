@@ -27,7 +27,7 @@ class Pipeline(Ddp):
     """Consecutive ranks form one pipeline. With fewer stages than ranks, the pipelines share the rows as in ddp."""
 
     name = "pipeline"
-    can_retry = False
+    allows_retry = False
     allows_cuda_graphs = False
 
     def __init__(self, ranks: Ranks, spec: DecoderSpec, layout: ParallelLayout) -> None:

@@ -30,12 +30,17 @@ def allowed_meshes(settings: ModelSettings, spec: DecoderSpec, ranks: int, node_
     """Simplest first. ZeRO is never chosen unasked: it is an optional package, and fsdp splits the same things."""
     if stages := requested_stages(settings, ranks):
         return [Mesh(Pipeline.name, stages)]
-    if settings.parallel != "auto":
-        return MODES[settings.parallel].meshes(ranks, node_size)
-    meshes = Ddp.meshes(ranks, node_size)
-    if ranks > 1:
-        meshes += Fsdp.meshes(ranks, node_size)
-    if spec.supports("parallel: pipeline"):
+    modes = [Ddp] if settings.parallel == "auto" else [MODES[settings.parallel]]
+    if settings.parallel == "auto" and ranks > 1 and not _asks_for_streaming(settings):
+        modes.append(Fsdp)
+    contexts = _possible_contexts(spec, ranks) if settings.context_parallel == "auto" else [settings.context_parallel]
+    meshes = [
+        mesh._replace(context=context)
+        for context in contexts
+        for mode in modes
+        for mesh in mode.meshes(ranks, node_size)
+    ]
+    if settings.parallel == "auto" and 1 in contexts and spec.supports("parallel: pipeline"):
         meshes += [Mesh(Pipeline.name, count) for count in possible_stages(spec.layers, ranks)[1:]]
     return meshes
 
@@ -63,7 +68,14 @@ def settings_of_every_mode(layers: int, ranks: int) -> dict[str, dict[str, objec
 
 
 def check_mode(settings: ModelSettings, spec: DecoderSpec, ranks: int) -> None:
+    if _asks_for_streaming(settings) and settings.parallel != "auto" and not MODES[settings.parallel].allows_streaming:
+        raise InputError(
+            f"offload_weights is set, but parallel is {settings.parallel}, which shards the weights over the GPUs. "
+            "Leave one of the two out."
+        )
     stages = requested_stages(settings, ranks)
+    if settings.context_parallel not in ("auto", 1):
+        _check_context(settings.context_parallel, spec, ranks, is_pipeline=stages is not None)
     if stages is None:
         return
     spec.require("parallel: pipeline", "Use ddp, fsdp or a ZeRO mode, without pipeline_stages.")
@@ -85,4 +97,26 @@ def check_installed(name: str) -> None:
         raise InputError(
             f'parallel: {name} needs the package {package}. Run pip install ".[{package}]" in lorafleet\'s folder, '
             "or use parallel: fsdp."
+        )
+
+
+def _asks_for_streaming(settings: ModelSettings) -> bool:
+    return settings.offload_weights not in ("auto", "none", 0)
+
+
+def _possible_contexts(spec: DecoderSpec, ranks: int) -> list[int]:
+    return [size for size in spec.context_sizes if ranks % size == 0]
+
+
+def _check_context(size: object, spec: DecoderSpec, ranks: int, is_pipeline: bool) -> None:
+    spec.require("context_parallel", "Leave context_parallel out.")
+    if is_pipeline:
+        raise InputError(
+            "context_parallel is set, but a pipeline cannot split rows. Leave it out, or use parallel: fsdp."
+        )
+    possible = _possible_contexts(spec, ranks)
+    if size not in possible:
+        raise InputError(
+            f"context_parallel: got {size}. It must divide both the rank count, {ranks}, and the model's "
+            f"{spec.context_sizes[-1]} heads. Set it to {' or '.join(map(str, possible))}, or change the rank count."
         )

@@ -135,8 +135,9 @@ class Zero2(Zero1):
 
 class Zero3(Zero2):
     name = "zero3"
-    can_retry = False
+    allows_retry = False
     allows_cuda_graphs = False
+    allows_streaming = False
     weight_engine: Any = None
 
     @classmethod

@@ -96,5 +96,9 @@ def _with_equal_speeds(gpus: Sequence[GpuProfile]) -> tuple[GpuProfile, ...]:
     for gpu in gpus:
         fastest = max(other.speed for other in gpus if other.name == gpu.name)
         is_close = gpu.speed.flops >= _SAME_SPEED_RATIO * fastest.flops
-        result.append(replace(gpu, speed=fastest) if is_close else gpu)
+        # Like GPUs may sit in unlike slots.
+        host_link = max(other.speed.host_link for other in gpus if other.name == gpu.name)
+        if gpu.speed.host_link < _SAME_SPEED_RATIO * host_link:
+            host_link = gpu.speed.host_link
+        result.append(replace(gpu, speed=(fastest if is_close else gpu.speed)._replace(host_link=host_link)))
     return tuple(result)
