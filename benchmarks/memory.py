@@ -37,6 +37,7 @@ ADDED_TOKENS = 8000
 LARGEST_RATIO = 1.10
 RANK_MODULE = "benchmarks.shared_gpu"
 _ON_EXPERTS = f"--lora_target_parameters {','.join(EXPERTS)}"
+_ONE_ROW = "--quantize nf4 --global_batch_size 1"
 
 
 class Case(NamedTuple):
@@ -55,7 +56,7 @@ CASES = {
     "long-rows": Case("mistral-7b", "a6000", "configs/long-rows.yaml"),
     "long-rows-offload": Case("mistral-7b", "a6000", "configs/long-rows.yaml --recompute offload --host_memory 2"),
     "one-3090": Case("llama-3-8b", "rtx3090", "configs/one-3090.yaml"),
-    "64k-row": Case("llama-3-8b", "rtx3090", "--quantize nf4 --max_length 65536 --global_batch_size 1", steps=1),
+    "64k-row": Case("llama-3-8b", "rtx3090", f"{_ONE_ROW} --max_length 65536", steps=1),
     "8b-h100": Case("llama-3-8b", "h100", "--global_batch_size 4"),
     "8b-nf4": Case("llama-3-8b", "a6000", "--quantize nf4 --global_batch_size 4 --micro_batch_tokens 8192", steps=5),
     "8b-nf4-8k": Case("llama-3-8b", "rtx4090", "--quantize nf4 --max_length 8192 --global_batch_size 2", "mixed", 5),
@@ -92,6 +93,16 @@ CASES = {
         "qwen3-30b-a3b", "rtx3090x2", f"--quantize nf4 --parallel fsdp {_ON_EXPERTS} --global_batch_size 4", steps=2
     ),
     "gpt-oss-two-t4": Case("gpt-oss-20b-mxfp4", "t4x2", "--parallel pipeline --global_batch_size 4"),
+    "70b-3090": Case("llama-3-70b-nf4", "rtx3090", "--global_batch_size 8", steps=1),
+    "32b-1070": Case("qwen3-32b-nf4", "gtx1070", "--max_length 512", steps=2),
+    "qwen3-moe-3060": Case("qwen3-30b-a3b", "rtx3060", "--quantize nf4", steps=2),
+    "qwen3-moe-experts-3060": Case("qwen3-30b-a3b", "rtx3060", f"--quantize nf4 {_ON_EXPERTS}", steps=2),
+    "128k-row": Case("llama-3-8b", "rtx3090", f"{_ONE_ROW} --max_length 131072", steps=1),
+    "row-on-one-3090": Case("llama-3-8b", "rtx3090", f"{_ONE_ROW} --host_memory 0 --max_length 43008", steps=1),
+    "row-on-two-3090": Case(
+        "llama-3-8b", "rtx3090x2", f"{_ONE_ROW} --host_memory 0 --context_parallel 2 --max_length 73216", steps=1
+    ),
+    "1b-fsdp-groups": Case("llama-3.2-1b", "rtx3060x2", "--parallel fsdp --micro_batch_tokens 2048", "mixed", 2),
     "generic": Case("pythia-1.4b", "rtx3060", "--global_batch_size 8", "mixed"),
 }
 

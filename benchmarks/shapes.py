@@ -16,6 +16,7 @@ import transformers
 from safetensors.torch import save_file
 
 from benchmarks.random_experts import is_stack, random_stacks
+from benchmarks.random_nf4 import NF4_CONFIG, random_nf4
 from engine.weights.skeleton import build_skeleton
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,6 +42,13 @@ _QWEN_3_5 = {
 # Of multimodal models these are the text models, so that no trainer holds a vision tower.
 SHAPES = {
     "llama-3-8b": _LLAMA_3 | _WIDE,
+    "llama-3-70b": {
+        **_LLAMA_3,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    },
     "llama-3.2-1b": {
         **_LLAMA_3,
         "hidden_size": 2048,
@@ -65,6 +73,16 @@ SHAPES = {
         "num_key_value_heads": 8,
         "vocab_size": 151936,
         "tie_word_embeddings": True,
+    },
+    "qwen3-32b": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 5120,
+        "intermediate_size": 25600,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
     },
     "gemma-2-2b": {"model_type": "gemma2", "vocab_size": 256000},
     "gemma-3-1b": {
@@ -139,6 +157,7 @@ _MXFP4 = {
         "lm_head",
     ],
 }
+SHAPES |= {f"{name}-nf4": SHAPES[name] | {"quantization_config": NF4_CONFIG} for name in ("llama-3-70b", "qwen3-32b")}
 SHAPES |= {
     "gpt-oss-20b-mxfp4": SHAPES["gpt-oss-20b"] | {"quantization_config": _MXFP4},
     "gpt-oss-20b-mxfp4-few-layers": SHAPES["gpt-oss-20b-few-layers"] | {"quantization_config": _MXFP4},
@@ -166,23 +185,27 @@ def write_weights(fields, folder):
     """Write a file for each layer and for each other tensor, unless they are there. Returns the model's config.
 
     A mixture is written in torch's format, with one more file for all of its experts (see random_experts.py).
+    A model in NF4 is one such file (see random_nf4.py).
     """
     config = transformers.AutoConfig.for_model(**copy.deepcopy(fields), dtype="bfloat16")
     skeleton = build_skeleton(config)
     config.architectures = [type(skeleton).__name__]
-    has_experts = config.model_type in _MIXTURES
-    stem = "pytorch_model" if has_experts else "model"
-    suffix = "bin" if has_experts else "safetensors"
+    is_nf4 = fields.get("quantization_config") == NF4_CONFIG
+    has_views = is_nf4 or config.model_type in _MIXTURES
+    stem = "pytorch_model" if has_views else "model"
+    suffix = "bin" if has_views else "safetensors"
     index_path = folder / f"{stem}.{suffix}.index.json"
     if index_path.exists():
         return config
     folder.mkdir(parents=True, exist_ok=True)
     files = _sizes_by_file(skeleton)
+    if is_nf4:
+        files = [{name: size for sizes in files for name, size in sizes.items()}]
 
     def write_file(number):
         name = f"{stem}-{number + 1:05}-of-{len(files):05}.{suffix}"
         tensors = _random_tensors(files[number], config, seed=number)
-        if has_experts:
+        if has_views:
             torch.save(tensors, folder / name)
         else:
             save_file(tensors, folder / name, metadata={"format": "pt"})
@@ -213,11 +236,14 @@ def _random_tensors(sizes, config, seed):
     if all(map(is_stack, sizes)):
         return random_stacks(sizes, hasattr(config, "quantization_config"), generator)
     fill = _fill_for_routing if config.model_type in _MIXTURES else _fill
-    tensors = {}
-    for name, size in sizes.items():
+
+    def random_tensor(name, size):
         values = torch.empty(size, dtype=torch.bfloat16, device=generator.device)
-        tensors[name] = fill(values, name, config.model_type, generator).cpu()
-    return tensors
+        return fill(values, name, config.model_type, generator)
+
+    if getattr(config, "quantization_config", None) == NF4_CONFIG:
+        return random_nf4(sizes, random_tensor)
+    return {name: random_tensor(name, size).cpu() for name, size in sizes.items()}
 
 
 def _fill_for_routing(values, name, model_type, generator):

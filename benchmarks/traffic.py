@@ -31,7 +31,7 @@ def formula(model, batch):
     if mode.layout.shards > 1:
         layers = sum(layer.layout.bytes for layer in decoder.layers)
         embedding = decoder.spec.vocab * decoder.spec.hidden * model.dtype.itemsize
-        sent += len(mode.split(batch, model.recovery.current.budget)) * (ranks - 1) * 2 * (layers + embedding)
+        sent += len(mode.split(batch, plan.placement.group * plan.budget)) * (ranks - 1) * 2 * (layers + embedding)
     return sent
 
 
@@ -66,8 +66,8 @@ def gathers_issued_ahead(step, layers):
     return sum(issued[index] < passes[index - 1] for index in followers), len(followers)
 
 
-def measure(folder, mode, batch):
-    model = engine.load(folder, parallel=mode, max_length=len(batch[0]))
+def measure(folder, mode, batch, **keys):
+    model = engine.load(folder, parallel=mode, max_length=len(batch[0]), **keys)
     optimizer = engine.Optimizer(model)
 
     def step():
@@ -90,16 +90,20 @@ def main():
     add_model_arguments(parser)
     parser.set_defaults(shape="llama-3.2-1b")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--length", type=int, default=1024)
+    parser.add_argument("--micro_batch_tokens", default="auto")
+    parser.add_argument("--dtype", default="bf16")
     arguments = parser.parse_args()
     connect_by_loopback()
     ranks = join()
-    with ranks.one_per_node_first():
-        folder = model_from(arguments)
-    ids = torch.randint(32000, (8, 1024), generator=torch.Generator().manual_seed(0))
+    folder = ranks.per_node_first(lambda: model_from(arguments))
+    ids = torch.randint(32000, (arguments.rows, arguments.length), generator=torch.Generator().manual_seed(0))
     if ranks.rank == 0:
         print(f"{'mode':10}{'counted MB':>12}{'formula MB':>12}{'ratio':>8}")
+    keys = {"micro_batch_tokens": arguments.micro_batch_tokens, "dtype": arguments.dtype}
     for mode in arguments.modes:
-        line = measure(folder, mode, [engine.Example(row) for row in ids])
+        line = measure(folder, mode, [engine.Example(row) for row in ids], **keys)
         gc.collect()
         if ranks.rank == 0:
             print(line, flush=True)
