@@ -54,7 +54,8 @@ class HostMemory:
 
 def _register(device: torch.device, address: int, size: int) -> None:
     torch.cuda.set_device(device)
-    torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(address, size, 0)))
+    if code := int(torch.cuda.cudart().cudaHostRegister(address, size, 0)):
+        raise torch.cuda.CudaError(code)
 
 
 def _unregister(device: torch.device, address: int, mapping: mmap.mmap) -> None:

@@ -137,12 +137,14 @@ class Layer(DecoderLayer):
         held_weights = self.store.decoded_bytes if shape.group_tokens >= self._fewest_tokens_to_hold else 0
         if not shape.other_tokens:
             return one._replace(work=work, held_weights=held_weights)
-        # The group's two gradients; and of shared tensors, the members' own beside the joined ones.
         column = shape.group_tokens * self.context.dtype.itemsize
+        # The group's two gradients of the stream. Those of shared tensors are there by member, and joined.
         beside = 2 * self._stream_bytes(shape.group_tokens) + 2 * column * self._read_width
+        # So is what the layer writes. Only the projection holds the members' own even if the layer recomputes.
+        written = column * self._written_width
         return LayerCost(
-            kept=math.ceil(one.kept * count),
-            always_kept=math.ceil(one.always_kept * count) + column * self._written_width,
+            kept=math.ceil(one.kept * count) + (0 if self.projection else written),
+            always_kept=math.ceil(one.always_kept * count) + (written if self.projection else 0),
             backward=one.backward + beside,
             recomputed_backward=one.recomputed_backward + beside,
             held_weights=held_weights,

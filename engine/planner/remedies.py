@@ -69,7 +69,7 @@ def _shortage(plan: Plan) -> str:
     gpu = rank.placement.gpu
     if not rank.shortfall:
         return (
-            f"what it offloads needs {plan.offloaded_bytes / GIB:.2f} GiB of host memory on a node, "
+            f"what it offloads needs {max(plan.offloaded_bytes / GIB, 0.01):.2f} GiB of host memory on a node, "
             f"and can have {plan.job.offload_limit / GIB:.2f}."
         )
     return (

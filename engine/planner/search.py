@@ -72,9 +72,10 @@ def best_plan(job: Job) -> Plan:
     """If nothing fits, the plan that comes closest."""
     meshes = _meshes(job)
     plans = [_best_of(job, mesh, may_use_host=False) for mesh in meshes]
-    # Pipelines take long to plan, and split the weights anyway. They get the host only if nothing else fits.
-    any_fits = not all(plan.shortfall for plan in plans)
-    plans += [_best_of(job, mesh, may_use_host=True) for mesh in meshes if mesh.stages == 1 or not any_fits]
+    if not all(plan.shortfall for plan in plans):
+        # Planning takes time, and only where each rank holds all weights could the host make a run much faster.
+        meshes = [mesh for mesh in meshes if mesh.stages == mesh.shards == mesh.context == 1]
+    plans += [_best_of(job, mesh, may_use_host=True) for mesh in meshes]
     plan = _choose(plans, _MODE_GAIN)
     graphed = {rank: with_graphs(job, rank) for rank in set(plan.ranks)}
     return replace(plan, ranks=tuple(graphed[rank] for rank in plan.ranks))

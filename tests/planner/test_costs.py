@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import engine
 from engine.config.schema import ModelSettings, check
-from engine.data.packing import MicroBatch
+from engine.data.packing import MicroBatch, subdivided
 from engine.families.registry import FAMILIES
 from engine.layers.cost import BatchShape
 from engine.layers.layer import Layer
@@ -221,6 +221,30 @@ def test_each_mode(wide, mode):
 def test_groups_of_micro_batches_on_streamed_weights(wide, name, recompute):
     keys = {"offload_weights": "all", "micro_batch_tokens": 256, "recompute": recompute, "quantize": "int8"}
     assert_plan_covers_a_step(in_groups(loaded(wide(name), [256] * 4, **keys), 4))
+
+
+@pytest.mark.parametrize(("name", "number"), [("llama", 1), ("sharing", 0), ("sharing", 2), ("sharing", 4)])
+def test_a_layer_with_a_large_group(wide, name, number):
+    model = loaded(wide(name))
+    layer = model.decoder.layers[number]
+    rows = (engine.Example([5] * 64),) * 16
+    group = subdivided(MicroBatch(rows, rows, tuple(range(16))), 64)
+    batch = to_device(group, model.decoder, lambda _: ["recompute"] * len(model.decoder.layers), None)
+    layer_spec = model.definition.spec.architecture.layers[number]
+    x = torch.randn(group.tokens, model.definition.spec.hidden)
+    read = [torch.randn(len(x), width) for width in layer_spec.reads.values()]
+    gradients = [torch.randn(len(x), width) for width in layer_spec.writes.values()]
+
+    @torch.no_grad()
+    def forward_and_backward():
+        writing = layer.with_shared(batch, read)
+        saved = layer.run_forward(x, writing, keep=False)[1]
+        reading = layer.with_shared(batch, read, gradients)
+        dx = layer.run_backward(x.clone(), x, saved, reading)
+        return dx, [reading.shared.take_given(name) for name in layer.reads]
+
+    cost = layer.cost(BatchShape.of([64]).in_group_of(group.tokens))
+    assert_covers(cost.always_kept + cost.recomputed_backward, trace(forward_and_backward).peak)
 
 
 def test_a_streamed_lm_head(tmp_path):
