@@ -16,8 +16,9 @@ def as_set(job: Job, placement: RankPlacement) -> RankPlacement:
     """With the weights on the host that `offload_weights` asks for, and nothing else."""
     setting = job.settings.offload_weights
     layers = len(placement.layers)
-    count = min(setting, layers) if isinstance(setting, int) else layers if setting == "all" else 0
-    return replace(placement, streamed=count)
+    if isinstance(setting, int):
+        return replace(placement, streamed=min(setting, layers))
+    return replace(placement, streamed=layers if setting == "all" else 0)
 
 
 def fit_with_host(job: Job, placement: RankPlacement, budget: int) -> RankPlan:

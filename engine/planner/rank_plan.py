@@ -81,7 +81,7 @@ def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
     context = job.cost_on(placement.gpu).context
     if not MODES[placement.mode].allows_cuda_graphs or not job.spec.fits_cuda_graph(context) or plan.usual.offloaded:
         return plan
-    if job.definition.balancing_coefficient or placement.streamed or placement.context > 1:
+    if job.definition.balancing_coefficient or placement.streamed or placement.group > 1 or placement.context > 1:
         return plan
     usual_tokens = sum(job.workload.without_outliers(plan.budget).worst(plan.budget))
     tokens = padded_count(min(python_bound_tokens(job, placement.gpu), usual_tokens))

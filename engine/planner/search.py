@@ -15,19 +15,20 @@ from engine.planner.rank_plan import RankPlan, fit, with_graphs
 from engine.planner.stages import Burden, split_layers
 from engine.planner.step_time import micro_batches, rank_seconds, replica_seconds
 
-# Matmuls gain nothing above 8,192 tokens. Sharded weights do, since each micro-batch gathers the whole model, and
-# so do experts, since each gets only a small share of the tokens.
+# Matmuls gain nothing above 8,192 tokens. Experts do, since each gets only a small share of the tokens. So do sharded
+# weights on the generic path, where each micro-batch gathers the whole model.
 _BUDGETS = (512, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
 _EXPERTS_BUDGETS = (*_BUDGETS, 12288, 16384)
 _SHARDED_BUDGETS = (*_EXPERTS_BUDGETS, 32768)
 # A larger budget, or a mode with more moving parts, must be faster by this much to be chosen.
 _BUDGET_GAIN = 1.01
 _MODE_GAIN = 1.05
-_HOST_MEMORY_GAIN = 1.03  # a larger group, if it takes more of that
-# And by this much for weights or state on the host, or for rows that ranks share. Both depend more on the links.
+# So must a larger fetch group that takes more host memory.
+_HOST_MEMORY_GAIN = 1.03
+# And weights or state on the host, or rows that ranks share, whose speed depends more on the links.
 _LINK_GAIN = 1.25
 _FEWEST_SHARED_TOKENS = 2048  # of the longest row for each rank, before sharing it is tried unasked
-_GROUPS = (2, 4, 8, 16, 32, 64)
+_GROUPS = (2, 4, 8, 16, 32, 64)  # micro-batches for each fetch
 _LONGEST_WAVE = 8  # micro-batches for each stage
 _LOWEST_SPEED = 1e-3  # of a replica, against the fastest
 
@@ -191,7 +192,6 @@ def _lay_out(job: Job, mesh: Mesh, budget: int, may_use_host: bool, group: int =
     shares = [batch_size * speed / sum(speeds) for speed in speeds]
     # Rows that do not divide evenly go to the fastest replicas.
     rows = [math.ceil(share) if speed == 1 else share for share, speed in zip(shares, speeds, strict=True)]
-    layout = ParallelLayout(
-        mode, split, speeds, shards, wave, context, tuple(rank.placement.streamed for rank in ranks)
-    )
+    streamed = tuple(rank.placement.streamed for rank in ranks)
+    layout = ParallelLayout(mode, split, speeds, shards, wave, context, streamed)
     return Plan(job, layout, ranks, max(map(seconds, by_replica(ranks), rows)))

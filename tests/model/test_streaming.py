@@ -3,7 +3,6 @@
 import gc
 import os
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from engine.hardware.pinning import HostMemory
 from engine.model.streaming import DoubleBuffer, streamed_layers
 from engine.training import flat_optimizer
 from tests.support import reference, tiny
-from tests.support.layouts import BATCHES, assert_same_run, in_groups, reference_steps, train_steps
+from tests.support.layouts import BATCHES, assert_same_run, in_groups, reference_steps, train_steps, with_state_on_host
 
 ROWS = tiny.make_rows([1, 3, 9, 27, 14, 6])
 
@@ -161,8 +160,8 @@ def test_optimizer_state_on_the_host_gives_the_same_run_and_checkpoint(base, ada
 
     def start(on_host):
         model = load(base, adapter)
-        plan = model.recovery.current
-        model.recovery.current = replace(plan, placement=replace(plan.placement, state_on_host=on_host))
+        if on_host:
+            with_state_on_host(model)
         return model, engine.Optimizer(model, 1e-2, optimizer=optimizer)
 
     def step(model, optimizer, batch):

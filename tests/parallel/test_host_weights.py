@@ -14,7 +14,7 @@ from engine.training.load import fetch_weights, load_model, model_settings
 from engine.training.setup.model_setup import check_setup, plan_model
 from engine.weights.store import LayerStore
 from tests.support import reference, tiny
-from tests.support.layouts import assert_same_run, in_groups, reference_steps, train_steps
+from tests.support.layouts import assert_same_run, in_groups, reference_steps, train_steps, with_state_on_host
 from tests.support.ranks import run_ranks
 from tests.support.runs import ROWS, SETTINGS, adapter_of, metrics_of, stop_after
 
@@ -58,6 +58,22 @@ def test_the_ranks_of_a_node_share_one_copy(zoo, name, keys, counts, node_size, 
     assert_same_run(results, reference_steps(reference.load(*zoo(name)), max_grad_norm=0.1))
     assert [result["shares"] for result in results] == shares
     assert sum(len(result["read"]) for result in results) == reads
+
+
+def adamw_steps(base, adapter):
+    results = []
+    for mode in ("fsdp", "zero2"):
+        model = engine.load(base, init_adapter=adapter, dtype="fp32", parallel=mode)
+        results += [train_steps(with_state_on_host(model), optimizer="adamw")]
+    return results
+
+
+def test_each_ranks_part_of_the_optimizer_state_can_be_on_the_host(base, adapter):
+    expected = train_steps(engine.load(base, init_adapter=adapter, dtype="fp32"), optimizer="adamw")
+    for results in run_ranks(2, adamw_steps, base, adapter):
+        for result in results:
+            assert result["losses"] == pytest.approx(expected["losses"], rel=1e-4)
+            reference.assert_same(result["weights"][-1], expected["weights"][-1])
 
 
 def count_gathers(base, adapter, mode):

@@ -10,7 +10,7 @@ from engine.hardware.profile import GIB
 from engine.parallel.links import LinkSpeeds
 from engine.planner.description import as_json, describe
 from engine.planner.leaner import leaner
-from engine.planner.rank_plan import fit
+from engine.planner.rank_plan import fit, with_graphs
 from engine.planner.remedies import check_hardware_keys, make_plan
 from engine.planner.search import fits
 from tests.support import tiny
@@ -57,6 +57,13 @@ def test_what_fits_the_gpus_stays_there():
     for job in (job_for("llama-3-8b", "rtx3090"), job_for("llama-7b", "gtx1070x5", "five-1070.yaml")):
         plan = make_plan(job)
         assert (plan.offloaded_bytes, plan.layout.context, plan.ranks[0].placement.group) == (0, 1, 1)
+
+
+def test_a_gpu_that_holds_all_weights_records_no_graphs_of_its_neighbours_fetch_groups():
+    job = job_for("llama-3-8b", "h100", max_length=128, micro_batch_tokens=128)
+    (rank,) = make_plan(job).ranks
+    assert rank.graph_tokens
+    assert not with_graphs(job, fit(job, replace(rank.placement, group=2), rank.budget)).graph_tokens
 
 
 def test_a_slower_link_gets_more_tokens_for_each_fetch():

@@ -87,3 +87,10 @@ def in_groups(model, group):
     recovery.plan = replace(model.plan, ranks=tuple(ranks))
     recovery._apply(ranks[model.ranks.rank])
     return model
+
+
+def with_state_on_host(model):
+    """The optimizers that are made for it keep their state there, whatever the plan says."""
+    plan = model.recovery.current
+    model.recovery.current = replace(plan, placement=replace(plan.placement, state_on_host=True))
+    return model
