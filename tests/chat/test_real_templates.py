@@ -22,6 +22,8 @@ CONVERSATIONS = {
     "text beside a call": [user("Given1"), answer("Own1", call("Own2"))],
     "two calls": [user("Given1"), answer("", call("Own1"), call("Own2", 2), why="Own3")],
 }
+# These templates have no way to print a turn with both.
+TEXT_OR_CALL = "llama3_[12]|muse_glimmer.*|mistral_7b_v0_3|mistral_nemo"
 
 
 def without_empty_reasoning(text):
@@ -102,8 +104,7 @@ def test_labels(tmp_path, name, said):
         print(kind)
         tokenizer.chat_template = source(name)
         (row,) = read(tmp_path, tokenizer, {"messages": messages}, cache_dir=tmp_path)
-        # These read a turn as a call only if it holds no text.
-        lost = {"Own1"} if re.fullmatch("llama3_[12]|muse_glimmer.*", name) and kind == "text beside a call" else set()
+        lost = {"Own1"} if re.fullmatch(TEXT_OR_CALL, name) and kind == "text beside a call" else set()
         assert not lost or "leaves out the text beside a tool call. (1 of the rows" in said.text
         assert_trains_on_what_the_model_writes(tokenizer, messages, pieces_of(row), lost)
         theirs = trl_targets(tokenizer, training_copy(name), messages) if training_copy(name) else []
