@@ -4,6 +4,7 @@ The copy is a file in memory that has no name in any folder. So it is not bound 
 in containers, and it is gone with the last rank, however that ends.
 """
 
+import logging
 import mmap
 import os
 import uuid
@@ -14,10 +15,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.hardware.pinning import HostMemory
+from engine.hardware.profile import GIB
 from engine.model.decoder import Decoder
 from engine.model.streaming import read_to_host, start_streaming, units_to_stream
 from engine.parallel.ranks import Ranks
 from engine.weights.unit import FrozenUnit, round_up
+
+log = logging.getLogger(__name__)
 
 
 class _File(NamedTuple):
@@ -46,6 +50,14 @@ def load_to_host(ranks: Ranks, decoder: Decoder, count: int) -> None:
         shared = next(file for file in files if file.is_on_this_node)
         wanted = ranks.gather((shared, {name: unit.layout.bytes for name, unit in units.items()}))
         places, size = _share_out([sizes if file == shared else {} for file, sizes in wanted])
+        if ranks.local_rank > 0 and shared == files[ranks.rank] and size:
+            log.warning(
+                "Rank %d cannot share the offloaded weights with the earlier ranks of its node. Its own copy takes "
+                "%.1f GiB of host memory, which neither the plan nor host_memory counts. "
+                "Start a node's ranks in one container.",
+                ranks.rank,
+                size / GIB,
+            )
         on_host = ranks.on_each(lambda: _map(shared, size, units, places, decoder))
 
     def read_own_share() -> None:

@@ -1,5 +1,6 @@
 """Streamed weights on several ranks, and groups of micro-batches that share a fetch."""
 
+import logging.handlers
 import os
 from dataclasses import replace
 
@@ -58,6 +59,26 @@ def test_the_ranks_of_a_node_share_one_copy(zoo, name, keys, counts, node_size, 
     assert_same_run(results, reference_steps(reference.load(*zoo(name)), max_grad_norm=0.1))
     assert [result["shares"] for result in results] == shares
     assert sum(len(result["read"]) for result in results) == reads
+
+
+def warnings_of_loading(base, in_own_container):
+    if in_own_container:
+        host_weights._File.is_on_this_node = property(lambda file: int(file.path.split("/")[2]) == os.getpid())
+    records = logging.handlers.BufferingHandler(capacity=100)
+    host_weights.log.addHandler(records)
+    engine.load(base, dtype="fp32", parallel="ddp", offload_weights="all")
+    return [record.getMessage() for record in records.buffer]
+
+
+def warnings_in_one_container_and_in_two(base):
+    return warnings_of_loading(base, in_own_container=False), warnings_of_loading(base, in_own_container=True)
+
+
+def test_a_rank_that_needs_a_copy_of_its_own_says_so(base):
+    first, (together, (apart,)) = run_ranks(2, warnings_in_one_container_and_in_two, base)
+    assert first == ([], [])
+    assert together == []
+    assert apart.startswith("Rank 1 cannot share the offloaded weights")
 
 
 def adamw_steps(base, adapter):
