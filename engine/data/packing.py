@@ -26,7 +26,7 @@ class MicroBatch:
         return sum(map(len, self.rows))
 
     @property
-    def each(self) -> tuple["MicroBatch", ...]:
+    def members_or_self(self) -> tuple["MicroBatch", ...]:
         return self.members or (self,)
 
 

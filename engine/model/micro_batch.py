@@ -39,7 +39,9 @@ def to_device(
 ) -> DeviceBatch:
     chosen = choose_policies(_shape_of(micro_batch, decoder.spec.pads_rows).split_over(context.size))
     policies = {layer.number: policy for layer, policy in zip(decoder.layers, chosen, strict=True)}
-    members = [_move(member, decoder, policies, dropout_seed, balancing, context) for member in micro_batch.each]
+    members = [
+        _move(member, decoder, policies, dropout_seed, balancing, context) for member in micro_batch.members_or_self
+    ]
     batch = members[0] if len(members) == 1 else _joined(members, decoder.device)
     return replace(batch, micro_batch=micro_batch)
 
@@ -47,7 +49,7 @@ def to_device(
 def own_targets(micro_batch: MicroBatch, context: ContextRanks) -> np.ndarray:
     """For each token that is trained on, whether this rank scores it."""
     by_member = []
-    for member in micro_batch.each:
+    for member in micro_batch.members_or_self:
         is_own = np.zeros(member.tokens, dtype=bool)
         is_own[context.own_tokens(member.tokens)] = True
         by_member.append(is_own[_next_labels(member) != IGNORED])
@@ -56,7 +58,7 @@ def own_targets(micro_batch: MicroBatch, context: ContextRanks) -> np.ndarray:
 
 def _shape_of(micro_batch: MicroBatch, padded: bool) -> BatchShape:
     """No member of a group exceeds it in any respect."""
-    shapes = [BatchShape.of([len(row) for row in member.rows], padded) for member in micro_batch.each]
+    shapes = [BatchShape.of([len(row) for row in member.rows], padded) for member in micro_batch.members_or_self]
     largest = BatchShape(*map(max, zip(*shapes, strict=True)))
     return largest.in_group_of(sum(shape.tokens for shape in shapes))
 

@@ -127,10 +127,10 @@ def _headline(plan: Plan) -> str:
     if 1 < plan.layout.shards < len(plan.ranks):
         facts.append(f"sharded over {plan.layout.shards} ranks")
     if plan.layout.context > 1:
-        facts.append(f"rows shared by {plan.layout.context} ranks")
+        facts.append(f"context parallel over {plan.layout.context} ranks")
     facts.append(f"micro-batches of up to {plan.ranks[0].budget:,} tokens")
     if (group := plan.ranks[0].placement.group) > 1:
-        facts.append(f"{group} for each fetch of the weights")
+        facts.append(f"{group} micro-batches for each fetch of the weights")
     return ", ".join(facts)
 
 

@@ -12,7 +12,7 @@ from engine.planner.memory import host_room
 from engine.planner.rank_plan import RankPlan, fit
 
 
-def as_set(job: Job, placement: RankPlacement) -> RankPlacement:
+def with_requested_streaming(job: Job, placement: RankPlacement) -> RankPlacement:
     """With the weights on the host that `offload_weights` asks for, and nothing else."""
     setting = job.settings.offload_weights
     layers = len(placement.layers)
@@ -23,7 +23,7 @@ def as_set(job: Job, placement: RankPlacement) -> RankPlacement:
 
 def fit_with_host(job: Job, placement: RankPlacement, budget: int) -> RankPlan:
     """With as little on the host as fits, after recomputing all that may be. If nothing fits, the closest."""
-    placement = as_set(job, placement)
+    placement = with_requested_streaming(job, placement)
     if placement.gpu.capability is None:
         return fit(job, placement, budget)  # a CPU rank's host memory is the memory that it is short of
     plan = _with_fewest_streamed(job, placement, budget)

@@ -10,7 +10,7 @@ from engine.parallel.layout import Groups, ParallelLayout, RankPlacement
 from engine.parallel.modes.mode import Mesh
 from engine.parallel.modes.registry import allowed_meshes
 from engine.planner.job import Job
-from engine.planner.offloading import as_set, fit_with_host, offloaded_bytes
+from engine.planner.offloading import fit_with_host, offloaded_bytes, with_requested_streaming
 from engine.planner.rank_plan import RankPlan, fit, with_graphs
 from engine.planner.stages import Burden, split_layers
 from engine.planner.step_time import micro_batches, rank_seconds, replica_seconds
@@ -173,7 +173,9 @@ def _lay_out(job: Job, mesh: Mesh, budget: int, may_use_host: bool, group: int =
     @functools.cache
     def plan_for(gpu: GpuProfile, stage: int, layers: range) -> RankPlan:
         placement = RankPlacement(gpu, mode, layers, stage, stages, replicas, shards, wave, context, group)
-        return fit_with_host(job, placement, budget) if may_use_host else fit(job, as_set(job, placement), budget)
+        if may_use_host:
+            return fit_with_host(job, placement, budget)
+        return fit(job, with_requested_streaming(job, placement), budget)
 
     @functools.cache
     def burden(stage: int, layers: range) -> Burden:

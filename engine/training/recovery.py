@@ -41,7 +41,7 @@ class Recovery:
         """Call `attempt` until it fits, if this rank can do so alone. `start_over` undoes one that has failed."""
         while cause := self._shortage_in(attempt):
             if not self.mode.can_retry:
-                raise TrainingError(self._advice(cause, f"{self._sharing} cannot redo a step"))
+                raise TrainingError(self._advice(cause, f"{self._layout_name} cannot redo a step"))
             plan = leaner(self.plan.job, self.current, longest_row)
             if plan is None:
                 raise TrainingError(self._advice(cause))
@@ -73,8 +73,8 @@ class Recovery:
                 log.warning("Rank %d ran out of memory. All plan again, and it takes %s.", rank, described)
 
     @property
-    def _sharing(self) -> str:
-        return "ranks that share rows" if self.mode.allows_retry else self.mode.name
+    def _layout_name(self) -> str:
+        return "context_parallel" if self.mode.allows_retry else self.mode.name
 
     def _shortage_in(self, attempt: Attempt) -> str | None:
         """Only once this has returned does the traceback let go of the attempt's tensors."""

@@ -128,7 +128,7 @@ def test_a_run_with_dropout_goes_on_across_streaming_groups_and_shared_rows(zoo,
     streamed = {"offload_weights": "all"}
     assert "in host memory: the weights of 3 of 3" in stop_after(config | streamed, step=2, ranks=1)
     assert "for each fetch" in stop_after(config | {"parallel": "fsdp", "context_parallel": 2}, step=4, ranks=2)
-    assert "rows shared by 2" in stop_after(config | streamed | {"context_parallel": 2}, step=6, ranks=2)
+    assert "context parallel over 2" in stop_after(config | streamed | {"context_parallel": 2}, step=6, ranks=2)
     run_ranks(2, engine.train, config | streamed | {"parallel": "pipeline"})
     reference.assert_same(adapter_of(tmp_path / "run"), adapter_of(tmp_path / "unbroken"))
     for line, unbroken_line in zip(metrics_of(tmp_path / "run"), metrics_of(tmp_path / "unbroken"), strict=True):

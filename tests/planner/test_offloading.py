@@ -140,7 +140,7 @@ def test_two_gpus_share_a_row_that_is_too_long_for_one():
     assert longest("rtx3090x2", context_parallel=2, parallel="ddp") >= 1.7 * alone
     plan = make_plan(job_for(**LONG | {"max_length": int(1.7 * alone)}, gpu_names="rtx3090x2", host_memory=0))
     assert plan.layout.context == 2
-    assert "rows shared by 2 ranks" in describe(plan)
+    assert "context parallel over 2 ranks" in describe(plan)
     assert "3 more rtx3090" in refusal(job_for(**LONG, gpu_names="rtx3090", host_memory=0))
 
 

@@ -1,7 +1,7 @@
 """Context parallelism: each rank has some of a micro-batch's tokens, and trades them for some heads of all the tokens.
 
-Between the two trades a rank runs the usual kernels on whole rows. So windows, sinks and the delta rule need nothing
-of their own, and causal attention gives every rank the same work.
+A trade is an all-to-all. Between the two a rank runs the usual kernels on whole rows. So windows, sinks and the delta
+rule need nothing of their own, and causal attention gives every rank the same work.
 """
 
 from collections.abc import Callable
