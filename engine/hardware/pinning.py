@@ -41,7 +41,8 @@ class HostMemory:
             error = thread.submit(_register, self.device, memory.data_ptr(), len(memory)).exception()
         if error:
             self.pins = False
-            log.warning(
+            # As an error, because only rank 0 shows warnings.
+            log.error(
                 "Pinning host memory for %s failed after %d MiB (%s). The rest is pageable, which is slower.",
                 self._purpose,
                 self._pinned_bytes >> 20,

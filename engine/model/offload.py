@@ -42,7 +42,8 @@ class HostPool(CopyStream):
                 if not self.pinned:
                     raise
                 self.pinned = False
-                log.warning(
+                # As an error, because only rank 0 shows warnings.
+                log.error(
                     "Pinning host memory failed after %d MiB (%s). Offloading goes on in pageable memory, "
                     "which is slower.",
                     len(self.pages) * PAGE_BYTES >> 20,

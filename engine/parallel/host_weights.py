@@ -51,7 +51,8 @@ def load_to_host(ranks: Ranks, decoder: Decoder, count: int) -> None:
         wanted = ranks.gather((shared, {name: unit.layout.bytes for name, unit in units.items()}))
         places, size = _share_out([sizes if file == shared else {} for file, sizes in wanted])
         if ranks.local_rank > 0 and shared == files[ranks.rank] and size:
-            log.warning(
+            # As an error, because only rank 0 shows warnings.
+            log.error(
                 "Rank %d cannot share the offloaded weights with the earlier ranks of its node. Its own copy takes "
                 "%.1f GiB of host memory, which neither the plan nor host_memory counts. "
                 "Start a node's ranks in one container.",

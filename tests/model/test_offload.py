@@ -87,7 +87,7 @@ def test_pinning_that_fails_on_the_third_call(deep, monkeypatch, caplog):
     assert inputs_let_go(model, ROWS) == [False] + [True] * 5
     reference.assert_same(reference.engine_gradients(model), deep[2])
     assert len(calls) == 3
-    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
     assert "invalid argument" in warning
     assert "pageable" in warning
 

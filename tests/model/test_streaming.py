@@ -122,7 +122,7 @@ def test_pinning_that_fails_on_the_third_unit(deep, monkeypatch, caplog):
     model = load(*deep, offload_weights="all")
     model.forward_backward(ROWS)
     reference.assert_same(reference.engine_gradients(model), reference.gradients(reference.load(*deep), ROWS)[1])
-    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
     assert "out of memory" in warning
     assert "pageable" in warning
     assert (len(calls), released) == (3, [])

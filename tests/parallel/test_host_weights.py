@@ -65,6 +65,7 @@ def warnings_of_loading(base, in_own_container):
     if in_own_container:
         host_weights._File.is_on_this_node = property(lambda file: int(file.path.split("/")[2]) == os.getpid())
     records = logging.handlers.BufferingHandler(capacity=100)
+    records.setLevel(logging.ERROR)  # all that a command shows of its later ranks
     host_weights.log.addHandler(records)
     engine.load(base, dtype="fp32", parallel="ddp", offload_weights="all")
     return [record.getMessage() for record in records.buffer]
