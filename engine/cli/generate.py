@@ -6,7 +6,7 @@ from engine.cli.arguments import add_folder
 from engine.cli.rank import import_quickly, on_first_rank
 from engine.config.flags import FlagParser
 from engine.config.read import from_file
-from engine.config.schema import GenerateSettings
+from engine.config.result_settings import GenerateSettings
 
 SUMMARY = "Print a trained adapter's answer to a prompt"
 

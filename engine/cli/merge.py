@@ -6,7 +6,7 @@ from engine.cli.arguments import add_folder
 from engine.cli.rank import import_quickly, on_first_rank
 from engine.config.flags import FlagParser
 from engine.config.read import from_file
-from engine.config.schema import MergeSettings
+from engine.config.result_settings import MergeSettings
 from engine.signals import interrupting
 
 SUMMARY = "Merge an adapter into its base, as a plain Hugging Face model"

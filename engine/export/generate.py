@@ -15,7 +15,7 @@ from peft.tuners.lora import LoraLayer
 
 from engine.adapters.targets import parameter_names, short_name, short_names
 from engine.chat.encoder import ChatEncoder
-from engine.config.schema import GenerateSettings
+from engine.config.result_settings import GenerateSettings
 from engine.errors import InputError
 from engine.export.quantized_model import load_with_adapter, needs_own_loading
 from engine.export.result import TrainedAdapter

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from engine.config.schema import MergeSettings
+from engine.config.result_settings import MergeSettings
 from engine.errors import InputError, first_line
 from engine.export.merged_weights import LazyTensor, MergedWeights
 from engine.export.result import TrainedAdapter

@@ -11,7 +11,8 @@ import torch
 from engine.adapters.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from engine.adapters.peft_reader import StoredAdapter
 from engine.chat.encoder import ChatEncoder
-from engine.config.schema import ModelSettings, ResultSettings, check
+from engine.config.result_settings import ResultSettings
+from engine.config.schema import ModelSettings, check
 from engine.errors import InputError
 from engine.hardware.profile import DTYPES
 from engine.model.definition import ModelDefinition

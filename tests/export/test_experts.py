@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import engine
-from engine.config.schema import GenerateSettings
+from engine.config.result_settings import GenerateSettings
 from engine.export import generate
 from engine.export.result import TrainedAdapter
 from tests.export.test_merge import IDS, NEW, WITH_NEW, assert_same_logits, growth_while_merging, merge
