@@ -180,6 +180,11 @@ class RunSettings(OptimizerSettings, ModelSettings):
     columns: ColumnMap = Field(
         (), description="Your data's names for columns, keys and roles, such as `instruction=title,output=body`"
     )
+    system_prompt: str | None = Field(None, description="The system message of every conversation")
+    prompt_format: str | None = Field(
+        None, description="Makes the user's message from any columns, such as `Classify: {subject} {body}`"
+    )
+    answer_format: str | None = Field(None, description="Makes the answer from any columns, such as `{label}`")
     encoding: Encoding | None = Field(
         None,
         description="The encoding of text data files that are not UTF-8 and have no byte-order mark, such as `cp1252`",
