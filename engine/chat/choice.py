@@ -1,5 +1,6 @@
 """Chooses a tokenizer's chat template: the model's own, one that the user names, or one for plain completions."""
 
+import json
 import logging
 import os
 import re
@@ -50,6 +51,14 @@ _AS_COMPLETION = (
 )
 _AFTER_COMPLETION = "{% endif %}"
 
+# Put around a run's system_prompt, at the very start of the template.
+_BEFORE_SYSTEM = (
+    "{%- if messages and messages[0]['role'] not in ['system', 'developer'] -%}"
+    "{%- set messages = [{'role': 'system', 'content': "
+)
+_AFTER_SYSTEM = " }] + messages -%}{%- endif %}{{ '' }}"
+_DEFAULT_SYSTEM = re.compile(rf'^{re.escape(_BEFORE_SYSTEM)}"(?:[^"\\]|\\.)*"{re.escape(_AFTER_SYSTEM)}')
+
 
 def set_template(tokenizer: Any, template: str) -> None:
     """`template` is Jinja text, the path of a file of it, or a name."""
@@ -64,13 +73,27 @@ def set_template(tokenizer: Any, template: str) -> None:
 
 
 def for_conversations(tokenizer: Any, has_tools: bool = False) -> str | None:
-    """The Jinja source for conversations, without the wrapper that `as_completion` may have added in an earlier run."""
+    """The Jinja source for conversations, without what `as_completion` and `set_default_system` have added."""
     if not tokenizer.chat_template:
         return None
-    source = tokenizer.get_chat_template(None, [] if has_tools else None)
+    source = without_default_system(tokenizer.get_chat_template(None, [] if has_tools else None))
     if source.startswith(_AS_COMPLETION.partition("BOS")[0]):
         return source.partition("{%- else %}")[2].removesuffix(_AFTER_COMPLETION)
     return source
+
+
+def without_default_system(source: str) -> str:
+    return _DEFAULT_SYSTEM.sub("", source)
+
+
+def set_default_system(tokenizer: Any, system_prompt: str | None) -> None:
+    """Make the template give this system message to conversations that have none. None takes an earlier one out."""
+    start = _BEFORE_SYSTEM + json.dumps(system_prompt, ensure_ascii=False) + _AFTER_SYSTEM if system_prompt else ""
+    templates = tokenizer.chat_template
+    if isinstance(templates, dict):
+        tokenizer.chat_template = {name: start + without_default_system(each) for name, each in templates.items()}
+    elif templates:
+        tokenizer.chat_template = start + without_default_system(templates)
 
 
 def as_completion(tokenizer: Any, source: str) -> str:

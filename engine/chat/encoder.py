@@ -63,15 +63,19 @@ class ChatEncoder:
         tokens = [self._with_labels(piece, place) for piece in pieces]
         return EncodedConversation(tokens, needs, notes.union(template.notes), count < len(messages))
 
-    def encode_prompt(self, messages: list[Message], place: str) -> list[int]:
+    def encode_prompt(self, conversation: Conversation | list[Message], place: str) -> list[int]:
         """The generation prompt for these messages, with the same ids as it would have in training."""
-        source = self.tokenizer.get_chat_template()
+        messages, tools, variables = conversation if isinstance(conversation, tuple) else Conversation(conversation)
+        source = choice.without_default_system(self.tokenizer.get_chat_template(None, [] if tools else None))
         with _errors_at(place):
-            template = Template(self.tokens, source, self.variables)
-            if source == choice.for_conversations(self.tokenizer):
-                template = template.with_fallbacks(needs_of(messages, None))
-                messages = self._escaped(messages, set())
-            text = template.render(messages, generation_prompt=True)
+            if source == choice.for_conversations(self.tokenizer, bool(tools)):
+                template = self._template(bool(tools), variables).with_fallbacks(needs_of(messages, tools))
+                messages = in_template_form(messages, template, self._end_tokens, set())
+                messages, tools = self._escaped([messages, tools], set())
+            else:
+                template = Template(self.tokens, source, self.variables)
+            messages = [{key: value for key, value in each.items() if key != TRAINED} for each in messages]
+            text = template.render(messages, tools, generation_prompt=True)
         return self.tokens.encode(_valid_unicode(text, place)).ids
 
     def encode_text(self, text: str, place: str, end: bool = True) -> list[int]:

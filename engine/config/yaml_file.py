@@ -3,6 +3,7 @@
 Scalars stay text until the schema reads them, so that 1e-4 is a number and a folder called 007 is not.
 """
 
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, ClassVar
@@ -55,6 +56,8 @@ def _remedy(text: str) -> str:
     if no_break_space:
         line = before.count("\n") + 1
         return f"Line {line} has a no-break space: replace it with a plain one."
+    if re.search(r"^\w+_(format|prompt):\s+[^\s'\"|>]", text, re.MULTILINE):
+        return "Write one `key: value` a line, and put a format or a system prompt in quotes."
     return "Write one `key: value` a line."
 
 

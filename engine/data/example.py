@@ -70,6 +70,17 @@ class SplitRow(tuple[Example, ...]):
     """The pieces of a split conversation (see chat/splitting.py). They share a batch, but maybe not a micro-batch."""
 
 
+def last_answer(example: Example) -> tuple[list[int], list[int]]:
+    """The tokens before the last run of those that are trained on, and that run. A row of plain text has no prompt."""
+    trained = np.flatnonzero(example.labels != IGNORED)
+    if not len(trained):
+        return [], []
+    end = trained[-1] + 1
+    ignored = np.flatnonzero(example.labels[:end] == IGNORED)
+    start = ignored[-1] + 1 if len(ignored) else 0
+    return example.input_ids[:start].tolist(), example.input_ids[start:end].tolist()
+
+
 def digest_of(rows: Iterable[tuple[NDArray[np.int32], NDArray[np.int32]]]) -> str:
     """A hash of these rows' ids and labels. Checkpoints store such hashes, so the formula must never change."""
     total = hashlib.sha256()

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 from weakref import WeakSet
 
-from engine.chat.choice import for_conversations, set_template
+from engine.chat.choice import for_conversations, set_default_system, set_template
 from engine.chat.encoder import ChatEncoder
 from engine.config.schema import RunSettings, check
 from engine.config.values import InMemory, PathLike, source_names, with_rows_marked
@@ -15,6 +15,7 @@ from engine.data.cache import cached_token_file
 from engine.data.packing import Group
 from engine.data.reading.folders import TRAINING, listing
 from engine.data.reading.sources import DataSource, find_sources, from_memory
+from engine.data.saved_settings import save_settings, system_prompt_of
 from engine.data.token_file import Rows
 from engine.data.tokenizing.counts import TOO_LONG, TRUNCATED
 from engine.data.tokenizing.prepare import Recipe
@@ -39,6 +40,9 @@ def read_examples(
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     columns: Mapping[str, str] | None = None,
+    system_prompt: str | None = None,
+    prompt_format: str | None = None,
+    answer_format: str | None = None,
     encoding: str | None = None,
     cache_dir: PathLike | None = None,
 ) -> list[Group]:
@@ -46,6 +50,7 @@ def read_examples(
 
     A preference pair becomes a tuple of its chosen and its rejected row, and a split conversation a tuple of its
     pieces. The chat template that gives these tokens stays on the tokenizer, so that it is saved with the adapter.
+    So do the last call's system prompt, formats and columns.
     """
     values = {
         "model": "-",
@@ -55,6 +60,9 @@ def read_examples(
         "chat_template": chat_template or None,
         "chat_template_kwargs": chat_template_kwargs,
         "columns": columns,
+        "system_prompt": system_prompt,
+        "prompt_format": prompt_format,
+        "answer_format": answer_format,
         "encoding": encoding,
         "cache_dir": cache_dir,
     }
@@ -67,6 +75,7 @@ def read_examples(
 
 def fit_tokenizer(tokenizer: Any, settings: RunSettings) -> None:
     """Give the tokenizer the settings' chat template and end token, and check the settings that depend on it."""
+    set_default_system(tokenizer, None)  # the rows get the system prompt as a message
     if settings.chat_template:
         set_template(tokenizer, settings.chat_template)
     if settings.eos_token:
@@ -90,10 +99,14 @@ def sources_of(names: Any, splits: Sequence[str] = TRAINING) -> NamedSources:
     ]
 
 
+def recipe_of(settings: RunSettings, tokenizer: Any) -> Recipe:
+    values = settings.model_dump(include={field.name for field in fields(Recipe)})
+    return replace(Recipe(**values), system_prompt=system_prompt_of(settings, tokenizer))
+
+
 def read_rows(named_sources: NamedSources, settings: RunSettings, tokenizer: Any, max_length: int) -> Rows:
     """Tokenize the sources, or find them in the cache, and log what was read, truncated and dropped."""
-    values = settings.model_dump(include={field.name for field in fields(Recipe)})
-    recipe = replace(Recipe(**values), max_length=max_length)
+    recipe = replace(recipe_of(settings, tokenizer), max_length=max_length)
     token_file = cached_token_file([sources for _, sources in named_sources], tokenizer, recipe, settings.cache_dir)
     counts = token_file.counts
     title = ", ".join(name for name, _ in named_sources)
@@ -122,7 +135,12 @@ def _warn_of_duplicates(sources: Sequence[DataSource]) -> None:
 
 
 def save_template(tokenizer: Any, settings: RunSettings, row_sets: Sequence[Rows]) -> None:
-    """Set the tokenizer's template to one with which an inference server builds the same prompts as these rows have."""
+    """Leave on the tokenizer all that a server needs to build the same prompts as these rows have."""
+    _save_chat_template(tokenizer, settings, row_sets)
+    save_settings(tokenizer, settings)
+
+
+def _save_chat_template(tokenizer: Any, settings: RunSettings, row_sets: Sequence[Rows]) -> None:
     forms = {form for rows in row_sets for form in rows.token_file.counts.prompt_forms}
     encoder = ChatEncoder(tokenizer, settings.chat_template_kwargs)
     if "chat" in forms:

@@ -35,7 +35,8 @@ _DIGESTS = {
     "lora_patterns": "some adapters have another rank or alpha, as rank_pattern and alpha_pattern give them",
     "add_tokens": "add_tokens: the tokens differ",
     "init_adapter": "init_adapter: it is another adapter",
-    "data": "data: its tokens differ, through the file, val_size, max_length, the tokenizer or the template",
+    "data": "data: its tokens differ, through the file, val_size, max_length, the tokenizer or the template, "
+    "or system_prompt, prompt_format or answer_format",
 }
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from engine.config.values import COLUMN_NAMES
+from engine.data.reading.formatted import RowFormat
+from engine.data.reading.record import plain_name
 from engine.errors import InputError
 
 
@@ -43,7 +45,13 @@ _PROMPT_FOR_TEXT = ("instruction", "prompt", "question", "query", "problem", "in
 SELECTS_TOKENS = re.compile(r"(?!special_tokens_mask$).*(mask|loss|weight|train|learn)")
 # Columns in which KTO's data marks an answer as good or bad.
 _KTO_LABELS = ("label", "kto_tag")
+_MOST_LISTED = 1000  # columns whose use is kept track of
+# Starts the key of a column that a format has made, which is then mapped as if `columns` had named it.
+_MADE = "<formatted> "
 _KNOWN = {*COLUMN_NAMES, *(name for names in _ALIASES.values() for name in names)}
+# A format takes the place of its side of the row. The other side may still come from these columns.
+_PROMPT_COLUMNS = {"instruction", "input", "prompt", "history", "text", *_ALIASES["instruction"], *_ALIASES["input"]}
+_ANSWER_COLUMNS = {"output", "completion", "chosen", "rejected", *_ALIASES["output"]}
 
 
 class _Layout(NamedTuple):
@@ -54,13 +62,14 @@ class _Layout(NamedTuple):
     kto_label: str | None  # the row's key that is one of _KTO_LABELS
 
 
-def plain_name(name: str) -> str:
-    """A column's name as it is compared: without case, surrounding spaces or a byte-order mark."""
-    return name[:100].strip().strip("\ufeff").lower()
-
-
 class Columns:
-    def __init__(self, mapping: Sequence[str] = (), is_pretraining: bool = False) -> None:
+    def __init__(
+        self,
+        mapping: Sequence[str] = (),
+        is_pretraining: bool = False,
+        prompt_format: str | None = None,
+        answer_format: str | None = None,
+    ) -> None:
         """`mapping` is the config's `columns`, with items such as "instruction=my_question"."""
         self.is_pretraining = is_pretraining
         self.notes: set[str] = set()  # what the file readers want the user to know
@@ -68,12 +77,69 @@ class Columns:
         self.renamed = {plain_name(own): standard for standard, _, own in (item.partition("=") for item in mapping)}
         self.seen: dict[str, bool] = {}  # each column so far, and whether some row has used it
         self._cached_layout = functools.lru_cache(1024)(self._find_layout)
+        self.formats: dict[str, RowFormat] = {}  # by the standard column that each makes
+        if prompt_format:
+            self.formats["instruction"] = RowFormat.of("prompt_format", prompt_format)
+        if answer_format:
+            self.formats["output"] = RowFormat.of("answer_format", answer_format)
+        self.renamed |= {plain_name(_MADE + column): column for column in self.formats}
+        self._in_formats = {name for each in self.formats.values() for name in each.names.values()}
+        for each in self.formats.values():
+            if "\\n" in each.text:
+                self.notes.add(f"The \\n in {each.setting} stays text. For a line break in bash, write $'...\\n...'.")
 
     def knows_any(self, names: Iterable[str]) -> bool:
-        return any(name in _KNOWN or self.renamed.get(name) in COLUMN_NAMES for name in map(plain_name, names))
+        return any(
+            name in _KNOWN or name in self._in_formats or self.renamed.get(name) in COLUMN_NAMES
+            for name in map(plain_name, names)
+        )
 
-    def shape_of(self, row: dict[str, Any], place: str) -> tuple[str, dict[str, Any]]:
+    def remedy_for_unknown(self) -> str:
+        if self.formats:
+            names = ", ".join(sorted(self._in_formats))[:200]
+            return f"None of them is one of the formats' columns, which are: {names}. Fix the formats or the header."
+        return (
+            "Make conversations of any columns with --prompt_format '{THIS} {THAT}' --answer_format '{OTHER}', or map "
+            "them with --columns instruction=YOURS,output=YOURS, or text=YOURS."
+        )
+
+    def shape_of(self, row: dict[str, Any], place: str, needs_answer: bool = True) -> tuple[str, dict[str, Any]]:
         """The row's shape, and its values under the standard names. A required column may still be null."""
+        if self.formats:
+            row = self._formatted(row, place, needs_answer)
+        try:
+            return self._shape_of(row, place)
+        except InputError:
+            if needs_answer or "output" in map(plain_name, row):
+                raise
+        return self._shape_of(row | {"output": None}, place)
+
+    def _formatted(self, row: dict[str, Any], place: str, needs_answer: bool) -> dict[str, Any]:
+        """What the formats make of the row, with those of its other columns that still have a meaning."""
+        names = {key: plain_name(key) for key in row}
+        standard = {key: self.renamed.get(name, name) for key, name in names.items()}
+        is_conversation = not {"messages", *_ALIASES["messages"]}.isdisjoint(standard.values())
+        if is_conversation and self._in_formats.isdisjoint(names.values()):
+            return row
+        meaningful = {*_CHAT, *_ALIASES["system"], *_KTO_LABELS}
+        if "instruction" not in self.formats:
+            meaningful |= _PROMPT_COLUMNS
+        if "output" not in self.formats:
+            meaningful |= _ANSWER_COLUMNS
+        result = {}
+        for key, name in names.items():
+            if name in self._in_formats:
+                self.seen[name] = True
+            elif standard[key] in meaningful or self.renamed.get(name) == "history":
+                result[key] = row[key]
+            elif len(self.seen) < _MOST_LISTED:
+                self.seen.setdefault(name, False)
+        for column, each in self.formats.items():
+            if needs_answer or column == "instruction" or each.has_any(row):
+                result[_MADE + column] = each.fill(row, place)
+        return result
+
+    def _shape_of(self, row: dict[str, Any], place: str) -> tuple[str, dict[str, Any]]:
         try:
             # A column that the user has named counts even when empty, or another would silently take its place.
             filled = tuple(k for k, value in row.items() if value not in (None, []) or plain_name(k) in self.renamed)
@@ -88,10 +154,11 @@ class Columns:
             )
         return layout.shape, {name: row[key] for name, key in layout.keys.items()}
 
-    def check_all_found(self, source: str) -> None:
+    def check_all_found(self, source: str, needs_answer: bool = True) -> None:
         """After all rows have been read, refuse a mapping of a column that none of them had."""
         for own, standard in self.renamed.items():
-            if standard in COLUMN_NAMES and standard != own and own not in self.seen:
+            is_needed = standard in COLUMN_NAMES and (needs_answer or standard not in _ANSWER_COLUMNS)
+            if is_needed and standard != own and own not in self.seen and not own.startswith(_MADE):
                 raise InputError(
                     f"columns: no row of {source} has {own!r}. Its columns are {', '.join(list(self.seen)[:20])}."
                 )
@@ -111,11 +178,14 @@ class Columns:
         missing = [name for name in SHAPES[shape].required if name not in columns] if shape else []
         if filled_only and (missing or not shape):
             return None
+        if self.formats and (missing or not shape):
+            side = "answer" if "instruction" in self.formats else "prompt"
+            raise InputError(f"no column holds the {side}. Name it with --{side}_format '{{YOURS}}'.")
         if not shape:
             raise InputError(
                 f"cannot tell what to train on from the keys {sorted(row_keys)[:10]}. A row needs instruction and "
-                "output, prompt and completion, messages, text, chosen and rejected, or input_ids. Map other names "
-                "with --columns instruction=YOURS,output=YOURS."
+                "output, prompt and completion, messages, text, chosen and rejected, or input_ids. "
+                + self.remedy_for_unknown()
             )
         if missing:
             raise InputError(f"{missing[0]} is missing. Add it, or name its column with --columns {missing[0]}=YOURS.")
@@ -128,7 +198,7 @@ class Columns:
         unused = {name: key for name, key in keys.items() if key not in used.values()}
         self._refuse_ambiguous(shape, unused)
         for name, key in keys.items():
-            if name in self.seen or len(self.seen) < 1000:
+            if name in self.seen or len(self.seen) < _MOST_LISTED:
                 self.seen[name] = self.seen.get(name, False) or key in used.values()
         kto_labels = [unused[name] for name in _KTO_LABELS if name in unused and shape not in ("text", "pair")]
         return _Layout(shape, used, kto_labels[0] if kto_labels else None)
@@ -178,6 +248,8 @@ class Columns:
                 use_alias("instruction", ["prompt"])
             if "prompt" not in columns and columns.keys() & {"output", "chosen"}:
                 use_alias("instruction", ["input"])
+            if "output" in self.formats:
+                use_alias("instruction", ["text"])
         return columns
 
     @staticmethod

@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from engine.data.reading.columns import Columns, plain_name
-from engine.data.reading.record import MOST_CHARACTERS, Record, data_lines, too_large
+from engine.data.reading.columns import Columns
+from engine.data.reading.record import MOST_CHARACTERS, Record, data_lines, plain_name, too_large
 from engine.errors import InputError
 
 _DELIMITERS = ",;\t|"
@@ -74,8 +74,8 @@ def _find_header(path: Path, top: list[str], columns: Columns) -> _Header:
         shown = ", ".join(lines[0].names)[:200] if lines else "none"
         raise InputError(
             f"{path}, line {lines[0].line if lines else 1}: no header with a known column is at the top. Its columns "
-            f"are: {shown}. Map them with --columns instruction=YOURS,output=YOURS, or text=YOURS. Plain text needs "
-            "a name that ends in .txt, and a title an empty line after it."
+            f"are: {shown}. {columns.remedy_for_unknown()} Plain text needs a name that ends in .txt, and a title "
+            "an empty line after it."
         )
     if any(line.line < header.line for line in above):
         columns.notes.add(f"The text above the header in line {header.line} is taken for a title, and left out.")

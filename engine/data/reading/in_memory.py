@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from engine.data.reading.cells import UNREADABLE
 from engine.data.reading.json_rows import decode
 from engine.data.reading.record import MOST_CHARACTERS, Record, place_of, too_deep, too_large
 from engine.errors import InputError, first_line
@@ -62,4 +63,4 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, datetime.date | decimal.Decimal):
         return str(value)
     # A dict is not text, so this is harmless in an unused column, and is refused in one that is used.
-    return {"type": type(value).__name__}
+    return {"type": type(value).__name__, UNREADABLE: True}

@@ -21,6 +21,11 @@ class Record(NamedTuple):
     values: dict[str, Any]
 
 
+def plain_name(name: str) -> str:
+    """A column's name as it is compared: without case, surrounding spaces or a byte-order mark."""
+    return name[:100].strip().strip("\ufeff").lower()
+
+
 def data_lines(path: Path, encoding: str | None, longest: int = MOST_CHARACTERS + 1) -> Iterator[str]:
     return text_lines(path, encoding, longest, ", or set encoding to its own, such as cp1252 or cp1251")
 

@@ -1,16 +1,14 @@
 """Converts conversations (ShareGPT, Alpaca and others) to OpenAI-style messages, which chat templates take."""
 
-import datetime
-import decimal
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from engine.chat.fallbacks import REASONING_KEYS, Message
 from engine.chat.turns import TRAINED
+from engine.data.reading.cells import is_blank, text_of, with_floats
 from engine.data.reading.columns import SELECTS_TOKENS
 from engine.data.reading.json_rows import decode
-from engine.data.reading.record import DecimalText
 from engine.errors import InputError, suggest
 
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function_call")
@@ -31,15 +29,22 @@ _TRAINING_SWITCHES = ("weight", "loss_weight", "loss", "train", "training")
 
 
 class MessageParser:
-    def __init__(self, renamed: Mapping[str, str]) -> None:
+    def __init__(self, renamed: Mapping[str, str], system_prompt: str | None = None) -> None:
         """`renamed` maps the data's own keys and roles to the standard ones, as the config's `columns` asks."""
+        self.system_prompt = system_prompt
         self.keys = {theirs: ours for theirs, ours in renamed.items() if ours in ("role", "content")}
         self.roles = _OTHER_ROLES | {theirs: ours for theirs, ours in renamed.items() if ours in _ROLES}
 
     def prompt_of(self, row: dict[str, Any], place: str) -> list[Message]:
         """The conversation of a row with `messages` or `instruction`; for the latter, without its answer."""
+        return self.with_system(row, self.turns_of(row, place), place)
+
+    def turns_of(self, row: dict[str, Any], place: str) -> list[Message]:
+        """As `prompt_of`, but without the `system` column or system_prompt."""
         if "messages" in row:
-            return with_system(row, self.parse(row["messages"], place, "messages"), place)
+            return self.parse(row["messages"], place, "messages")
+        if _is_list_of_messages(row.get("instruction")) and is_blank(row.get("input")):
+            return self.parse(row["instruction"], place, "the prompt")
         history = structure_of(row.get("history") or [], place, "history")
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise InputError(f"{place}: history should be a list of [question, answer] pairs. Fix the row.")
@@ -49,7 +54,28 @@ class MessageParser:
             earlier += [{"role": role, "content": text_of(exchange, role, f"{place}, history")} for role in exchange]
         parts = [text_of(row, key, place) for key in ("instruction", "input") if row.get(key) is not None]
         question = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
-        return with_system(row, [*earlier, question], place)
+        return [*earlier, question]
+
+    def with_system(self, row: dict[str, Any], messages: list[Message], place: str) -> list[Message]:
+        """Put the row's `system` column at the start of the conversation, unless its text is there already.
+
+        system_prompt is for conversations that have neither that column nor a system message.
+        """
+        has_system_message = messages[0]["role"] in ("system", "developer")
+        system = self.system_of(row, place, use_default=not has_system_message)
+        if not system.strip():
+            return messages
+        if messages[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *messages]
+        if system.strip() in messages[0]["content"]:
+            return messages
+        return [messages[0] | {"content": f"{system}\n\n{messages[0]['content']}".rstrip()}, *messages[1:]]
+
+    def system_of(self, row: dict[str, Any], place: str, use_default: bool = True) -> str:
+        own = text_of(row, "system", place) if row.get("system") else ""
+        if self.system_prompt and use_default and not own.strip():
+            return self.system_prompt
+        return own
 
     def parse(self, value: Any, place: str, key: str) -> list[Message]:
         """The messages in the value of the column `key`."""
@@ -83,37 +109,13 @@ class MessageParser:
         return _apply_training_switch(message, place)
 
 
-def with_system(row: dict[str, Any], messages: list[Message], place: str) -> list[Message]:
-    """Put the row's `system` column at the start of the conversation, unless its text is there already."""
-    system = text_of(row, "system", place) if row.get("system") else ""
-    if not system.strip():
-        return messages
-    if messages[0]["role"] != "system":
-        return [{"role": "system", "content": system}, *messages]
-    if system.strip() in messages[0]["content"]:
-        return messages
-    return [messages[0] | {"content": f"{system}\n\n{messages[0]['content']}".rstrip()}, *messages[1:]]
-
-
 def tools_of(row: dict[str, Any], place: str) -> list[dict[str, Any]] | None:
     tools = _objects(row.get("tools") or [], place, "tools")
     if tools is None:
         raise InputError(f"{place}: tools should be a list of functions' JSON schemas. Fix the row.")
     return [
-        _with_floats(tool if "function" in tool else {"type": "function", "function": tool}) for tool in tools
+        with_floats(tool if "function" in tool else {"type": "function", "function": tool}) for tool in tools
     ] or None
-
-
-def text_of(row: dict[str, Any], key: str, place: str) -> str:
-    value = row.get(key)
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int | float | decimal.Decimal | datetime.date):
-        return str(value)
-    if not isinstance(value, str):
-        problem = "is missing" if value is None else f"is a {type(value).__name__}, not text"
-        raise InputError(f"{place}: {key} {problem}. Fix or remove the row.")
-    return str(value)
 
 
 def structure_of(value: Any, place: str, key: str) -> Any:
@@ -144,6 +146,10 @@ def _apply_training_switch(message: Message, place: str) -> Message:
     return message
 
 
+def _is_list_of_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" in value[0]
+
+
 def _objects(value: Any, place: str, key: str) -> list[dict[str, Any]] | None:
     """The value as a list of dicts, or None if it is neither that nor one dict."""
     found = structure_of(value, place, key)
@@ -156,7 +162,7 @@ def _content(message: Message, role: str, place: str) -> str:
     content = message.get("content")
     is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
     if role == "tool" and isinstance(content, dict | list) and not is_parts:
-        return json.dumps(_with_floats(content), ensure_ascii=False)
+        return json.dumps(with_floats(content), ensure_ascii=False)
     if not isinstance(content, list):
         return text_of(message, "content", place)
     parts = [part if isinstance(part, dict) else {"text": part} for part in content]
@@ -171,7 +177,7 @@ def _tool_call(raw: dict[str, Any], place: str) -> dict[str, Any]:
     function = raw["function"] if isinstance(raw.get("function"), dict) else raw
     arguments = structure_of(function.get("arguments", function.get("parameters")) or {}, place, "a call's arguments")
     name = text_of(function, "name", f"{place}, tool call")
-    call = {"type": "function", "function": {"name": name, "arguments": _with_floats(arguments)}}
+    call = {"type": "function", "function": {"name": name, "arguments": with_floats(arguments)}}
     return call if raw.get("id") is None else {"id": text_of(raw, "id", place), **call}
 
 
@@ -183,14 +189,3 @@ def _link_calls(messages: list[Message]) -> None:
             waiting = [call.setdefault("id", f"c{number:05}{at:03}") for at, call in enumerate(calls)]
         elif message["role"] == "tool" and waiting:
             message.setdefault("tool_call_id", waiting.pop(0))
-
-
-def _with_floats(value: Any) -> Any:
-    """Turn decimals, which were kept as text, back into numbers, so that a template prints them as JSON numbers."""
-    if isinstance(value, dict):
-        return {key: _with_floats(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_floats, value))
-    if isinstance(value, DecimalText | decimal.Decimal):
-        return float(value)
-    return value if isinstance(value, str | int | float | None) else str(value)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from engine.chat.encoder import ChatEncoder, Tokens
 from engine.data.example import IGNORED
+from engine.data.reading.cells import is_blank
 from engine.data.reading.columns import SHAPES, Columns
 from engine.data.reading.folders import listing
 from engine.data.reading.record import place_of
@@ -37,7 +38,7 @@ class KeptRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """The settings that affect the tokens. They are source_lists as in the config, and are part of the cache's key."""
+    """The settings that affect the tokens. They are named as in the config, and are part of the cache's key."""
 
     max_length: int
     objective: str
@@ -47,6 +48,12 @@ class Recipe:
     max_rows: int | None
     encoding: str | None
     chat_template_kwargs: Mapping[str, Any] | None
+    system_prompt: str | None
+    prompt_format: str | None
+    answer_format: str | None
+
+    def make_columns(self) -> Columns:
+        return Columns(self.columns, self.objective == "pretrain", self.prompt_format, self.answer_format)
 
 
 class _Row(NamedTuple):
@@ -62,12 +69,11 @@ class Preparation:
         self.source_lists = source_lists
         self.recipe = recipe
         self.counts = Counts(recipe.max_length)
-        self.columns = Columns(recipe.columns, is_pretraining=recipe.objective == "pretrain")
+        self.columns = recipe.make_columns()
         self.chosen_only = recipe.objective in ("sft", "pretrain")
         chat = ChatEncoder(tokenizer, recipe.chat_template_kwargs)
-        self.row_tokenizer = RowTokenizer(
-            chat, MessageParser(self.columns.renamed), recipe.max_length, self.chosen_only
-        )
+        parser = MessageParser(self.columns.renamed, recipe.system_prompt)
+        self.row_tokenizer = RowTokenizer(chat, parser, recipe.max_length, self.chosen_only)
 
     def run(self, pack: Callable[[list[KeptRow]], T]) -> Iterator[T]:
         """Yield `pack(rows)` for each batch of rows, computed in the workers. `counts` is complete after the last."""
@@ -95,7 +101,7 @@ class Preparation:
     def _rows(self, sources: Sequence[DataSource], first_source: int) -> Iterator[_Row]:
         for source_number, source in enumerate(sources, start=first_source):
             for row, line, values in source.records(self.recipe.encoding, self.columns):
-                if not all(map(_is_blank, values.values())):
+                if not all(map(is_blank, values.values())):
                     place = place_of(source.name, row, line)
                     yield _Row((source_number, row, line), place, *self.columns.shape_of(values, place))
 
@@ -117,12 +123,18 @@ class Preparation:
     def _examples_of(self, row: _Row, counts: Counts) -> list[KeptRow]:
         """Tokenize one row of the data. It may be dropped, or become several rows."""
         if blank := _blank_column(row.shape, row.values):
+            if row_format := self.columns.formats.get(blank):
+                blank = " and ".join(row_format.names)
             counts.drop(f"had an empty {blank}", row.origin)
             return []
         encoded = self.row_tokenizer.tokenize(row.shape, row.values, row.place)
         counts.shapes[row.shape] = counts.shapes.get(row.shape, 0) + 1
         for note in sorted(encoded.notes):
             counts.note(note, row.origin)
+        if self.recipe.system_prompt and row.shape in ("text", "tokens"):
+            counts.note("system_prompt is not added to rows of text or of tokens.", row.origin)
+        if self.recipe.system_prompt and not is_blank(row.values.get("system")):
+            counts.note("The system column takes the place of system_prompt.", row.origin)
         if encoded.prompt_form and encoded.prompt_form not in counts.prompt_forms:
             counts.prompt_forms.append(encoded.prompt_form)
         counts.template_needs += encoded.needs.difference(counts.template_needs)
@@ -174,14 +186,10 @@ class Preparation:
         return []
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
-
-
 def _blank_column(shape: str, row: dict[str, Any]) -> str | None:
     """The first required column that is empty. A prompt may be empty, and so may an instruction that has an input."""
-    may_be_blank = ("prompt",) if _is_blank(row.get("input")) else ("prompt", "instruction")
-    return next((name for name in SHAPES[shape].required if _is_blank(row[name]) and name not in may_be_blank), None)
+    may_be_blank = ("prompt",) if is_blank(row.get("input")) else ("prompt", "instruction")
+    return next((name for name in SHAPES[shape].required if is_blank(row[name]) and name not in may_be_blank), None)
 
 
 def _has_target(labels: list[int]) -> bool:

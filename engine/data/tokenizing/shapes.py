@@ -11,8 +11,9 @@ from engine.chat.fallbacks import Message
 from engine.chat.turns import TRAINED
 from engine.config.values import as_variables
 from engine.data.example import IGNORED, Example
+from engine.data.reading.cells import text_of
 from engine.data.reading.columns import TOKEN_MASKS
-from engine.data.tokenizing.messages import MessageParser, structure_of, text_of, tools_of, with_system
+from engine.data.tokenizing.messages import MessageParser, structure_of, tools_of
 from engine.errors import InputError
 
 RowValues = dict[str, Any]
@@ -44,14 +45,34 @@ class RowTokenizer:
         if shape == "instruction":
             answer = {"role": "assistant", "content": text_of(row, "output", place)}
             return self._chat([], [[*self.messages.prompt_of(row, place), answer]], row, place)
-        sides = ("chosen", "rejected") if shape == "pair" else ("completion",)
-        row = row | {key: _as_messages_if_json(row[key], place, key) for key in ("prompt", *sides) if key in row}
-        has_turns = any(isinstance(row.get(key), list | dict) for key in ("prompt", *sides))
-        if has_turns or row.keys() & {"messages", "instruction"} or tools_of(row, place) or row.get("history"):
+        sides = _sides_of(shape)
+        row = _with_json_decoded(row, sides, place)
+        if _is_chat(row, sides, place):
             prompt, answers = self._prompt_and_answers(row, sides, place)
             return self._chat(prompt, answers[: len(self.pair_sides)], row, place)
         plain = self._plain(row, sides, place)
         return plain._replace(parts=plain.parts[: len(self.pair_sides)])
+
+    def prompt_of(self, shape: str, row: RowValues, place: str) -> Conversation | str | None:
+        """What comes before the row's last answer, which may be missing. None if only its tokens can tell."""
+        if shape == "tokens":
+            return None
+        if shape == "text":
+            return text_of(row, "text", place)
+        if shape in ("conversation", "instruction"):
+            messages = self.messages.prompt_of(row, place)
+        else:
+            sides = _sides_of(shape)
+            row = _with_json_decoded(row | {side: row[side] or "" for side in sides}, sides, place)
+            if not _is_chat(row, sides, place):
+                return None if row.get("prompt") is None else self._plain_prompt(row, place)
+            prompt, answers = self._prompt_and_answers(row, sides, place)
+            messages = [*prompt, *answers[0]]
+        if messages[-1]["role"] == "assistant":
+            messages = messages[:-1]
+        if not messages:
+            raise InputError(f"{place}: no message comes before the answer. Fix or remove the row.")
+        return Conversation(messages, tools_of(row, place), _variables_of(row, place))
 
     def _chat(self, prompt: list[Message], endings: list[list[Message]], row: RowValues, place: str) -> TokenizedRow:
         """Tokenize the prompt followed by each ending. Only the answers in the endings are trained on."""
@@ -82,9 +103,9 @@ class RowTokenizer:
         if len(sides) > 1 and all(answer[0]["role"] != "assistant" for answer in answers):
             # Each side is a whole conversation, so the prompt is what they share.
             all_text = "".join(message["content"] for answer in answers for message in answer)
-            own_prompt = self.messages.prompt_of(row | {"system": None}, place) if has_prompt else []
+            own_prompt = self.messages.turns_of(row, place) if has_prompt else []
             if all(message["content"].strip() in all_text for message in own_prompt):
-                answers = [with_system(row, answer, place) for answer in answers]
+                answers = [self.messages.with_system(row, answer, place) for answer in answers]
                 shared = _common_prefix_length([answer[:-1] for answer in answers])
                 return answers[0][:shared], [answer[shared:] for answer in answers]
             if own_prompt[-1]["role"] == "user":
@@ -100,12 +121,8 @@ class RowTokenizer:
 
     def _plain(self, row: RowValues, sides: Sequence[str], place: str) -> TokenizedRow:
         """Plain text gets no template. Without a prompt, the tokens that both sides start with are the prompt."""
-        if "input" in row:
-            raise InputError(f"{place}: cannot tell how prompt and input join. Call the prompt instruction.")
         has_prompt = row.get("prompt") is not None
-        prompt = text_of(row, "prompt", place) if has_prompt else ""
-        if row.get("system"):
-            prompt = f"{text_of(row, 'system', place)}\n\n{prompt}"
+        prompt = self._plain_prompt(row, place)
         whole = [self.chat.encode_text(prompt + text_of(row, side, place), place) for side in sides]
         # The prompt's last token may have merged with an answer's first, and then counts as the answer's.
         if has_prompt:
@@ -116,6 +133,28 @@ class RowTokenizer:
         if not prompt:
             return TokenizedRow(parts)
         return TokenizedRow(parts, "chat" if self.chat.has_been_through_template(prompt) else "completion")
+
+    def _plain_prompt(self, row: RowValues, place: str) -> str:
+        if "input" in row:
+            raise InputError(f"{place}: cannot tell how prompt and input join. Call the prompt instruction.")
+        prompt = "" if row.get("prompt") is None else text_of(row, "prompt", place)
+        system = self.messages.system_of(row, place)
+        return f"{system}\n\n{prompt}" if system else prompt
+
+
+def _sides_of(shape: str) -> tuple[str, ...]:
+    """The columns that follow the prompt in a pair or a completion."""
+    return ("chosen", "rejected") if shape == "pair" else ("completion",)
+
+
+def _with_json_decoded(row: RowValues, sides: Sequence[str], place: str) -> RowValues:
+    return row | {key: _as_messages_if_json(row[key], place, key) for key in ("prompt", *sides) if key in row}
+
+
+def _is_chat(row: RowValues, sides: Sequence[str], place: str) -> bool:
+    """Whether a pair or a completion gets the chat template."""
+    has_turns = any(isinstance(row.get(key), list | dict) for key in ("prompt", *sides))
+    return bool(has_turns or row.keys() & {"messages", "instruction"} or tools_of(row, place) or row.get("history"))
 
 
 def _common_prefix_length(sequences: Sequence[Sequence[Any]]) -> int:

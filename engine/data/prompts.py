@@ -1,0 +1,112 @@
+"""Reads rows as prompts for the model to answer. The rows need no answers, but those that they have are kept."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from engine.chat.encoder import ChatEncoder, Conversation
+from engine.chat.fallbacks import Message
+from engine.chat.turns import TRAINED
+from engine.data.example import Example, last_answer
+from engine.data.reading.cells import is_blank, with_floats
+from engine.data.reading.record import place_of
+from engine.data.reading.sources import DataSource
+from engine.data.tokenizing.messages import MessageParser
+from engine.data.tokenizing.prepare import Recipe
+from engine.data.tokenizing.shapes import RowTokenizer
+from engine.errors import InputError
+
+# For each shape that has one, the column with the answer.
+_ANSWER_COLUMN = {"instruction": "output", "completion": "completion", "pair": "chosen"}
+
+
+class PromptRow(NamedTuple):
+    place: str
+    shape: str
+    values: dict[str, Any]  # under the standard names
+    cells: dict[str, Any]  # under the file's own names
+    source: Conversation | str | None  # what the model continues; None in a row of tokens
+
+    @property
+    def prompt(self) -> str | list[Message] | None:
+        """A list of messages if the row has one or has earlier turns, and else the text without the system message."""
+        if not isinstance(self.source, Conversation):
+            return self.source
+        messages = [{key: value for key, value in each.items() if key != TRAINED} for each in self.source.messages]
+        has_list = any(isinstance(self.values.get(key), list) for key in ("prompt", "instruction", "chosen"))
+        if self.question is None or has_list or "messages" in self.values:
+            return messages
+        return self.question
+
+    @property
+    def question(self) -> str | None:
+        """The user's text, if nothing but a system message comes before it."""
+        if not isinstance(self.source, Conversation):
+            return self.source
+        roles = [message["role"] for message in self.source.messages]
+        return self.source.messages[-1]["content"] if roles in (["user"], ["system", "user"]) else None
+
+
+class PromptReader:
+    def __init__(self, tokenizer: Any, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.columns = recipe.make_columns()
+        self.chat = ChatEncoder(tokenizer, recipe.chat_template_kwargs)
+        self._parser = MessageParser(self.columns.renamed, recipe.system_prompt)
+        self._rows = RowTokenizer(self.chat, self._parser, recipe.max_length, chosen_only=True)
+
+    def read(self, sources: Sequence[DataSource]) -> list[PromptRow]:
+        """The rows of the files behind one name, in their order. Blank ones are skipped."""
+        rows = list(islice(self._read(sources), self.recipe.max_rows))
+        if not rows:
+            raise InputError(
+                f"{sources[0].name} has no rows. Give a file with one JSON object a line, or a table with a header."
+            )
+        self.columns.check_all_found(sources[0].name, needs_answer=False)
+        return rows
+
+    def has_answer(self, row: PromptRow) -> bool:
+        if row.shape == "conversation":
+            last = self._parser.turns_of(row.values, row.place)[-1]
+            return last["role"] == "assistant" and last.get(TRAINED, True)
+        if row.shape in _ANSWER_COLUMN:
+            return not is_blank(row.values[_ANSWER_COLUMN[row.shape]])
+        return row.shape == "tokens"
+
+    def as_trained(self, row: PromptRow) -> tuple[list[int], list[int]] | None:
+        """The tokens before the row's last answer, and the answer's own. None if max_length leaves no room for it."""
+        tokenized = self._rows.tokenize(row.shape, row.values, row.place)
+        ids, labels = tokenized.parts[-1]
+        prompt_ids, answer_ids = last_answer(Example(ids, labels, row.place))
+        if tokenized.is_cut or len(prompt_ids) >= self.recipe.max_length:
+            return None
+        return prompt_ids, answer_ids
+
+    def prompt_ids(self, row: PromptRow, raw: bool = False) -> list[int]:
+        """The tokens that a server would make of the row's prompt."""
+        if row.source is None:
+            document = Example(*self._rows.tokenize(row.shape, row.values, row.place).parts[-1], row.place)
+            return last_answer(document)[0] or document.input_ids.tolist()
+        return encode_prompt(self.chat, row.source, row.place, raw)
+
+    def _read(self, sources: Sequence[DataSource]) -> Iterator[PromptRow]:
+        for source in sources:
+            for number, line, cells in source.records(self.recipe.encoding, self.columns):
+                if all(map(is_blank, cells.values())):
+                    continue
+                place = place_of(source.name, number, line)
+                shape, values = self.columns.shape_of(cells, place, needs_answer=False)
+                yield PromptRow(place, shape, values, with_floats(cells), self._rows.prompt_of(shape, values, place))
+
+
+def encode_prompt(chat: ChatEncoder, prompt: Conversation | str, place: str, raw: bool = False) -> list[int]:
+    """With `raw`, or without a chat template, the user's message is continued as plain text."""
+    if isinstance(prompt, str):
+        return chat.encode_text(prompt, place, end=False)
+    if chat.tokenizer.chat_template and not raw:
+        return chat.encode_prompt(prompt, place)
+    if [message["role"] for message in prompt.messages] != ["user"]:
+        raise InputError(
+            f"{place}: a system message or earlier turns need a chat template, and none is in use. Give one text."
+        )
+    return chat.encode_text(prompt.messages[0]["content"], place, end=False)
