@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
+from engine.config.formats import Format
 from engine.config.values import (
     ALL_LINEAR,
     MOST_COUNT,
@@ -69,8 +70,8 @@ class ModelSettings(Settings):
     use_rslora: bool = Field(False, description="Scale by alpha / sqrt(r)")
     init_adapter: Location | None = Field(
         None,
-        description="A PEFT folder to start from. Its r, alpha, rsLoRA and targets win. Its chat template, end token "
-        "and `quantize` apply unless those keys are set",
+        description="A PEFT folder to start from. Its r, alpha, rsLoRA and targets win. Its chat template, end "
+        "token, `system_prompt` and `quantize` apply unless those keys are set",
     )
     add_tokens: tuple[str, ...] | Location = Field(
         (), description="New tokens: a list, or a file with one a line. Their rows start at the mean of the old"
@@ -180,11 +181,17 @@ class RunSettings(OptimizerSettings, ModelSettings):
     columns: ColumnMap = Field(
         (), description="Your data's names for columns, keys and roles, such as `instruction=title,output=body`"
     )
-    system_prompt: str | None = Field(None, description="The system message of every conversation")
-    prompt_format: str | None = Field(
-        None, description="Makes the user's message from any columns, such as `Classify: {subject} {body}`"
+    system_prompt: str | None = Field(
+        None, description="The system message of every conversation that has none of its own. Saved with the adapter"
     )
-    answer_format: str | None = Field(None, description="Makes the answer from any columns, such as `{label}`")
+    prompt_format: Format | None = Field(
+        None,
+        description="Makes the user's message [of any columns](data.md#conversations-from-any-columns), such as "
+        "`Classify: {subject} {body}`. Saved with the adapter",
+    )
+    answer_format: Format | None = Field(
+        None, description="Makes the answer of any columns, such as `{label}`. Saved with the adapter"
+    )
     encoding: Encoding | None = Field(
         None,
         description="The encoding of text data files that are not UTF-8 and have no byte-order mark, such as `cp1252`",
@@ -218,17 +225,31 @@ class RunSettings(OptimizerSettings, ModelSettings):
         1, description="Passes over the data; may be a fraction"
     )
     max_steps: Count | None = Field(None, description="Train exactly this many steps, whatever `epochs` says")
-    eval_steps: Count | None = Field(None, description="Evaluate this often, besides at the end")
+    eval_steps: Count | None = Field(
+        None,
+        description="Evaluate this often, besides before step 1 and at the end. Under `keep_best` or "
+        "`early_stopping_patience`, the default is an epoch or a tenth of the run, whichever is shorter",
+    )
+    keep_best: bool = Field(
+        False, description="The result is [the step with the lowest held-out loss](checkpoints.md#the-best-step)"
+    )
+    early_stopping_patience: Annotated[int, Field(ge=0, le=MOST_COUNT)] = Field(
+        0, description="Stop after this many evaluations in a row without a lower held-out loss; 0 is off"
+    )
     save_steps: Count | None = Field(None, description="Save a checkpoint this often; else every ten minutes")
     save_total_limit: Count | None = Field(
-        None, description="Checkpoints to keep. Without it, all if `save_steps` is set, else 2"
+        None, description="Checkpoints to keep, besides the best. Without it, all if `save_steps` is set, else 2"
     )
     resume: Resume = Field(
         "auto",
         description="`auto` goes on from the newest whole checkpoint in `output_dir`; `false` refuses to; or a "
         "checkpoint, or a folder of them",
     )
-    report_rows: Annotated[int, Field(ge=0, le=1000)] = Field(0, description="Training rows to show in report.html")
+    report_rows: Annotated[int, Field(ge=0, le=1000)] = Field(
+        0,
+        description="How many training rows, answers before and after training, and worst held-out rows to show in "
+        "report.html",
+    )
     report_to: Trackers = Field((), description="Also send the metrics to any of `tensorboard`, `wandb` and `mlflow`")
     report_project: Location = Field("lorafleet", description="The project in W&B, or the experiment in MLflow")
 

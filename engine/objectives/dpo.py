@@ -80,15 +80,22 @@ class Dpo(Objective):
         return _reward_metrics([margin for margins in by_rank for margin in margins])
 
     def evaluate(self, model: TrainedModel, held_out: Sequence[Group]) -> dict[str, float]:
+        margins = self._held_out_margins(model, held_out)
+        loss = -logsigmoid(margins).mean().item()
+        return {"loss": loss, **_reward_metrics(margins.tolist())}
+
+    def row_losses(self, model: TrainedModel, held_out: Sequence[Group]) -> list[float]:
+        return (-logsigmoid(self._held_out_margins(model, held_out))).tolist()
+
+    def describe_metrics(self, metrics: Mapping[str, float]) -> list[str]:
+        return [f"margin {metrics['reward_margin']:.3f}", f"accuracy {metrics['reward_accuracy']:.0%}"]
+
+    def _held_out_margins(self, model: TrainedModel, held_out: Sequence[Group]) -> Tensor:
         margins = []
         for batch in eval_batches(held_out):
             for pair, logprobs in zip(batch, model.logprobs(batch), strict=True):
                 margins.append(self._margin(logprobs, pair).item())
-        loss = -logsigmoid(torch.tensor(margins, dtype=torch.float64)).mean().item()
-        return {"loss": loss, **_reward_metrics(margins)}
-
-    def describe_metrics(self, metrics: Mapping[str, float]) -> list[str]:
-        return [f"margin {metrics['reward_margin']:.3f}", f"accuracy {metrics['reward_accuracy']:.0%}"]
+        return torch.tensor(margins, dtype=torch.float64)
 
     def _score_with_reference(self, model: TrainedModel, upcoming: Iterable[Sequence[Group]]) -> None:
         """It takes the run's own batches, so that the first step rounds alike and its loss is exactly ln 2."""

@@ -74,6 +74,10 @@ class Objective(ABC):
     def evaluate(self, model: TrainedModel, held_out: Sequence[Group]) -> dict[str, float]:
         """The `loss` on the held-out rows, and any other metrics."""
 
+    @abstractmethod
+    def row_losses(self, model: TrainedModel, held_out: Sequence[Group]) -> list[float]:
+        """Each held-out row's own loss, by which the report finds the worst."""
+
     def describe_metrics(self, metrics: Mapping[str, float]) -> list[str]:
         """The phrases that the progress line shows for the result of `step_metrics`."""
         return []

@@ -23,3 +23,6 @@ class Sft(Objective):
                 row_sums.append(logprobs.double().sum().item())
                 tokens += len(logprobs)
         return {"loss": -sum(row_sums) / tokens}
+
+    def row_losses(self, model: TrainedModel, held_out: Sequence[Group]) -> list[float]:
+        return [-logprobs.mean().item() for batch in eval_batches(held_out) for logprobs in model.logprobs(batch)]

@@ -3,20 +3,39 @@
 import json
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from engine.runs import checkpoints
 from engine.runs.checkpoints import Saved
 from engine.runs.folder import METRICS_FILE
+from engine.runs.scores import Score, Scores
 
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, float]
 
+# The held-out score before step 1 is in that step's line, under `initial_eval_loss` and so on. A line of its own
+# would break the programs that expect one line for each step, each with a loss.
+INITIAL = "initial_"
+
 
 def last_step(history: Sequence[Metrics]) -> int:
     return int(history[-1]["step"]) if history else 0
+
+
+def eval_metrics(score: Score, prefix: str = "") -> Metrics:
+    return {f"{prefix}eval_{name}": value for name, value in score.metrics.items()}
+
+
+def with_step_zero(lines: Iterable[Metrics]) -> Iterator[Metrics]:
+    """The lines, with the score before step 1 moved to a line of its own, as charts need it."""
+    for line in lines:
+        if initial := {key.removeprefix(INITIAL): value for key, value in line.items() if key.startswith(INITIAL)}:
+            yield {"step": 0, **initial}
+            yield {key: value for key, value in line.items() if not key.startswith(INITIAL)}
+        else:
+            yield line
 
 
 def as_json_lines(history: Iterable[Metrics]) -> str:
@@ -41,7 +60,13 @@ def read_history(saved: Saved) -> list[Metrics]:
             lines = other_lines[: other_lines.index(lines[0])] + lines
     if len(lines) < saved.step:
         log.warning("%s is apart from its run, so its metrics lack the first steps.", saved.folder)
-    return [_parse_line(line) for line in lines]
+    history = [_parse_line(line) for line in lines]
+    # A checkpoint that a signal wrote in the middle of an evaluation gets that score later, in checkpoint.json only.
+    scores = Scores.of(saved)
+    score = scores.at(saved.step) if scores else None
+    if score and "eval_loss" not in history[-1]:
+        history[-1] |= eval_metrics(score)
+    return history
 
 
 def _parse_line(line: bytes) -> Metrics:

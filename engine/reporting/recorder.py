@@ -6,9 +6,11 @@ from pathlib import Path
 from engine.errors import TrainingError
 from engine.reporting.metrics import Metrics, as_json_lines
 from engine.reporting.progress import DescribeMetrics, ProgressDisplay
-from engine.reporting.report import Report
+from engine.reporting.report import Report, Standing
+from engine.reporting.rows import RowFindings
 from engine.reporting.trackers import Trackers
 from engine.runs.folder import METRICS_FILE
+from engine.runs.scores import Scores
 
 
 class Recorder:
@@ -29,13 +31,25 @@ class Recorder:
         self._report = report
         self._trackers = trackers
         self._progress = ProgressDisplay(total_steps, describe_metrics)
-        self._peak_memory: Sequence[int] = ()
+        self._standing = Standing()
 
     def open(self) -> None:
         self._progress.open()
 
     def note_peak_memory(self, bytes_by_rank: Sequence[int]) -> None:
-        self._peak_memory = bytes_by_rank
+        self._standing.peak_memory = bytes_by_rank
+
+    def note_scores(self, scores: Scores | None) -> None:
+        self._standing.scores = scores
+
+    def note_result(self, step: int) -> None:
+        self._standing.result_step = step
+
+    def note_findings(self, findings: RowFindings) -> None:
+        self._standing.findings = findings
+
+    def write_report(self) -> None:
+        self._report.write(self._recorded, self._standing)
 
     def record(self, metrics: Metrics) -> None:
         try:
@@ -47,12 +61,12 @@ class Recorder:
                 "Free some space or fix the folder, and run the same command again."
             ) from None
         self._recorded.append(metrics)
-        self._report.write_if_due(self._recorded, self._peak_memory)
+        self._report.write_if_due(self._recorded, self._standing)
         self._trackers.send(metrics)
         self._progress.show(metrics)
 
     def close(self, history: Sequence[Metrics]) -> None:
         """`history` is for the last report. It has one step more than was recorded if an evaluation was cut short."""
         self._progress.close()
-        self._report.write(history, self._peak_memory)
+        self._report.write(history, self._standing)
         self._trackers.close()

@@ -4,7 +4,8 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,31 @@ import yaml
 from engine.config.values import source_names, without_folders
 from engine.data import preview
 from engine.data.token_file import Rows
-from engine.hardware.profile import GIB
 from engine.planner.description import describe
 from engine.planner.search import Plan
-from engine.reporting.metrics import Metrics, last_step
+from engine.reporting.metrics import Metrics, last_step, with_step_zero
+from engine.reporting.outcome import Fact, as_duration, caution, describe_status, score_facts
+from engine.reporting.plots import Plot, lengths_plot, memory_plot, metric_plot
+from engine.reporting.rows import RowFindings
+from engine.runs import checkpoints
 from engine.runs.folder import OWN_MARK, REPORT_FILE, replace_own
+from engine.runs.scores import Scores
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WRITES = 30
-_MOST_POINTS = 4000  # in a curve
-_FEWEST_POINTS_WITHOUT_MARKERS = 50
+# These become part of every row, so they are as private as the rows.
+_KEYS_WITH_ROW_TEXT = ("system_prompt", "prompt_format", "answer_format")
+
+
+@dataclass
+class Standing:
+    """What the report shows beside the history, as far as it is known."""
+
+    peak_memory: Sequence[int] = ()  # each rank's, in bytes
+    scores: Scores | None = None
+    result_step: int | None = None
+    findings: RowFindings | None = None
 
 
 class Report:
@@ -40,11 +55,15 @@ class Report:
         held_out: Rows,
         settings: dict[str, Any],
         objective_curves: Mapping[str, tuple[str, str]],
+        seconds_so_far: Callable[[], float],
     ) -> None:
         """`objective_curves` are the objective's own plots: for each HTML id, a metric's key and a title."""
         self._path = output / REPORT_FILE
         self._total_steps = total_steps
         self._plan = plan
+        self._seconds_so_far = seconds_so_far
+        self._model_name = without_folders(settings["model"])
+        self._row_counts = f"{len(train):,} rows, {len(held_out):,} held out"
         self._last_write_time = -math.inf
         self._has_warned = False
         self._curves = {
@@ -54,31 +73,39 @@ class Report:
             "grad_norm": ("grad_norm", "Gradient norm, before clipping"),
             "speed": ("tokens_per_second", "Tokens per second"),
         }
-        self._lengths_plot = _lengths_plot(train)
+        self._lengths_plot = lengths_plot(train)
         rows = train.with_source_names([without_folders(name) for name in train.token_file.sources])
         self._fixed_fields = {
             "mark": OWN_MARK,
             "name": output.resolve().name,
             "layout": describe(plan),
-            "settings": yaml.safe_dump(_without_paths(settings), sort_keys=False, allow_unicode=True),
+            "settings": yaml.safe_dump(_shown_settings(settings), sort_keys=False, allow_unicode=True),
+            "has_held_out": len(held_out) > 0,
             "summary": preview.summary(rows, held_out),
             "samples": preview.samples(rows, plan.job.definition.tokenizer, settings["report_rows"]),
         }
 
-    def write_if_due(self, history: Sequence[Metrics], peak_memory: Sequence[int]) -> None:
+    def write_if_due(self, history: Sequence[Metrics], standing: Standing) -> None:
         if time.monotonic() - self._last_write_time >= _SECONDS_BETWEEN_WRITES:
-            self.write(history, peak_memory)
+            self.write(history, standing)
 
-    def write(self, history: Sequence[Metrics], peak_memory: Sequence[int]) -> None:
-        """`peak_memory` has each rank's, in bytes."""
-        plots = {}
-        for html_id, (key, title) in self._curves.items():
-            if history and key in history[0]:
-                plots[html_id] = _metric_plot(history, key, title)
-        plots["memory"] = _memory_plot(self._plan, peak_memory)
-        plots["lengths"] = self._lengths_plot
-        status = f"Step {last_step(history):,} of {self._total_steps:,}, as of {time.strftime('%Y-%m-%d %H:%M:%S %Z')}."
-        page = _template().render(self._fixed_fields, status=status, plots=plots)
+    def write(self, history: Sequence[Metrics], standing: Standing) -> None:
+        scores = standing.scores
+        status = describe_status(last_step(history), self._total_steps, standing.result_step)
+        facts = [
+            Fact("Model", self._model_name),
+            Fact("Time", as_duration(self._seconds_so_far()), self._row_counts),
+            *(score_facts(scores, standing.result_step) if scores else []),
+        ]
+        page = _template().render(
+            self._fixed_fields,
+            status=f"{status}. As of {time.strftime('%Y-%m-%d %H:%M:%S %Z')}.",
+            facts=facts,
+            has_scores=scores is not None,
+            caution=caution(scores, standing.result_step) if scores else "",
+            plots=self._plots(history, standing),
+            findings=standing.findings,
+        )
         try:
             replace_own(self._path, page)
         except OSError as error:  # which is no reason to lose a run
@@ -87,9 +114,24 @@ class Report:
             self._has_warned = True
         self._last_write_time = time.monotonic()
 
+    def _plots(self, history: Sequence[Metrics], standing: Standing) -> dict[str, Plot]:
+        lines = list(with_step_zero(history))
+        saved_steps = sorted(map(checkpoints.step_of, checkpoints.listed(self._path.parent)))
+        best = standing.scores.best if standing.scores else None
+        plots = {}
+        for html_id, (key, title) in self._curves.items():
+            if history and key in history[0]:
+                plots[html_id] = metric_plot(lines, key, title, saved_steps, best)
+        plots["memory"] = memory_plot(self._plan, standing.peak_memory)
+        plots["lengths"] = self._lengths_plot
+        return plots
 
-def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+
+def _shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
     shown = dict(settings)
+    for key in _KEYS_WITH_ROW_TEXT:
+        if settings[key] and not settings["report_rows"]:
+            shown[key] = "(shown only with report_rows)"
     shown["model"] = without_folders(settings["model"])
     for key in ("init_adapter", "output_dir", "cache_dir", "resume"):
         if settings[key]:
@@ -98,67 +140,6 @@ def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
         if settings[key]:
             shown[key] = [without_folders(name) for name in source_names(settings[key])]
     return shown
-
-
-def _metric_plot(history: Sequence[Metrics], key: str, title: str) -> dict[str, Any]:
-    """A metric by step, together with its value on the held-out rows if it has one."""
-    curves = []
-    for name in (key, f"eval_{key}"):
-        if lines := [line for line in history if name in line]:
-            curves.append(_curve(lines, name))
-    return _plot(title, "step", curves)
-
-
-def _curve(lines: Sequence[Metrics], key: str) -> dict[str, Any]:
-    """In a long run, each point is the mean of several steps. A point without a finite value leaves a gap."""
-    lines_per_point = math.ceil(len(lines) / _MOST_POINTS)
-    steps = []
-    means = []
-    for start in range(0, len(lines), lines_per_point):
-        window = lines[start : start + lines_per_point]
-        finite = [line[key] for line in window if math.isfinite(line[key])]
-        steps.append(window[-1]["step"])
-        means.append(sum(finite) / len(finite) if finite else None)
-    return {
-        "name": key.replace("_", " "),
-        "mode": "lines+markers" if len(steps) < _FEWEST_POINTS_WITHOUT_MARKERS else "lines",
-        "x": steps,
-        "y": means,
-    }
-
-
-def _memory_plot(plan: Plan, measured: Sequence[int]) -> dict[str, Any]:
-    labels = [f"{number}: {rank.placement.gpu.name}" for number, rank in enumerate(plan.ranks)]
-    planned = [rank.memory.peak for rank in plan.ranks]
-    bars = [
-        {"type": "bar", "name": name, "x": labels, "y": [round(size / GIB, 3) for size in sizes]}
-        for name, sizes in (("planned", planned), ("measured", measured))
-    ]
-    is_cpu = plan.ranks[0].placement.gpu.capability is None
-    title = "Peak GiB, with the libraries if measured" if is_cpu else "Peak GiB, reserved by torch"
-    return _plot(title, "rank", bars, x_type="category")
-
-
-def _lengths_plot(rows: Rows) -> dict[str, Any]:
-    labels = []
-    counts = []
-    for shortest, longest, count in preview.histogram(rows):
-        labels.append(f"{shortest:,}-{longest:,}")
-        counts.append(count)
-    bars = {"type": "bar", "name": "rows", "x": labels, "y": counts}
-    return _plot("Rows by length", "tokens", [bars], x_type="category")
-
-
-def _plot(title: str, x_title: str, traces: list[dict[str, Any]], x_type: str = "linear") -> dict[str, Any]:
-    """The arguments of Plotly.newPlot."""
-    layout = {
-        "title": {"text": title, "font": {"size": 15}, "x": 0.02},
-        "margin": {"l": 55, "r": 10, "t": 40, "b": 50},
-        "xaxis": {"title": {"text": x_title}, "type": x_type, "automargin": True},
-        "yaxis": {"exponentformat": "e"},
-        "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
-    }
-    return {"data": traces, "layout": layout}
 
 
 @functools.cache

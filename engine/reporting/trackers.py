@@ -9,7 +9,7 @@ from typing import Any
 
 from engine.config.schema import Config
 from engine.errors import InputError, first_line
-from engine.reporting.metrics import Metrics
+from engine.reporting.metrics import Metrics, with_step_zero
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +37,16 @@ class Trackers:
         self._call_each(start)
 
     def send(self, metrics: Metrics) -> None:
-        values = {key: value for key, value in metrics.items() if key != "step" and math.isfinite(value)}
-        self._call_each(lambda tracker: tracker.log(values, step=int(metrics["step"])))
+        for line in with_step_zero([metrics]):
+            self._send_line(line)
 
     def close(self) -> None:
         self._call_each(lambda tracker: tracker.finish())
         self._trackers = {}
+
+    def _send_line(self, line: Metrics) -> None:
+        values = {key: value for key, value in line.items() if key != "step" and math.isfinite(value)}
+        self._call_each(lambda tracker: tracker.log(values, step=int(line["step"])))
 
     def _call_each(self, action: Callable[[Any], object]) -> None:
         for name, tracker in list(self._trackers.items()):
@@ -62,7 +66,8 @@ def _make_tracker(name: str, config: Config, run_id: str, last_step: int) -> Any
     tracker: Any
     if name == "tensorboard":
         # Steps after the checkpoint are taken again, so their earlier events are purged.
-        tracker = tracking.TensorBoardTracker("tensorboard", folder, purge_step=last_step + 1)
+        first_new_step = last_step + 1 if last_step else 0
+        tracker = tracking.TensorBoardTracker("tensorboard", folder, purge_step=first_new_step)
     elif name == "wandb":
         tracker = tracking.WandBTracker(config.report_project, name=folder.name, id=run_id, resume="allow", dir=folder)
     else:

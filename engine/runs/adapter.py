@@ -1,4 +1,4 @@
-"""The adapter at a folder's top level: replacing it atomically, and telling whether a checkpoint there is newer."""
+"""The adapter at a folder's top level: replacing it atomically, and telling whether a checkpoint supersedes it."""
 
 import filecmp
 import logging
@@ -54,8 +54,17 @@ def save(folder: Path, write: Callable[[Path], None]) -> None:
         ) from None
 
 
-def publish(folder: Path, saved: Saved) -> None:
-    """Copy a checkpoint's adapter to the top level of `folder`."""
+def publish(folder: Path, last: Saved) -> int:
+    """Copy the result of a run that ends with this checkpoint to the top level of `folder`. Returns its step."""
+    result = _result_of(last)
+    if result is None and last.best_step is not None and _step_at_top(folder, last) == last.best_step:
+        return last.best_step  # its checkpoint is gone, so this is the only copy
+    result = result or last
+    _copy_to_top(folder, result)
+    return result.step
+
+
+def _copy_to_top(folder: Path, saved: Saved) -> None:
     names = saved.record["files"].keys() - {OPTIMIZER_FILE, REFERENCE_FILE, METRICS_FILE}
     for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -77,17 +86,20 @@ def publish(folder: Path, saved: Saved) -> None:
 
 
 def newest(folder: Path) -> Path:
-    """The folder with a run's newest adapter.
+    """The folder with a run's result so far: its newest adapter, or under keep_best its best one.
 
-    Only a finished run copies its adapter to the top level. After a stop, the newest one is in a checkpoint.
+    Only a finished run copies its adapter to the top level. After a stop, it is in a checkpoint.
     """
     for candidate in checkpoints.listed(folder):
         with suppress(Damaged):
-            if not _is_ahead(checkpoints.read_manifest(candidate), folder / WEIGHTS_FILE):
+            last = checkpoints.read_manifest(candidate)
+            if not _is_ahead(last, folder / WEIGHTS_FILE) or _step_at_top(folder, last) == _wanted_step(last):
                 break
-            checkpoints.verify(candidate)
-            log.warning("The run in %s has not finished, so its newest adapter is used: %s.", folder, candidate.name)
-            return candidate
+            result = _result_of(last) or last
+            checkpoints.verify(result.folder)
+            which = "best adapter so far" if _keeps_best(last) and result.step == last.best_step else "newest adapter"
+            log.warning("The run in %s has not finished, so its %s is used: %s.", folder, which, result.folder.name)
+            return result.folder
     return folder
 
 
@@ -96,6 +108,28 @@ def with_newest(settings: ModelSettings) -> ModelSettings:
     if not settings.init_adapter:
         return settings
     return settings.model_copy(update={"init_adapter": str(newest(Path(settings.init_adapter).expanduser()))})
+
+
+def _keeps_best(last: Saved) -> bool:
+    return last.record.get("config", {}).get("keep_best", False)
+
+
+def _wanted_step(last: Saved) -> int:
+    """The step that is the result, if the run ends with this checkpoint."""
+    return last.best_step if _keeps_best(last) and last.best_step is not None else last.step
+
+
+def _result_of(last: Saved) -> Saved | None:
+    """None if the best step is wanted, but its checkpoint is missing or damaged."""
+    return checkpoints.of_same_run(last, _wanted_step(last))
+
+
+def _step_at_top(folder: Path, saved: Saved) -> int | None:
+    """The step of the adapter at the top level, if it records one and is of this checkpoint's run."""
+    if not (folder / WEIGHTS_FILE).exists():
+        return None
+    metadata = TensorFile(folder / WEIGHTS_FILE).metadata
+    return int(metadata["step"]) if metadata.get("run") == saved.record["run"] else None
 
 
 def _holds_model(folder: Path) -> bool:

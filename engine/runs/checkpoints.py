@@ -43,6 +43,17 @@ class Saved:
     def step(self) -> int:
         return self.record["step"]
 
+    @property
+    def best_step(self) -> int | None:
+        """The step with the lowest held-out loss, up to this one."""
+        best = (self.record.get("scores") or {}).get("best")
+        return best["step"] if best else None
+
+    @property
+    def provisional_steps(self) -> list[int]:
+        """The checkpoints that were written only because they were the best at the time."""
+        return self.record.get("provisional", [])
+
 
 @dataclass(frozen=True)
 class Retention:
@@ -64,7 +75,7 @@ class Retention:
 
 def write(parent: Path, record: dict[str, Any], fill: Callable[[Path], None]) -> Saved:
     """`fill` writes the files into the folder that it is given."""
-    folder = parent / f"checkpoint-{record['step']}"
+    folder = folder_of(parent, record["step"])
     partial = parent / f"{_PARTIAL}{folder.name}"
     try:
         shutil.rmtree(partial, ignore_errors=True)
@@ -102,6 +113,13 @@ def amend(saved: Saved, fields: Mapping[str, Any]) -> Saved:
     return Saved(saved.folder, record)
 
 
+def copy(saved: Saved, parent: Path) -> Saved:
+    def copy_files(folder: Path) -> None:
+        shutil.copytree(saved.folder, folder, ignore=shutil.ignore_patterns(MANIFEST), dirs_exist_ok=True)
+
+    return write(parent, saved.record, copy_files)
+
+
 def is_write_error(error: Exception) -> bool:
     """The tokenizer's writer raises plain Exception."""
     return isinstance(error, OSError | SafetensorError) or "os error" in str(error)
@@ -135,10 +153,31 @@ def verify(folder: Path) -> Saved:
     return saved
 
 
+def folder_of(parent: Path, step: int) -> Path:
+    return parent / f"checkpoint-{step}"
+
+
+def of_same_run(saved: Saved, step: int | None) -> Saved | None:
+    """The checkpoint of this step that lies beside `saved`, if it is there and whole."""
+    if step == saved.step:
+        return saved
+    if step is None:
+        return None
+    try:
+        other = verify(folder_of(saved.folder.parent, step))
+    except Damaged:
+        return None
+    return other if other.record["run"] == saved.record["run"] else None
+
+
 def listed(parent: Path) -> list[Path]:
     """The checkpoint folders in `parent`, newest first."""
     folders = [path for path in parent.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
-    return sorted(folders, key=_step_of, reverse=True)
+    return sorted(folders, key=step_of, reverse=True)
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.rpartition("-")[2])
 
 
 def newest_whole(parent: Path) -> tuple[Saved | None, list[Damaged]]:
@@ -173,10 +212,19 @@ def tidy(parent: Path, damaged: list[Damaged]) -> Iterator[str]:
 
 
 def prune(parent: Path, retention: Retention) -> None:
-    if not retention.keep:
+    """The newest checkpoint on the disk names the best, so the old best stays if the new one could not be written."""
+    folders = listed(parent)
+    if not folders:
         return
-    for folder in listed(parent)[retention.keep :]:
-        if _step_of(folder) > retention.spared:
+    try:
+        newest = read_manifest(folders[0])
+    except Damaged:
+        return
+    provisional = [folder for folder in folders if step_of(folder) in newest.provisional_steps]
+    regular = [folder for folder in folders if folder not in provisional]
+    beyond_limit = regular[retention.keep :] if retention.keep else []
+    for folder in provisional + [folder for folder in beyond_limit if step_of(folder) > retention.spared]:
+        if step_of(folder) not in (newest.step, newest.best_step):
             # Renamed first, so that a crash cannot leave a half-deleted checkpoint under its name.
             with suppress(OSError):
                 shutil.rmtree(folder.rename(parent / f"{_LEAVING}{folder.name}"))
@@ -205,10 +253,6 @@ def flush(path: Path) -> None:
 
 def _write_manifest(path: Path, record: dict[str, Any]) -> None:
     path.write_text(json.dumps(record | {"sha256": digest(record)}, indent=2) + "\n", encoding="utf-8")
-
-
-def _step_of(folder: Path) -> int:
-    return int(folder.name.rpartition("-")[2])
 
 
 def _files(folder: Path) -> list[Path]:

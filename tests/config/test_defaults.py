@@ -32,6 +32,7 @@ def test_repeated_flags_join_or_the_last_wins(said):
         (AXOLOTL, {"long_rows": "drop", "max_length": 512, "lr_scheduler": "cosine"}),
         (FACTORY | {"template": "default"}, {"lora_r": 8, "epochs": 3, "chat_template": "human_assistant"}),
         (FACTORY | {"stage": "dpo", "adapter_name_or_path": "sft"}, {"dpo_reference": "base"}),
+        (AXOLOTL | {"early_stopping_patience": 2}, {"keep_best": True}),
         (TRL, {"lora_alpha": 32, "lora_dropout": 0.05, "max_length": 1024}),
     ],
 )
@@ -39,6 +40,17 @@ def test_the_other_tools_defaults_apply_and_are_printed(values, expected, said):
     config = from_values(Config, values)
     assert config.model_dump(include=set(expected)) == expected
     assert all(f"{key}: {value}" in said.text for key, value in expected.items())
+
+
+def test_the_other_tools_keys_for_the_best_step():
+    keys = {"load_best_model_at_end": True, "early_stopping_steps": 4, "eval_on_start": True, "save_strategy": "best"}
+    config = from_values(Config, FACTORY | keys | {"metric_for_best_model": "eval_loss", "greater_is_better": False})
+    assert (config.keep_best, config.early_stopping_patience) == (True, 4)
+    config = from_values(Config, AXOLOTL | {"early_stopping_patience": "none", "metric_for_best_model": "bleu"})
+    assert (config.keep_best, config.early_stopping_patience) == (False, 0)
+    for key, value in {"metric_for_best_model": "bleu", "greater_is_better": True}.items():
+        with pytest.raises(engine.InputError, match=f"{key}: .* lowest held-out loss"):
+            from_values(Config, FACTORY | keys | {key: value})
 
 
 def test_a_full_fine_tunes_learning_rate_is_not_taken_for_lora(said):

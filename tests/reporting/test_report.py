@@ -34,7 +34,9 @@ def test_the_report_in_a_browser(config, tmp_path):
     body = page[page.index("<body") : page.index("<script")]
     plots = dict(re.findall(r'(?s)<div id="(\w+)" class="js-plotly-plot"(.*?)(?=<div id="\w+" class="js-|<h2)', body))
     points = {name: len(re.findall('class="point"', drawn)) for name, drawn in plots.items()}
-    assert points == {"loss": 3 + 2, "learning_rate": 3, "grad_norm": 3, "speed": 3, "memory": 2 * 2, "lengths": 1}
+    steps_and_checkpoint = dict.fromkeys(("learning_rate", "grad_norm", "speed"), 3 + 1)
+    # The loss also has three held-out scores, and the mark of the best.
+    assert points == {"loss": 3 + 1 + 3 + 1, **steps_and_checkpoint, "memory": 2 * 2, "lengths": 1}
     assert f"<mark>{html.escape(ATTACK, quote=False)}&lt;|im_end|&gt;</mark>" in body
     assert not re.search("<img|<b>", body)
     assert "Step 3 of 3" in body
@@ -51,8 +53,9 @@ def test_the_report_is_rewritten_as_the_run_goes(config, monkeypatch):
 
     monkeypatch.setattr(report, "_SECONDS_BETWEEN_WRITES", 0)
     monkeypatch.setattr(report, "replace_own", replace_and_read)
-    engine.train(config)
-    assert [re.search(r"Step (\d) of 3", page)[1] for page in seen] == ["1", "2", "3", "3"]
+    engine.train(config | {"report_rows": 0})
+    statuses = [re.search(r"Step (\d) of 3, ([a-z ]+)", page).groups() for page in seen]
+    assert statuses == [("1", "not finished"), ("2", "not finished"), ("3", "not finished"), ("3", "finished")]
 
 
 def test_the_model_card(config, tmp_path):
@@ -99,6 +102,8 @@ def test_tensorboard_gets_every_step_once(config, tmp_path):
     events = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload()
     for key in ("loss", "eval_loss", "learning_rate"):
         expected = [(line["step"], pytest.approx(line[key])) for line in history if key in line]
+        if key == "eval_loss":
+            expected.insert(0, (0, pytest.approx(history[0]["initial_eval_loss"])))
         assert [(event.step, event.value) for event in events.Scalars(key)] == expected
 
 

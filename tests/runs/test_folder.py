@@ -20,6 +20,8 @@ from tests.support import reference, tiny
 from tests.support.ranks import run_to_failure
 from tests.support.runs import ROWS, adapter_of, checkpoints_in, contents, metrics_of
 
+ONLY_PERIODIC_SAVES = {"eval_steps": None}  # an evaluation with a gain would save too
+
 
 @pytest.fixture
 def no_loading(monkeypatch):
@@ -112,7 +114,7 @@ def test_two_runs_cannot_write_one_folder(config, monkeypatch, no_loading):
 )
 def test_which_checkpoints_stay(config, keys, seconds, kept, monkeypatch):
     monkeypatch.setattr("engine.training.checkpointing.autosave.SECONDS_BETWEEN_SAVES", seconds)
-    engine.train(config | keys)
+    engine.train(config | keys | ONLY_PERIODIC_SAVES)
     assert checkpoints_in(config["output_dir"]) == kept
     assert len({path.stat().st_mode for path in contents(config["output_dir"])}) == 1, (
         "all files have the same permissions"
@@ -130,7 +132,7 @@ def killed_while_saving(config, step):
 
 
 def test_killed_midway_through_a_save_keeping_one(config, tmp_path, said):
-    config |= {"save_steps": 2, "save_total_limit": 1}
+    config |= {"save_steps": 2, "save_total_limit": 1} | ONLY_PERIODIC_SAVES
     assert run_to_failure(1, killed_while_saving, config, 6)[0] == [-signal.SIGKILL]
     assert checkpoints_in(config["output_dir"]) == [4]
     engine.train(config)
@@ -149,6 +151,7 @@ def flip(path, at):
 
 
 def test_a_flipped_byte_is_named_and_the_run_goes_on_from_the_one_before(config, said):
+    config |= ONLY_PERIODIC_SAVES
     engine.train(config | {"save_steps": 4})
     expected = adapter_of(config["output_dir"])
     newest = config["output_dir"] / "checkpoint-8"

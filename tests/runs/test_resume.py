@@ -99,7 +99,11 @@ def test_dpo_keeps_the_starting_model_as_its_reference(base, adapter, tmp_path, 
 
 
 def stop_while_evaluating(config):
-    def stop_and_hang(*_):
+    evaluate = Sft.evaluate
+
+    def stop_and_hang(objective, model, held_out):
+        if not model.trainable.batches_seen:
+            return evaluate(objective, model, held_out)
         signal.raise_signal(signal.SIGTERM)
         time.sleep(600)
 
@@ -118,10 +122,11 @@ def stop_and_catch(config):
     evaluate = Sft.evaluate
     handler = signal.getsignal(signal.SIGINT)
 
-    def interrupt_and_evaluate(*arguments):
-        signal.raise_signal(signal.SIGINT)
-        time.sleep(1)
-        return evaluate(*arguments)
+    def interrupt_and_evaluate(objective, model, held_out):
+        if model.trainable.batches_seen:
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(1)
+        return evaluate(objective, model, held_out)
 
     Sft.evaluate = interrupt_and_evaluate
     with pytest.raises(SystemExit) as stopped:

@@ -21,7 +21,7 @@ def test_keys_that_are_left_unset_come_from_the_checkpoint(config, tmp_path, sai
     engine.train(config | {"max_steps": 4, "output_dir": tmp_path / "unbroken"})
     reference.assert_same(adapter_of(config["output_dir"]), adapter_of(tmp_path / "unbroken"))
     engine.train(bare | {"epochs": 1.25, "save_total_limit": 2})
-    assert checkpoints_in(config["output_dir"]) == [4, 5]
+    assert checkpoints_in(config["output_dir"]) == [3, 4, 5], "the newest two, and the best"
 
 
 def test_the_disk_that_metrics_take_grows_no_faster_than_the_steps(config, tmp_path):

@@ -54,6 +54,8 @@ def fill_defaults(draft: ConfigDraft, tool: str | None) -> None:
         defaults = {"lr_scheduler": "cosine"}
         if draft.ours.get("lora_target_parameters"):
             defaults["lora_target_modules"] = "none"
+        if as_number(draft.ours.get("early_stopping_patience")):
+            defaults["keep_best"] = True
         if describes_data:
             defaults |= {"max_length": 512, "long_rows": "drop"}
     elif tool == TRL:

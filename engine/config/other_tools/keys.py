@@ -18,6 +18,8 @@ RENAMED = {
     "val_size": "val_set_size",
     "init_adapter": "lora_model_dir adapter_name_or_path",
     "resume": "resume_from_checkpoint",
+    "keep_best": "load_best_model_at_end",
+    "early_stopping_patience": "early_stopping_steps",
     "dpo_beta": "beta rl_beta pref_beta",
     "train_on_inputs": "train_on_prompt",
     "add_tokens": "tokens add_special_tokens new_special_tokens",
@@ -55,6 +57,7 @@ SPELLINGS = {
     "optimizer": dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "adamw")
     | dict.fromkeys(("paged_adamw_32bit", "paged_adamw"), "adamw")
     | dict.fromkeys(("adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit"), "adamw_8bit"),
+    "early_stopping_patience": {"false": 0},
     "long_rows": {"truncate": "cut"},
     "dtype": {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"},
 }
@@ -83,18 +86,19 @@ WITHOUT_EFFECT = {
     "every step goes to metrics.jsonl and report.html": """
         logging_* plot_loss log_level debug disable_tqdm include_tokens_per_second include_num_input_tokens_seen
         include_effective_tokens_per_second include_tkps run_name wandb_* mlflow_* comet_* use_comet swanlab_*
-        use_swanlab eval_table_size eval_table_max_new_tokens eval_max_new_tokens eval_on_start do_eval
-        compute_accuracy metric_for_best_model greater_is_better print_param_status loss_watchdog_*""",
+        use_swanlab eval_table_size eval_table_max_new_tokens eval_max_new_tokens do_eval
+        compute_accuracy print_param_status loss_watchdog_*""",
     "checkpoints are always whole, never overwritten, and resumed by themselves": """
         overwrite_output_dir save_only_model save_safetensors save_first_step save_on_each_node
-        auto_resume_from_checkpoints""",
+        auto_resume_from_checkpoints restore_callback_states_from_checkpoint""",
+    "the best step is the one with the lowest held-out loss": "metric_for_best_model greater_is_better",
     "nothing is uploaded, and the Hub's login is `hf auth login`": "push_to_hub hub_* hf_hub_token hf_use_auth_token",
     "the model's own files decide, and its code is never run": """
         model_type tokenizer_type tokenizer_use_fast use_fast_tokenizer trust_remote_code is_llama_derived_model
         is_mistral_derived_model is_qwen_derived_model is_falcon_derived_model resize_vocab
         model_quantization_config_kwargs""",
     "this always happens here, or it concerns only the other tool": """
-        strict add_eos_token data_seed precompute_ref_log_probs max_prompt_length eot_tokens""",
+        strict add_eos_token data_seed precompute_ref_log_probs max_prompt_length eot_tokens eval_on_start""",
 }
 
 
@@ -139,7 +143,7 @@ FIXED = [
     Fixed("adam_beta2", ("0.999",), "AdamW's betas are 0.9 and 0.999"),
     Fixed("adam_epsilon", ("1e-08",), "AdamW's epsilon is 1e-8"),
     Fixed("optim_args lr_scheduler_kwargs cosine_min_lr_ratio lr_quadratic_warmup", (), "Those options do not exist"),
-    Fixed("early_stopping_patience early_stopping_steps load_best_model_at_end", (), "A run ends at its last step"),
+    Fixed("early_stopping_threshold", (), "Any lower held-out loss counts as a gain"),
     Fixed("do_predict predict_with_generate do_causal_lm_eval", (), "Use `lorafleet generate` after the run"),
     Fixed("bnb_4bit_quant_type quantization_type", ("nf4",), "4 bits are NF4"),
     Fixed("double_quantization bnb_4bit_use_double_quant use_bnb_nested_quant", ("true",), "NF4 is double-quantized"),

@@ -28,6 +28,7 @@ def translate(draft: ConfigDraft) -> DeferredValues:
     _translate_trackers(draft)
     translate_data(draft)
     fill_defaults(draft, tool)
+    _check_best_metric(draft)
     has_default_warmup = tool == AXOLOTL and "warmup_steps" not in draft.ours
     if has_default_warmup:
         draft.notes["warmup_steps"] = "Axolotl's default -> warmup_steps: 3% of the steps, at most 100"
@@ -170,6 +171,19 @@ def _translate_trackers(draft: ConfigDraft) -> None:
         draft.ignore(", ".join(wanted.values()), "report_to names the trackers")
 
 
+def _check_best_metric(draft: ConfigDraft) -> None:
+    """Another metric does no harm, unless it would pick the result or end the run."""
+    if all(canonical(draft.ours.get(key, False)) in _OFF for key in ("keep_best", "early_stopping_patience")):
+        return
+    for key, allowed in {"metric_for_best_model": ("loss", "eval_loss"), "greater_is_better": _OFF}.items():
+        if key in draft.foreign and canonical(draft.foreign[key]) not in allowed:
+            raise draft.refusal(
+                key,
+                f"{canonical(draft.foreign[key])[:40]} is not supported. The best step is the one with the lowest "
+                "held-out loss. Remove the key to go by that",
+            )
+
+
 def _translate_packing(draft: ConfigDraft, by_default: bool) -> bool:
     """Returns whether the batch size counts packed sequences, and not rows."""
     switches = {key: draft.take_switch(key) for key in ("sample_packing", "packing", "neat_packing")}
@@ -228,6 +242,9 @@ def _translate_interval(
     count = draft.take_number(per_epoch)
     for name in draft.foreign.keys() & set(strategies):
         strategy = canonical(draft.foreign.pop(name))
+        if (name, strategy) == ("save_strategy", "best"):
+            draft.ignore(name, "the best step is always saved")
+            continue
         if strategy not in ("steps", "epoch", "false"):
             raise draft.refusal(name, f"{strategy[:40]} is not supported. Use steps, epoch or no")
         if strategy == "epoch":

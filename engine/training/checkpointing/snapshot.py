@@ -107,6 +107,11 @@ def restore(saved: Saved, model: Model, optimizer: Optimizer) -> None:
     optimizer.restore(moments, saved.record["counters"], saved.record["run"])
 
 
+def load_weights(folder: Path, model: Model) -> None:
+    """Give the model the adapter that its run has written to `folder`. Every rank calls it."""
+    model.trainable.restore_weights(_read_weights(folder / WEIGHTS_FILE, model), str(folder))
+
+
 def _read_weights(path: Path, model: Model) -> Iterator[tuple[str, Tensor]]:
     """The tensors under the engine's own keys, whichever form the file's keys have."""
     key_form = model.ranks.on_first(lambda: model.definition.key_form_of(path))

@@ -9,6 +9,7 @@ from engine.errors import InputError
 from engine.hardware.profile import dtype_name
 from engine.model.definition import ModelDefinition
 from engine.objectives.interface import Objective
+from engine.reporting.metrics import Metrics
 from engine.runs import identity, settings
 from engine.runs.checkpoints import Saved
 from engine.runs.folder import Start
@@ -74,6 +75,13 @@ def run_record(config: Config, setup: ModelSetup, data: Dataset, objective: Obje
         "labels": _LABELS_VERSION,
         "resumed_from": config.resume,
     }
+
+
+def seconds_before(saved: Saved | None, history: list[Metrics]) -> float:
+    """How long the run's earlier starts took to reach this checkpoint. Older ones give only the time of the steps."""
+    if saved and "seconds" in saved.record:
+        return saved.record["seconds"]
+    return sum(line["tokens"] / line["tokens_per_second"] for line in history)
 
 
 def has_older_labels(start: Start, record: dict[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 import math
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +17,17 @@ from engine.errors import TrainingError
 from engine.hardware.profile import GIB
 from engine.objectives.interface import Objective
 from engine.parallel.ranks import Ranks
-from engine.reporting.metrics import Metrics, as_json_lines, last_step
+from engine.reporting.metrics import INITIAL, Metrics, as_json_lines, eval_metrics, last_step
 from engine.reporting.recorder import Recorder
-from engine.runs.adapter import publish
+from engine.reporting.rows import RowFindings
+from engine.runs.checkpoints import Saved
 from engine.runs.folder import METRICS_FILE, replace_text
+from engine.runs.scores import Scores
 from engine.training.checkpointing.autosave import Autosaver
 from engine.training.loop.dataset import Dataset
+from engine.training.loop.held_out import evaluate
 from engine.training.loop.stop_watcher import StopWatcher
+from engine.training.loop.summary import Ending
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 
@@ -51,6 +55,10 @@ def awaits_evaluation(config: Config, data: Dataset, history: list[Metrics]) -> 
     return step == data.steps(config)
 
 
+def stops_early(config: Config, scores: Scores | None) -> bool:
+    return scores is not None and scores.has_run_out_of(config.early_stopping_patience)
+
+
 class StepLoop:
     """All that a checkpoint holds changes only inside `changing_state`, so that a signal can save at any time."""
 
@@ -64,8 +72,9 @@ class StepLoop:
         autosaver: Autosaver,
         recorder: Recorder | None,
         history: list[Metrics],
+        scores: Scores | None,
     ) -> None:
-        """Only rank 0 has a `recorder`. `history` has the metrics of the steps before this process."""
+        """Only rank 0 has a `recorder`. `history` and `scores` are those of the steps before this process."""
         self._config = config
         self._data = data
         self._model = model
@@ -74,24 +83,31 @@ class StepLoop:
         self._autosaver = autosaver
         self._recorder = recorder
         self._history = list(history)
+        self._scores = scores
         self._output = Path(config.output_dir).expanduser()
         self._total_steps = data.steps(config)
         self._watcher = StopWatcher(model.ranks, model.decoder.passes_run, self._save_and_stop)
+        self._is_published = False
         self._is_finished = False
 
-    def run(self) -> list[Metrics]:
-        """Train to the end and publish the adapter. Returns the metrics of all of the run's steps."""
+    def run(
+        self, publish: Callable[[Saved, list[Metrics]], Ending], report_on_rows: Callable[[], RowFindings]
+    ) -> Ending:
+        """Train to the end. Rank 0 then calls `publish` with the last checkpoint, and all call `report_on_rows`."""
         try:
             with self._watcher.running():
                 if self._recorder:
+                    self._recorder.note_scores(self._scores)
                     self._recorder.open()
                 self._take_remaining_steps()
-                self._publish()
+                ending = self._publish(publish)
+                if self._config.report_rows:
+                    self._complete_report(report_on_rows)
         finally:
             self._autosaver.close()
             if self._recorder:
                 self._recorder.close(self._history)
-        return self._history
+        return ending
 
     def _take_remaining_steps(self) -> None:
         if awaits_evaluation(self._config, self._data, self._history):
@@ -100,6 +116,8 @@ class StepLoop:
         all_batches = training_batches(self._config, self._data, epochs=self._total_steps)
         consecutive_failures = 0
         for batch in islice(all_batches, self._optimizer.steps, None):
+            if stops_early(self._config, self._scores):
+                break
             succeeded = self._step(batch)
             consecutive_failures = 0 if succeeded else consecutive_failures + 1
             self._evaluate_and_record()
@@ -109,7 +127,7 @@ class StepLoop:
                     "is learned. Lower learning_rate; in fp16, also try more steps, or dtype: bf16 or fp32."
                 )
             with self._watcher.changing_state():
-                self._autosaver.after_step(succeeded, self._history, self._total_steps)
+                self._autosaver.after_step(succeeded, self._history, self._scores, self._total_steps)
 
     def _step(self, batch: list[Group]) -> bool:
         """Take one step, and return whether it has succeeded."""
@@ -138,7 +156,10 @@ class StepLoop:
                 "tokens_per_second": tokens / (time.perf_counter() - start_time),
                 "peak_memory_gib": max(peak.allocated for peak in peaks) / GIB,
             }
-            self._history.append(metrics | self._objective.step_metrics(model))
+            metrics |= self._objective.step_metrics(model)
+            if self._scores and self._optimizer.steps == 1:
+                metrics |= eval_metrics(self._scores.before, INITIAL)
+            self._history.append(metrics)
         return math.isfinite(loss) and (math.isfinite(grad_norm) or may_overflow)
 
     def _ends_without_update(self) -> bool:
@@ -147,28 +168,53 @@ class StepLoop:
 
     def _evaluate_and_record(self) -> None:
         """Evaluate if that is due, and record the last step's metrics either way."""
-        scores = {}
+        score = None
         if awaits_evaluation(self._config, self._data, self._history):
-            scores = self._objective.evaluate(self._model, self._data.held_out)
+            score = evaluate(self._model, self._objective, self._data, self._optimizer.steps)
         with self._watcher.changing_state():
-            # A new dict, since a checkpoint that is being written may hold the old one.
-            self._history[-1] = self._history[-1] | {f"eval_{name}": value for name, value in scores.items()}
+            if score and self._scores:
+                self._scores = self._scores.after(score)
+                # A new dict, since a checkpoint that is being written may hold the old one.
+                self._history[-1] = self._history[-1] | eval_metrics(score)
             if self._recorder:
+                self._recorder.note_scores(self._scores)
                 self._recorder.record(self._history[-1])
 
-    def _publish(self) -> None:
+    def _publish(self, publish: Callable[[Saved, list[Metrics]], Ending]) -> Ending:
         ranks = self._model.ranks
         with self._watcher.changing_state():
-            saved = self._autosaver.save_now(ranks, self._history)
+            saved = self._autosaver.save_now(ranks, self._history, self._scores)
             assert saved
-            ranks.on_first(lambda: publish(self._output, saved))
+            self._autosaver.note_reported_rows(0)
+            ending = ranks.on_first(lambda: publish(saved, self._history))
+            if self._recorder:
+                self._recorder.note_result(ending.result_step)
+            self._is_published = True
+            self._is_finished = not self._config.report_rows
+        return ending
+
+    def _complete_report(self, report_on_rows: Callable[[], RowFindings]) -> None:
+        """It comes after the result is safe, since sampling takes long and may fail."""
+        if self._recorder:
+            self._recorder.write_report()
+        findings = report_on_rows()
+        with self._watcher.changing_state():
+            if self._recorder:
+                self._recorder.note_findings(findings)
+            if findings.is_complete:
+                self._autosaver.note_reported_rows(self._config.report_rows)
             self._is_finished = True
 
     def _save_and_stop(self, ranks: Ranks) -> str | None:
         """The watcher's thread calls it on a signal. It returns where the run stands, or None if it is finished."""
         if self._is_finished:
             return None
-        saved = self._autosaver.save_now(ranks, self._history)
+        if self._is_published:
+            if self._recorder:
+                self._recorder.close(self._history)
+            ranks.wait()
+            return f"The adapter is saved in {self._output}. Run the same command to add its answers to the report."
+        saved = self._autosaver.save_now(ranks, self._history, self._scores)
         if self._recorder:
             replace_text(self._output / METRICS_FILE, as_json_lines(self._history))
             self._recorder.close(self._history)

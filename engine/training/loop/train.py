@@ -1,7 +1,9 @@
 """The training run that a config describes: finding where it stands, checking all that can be, and loading it."""
 
+import functools
 import logging
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
@@ -23,16 +25,27 @@ from engine.reporting.metrics import Metrics, as_json_lines, last_step, read_his
 from engine.reporting.recorder import Recorder
 from engine.reporting.report import Report
 from engine.reporting.trackers import Trackers, check_trackers
-from engine.runs import adapter, folder, identity, settings
+from engine.runs import folder, identity, settings
+from engine.runs.checkpoints import Saved
 from engine.runs.folder import Start
+from engine.runs.scores import Scores
 from engine.training.checkpointing.autosave import Autosaver, check_disk_space
 from engine.training.checkpointing.snapshot import restore
 from engine.training.load import fetch_weights, load_model, train_unlearned_tokens
 from engine.training.loop.dataset import Dataset
-from engine.training.loop.resume import check_resumable, has_older_labels, resolved_config, run_record, with_adapters_of
+from engine.training.loop.held_out import basis_of, starting_scores, with_eval_steps
+from engine.training.loop.report_rows import RowReporter
+from engine.training.loop.resume import (
+    check_resumable,
+    has_older_labels,
+    resolved_config,
+    run_record,
+    seconds_before,
+    with_adapters_of,
+)
 from engine.training.loop.spawned_ranks import train_on_spawned_ranks
-from engine.training.loop.steps import StepLoop, awaits_evaluation, training_batches
-from engine.training.loop.summary import warn_if_useless, write_run_model_card
+from engine.training.loop.steps import StepLoop, awaits_evaluation, stops_early, training_batches
+from engine.training.loop.summary import Ending, log_ending, write_run_model_card
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 from engine.training.setup.model_setup import ModelSetup, check_setup, plan_model
@@ -77,6 +90,7 @@ def as_config(config: Mapping[str, Any] | PathLike | Config) -> Config:
 
 def run(config: Config, assumed_gpu: GpuProfile | None = None) -> RunResult:
     """This rank's part of the run. For `assumed_gpu`, see `Cluster.detect`."""
+    start_time = time.monotonic()
     ranks = join()
     output = Path(config.output_dir).expanduser()
     # A launcher restarts a failed job with the same command, which must not throw its checkpoints away.
@@ -98,9 +112,10 @@ def run(config: Config, assumed_gpu: GpuProfile | None = None) -> RunResult:
             setup = replace(setup, definition=with_adapters_of(saved, setup.definition))
         data = _read_data(config, setup)
         config = data.resolve_deferred(config, setup.definition, ranks.size)
+        config = with_eval_steps(config, data)
         objective = choose_objective(config, data.has_pairs)
         setup = replace(setup, definition=objective.adapt_definition(setup.definition))
-        return _Run(config, data, objective, output, start).execute(setup)
+        return _Run(config, data, objective, output, start, start_time).execute(setup)
 
 
 def _read_data(config: Config, setup: ModelSetup) -> Dataset:
@@ -114,13 +129,16 @@ def _read_data(config: Config, setup: ModelSetup) -> Dataset:
 class _Run:
     """A run whose folder is claimed and whose data is read. Its cheap checks come before the costly steps."""
 
-    def __init__(self, config: Config, data: Dataset, objective: Objective, output: Path, start: Start) -> None:
+    def __init__(
+        self, config: Config, data: Dataset, objective: Objective, output: Path, start: Start, start_time: float
+    ) -> None:
         self.ranks = join()
         self.config = config
         self.data = data
         self.objective = objective
         self.output = output
         self.start = start
+        self.start_time = start_time
         self.total_steps = data.steps(config)
 
     def execute(self, setup: ModelSetup) -> RunResult:
@@ -145,7 +163,9 @@ class _Run:
             return RunResult(history, None)
 
         steps_left = self.total_steps - last_step(history)
-        ranks.on_first(lambda: check_disk_space(self.config, plan.job, self.output, steps_left))
+        ranks.on_first(
+            lambda: check_disk_space(self.config, plan.job, self.output, steps_left, bool(self.data.held_out))
+        )
         if not saved:
             setup, plan = train_unlearned_tokens(setup, plan, self.data.train.token_file.token_ids())
         model = load_model(setup, plan, fingerprint, sample=self.data.train[:2])
@@ -155,18 +175,45 @@ class _Run:
         saved = self.start.saved
         if not saved or not self.start.is_own:
             return False
-        return saved.step == self.total_steps and not awaits_evaluation(self.config, self.data, history)
+        config = self.config
+        scores = Scores.of(saved)
+        # What these keys ask for takes the model, although no step may be left.
+        if saved.record.get("config", {}).get("keep_best", False) != config.keep_best:
+            return False
+        if saved.record.get("reported_rows", 0) != config.report_rows:
+            return False
+        goes_by_scores = config.keep_best or config.early_stopping_patience
+        if goes_by_scores and (not scores or scores.basis != basis_of(config, self.data)):
+            return False
+        is_at_end = saved.step == self.total_steps or stops_early(config, scores)
+        return is_at_end and not awaits_evaluation(config, self.data, history)
 
     def _republish(self, setup: ModelSetup, history: list[Metrics]) -> None:
         """The run may have been killed between writing its last checkpoint and its result."""
         saved = self.start.saved
         assert saved
         self.ranks.on_first(lambda: self._begin_output(setup, history))
-        self.ranks.on_first(lambda: adapter.publish(self.output, saved))
-        log.info(
-            "The run in %s is finished, at step %d. Raise max_steps or epochs to extend it.", self.output, saved.step
-        )
-        warn_if_useless(history, self.output)
+        ending = self.ranks.on_first(lambda: self._publish(setup, saved, history))
+        self._log_early_stop(ending)
+        opening = f"The run in {self.output} is finished, at step {saved.step}."
+        if saved.step == self.total_steps:
+            opening += " Raise max_steps or epochs to extend it."
+        log_ending(ending, opening)
+
+    def _publish(self, setup: ModelSetup, last: Saved, history: list[Metrics]) -> Ending:
+        ending = Ending.publish(self.output, last, history)
+        write_run_model_card(ending, self.config, setup, self.data, self.objective)
+        return ending
+
+    def _log_early_stop(self, ending: Ending) -> None:
+        if ending.scores and last_step(ending.history) < self.total_steps:
+            log.info(
+                "Stopped early at step %d of %d, after %d evaluation(s) without a lower held-out loss. "
+                "To go on, raise early_stopping_patience, or set it to 0.",
+                last_step(ending.history),
+                self.total_steps,
+                ending.scores.evaluations_without_gain,
+            )
 
     def _train(self, model: Model, record: dict[str, Any], history: list[Metrics]) -> list[Metrics]:
         config = self.config
@@ -183,19 +230,20 @@ class _Run:
         # A step that awaits its evaluation gets its line in metrics.jsonl after that.
         recorded = history[:-1] if awaits_evaluation(config, data, history) else history
         self.ranks.on_first(lambda: self._begin_output(model.setup, recorded))
-        self._prepare_and_restore(model, optimizer, record)
+        row_reporter = RowReporter(config, data, model, self.objective, self.output)
+        scores = self._prepare_and_restore(model, optimizer, record, history)
+        earlier_seconds = seconds_before(self.start.saved, history)
 
-        recorder = self._make_recorder(model, optimizer, recorded) if self.ranks.rank == 0 else None
-        newest = self.start.saved if self.start.is_own else None
-        autosaver = Autosaver(config, model, optimizer, self.objective, record, newest)
-        history = StepLoop(config, data, model, optimizer, self.objective, autosaver, recorder, history).run()
+        def seconds_so_far() -> float:
+            return earlier_seconds + time.monotonic() - self.start_time
 
-        self.ranks.on_first(
-            lambda: write_run_model_card(self.output, config, model.setup, data, self.objective, history)
-        )
-        if not warn_if_useless(history, self.output):
-            log.info("Saved the adapter to %s, with %s.", self.output, folder.REPORT_FILE)
-        return history
+        recorder = self._make_recorder(model, optimizer, recorded, seconds_so_far) if self.ranks.rank == 0 else None
+        autosaver = Autosaver(config, model, optimizer, self.objective, record, self.start, seconds_so_far)
+        loop = StepLoop(config, data, model, optimizer, self.objective, autosaver, recorder, history, scores)
+        ending = loop.run(functools.partial(self._publish, model.setup), row_reporter.examine)
+        self._log_early_stop(ending)
+        log_ending(ending, f"Saved the adapter to {self.output}, with {folder.REPORT_FILE}.")
+        return ending.history
 
     def _begin_output(self, setup: ModelSetup, recorded: list[Metrics]) -> None:
         """Write the run's config and its metrics so far to output_dir."""
@@ -203,11 +251,14 @@ class _Run:
         config_text = yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
         folder.begin(self.output, self.start, config_text, as_json_lines(recorded))
 
-    def _prepare_and_restore(self, model: Model, optimizer: Optimizer, record: dict[str, Any]) -> None:
-        """The objective comes first, since it may need the model as it was before any step."""
+    def _prepare_and_restore(
+        self, model: Model, optimizer: Optimizer, record: dict[str, Any], history: list[Metrics]
+    ) -> Scores | None:
+        """The objective and the first score come first, since they need the model as it was before any step."""
         saved = self.start.saved
         upcoming = chain(training_batches(self.config, self.data, epochs=1), eval_batches(self.data.held_out))
         self.objective.prepare(model, upcoming, saved.folder if saved else None)
+        scores = starting_scores(self.config, self.data, model, self.objective, saved, history)
         if saved:
             restore(saved, model, optimizer)
             log.info("Going on from %s.", saved.folder)
@@ -215,8 +266,11 @@ class _Run:
             log.warning(
                 "The tokens differ from the checkpoint's. The run goes on with this version's corrected labels."
             )
+        return scores
 
-    def _make_recorder(self, model: Model, optimizer: Optimizer, recorded: list[Metrics]) -> Recorder:
+    def _make_recorder(
+        self, model: Model, optimizer: Optimizer, recorded: list[Metrics], seconds_so_far: Callable[[], float]
+    ) -> Recorder:
         report = Report(
             self.output,
             self.total_steps,
@@ -225,6 +279,7 @@ class _Run:
             self.data.held_out,
             resolved_config(self.config, model.setup, self.data),
             self.objective.curves,
+            seconds_so_far,
         )
         trackers = Trackers(self.config, optimizer.run_id, last_step(recorded))
         return Recorder(self.output, self.total_steps, recorded, report, trackers, self.objective.describe_metrics)

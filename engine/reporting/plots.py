@@ -1,0 +1,103 @@
+"""The report's plots, each as the arguments of Plotly.newPlot."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from engine.data import preview
+from engine.data.token_file import Rows
+from engine.hardware.profile import GIB
+from engine.planner.search import Plan
+from engine.reporting.metrics import Metrics
+from engine.runs.scores import Score
+
+Plot = dict[str, Any]
+
+_MOST_POINTS = 4000  # in a curve
+_FEWEST_POINTS_WITHOUT_MARKERS = 50
+_COLORS = ["#3b6fd4", "#e07b1a"]  # of a plot's first and second trace
+_BEST_COLOR = "#17843f"
+_CHECKPOINT_COLOR = "#66717f"
+
+
+def metric_plot(lines: Sequence[Metrics], key: str, title: str, checkpoints: Sequence[int], best: Score | None) -> Plot:
+    """A metric by step, together with its value on the held-out rows if it has one."""
+    traces = []
+    for name, label in ((key, "training"), (f"eval_{key}", "held out")):
+        if lines_with_it := [line for line in lines if name in line]:
+            traces.append(_curve(lines_with_it, name) | {"name": label})
+    has_legend = key == "loss" or len(traces) > 1
+    if checkpoints:
+        traces.append(_checkpoint_marks(checkpoints))
+    if best and key == "loss":
+        marker = {"symbol": "star", "size": 15, "color": _BEST_COLOR, "line": {"color": "white", "width": 1}}
+        traces.append({"name": "best", "mode": "markers", "marker": marker, "x": [best.step], "y": [best.loss]})
+    plot = _plot(title, "step", traces)
+    plot["layout"]["showlegend"] = has_legend
+    # The checkpoints' marks have an axis of their own, so that they lie at the bottom whatever the metric's range is.
+    plot["layout"]["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
+    return plot
+
+
+def _curve(lines: Sequence[Metrics], key: str) -> dict[str, Any]:
+    """In a long run, each point is the mean of several steps. A point without a finite value leaves a gap."""
+    lines_per_point = math.ceil(len(lines) / _MOST_POINTS)
+    steps = []
+    means = []
+    for start in range(0, len(lines), lines_per_point):
+        window = lines[start : start + lines_per_point]
+        finite = [line[key] for line in window if math.isfinite(line[key])]
+        steps.append(window[-1]["step"])
+        means.append(sum(finite) / len(finite) if finite else None)
+    return {
+        "mode": "lines+markers" if len(steps) < _FEWEST_POINTS_WITHOUT_MARKERS else "lines",
+        "x": steps,
+        "y": means,
+    }
+
+
+def _checkpoint_marks(steps: Sequence[int]) -> dict[str, Any]:
+    return {
+        "name": "checkpoint",
+        "mode": "markers",
+        "marker": {"symbol": "triangle-up", "size": 9, "color": _CHECKPOINT_COLOR},
+        "x": steps,
+        "y": [0.02] * len(steps),
+        "yaxis": "y2",
+        "hovertemplate": "checkpoint-%{x:d}<extra></extra>",
+    }
+
+
+def memory_plot(plan: Plan, measured: Sequence[int]) -> Plot:
+    labels = [f"{number}: {rank.placement.gpu.name}" for number, rank in enumerate(plan.ranks)]
+    planned = [rank.memory.peak for rank in plan.ranks]
+    bars = [
+        {"type": "bar", "name": name, "x": labels, "y": [round(size / GIB, 3) for size in sizes]}
+        for name, sizes in (("planned", planned), ("measured", measured))
+    ]
+    is_cpu = plan.ranks[0].placement.gpu.capability is None
+    title = "Peak GiB, with the libraries if measured" if is_cpu else "Peak GiB, reserved by torch"
+    return _plot(title, "rank", bars, x_type="category")
+
+
+def lengths_plot(rows: Rows) -> Plot:
+    labels = []
+    counts = []
+    for shortest, longest, count in preview.histogram(rows):
+        labels.append(f"{shortest:,}-{longest:,}")
+        counts.append(count)
+    bars = {"type": "bar", "name": "rows", "x": labels, "y": counts}
+    return _plot("Rows by length", "tokens", [bars], x_type="category")
+
+
+def _plot(title: str, x_title: str, traces: list[dict[str, Any]], x_type: str = "linear") -> Plot:
+    layout = {
+        "title": {"text": title, "font": {"size": 15}, "x": 0.02, "y": 1, "yanchor": "top", "pad": {"t": 10}},
+        "font": {"family": "system-ui, sans-serif"},
+        "colorway": _COLORS,
+        "margin": {"l": 55, "r": 10, "t": 60, "b": 45},
+        "xaxis": {"title": {"text": x_title}, "type": x_type, "automargin": True, "zeroline": False},
+        "yaxis": {"tickformat": ",.3~r", "hoverformat": ",.5~r", "automargin": True},
+        "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom", "font": {"size": 11}},
+    }
+    return {"data": traces, "layout": layout}
