@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from engine.config.result_settings import MergeSettings
-from engine.errors import InputError, first_line
+from engine.errors import InputError
 from engine.export.merged_weights import LazyTensor, MergedWeights
 from engine.export.result import TrainedAdapter
+from engine.export.staging import staging_folder
 from engine.hardware.profile import DTYPES, dtype_name
 from engine.model.definition import ModelDefinition
-from engine.runs.checkpoints import is_write_error
-from engine.runs.folder import locked
+from engine.reporting.model_card import merged_card
+from engine.runs.folder import MODEL_CARD_FILE
 from engine.weights.files import save_tensors
 from engine.weights.formats import FORMATS
 
@@ -44,16 +45,11 @@ def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
     result = TrainedAdapter.open(folder, settings)
     dtype = DTYPES.get(settings.dtype) or _stored_dtype(result.definition)
     weights = MergedWeights(result, dtype, convert_all=settings.dtype != "auto")
-    try:
-        with _staged(out.resolve()) as partial:
-            _write_weights(partial, weights)
-            _write_settings(partial, result, weights)
-    except Exception as error:
-        if not is_write_error(error):
-            raise
-        raise InputError(
-            f"{out} cannot be written ({first_line(error)}). Free some space, or choose another."
-        ) from None
+    with _staged(out) as partial:
+        write_weights(partial, weights)
+        write_settings(partial, result, weights)
+        card = merged_card(result.folder, result.definition, out.resolve().name)
+        (partial / MODEL_CARD_FILE).write_text(card, encoding="utf-8")
     quantize = result.definition.quantize
     decoded = "" if quantize == "none" else f" decoded from {FORMATS[quantize].label},"
     log.info("Merged into the base,%s in %s: %s", decoded, dtype_name(dtype), out)
@@ -68,28 +64,23 @@ def _stored_dtype(definition: ModelDefinition) -> torch.dtype:
 
 
 @contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """A folder to write in. Its name is fixed, so that the next merge removes what a killed one has left."""
+def _staged(given: Path) -> Iterator[Path]:
+    """A folder to write in, whose files then become those of the given one."""
+    out = given.resolve()
     # A folder that exists may be a mount point or a shell's own, so it is filled and not replaced.
     exists = out.exists()
     staging = out / _STAGING if exists else out.with_name(f"{_STAGING}-{out.name}")
-    partial = staging / "model"
-    with locked(staging, "merge"):
-        try:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            yield partial
-            if not exists:
-                partial.rename(out)
-                return
-            # config.json moves last, as nothing loads a folder without it.
-            for name in sorted(os.listdir(partial), key=lambda name: name == "config.json"):
-                (partial / name).rename(out / name)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+    with staging_folder(staging, "merge", given) as partial:
+        yield partial
+        if not exists:
+            partial.rename(out)
+            return
+        # config.json moves last, as nothing loads a folder without it.
+        for name in sorted(os.listdir(partial), key=lambda name: name == "config.json"):
+            (partial / name).rename(out / name)
 
 
-def _write_weights(folder: Path, weights: MergedWeights) -> None:
+def write_weights(folder: Path, weights: MergedWeights) -> None:
     largest_in_base = max(file.path.stat().st_size for file in set(weights.base.files.values()))
     most_values = min(largest_in_base, _LARGEST_SHARD) // weights.dtype.itemsize
     shards = _split_into_shards(weights.tensors(), most_values)
@@ -127,7 +118,8 @@ def _write_shard(path: Path, shard: list[LazyTensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def _write_settings(folder: Path, result: TrainedAdapter, weights: MergedWeights) -> None:
+def write_settings(folder: Path, result: TrainedAdapter, weights: MergedWeights) -> None:
+    """All files of the merged model but its weights and its model card."""
     source = result.definition.source.folder
     weights.config().save_pretrained(folder)
     _write_json(folder / "generation_config.json", result.generation_config())

@@ -239,7 +239,7 @@ class MergedWeights:
         """Stochastically with a `generator`, and otherwise to the nearest value."""
         rounded = round_stochastically(exact, self.dtype, generator) if generator else exact.to(self.dtype)
         if self.dtype == torch.float16 and (rounded.isinf() & exact.isfinite()).any():
-            raise InputError(f"--dtype: {name} has values that are too large for fp16. Use bf16 or fp32.")
+            raise InputError(f"{name} has values that are too large for fp16. Ask for bf16 instead.")
         return rounded
 
 

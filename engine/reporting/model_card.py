@@ -1,8 +1,10 @@
-"""The adapter's model card."""
+"""The model cards of an adapter and of a merged model. They name no local folder, since users share them."""
 
+import html
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,39 +12,88 @@ import yaml
 
 from engine.adapters.targets import parameter_names, short_names
 from engine.config.values import without_folders
+from engine.data.saved_settings import saved_settings
+from engine.errors import InputError
 from engine.model.definition import ModelDefinition
 from engine.runs.folder import MODEL_CARD_FILE, OWN_MARK, replace_own
-from engine.text import printable
-from engine.weights.multimodal import CAUSAL_LM_CLASS
+from engine.text import printable, read_text
+from engine.weights.multimodal import CAUSAL_LM_CLASS, default_class_name
 from engine.weights.prequantized.config import quantization_of
 
 log = logging.getLogger(__name__)
 
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$!#\n]|(?<![^\W_])_")  # an underscore inside a word is harmless
+_TABLE_ROW = re.compile(r"^\| (\w[\w -]*) \| (.*) \|$", re.MULTILINE)
 _FOLDER = '"PATH_OF_THIS_FOLDER"'
 _DECODING_CONFIGS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
 def write_model_card(folder: Path, definition: ModelDefinition, facts: Mapping[str, Any]) -> None:
     """`facts` are further rows of its table. A README.md that lorafleet has not written stays as it is."""
-    sections = [
-        f"---\n{yaml.safe_dump(_metadata(definition), sort_keys=False)}---\n{OWN_MARK}",
-        f"# {_escape(folder.resolve().name)}",
-        "A LoRA adapter, trained with lorafleet.",
-        _table({**_settings(definition), **facts}),
-        "## Use",
-        "\n".join(["```python", *_loading_code(definition), "```"]),
-    ]
+    text = _card(
+        head=_front_matter(definition, "peft") + OWN_MARK,
+        title=folder.resolve().name,
+        summary="A LoRA adapter, trained with lorafleet.",
+        rows={**_settings(definition), **facts},
+        code=_loading_code(definition),
+    )
     try:
-        replace_own(folder / MODEL_CARD_FILE, "\n\n".join(sections) + "\n")
+        replace_own(folder / MODEL_CARD_FILE, text)
     except OSError as error:  # the adapter is whole without it
         log.warning("%s is not written: %s.", folder / MODEL_CARD_FILE, error.strerror)
 
 
-def _metadata(definition: ModelDefinition) -> dict[str, Any]:
+def published_card(adapter_folder: Path, definition: ModelDefinition, repository: str) -> str:
+    """The card of an adapter as it is on the Hub."""
+    return _card(
+        head=_front_matter(definition, "peft"),
+        title=repository.partition("/")[2],
+        summary="A LoRA adapter.",
+        rows=_rows_with_run(adapter_folder, definition),
+        code=[line.replace(_FOLDER, f'"{repository}"') for line in _loading_code(definition)],
+    )
+
+
+def merged_card(adapter_folder: Path, definition: ModelDefinition, title: str) -> str:
+    auto_class = default_class_name(definition.config.model_type)
+    return _card(
+        head=_front_matter(definition, "transformers"),
+        title=title,
+        summary="A model with a LoRA adapter merged into its weights by lorafleet. The table describes the training.",
+        rows=_rows_with_run(adapter_folder, definition),
+        code=[
+            f"from transformers import {auto_class}, AutoTokenizer",
+            "",
+            f"model = {auto_class}.from_pretrained({_FOLDER})",
+            f"tokenizer = AutoTokenizer.from_pretrained({_FOLDER})",
+        ],
+    )
+
+
+def _card(head: str, title: str, summary: str, rows: Mapping[str, Any], code: list[str]) -> str:
+    code_block = "\n".join(["```python", *code, "```"])
+    return "\n\n".join([head.rstrip(), f"# {_escape(title)}", summary, _table(rows), "## Use", code_block]) + "\n"
+
+
+def _rows_with_run(adapter_folder: Path, definition: ModelDefinition) -> dict[str, Any]:
+    """The adapter's settings, and the facts of its run as the card in its folder has them, if lorafleet wrote that."""
+    text = ""
+    with suppress(InputError):
+        text = read_text(adapter_folder / MODEL_CARD_FILE)
+    found = _TABLE_ROW.findall(text) if OWN_MARK in text else []
+    facts = {name: html.unescape(value) for name, value in found}
+    # Older cards may have the data's folders.
+    if "Data" in facts:
+        facts["Data"] = ", ".join(map(without_folders, facts["Data"].split(", ")))
+    settings = _settings(definition)
+    return settings | {name: value for name, value in facts.items() if name not in settings}
+
+
+def _front_matter(definition: ModelDefinition, library: str) -> str:
     # The Hub refuses a model card whose base is a path.
     base = {"base_model": definition.source.name} if definition.source.on_hub else {}
-    return base | {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "lorafleet"]}
+    fields = base | {"library_name": library, "pipeline_tag": "text-generation", "tags": ["lora", "lorafleet"]}
+    return f"---\n{yaml.safe_dump(fields, sort_keys=False)}---\n"
 
 
 def _settings(definition: ModelDefinition) -> dict[str, Any]:
@@ -56,7 +107,15 @@ def _settings(definition: ModelDefinition) -> dict[str, Any]:
         "Alpha": ", ".join(map(str, sorted({lora.alpha_of(target) for target in definition.modules}))),
         "Modules": ", ".join([*short_names(modules), *parameter_names(spec, definition.modules)]),
         "Added tokens": len(definition.vocabulary.new),
+        **_formats(definition),
     }
+
+
+def _formats(definition: ModelDefinition) -> dict[str, str]:
+    """Whoever uses the model has to write prompts in the form that it was trained on."""
+    saved = saved_settings(definition.tokenizer)
+    rows = {"System prompt": saved.system_prompt, "Prompts": saved.prompt_format, "Answers": saved.answer_format}
+    return {name: text for name, text in rows.items() if text}
 
 
 def _stored_as(definition: ModelDefinition) -> str:
