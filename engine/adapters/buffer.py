@@ -35,16 +35,21 @@ class FlatLayout:
         }
 
 
+def zero_gradient(size: int, device: torch.device, trains: bool) -> Tensor:
+    """In a model that never trains, it takes no memory."""
+    return torch.zeros(size if trains else 1, dtype=torch.float32, device=device).expand(size).detach()
+
+
 class Adapters:
     """This rank's As and Bs. They are whole, fp32 and backed by real storage at all times, in every mode."""
 
     BYTES_PER_VALUE = 8  # itself and its gradient
 
-    def __init__(self, lora: Lora, names: FlatLayout, device: torch.device) -> None:
+    def __init__(self, lora: Lora, names: FlatLayout, device: torch.device, trains: bool = True) -> None:
         self.lora = lora
         self.names = names
         self.flat = nn.Parameter(torch.zeros(names.size, dtype=torch.float32, device=device))
-        self.gradient = torch.zeros_like(self.flat)
+        self.gradient = zero_gradient(names.size, device, trains)
         self.gradients = names.views(self.gradient)
         self.parameters = {name: nn.Parameter(view) for name, view in names.views(self.flat.data).items()}
         self.attach_gradients()

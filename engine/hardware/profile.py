@@ -38,6 +38,9 @@ KERNEL_NAMES = frozenset(
         "outer_products",
         "expert_activation",
         "combine",
+        "cached_attention",
+        "recurrent_delta_rule",
+        "sampling",
     }
 )
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -14,6 +14,7 @@ from triton.runtime import JITFunction
 
 from engine.errors import InputError
 from engine.hardware.profile import KERNEL_NAMES, GpuProfile
+from engine.kernels.attention.cached import TorchCachedAttention, TritonCachedAttention
 from engine.kernels.attention.gate import TorchAttentionGate, TritonAttentionGate
 from engine.kernels.attention.sinks import TorchAttentionSinks, TritonAttentionSinks
 from engine.kernels.attention.wide import TorchWideAttention, TritonWideAttention
@@ -21,6 +22,7 @@ from engine.kernels.attention.window import TorchWindowAttention, TritonWindowAt
 from engine.kernels.deltanet.convolution import TorchConvolution, TritonConvolution
 from engine.kernels.deltanet.delta_rule import TorchDeltaRule, TritonDeltaRule
 from engine.kernels.deltanet.gated_norm import TorchGatedNorm, TritonGatedNorm
+from engine.kernels.deltanet.recurrent import TorchRecurrentDeltaRule, TritonRecurrentDeltaRule
 from engine.kernels.experts.activation import TorchExpertActivation, TritonExpertActivation
 from engine.kernels.experts.combine import TorchCombine, TritonCombine
 from engine.kernels.experts.matmul import TorchGroupedMatmul, TritonGroupedMatmul
@@ -35,6 +37,7 @@ from engine.kernels.loss import TorchLoss, TritonLoss
 from engine.kernels.norm import TorchNorm, TritonNorm, _normalize
 from engine.kernels.quant import TorchQuant, TritonQuant
 from engine.kernels.rope import TorchRope, TritonRope
+from engine.kernels.sampling import TorchSampling, TritonSampling
 from engine.kernels.softcap import TorchSoftcap, TritonSoftcap
 
 
@@ -64,6 +67,9 @@ class Kernels:
     outer_products: TritonOuterProducts | TorchOuterProducts
     expert_activation: TritonExpertActivation | TorchExpertActivation
     combine: TritonCombine | TorchCombine
+    cached_attention: TritonCachedAttention | TorchCachedAttention
+    recurrent_delta_rule: TritonRecurrentDeltaRule | TorchRecurrentDeltaRule
+    sampling: TritonSampling | TorchSampling
     in_triton: frozenset[str]  # the names of the fields above that run in Triton
 
 
@@ -112,5 +118,14 @@ def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels
         outer_products=TritonOuterProducts() if "outer_products" in names else TorchOuterProducts(),
         expert_activation=TritonExpertActivation() if "expert_activation" in names else TorchExpertActivation(),
         combine=TritonCombine() if "combine" in names else TorchCombine(),
+        cached_attention=(
+            TritonCachedAttention(gpu.capability, gpu.shared_memory)
+            if "cached_attention" in names
+            else TorchCachedAttention()
+        ),
+        recurrent_delta_rule=(
+            TritonRecurrentDeltaRule() if "recurrent_delta_rule" in names else TorchRecurrentDeltaRule()
+        ),
+        sampling=TritonSampling() if "sampling" in names else TorchSampling(),
         in_triton=names,
     )

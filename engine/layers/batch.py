@@ -10,6 +10,7 @@ from engine.adapters.buffer import Adapters
 from engine.data.packing import MicroBatch
 from engine.kernels.attention.segments import Segments
 from engine.kernels.attention.split_rows import SplitRows
+from engine.layers.cache.passes import Decode, Past, Prefill
 from engine.layers.experts.balance import BalancingLoss
 from engine.layers.rotary import Angles
 from engine.layers.shared import NOTHING_SHARED, Shared
@@ -50,6 +51,8 @@ class DeviceBatch:
     # If ranks share the rows. Then `segments` has the whole rows, and all else only this rank's tokens.
     split: SplitRows | None = None
     members: tuple["DeviceBatch", ...] = ()  # as those of `micro_batch`
+    sampling: Prefill | Decode | None = None  # in the sampler's passes through our layers
+    past: Past | None = None  # and in those through transformers'
 
     def each_member(self) -> Iterator[tuple[slice, "DeviceBatch"]]:
         """Each with its tokens among the group's, and with its part of the shared tensors."""

@@ -14,7 +14,10 @@ from torch import Tensor
 from engine.kernels.deltanet.convolution import Convolution, convolution_scratch_bytes
 from engine.kernels.deltanet.delta_rule import DeltaHeads, DeltaInputs, TorchDeltaRule, TritonDeltaRule
 from engine.kernels.deltanet.gated_norm import gated_norm_scratch_bytes
+from engine.kernels.deltanet.recurrent import recurrent_scratch_bytes, state_bytes
 from engine.layers.batch import DeviceBatch
+from engine.layers.cache.passes import Decode, Prefill
+from engine.layers.cache.storage import Cache, CacheCost, CacheShape
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape, PartCost, Work
 from engine.layers.linear import Linear
@@ -71,6 +74,10 @@ class DeltaNetSpec(PartSpec):
         names = frozenset({"convolution", "gated_norm"})
         return names | {"delta_rule"} if self.heads.fits_triton else names
 
+    @property
+    def sampling_kernel_names(self) -> frozenset[str]:
+        return frozenset({"recurrent_delta_rule"})
+
     def build(
         self, linears: Mapping[str, Linear], stacks: Mapping[str, StackStore], context: LayerContext
     ) -> "DeltaNet":
@@ -126,9 +133,7 @@ class DeltaNet(Part):
         projected = self.project_in.output_buffer(x)
         outputs = projected[:, : self.project_in.outputs]
         _, xa_in = self.project_in.forward(x, weights.linears["in"], batch.dropout_keys, outputs)
-        recalled, delta_rule = self._delta_rule.forward(self._convolve(self._rows(projected, weights, batch), batch))
-        if batch.split:
-            recalled = batch.split.to_tokens(recalled)
+        recalled, delta_rule = self._recall(self._rows(projected, weights, batch), batch)
         gated = self.project_out.input_buffer(x)
         self.context.kernels.gated_norm.forward(
             recalled,
@@ -181,6 +186,52 @@ class DeltaNet(Part):
         kept += self.project_out.xa_bytes(tokens)
         trade = Work(traffic=4 * by_heads, traded=by_heads * (ranks - 1) / ranks)
         return PartCost(kept, 0, scratch, matmuls * 2 + rest + trade * 3, matmuls + rest * 0.25 + trade, Work())
+
+    def cache_cost(self, shape: CacheShape, prefill: BatchShape) -> CacheCost:
+        heads = self.spec.heads
+        in_triton = self.context.in_triton
+        recent = (self.spec.taps - 1) * heads.qkv_width * self.context.dtype.itemsize
+        # A prefill has the prompts' states, and a copy for each of their rows.
+        in_rule = 2 * shape.rows * state_bytes(heads)
+        in_rule += recurrent_scratch_bytes(in_triton, heads, shape.rows, prefill.longest_row)
+        in_convolution = 16 * shape.rows * self.spec.taps * heads.qkv_width
+        return CacheCost(shape.all_rows * (recent + state_bytes(heads)), scratch=max(in_rule, in_convolution))
+
+    def _recall(self, rows: _Rows, batch: DeviceBatch) -> tuple[Tensor, list[Tensor]]:
+        """The convolution and the delta rule. Returns their output, and what the rule's backward needs."""
+        if isinstance(batch.sampling, Prefill):
+            return self._prefill(rows, batch, batch.sampling), []
+        if isinstance(batch.sampling, Decode):
+            return self._decode(rows, batch, batch.sampling), []
+        recalled, saved = self._delta_rule.forward(self._convolve(rows, batch))
+        return batch.split.to_tokens(recalled) if batch.split else recalled, saved
+
+    def _prefill(self, rows: _Rows, batch: DeviceBatch, prefill: Prefill) -> Tensor:
+        recent, states = self._cached(prefill.cache)
+        tokens, positions = prefill.last_tokens(self.spec.taps - 1)
+        recent[prefill.rows] = rows.qkv[tokens].masked_fill_(positions[..., None] < 0, 0)
+        recalled, prompt_states = self.context.kernels.recurrent_delta_rule.start(self._convolve(rows, batch))
+        states[prefill.rows] = prompt_states[prefill.prompts]
+        return recalled
+
+    def _decode(self, rows: _Rows, batch: DeviceBatch, decode: Decode) -> Tensor:
+        """The usual convolution runs on each row's last few tokens, as if those were all of it."""
+        recent, states = self._cached(decode.cache)
+        taps = self.spec.taps
+        last_few = torch.cat([recent[decode.rows], rows.qkv[:, None]], dim=1)
+        recent[decode.rows] = last_few[:, 1:]
+        positions = torch.arange(taps, device=recent.device).repeat(len(last_few))
+        inputs = self._convolve(rows._replace(qkv=last_few.flatten(0, 1), positions=positions), batch)
+        inputs = inputs._replace(qkv=inputs.qkv[taps - 1 :: taps].contiguous())
+        return self.context.kernels.recurrent_delta_rule.step(inputs, states, decode.rows)
+
+    def _cached(self, cache: Cache) -> tuple[Tensor, Tensor]:
+        """For each row, the convolution's inputs at the last tokens, and the delta rule's state."""
+        heads = self.spec.heads
+        rows = cache.shape.all_rows
+        recent = ((rows, self.spec.taps - 1, heads.qkv_width), self.context.dtype)
+        states = ((rows, heads.values, heads.key_dim, heads.value_dim), torch.float32)
+        return cache.tensor((self, "recent"), recent), cache.tensor((self, "states"), states)
 
     @property
     def _delta_rule(self) -> TritonDeltaRule | TorchDeltaRule:

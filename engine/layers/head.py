@@ -50,6 +50,13 @@ def head_bytes(spec: ModelSpec, context: LayerContext, tokens: int, trained_rows
     return 2 * stream + max(logits, stream, norm_scratch_bytes(context.in_triton, tokens, spec.hidden))
 
 
+def logits_bytes(spec: ModelSpec, context: LayerContext, tokens: int) -> int:
+    """Of `Head.logits`: the tokens' states before and after the norm, and the result."""
+    stream = tokens * spec.hidden * context.stream_dtype.itemsize
+    result = tokens * round_up(spec.vocab, 64) * context.dtype.itemsize
+    return 2 * stream + max(result, norm_scratch_bytes(context.in_triton, tokens, spec.hidden))
+
+
 def head_work(spec: ModelSpec, tokens: float) -> Work:
     return Work(flops=4 * spec.vocab * spec.hidden * tokens)
 
@@ -84,6 +91,28 @@ class Head:
             grad = self.weight(lambda matrix: self._hidden_gradient(hidden, matrix, batch, loss))
         return _SendGradient.apply(hidden, grad)
 
+    def logits(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
+        """Of the scored tokens, before any soft cap. They have no gradient."""
+
+        def multiply(matrix: Tensor) -> Tensor:
+            w = self.linear.stage(Weight(matrix, self.bias), batch.adapters)
+            normed, _ = self._normalize(hidden[batch.scored], matrix.dtype)
+            out = self._logits_buffer(normed, len(normed))[:, : self.linear.outputs]
+            return self.linear.forward(normed, w, None, out=out)[0]
+
+        return self.weight(multiply)
+
+    def _normalize(self, scored: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """Also returns the norm's 1 / RMS."""
+        if self.norm is None:
+            return scored.to(dtype), None
+        normed = torch.empty_like(scored, dtype=dtype)
+        return normed, self.kernels.norm.forward(scored, self.norm.weight, self.norm.eps, normed)
+
+    def _logits_buffer(self, like: Tensor, rows: int) -> Tensor:
+        """An odd row stride would send cuBLAS to its slow kernels."""
+        return like.new_empty(rows, round_up(self.linear.outputs, 64))
+
     def _hidden_gradient(self, hidden: Tensor, matrix: Tensor, batch: DeviceBatch, loss: TokenLoss) -> Tensor | None:
         count = len(batch.targets)
         if count == 0:
@@ -91,11 +120,7 @@ class Head:
             return None
         w = self.linear.stage(Weight(matrix, self.bias), batch.adapters)
         scored = hidden[batch.scored]
-        if self.norm is None:
-            normed = scored.to(matrix.dtype)
-        else:
-            normed = torch.empty_like(scored, dtype=matrix.dtype)
-            rstd = self.kernels.norm.forward(scored, self.norm.weight, self.norm.eps, normed)
+        normed, rstd = self._normalize(scored, matrix.dtype)
 
         if loss.uniform_weight is not None:
             uniform = scored.new_full((count,), loss.uniform_weight, dtype=torch.float32)
@@ -107,7 +132,7 @@ class Head:
             self._logprobs(normed, w, batch, derivatives)
 
         # `normed` now holds its own gradient, and `scored` gets its own.
-        if self.norm is None:
+        if self.norm is None or rstd is None:
             scored.copy_(normed)
         else:
             self.kernels.norm.backward(normed, scored, self.norm.weight, rstd, scored)
@@ -116,8 +141,7 @@ class Head:
     def _logprobs(self, normed: Tensor, w: Operands, batch: DeviceBatch, derivatives: Tensor | None) -> Tensor:
         """Of the targets. Given the loss's derivatives by them, `normed` is replaced by its gradient."""
         vocab = self.linear.outputs
-        # An odd row stride would send cuBLAS to its slow kernels.
-        buffer = normed.new_empty(min(self.chunk_rows, len(normed)), round_up(vocab, 64))
+        buffer = self._logits_buffer(normed, min(self.chunk_rows, len(normed)))
         all_keys = None if batch.dropout_keys is None else batch.dropout_keys[batch.scored]
         logprobs = []
         for start in range(0, len(normed), self.chunk_rows):

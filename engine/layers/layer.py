@@ -8,7 +8,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from engine.layers.batch import DeviceBatch
 from engine.layers.branch import Branch, SavedBranch, Stream
 from engine.layers.branch_pair import BranchPair
+from engine.layers.cache.storage import CacheCost, CacheShape
 from engine.layers.context import LayerContext
 from engine.layers.cost import NO_COST, BatchShape, LayerCost, PartCost, Work
 from engine.layers.layer_spec import LayerSpec
@@ -52,6 +53,10 @@ class DecoderLayer(FrozenUnit):
     @abstractmethod
     def cost(self, shape: BatchShape) -> LayerCost: ...
 
+    @abstractmethod
+    def cache_cost(self, shape: CacheShape, prefill: BatchShape) -> CacheCost:
+        """Of what it keeps for the sampler."""
+
 
 @dataclass
 class _SavedLayer:
@@ -73,6 +78,7 @@ class Layer(DecoderLayer):
         branches = [
             Branch(branch, branch.part.build(linears, self.store.stacks, context), context) for branch in spec.branches
         ]
+        self._parts = [branch.part for branch in branches]
         ends_in_pair = len(branches) > 2 and branches[-2].is_tokenwise and branches[-1].is_tokenwise
         self.earlier = branches[:-2] if ends_in_pair else branches[:-1]
         self.last = BranchPair(*branches[-2:]) if ends_in_pair else branches[-1]
@@ -100,7 +106,7 @@ class Layer(DecoderLayer):
 
     def run_forward(self, x: Tensor, batch: DeviceBatch, keep: bool) -> tuple[Tensor, list[_SavedLayer]]:
         """The weights are fetched once for all the members of a group."""
-        weights = self._fetch(self.weights(), batch, for_forward=True)
+        weights = self._fetch_for_forward(batch)
         if not batch.members:
             out, saved = self._forward(x, weights, batch, keep)
             return out, [saved]
@@ -151,6 +157,9 @@ class Layer(DecoderLayer):
             work=work,
             recompute_work=one.recompute_work * count,
         )
+
+    def cache_cost(self, shape: CacheShape, prefill: BatchShape) -> CacheCost:
+        return reduce(CacheCost.plus, (part.cache_cost(shape, prefill) for part in self._parts))
 
     def _cost_of_one(self, shape: BatchShape) -> LayerCost:
         """Without the fetch."""
@@ -209,6 +218,19 @@ class Layer(DecoderLayer):
     def _chunks(self, tokens: int, keep: bool) -> list[slice]:
         size = self._chunk_size(tokens, keep)
         return [slice(start, start + size) for start in range(0, tokens, size)]
+
+    def _fetch_for_forward(self, batch: DeviceBatch) -> StagedWeights:
+        """The adapters do not change while the sampler runs, so copies beside weights that stay are made only once."""
+        staged = batch.sampling.cache.staged if batch.sampling and self._stages_in_place else None
+        if staged is None:
+            return self._fetch(self.weights(), batch, for_forward=True)
+        if self.number not in staged:
+            staged[self.number] = self._fetch(self.weights(), batch, for_forward=True)
+        return staged[self.number]
+
+    @cached_property
+    def _stages_in_place(self) -> bool:
+        return not self.store.decoded_bytes and not any(linear.staged_bytes() for linear in self.linears.values())
 
     def _fetch(self, stored: Tensor, batch: DeviceBatch, for_forward: bool, hold: bool = False) -> StagedWeights:
         norms, tensors, weights, stacks = self.store.fetch(stored, self.context.kernels, hold)

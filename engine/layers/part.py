@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from engine.layers.batch import DeviceBatch
+from engine.layers.cache.storage import CacheCost, CacheShape
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape, PartCost
 from engine.layers.linear import Linear, Operands
@@ -94,6 +95,10 @@ class Part(ABC):
     def cost(self, shape: BatchShape) -> PartCost:
         """Without x and dy, which the layer allocates."""
 
+    def cache_cost(self, shape: CacheShape, prefill: BatchShape) -> CacheCost:
+        """Of what a part that mixes tokens keeps for the sampler."""
+        return CacheCost()
+
 
 class PartSpec(ABC):
     """A part's sizes and module names: what a family composes."""
@@ -158,9 +163,18 @@ class PartSpec(ABC):
     def kernel_names(self) -> frozenset[str]:
         """The kernels that it calls, beside LoRA's."""
 
+    @property
+    def sampling_kernel_names(self) -> frozenset[str]:
+        """Those that it calls only for the sampler."""
+        return frozenset()
+
     def fits_cuda_graph(self, context: LayerContext) -> bool:
         """Whether its launches depend on nothing but the number of tokens."""
         return True
+
+    def decodes_in_cuda_graph(self, context: LayerContext) -> bool:
+        """The same for a pass that adds one token to each row of the sampler's cache."""
+        return self.fits_cuda_graph(context)
 
     @abstractmethod
     def build(self, linears: Mapping[str, Linear], stacks: Mapping[str, StackStore], context: LayerContext) -> Part: ...

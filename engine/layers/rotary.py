@@ -21,11 +21,21 @@ class Angles(NamedTuple):
 
 def longest_with_fixed_angles(config: Any) -> int | None:
     """Beyond this length, a row's angles depend on its length."""
-    ropes = [rope for rope in config.rope_parameters.values() if isinstance(rope, dict)] or [config.rope_parameters]
+    return _first_limit(config, ("dynamic", "longrope"))
+
+
+def longest_with_short_angles(config: Any) -> int | None:
+    """A row that outgrows this length gets other angles at all its positions, once, which outdates a cache."""
+    return _first_limit(config, ("longrope",))
+
+
+def _first_limit(config: Any, rope_types: Sequence[str]) -> int | None:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    ropes = [rope for rope in parameters.values() if isinstance(rope, dict)] or [parameters]
     limits = [
         min(config.max_position_embeddings, rope.get("original_max_position_embeddings") or 1 << 62)
         for rope in ropes
-        if rope.get("rope_type") in ("dynamic", "longrope")
+        if rope.get("rope_type") in rope_types
     ]
     return min(limits, default=None)
 
@@ -53,6 +63,16 @@ class Rotary:
             self._cached = self._compute([(self._module, torch.arange(longest, device=positions.device))])
             self._cached_length = longest
         return {rope: Angles(cos[positions], sin[positions]) for rope, (cos, sin) in self._cached.items()}
+
+    def for_new_tokens(self, longest: int, device: torch.device) -> dict[str, Angles]:
+        """By position, for rows that grow a token at a time, and are all on one side of `longest_with_short_angles`."""
+        positions = torch.arange(longest, device=device)
+        fixed = self._longest_fixed
+        if fixed is None or longest <= fixed or longest_with_short_angles(self._module.config):
+            return self.angles(positions, [longest])
+        # Dynamic RoPE: as in transformers, each token has the angles of the row that it ended.
+        growing = self._module_for(positions)
+        return self._compute([(self._module, positions[:fixed]), *((growing, one) for one in positions[fixed:, None])])
 
     def _module_for(self, row: Tensor) -> Any:
         if self._longest_fixed is None or len(row) <= self._longest_fixed:

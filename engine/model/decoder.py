@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from engine.adapters.buffer import Adapters, FlatLayout
+from engine.adapters.buffer import Adapters, FlatLayout, zero_gradient
 from engine.adapters.lora import adapter_shapes
 from engine.hardware.profile import GpuProfile
 from engine.layers.batch import DeviceBatch
 from engine.layers.embedding import EmbeddingWeight, TrainedRows, embed
-from engine.layers.head import TokenLoss
+from engine.layers.head import Head, TokenLoss
 from engine.layers.layer import DecoderLayer
 from engine.layers.rotary import Angles
 from engine.model.definition import ModelDefinition
@@ -35,10 +35,13 @@ class DecoderPlacement(NamedTuple):
     gpu: GpuProfile
     kernel_setting: str
     dtype: torch.dtype
+    trains: bool = True
 
 
 class Decoder(nn.Module):
     """Its units come without storage: a parallel mode allocates and shards them, and fills them with `read_weights`."""
+
+    head: Head | None  # if it ends the model
 
     def __init__(self, definition: ModelDefinition, placement: DecoderPlacement, skeleton: Any) -> None:
         super().__init__()
@@ -52,26 +55,28 @@ class Decoder(nn.Module):
         self.base = BaseWeights(definition.source.folder, skeleton)
         self.context = layer_context(definition, placement.gpu, placement.kernel_setting, self.dtype, self.base)
         self.pool = HostPool(self.device)
+        self.sampling_passes = 0
         self._readers: dict[FrozenUnit, Callable[[Tensor], None]] = {}
 
         ends = spec.embeddings_of(self.is_first, self.is_last)
         own = {*ends, *(module for layer in placement.layers for module in spec.targets_in(layer))}
         shapes = adapter_shapes(spec, [module for module in definition.modules if module in own], definition.lora)
-        self.adapters = Adapters(definition.lora, FlatLayout(shapes, placement.ranks), self.device)
+        self.adapters = Adapters(definition.lora, FlatLayout(shapes, placement.ranks), self.device, placement.trains)
 
         self._embedding_owners = list(dict.fromkeys(map(spec.owner_of, ends)))
         self.row_names = FlatLayout(self._trained_row_shapes(), placement.ranks)
         self.row_values = torch.zeros(self.row_names.size, dtype=self.dtype, device=self.device)
-        self.row_gradient = torch.zeros(self.row_names.size, dtype=torch.float32, device=self.device)
+        self.row_gradient = zero_gradient(self.row_names.size, self.device, placement.trains)
         self.embeddings = nn.ModuleList(map(self._make_embedding_weight, self._embedding_owners))
 
         self.layers = cast(Sequence[DecoderLayer], nn.ModuleList(map(self._make_layer, placement.layers)))
 
     @abstractmethod
-    def forward(self, batch: DeviceBatch, loss: TokenLoss, hidden: Tensor | None = None) -> Tensor:
+    def forward(self, batch: DeviceBatch, loss: TokenLoss | None, hidden: Tensor | None = None) -> Tensor:
         """Returns what the next stage takes as `hidden`, or at the model's end a scalar to call backward on.
 
         That is the residual stream, with any shared tensors that later stages read beside it.
+        Without a loss, the model's end returns the scored tokens' logits.
         """
 
     def angles(self, positions: Tensor, lengths: Sequence[int]) -> Mapping[str, Angles]:
@@ -87,7 +92,7 @@ class Decoder(nn.Module):
 
     def passes_run(self) -> int:
         """A number that rises as long as the layers run."""
-        return sum(layer.store.fetches for layer in self.layers) + self.graph_replays
+        return sum(layer.store.fetches for layer in self.layers) + self.graph_replays + self.sampling_passes
 
     def units(self) -> list[FrozenUnit]:
         return [unit for unit in self._readers if unit.layout.bytes]

@@ -61,6 +61,11 @@ class DecoderSpec(ModelSpec, ABC):
         return False
 
     @property
+    def sampling_kernel_names(self) -> frozenset[str]:
+        """The kernels that only the sampler calls."""
+        return frozenset({"sampling"})
+
+    @property
     @abstractmethod
     def kernel_names(self) -> frozenset[str]:
         """The kernels that a step calls, whatever the storage format."""

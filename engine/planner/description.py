@@ -21,6 +21,8 @@ from engine.weights.formats import DENSE, FORMATS
 
 def describe(plan: Plan) -> str:
     job = plan.job
+    if not job.trains:
+        return "\n".join([f"{_headline(plan)}.", *_host_lines(plan)])
     rows = [_row(number, rank) for number, rank in enumerate(plan.ranks)]
     # The headings are an ordinary row, or tabulate would pad them beyond a terminal's width.
     table: list[list[Any]] = [list(rows[0]), *(list(row.values()) for row in rows)]
@@ -128,7 +130,8 @@ def _headline(plan: Plan) -> str:
         facts.append(f"sharded over {plan.layout.shards} ranks")
     if plan.layout.context > 1:
         facts.append(f"context parallel over {plan.layout.context} ranks")
-    facts.append(f"micro-batches of up to {plan.ranks[0].budget:,} tokens")
+    if job.trains:
+        facts.append(f"micro-batches of up to {plan.ranks[0].budget:,} tokens")
     if (group := plan.ranks[0].placement.group) > 1:
         facts.append(f"{group} micro-batches for each fetch of the weights")
     return ", ".join(facts)

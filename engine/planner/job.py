@@ -34,6 +34,7 @@ class Job:
     links: LinkSpeeds | None = None  # without them, the GPUs' data sheets tell
     opened: frozenset[Groups] = frozenset()  # `found` was read with these communicators open
     ran_out_of_memory: bool = False  # under an earlier plan
+    trains: bool = True  # if not, the model only scores rows and samples
 
     @property
     def spec(self) -> DecoderSpec:

@@ -4,14 +4,18 @@ from typing import NamedTuple
 
 from engine.adapters.buffer import PIECE_VALUES, Adapters
 from engine.adapters.lora import count_values
+from engine.kernels.sampling import sampling_scratch_bytes
 from engine.layers.batch import Policy
+from engine.layers.cache.storage import CacheShape
 from engine.layers.cost import BatchShape
 from engine.layers.embedding import TrainedRows
+from engine.layers.head import logits_bytes
 from engine.model import offload, streaming
 from engine.parallel.layout import RankPlacement
 from engine.parallel.modes.mode import ModeCost, RankSizes
 from engine.parallel.modes.registry import MODES
 from engine.planner.job import Job
+from engine.planner.model_cost import PassCost
 
 _MIB = 1 << 20
 _STATE_PER_VALUE = {"adamw": 8.0, "adamw_8bit": 2.04, "sgd": 0.0}  # bytes
@@ -53,6 +57,10 @@ class Memory(NamedTuple):
     host: int  # without streamed weights, which the ranks of a node share
     pinned: int  # the part of `host` that is for the layers' inputs
     host_state: int = 0  # and that for the optimizer's state
+
+    @property
+    def beside_activations(self) -> int:
+        return self.peak - self.activations
 
     @property
     def peak(self) -> int:
@@ -113,6 +121,7 @@ class MemoryModel:
     def __init__(self, job: Job, placement: RankPlacement, shape: BatchShape) -> None:
         self.job = job
         self.placement = placement
+        self.shape = shape
         self.layers = placement.layers
         self.model = job.cost_on(placement.gpu)
         self.passes = self.model.of_pass(shape)
@@ -145,10 +154,13 @@ class MemoryModel:
     def estimate(self, recompute: Recompute) -> Memory:
         buffers = self._buffers
         # The passes, the update and the loading come one after another, and use the same memory.
-        passes = (self.placement.in_flight - 1) * self.held(recompute) + self.peak_of_one_pass(recompute)
+        if self.job.trains:
+            passes = (self.placement.in_flight - 1) * self.held(recompute) + self.peak_of_one_pass(recompute)
+        else:
+            passes = self._peak_without_training()
         cast_rows = self.job.dtype.itemsize * self._row_values
         visiting_state = min(self._host_state, int(_STATE_PER_VALUE[self.job.optimizer] * PIECE_VALUES))
-        held_weights = self.passes.held_weights.total(recompute.keeping(self.layers))
+        held_weights = self.passes.held_weights.total(recompute.keeping(self.layers)) if self.job.trains else 0
         update = self.mode.update + cast_rows + visiting_state + held_weights
         activations = max(passes, update, self._loading)
 
@@ -183,6 +195,32 @@ class MemoryModel:
             return peak
         return max(peak, self.held(recompute) + self.passes.hidden + self._embedding_copy + self.passes.head)
 
+    def while_sampling(self, cache: CacheShape) -> int:
+        """What takes the activations' place while the sampler runs, if the micro-batch is its largest prefill."""
+        context = self.model.context
+        spec = self.job.spec
+        head = logits_bytes(spec, context, cache.rows)
+        head += sampling_scratch_bytes(context.in_triton, cache.rows, spec.vocab)
+        prefill = self._in_forward(self.passes, self.mode.layer_copy, self._embedding_copy + head)
+        # A CUDA graph has memory of its own.
+        decode = self._in_forward(self.model.of_pass(BatchShape.of([1] * cache.rows)), 0, head)
+        return self.model.cache_bytes(self.layers, cache, self.shape) + prefill + decode
+
+    def _peak_without_training(self) -> int:
+        """Of scoring the micro-batch, or of sampling one row that is as long as its longest."""
+        length = self.shape.longest_row
+        scoring = self._in_forward(self.passes, self.mode.layer_copy, self._embedding_copy + self.passes.head)
+        return max(scoring, self.while_sampling(CacheShape(1, length, length)))
+
+    def _in_forward(self, passes: PassCost, layer_copy: int, in_head: int) -> int:
+        """Of a pass that keeps nothing. A layer's forward holds less than its recomputed backward, which stands in."""
+        costs = [passes.layers[kind.last] for kind in self.model.kinds_in(self.layers)]
+        in_layer = layer_copy + max(cost.always_kept + cost.recomputed_backward for cost in costs)
+        # They stay until the pass ends, and a pipeline's stage has them side by side too.
+        shared = 2 * passes.shared.largest(range(self.job.spec.layers))
+        in_ends = max(in_head if self.placement.is_last else 0, self._embedding_copy + passes.embedding)
+        return passes.batch + 2 * passes.hidden + shared + max(in_layer, in_ends)
+
     def _in_backward(self, layer: int, recompute: Recompute) -> int:
         """The layers before it still have what they hold. It and those after it may have their decoded weights."""
         passes = self.passes
@@ -211,6 +249,8 @@ class MemoryModel:
 
     def _trained_bytes(self) -> int:
         """Of the adapters and the trained embedding rows, with their gradients."""
-        adapters = Adapters.BYTES_PER_VALUE * adapter_values(self.job, self.placement)
+        adapters = adapter_values(self.job, self.placement)
         fp32_copy = 4 / self.mode.row_shards
-        return int(adapters + (TrainedRows.bytes_per_value(self.job.dtype) + fp32_copy) * self._row_values)
+        rows = (TrainedRows.bytes_per_value(self.job.dtype) + fp32_copy) * self._row_values
+        absent_gradients = 0 if self.job.trains else 4 * (adapters + self._row_values)
+        return int(Adapters.BYTES_PER_VALUE * adapters + rows - absent_gradients)

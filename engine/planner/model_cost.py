@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 from engine.adapters.lora import count_values
+from engine.layers.cache.storage import CacheCost, CacheShape
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape, LayerCost
 from engine.layers.embedding import embed_kept_bytes, embedding_layout
@@ -84,6 +85,14 @@ class ModelCost:
         if layer in (0, spec.layers):
             return 0
         return tokens * spec.boundary_width(layer) * self.context.stream_dtype.itemsize
+
+    def cache_bytes(self, layers: range, shape: CacheShape, prefill: BatchShape) -> int:
+        """Of the sampler's cache for these layers, with its table and what a pass holds because of it."""
+        cost = CacheCost()
+        for kind in self.kinds_in(layers):
+            cost = cost.plus(self._layers[self._first_alike[kind.last]].cache_cost(shape, prefill), kind.layers)
+        angles = self.definition.spec.angle_bytes(BatchShape.of([shape.longest]))
+        return cost.total + shape.table_bytes + angles
 
     def _add_up(self, shape: BatchShape) -> PassCost:
         spec = self.definition.spec

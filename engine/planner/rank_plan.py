@@ -79,6 +79,8 @@ def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
     """CUDA graphs keep activations of their own. They get only memory that usual micro-batches do not need."""
     placement = plan.placement
     context = job.cost_on(placement.gpu).context
+    if not job.trains:
+        return plan
     if not MODES[placement.mode].allows_cuda_graphs or not job.spec.fits_cuda_graph(context) or plan.usual.offloaded:
         return plan
     if job.definition.balancing_coefficient or placement.streamed or placement.group > 1 or placement.context > 1:
@@ -150,6 +152,8 @@ def _least_recompute(model: MemoryModel, fits: Fits) -> Recompute:
     """Keep as many layers as fit. Offload only when recomputing all that may be recomputed is not enough."""
     setting = model.job.settings.recompute
     layers = len(model.layers)
+    if not model.job.trains:
+        return Recompute(layers)
     if setting == "auto":
         kept = _first(range(1, layers + 1), lambda count: not fits(Recompute(count)))
     elif isinstance(setting, int):

@@ -120,7 +120,8 @@ def _meshes(job: Job) -> list[Mesh]:
     meshes = allowed_meshes(job.settings, job.spec, len(job.gpus), job.node_size)
     if job.settings.context_parallel != "auto":
         return meshes
-    most = max(job.workload.longest[0] // _FEWEST_SHARED_TOKENS, 1)
+    # The sampler gives each prompt to one rank.
+    most = max(job.workload.longest[0] // _FEWEST_SHARED_TOKENS, 1) if job.trains else 1
     return [mesh for mesh in meshes if mesh.context <= most]
 
 

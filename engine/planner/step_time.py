@@ -39,6 +39,8 @@ def python_bound_tokens(job: Job, gpu: GpuProfile) -> int:
 
 def rank_seconds(job: Job, placement: RankPlacement, recompute: Recompute, tokens: float, budget: int) -> float:
     """The forward and backward of a micro-batch of so many tokens, or of a group that has so many in all."""
+    if not job.trains:
+        return _next_token_seconds(job, placement)
     gpu = placement.gpu
     members = micro_batches(job, round(tokens / job.workload.mean), budget, stages=1)[0] if placement.group > 1 else 1
     shape = job.workload.usual_shape(tokens / members).in_group_of(round(tokens)).split_over(placement.context)
@@ -79,6 +81,8 @@ def replica_seconds(
     job: Job, placements: Sequence[RankPlacement], recompute: Sequence[Recompute], rows: float, budget: int
 ) -> float:
     """A step of one replica, whose ranks are a pipeline's stages, or just one."""
+    if not job.trains:
+        return sum(_next_token_seconds(job, placement) for placement in placements)
     first = placements[0]
     count, tokens = micro_batches(job, rows, first.group * budget, len(placements))
     stages = [rank_seconds(job, *rank, tokens, budget) for rank in zip(placements, recompute, strict=True)]
@@ -86,6 +90,15 @@ def replica_seconds(
     waves = math.ceil(count / first.wave)
     passes = waves * sum(stages) + (count - waves) * max(stages)
     return passes + _update_seconds(job, first, tokens)
+
+
+def _next_token_seconds(job: Job, placement: RankPlacement) -> float:
+    """The step of a model that does not train. All its weights move for each token, however many rows get one."""
+    weights = job.cost_on(placement.gpu).layer_weights.total(placement.layers)
+    streamed = sum(job.streamed_units(placement).values())
+    gathered = weights * (placement.shards - 1) / placement.shards
+    on_links = streamed / host_rate(job, placement) + gathered / _collective_rate(job, placement, placement.shards)
+    return weights / placement.gpu.speed.bandwidth + on_links
 
 
 def _update_seconds(job: Job, placement: RankPlacement, tokens: float) -> float:

@@ -15,6 +15,7 @@ from engine.config.values import PathLike
 from engine.data.example import Example
 from engine.data.packing import Group, rows_of
 from engine.hardware.cuda import limit_allocator
+from engine.hardware.profile import GpuProfile
 from engine.model import untrained
 from engine.model.build import build_decoder
 from engine.model.decoder import DecoderPlacement
@@ -84,6 +85,20 @@ def load(
     return load_for_custom_loop(check_setup(settings), optimizer)
 
 
+def load_for_inference(settings: ModelSettings, assumed_gpu: GpuProfile | None = None) -> Model:
+    """A model for `generate` and `logprobs` only. Without init_adapter it has no adapter.
+
+    Its plan has no gradients, optimizer state or kept activations, but a cache for one row of `max_length` at least.
+    """
+    setup = check_setup(settings, assumed_gpu, trains=False)
+    if not setup.definition.stored:
+        setup = replace(setup, definition=replace(setup.definition, modules=[]))
+    workload = Workload.assumed(setup.definition.max_length, setup.ranks.size)
+    job = setup.cluster.job(setup.settings, setup.definition, workload, optimizer="sgd")  # which has no state
+    plan = setup.cluster.plan(replace(job, trains=False))
+    return load_model(setup, plan, fetch_weights(setup))
+
+
 def model_settings(model: PathLike, lora: Lora | None = None, **keys: Any) -> ModelSettings:
     """The arguments of `load`, as checked settings."""
     lora = lora or Lora()
@@ -141,7 +156,8 @@ def load_model(
     may_overflow = setup.settings.dtype == "auto" and setup.dtype == torch.float16
     if not may_overflow or not _overflows(model, sample):
         return model
-    log.warning("The model's activations overflow fp16, and not every GPU has bf16. It trains in fp32.")
+    verb = "trains" if plan.job.trains else "runs"
+    log.warning("The model's activations overflow fp16, and not every GPU has bf16. It %s in fp32.", verb)
     model.mode.unload()
     del model
     gc.collect()
@@ -158,7 +174,9 @@ def _build_model(setup: ModelSetup, plan: Plan, fingerprint: str, refused_tokens
         limit_allocator(ranks.device, torch.cuda.memory_allocated(ranks.device) + allowed)
     mode = start_mode(plan.layout, ranks, setup.definition.spec)
     gpu = plan.job.gpus[ranks.rank]
-    placement = DecoderPlacement(mode.layers, ranks.size, ranks.device, gpu, setup.settings.kernels, setup.dtype)
+    placement = DecoderPlacement(
+        mode.layers, ranks.size, ranks.device, gpu, setup.settings.kernels, setup.dtype, plan.job.trains
+    )
     decoder = ranks.on_each(lambda: build_decoder(setup.definition, placement))
     trainable = ranks.on_each(lambda: TrainableState(setup, mode, decoder))
     mode.load(decoder)

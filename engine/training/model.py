@@ -2,10 +2,11 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +30,8 @@ from engine.planner.rank_plan import RankPlan, rows_for_memory_check
 from engine.planner.search import Plan
 from engine.reporting.model_card import write_model_card
 from engine.runs import adapter
+from engine.sampling.requests import Completion, OnToken, Options, Prompt
+from engine.sampling.sampler import Sampler
 from engine.training import user_batch
 from engine.training.recovery import Recovery
 from engine.training.setup.model_setup import ModelSetup
@@ -79,6 +82,7 @@ class Model:
         Where config.json asks for the routers' balancing loss, that of this batch is added after the division.
         If the call raises, the gradient is as it was.
         """
+        assert self.plan.job.trains, "the model was loaded without room for gradients"
         rows = user_batch.checked_rows(batch, self.definition.spec, self.ranks)
         user_batch.refuse_unlearned_tokens(rows, self._refused_tokens, self.definition)
         if loss_fn is None:
@@ -112,6 +116,27 @@ class Model:
         for rank_rows in self.ranks.gather(collector.by_row_number):
             by_row_number |= rank_rows
         return user_batch.grouped_like(batch, by_row_number)
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        n: int = 1,
+        seed: int = 0,
+    ) -> list[list[Completion]]:
+        """For each prompt, `n` answers from the adapters as they are now. Every rank gets them all.
+
+        A prompt is a list of messages, a text, or token ids. A temperature of 0 takes the likeliest tokens.
+        """
+        options = Options(max_new_tokens, temperature, top_p, n, seed)
+        return Sampler(self.decoder, self.mode, self.plan).generate(prompts, options)
+
+    def stream(self, prompt: Prompt, on_token: OnToken, **options: Any) -> Completion:
+        """As `generate` for one answer. Rank 0 calls `on_token` with each token id but a stop token, as it comes."""
+        return Sampler(self.decoder, self.mode, self.plan).generate([prompt], Options(**options), on_token)[0][0]
 
     def adapter_parameters(self) -> dict[str, nn.Parameter]:
         """The live fp32 As and Bs of the layers that this rank runs, whole, by their names in PEFT's files."""

@@ -14,6 +14,8 @@ FILES = {
     "grouped_matmul": ["experts/matmul", "experts/row_tiles"],
     "expert_activation": ["experts/activation"],
     **{name: [f"experts/{name}"] for name in ("routing", "outer_products", "combine")},
+    "cached_attention": ["attention/cached"],
+    "recurrent_delta_rule": ["deltanet/recurrent"],
     "staging": ["lora/staging"],
     "attention_gate": ["attention/gate"],
     "attention_sinks": ["attention/sinks"],

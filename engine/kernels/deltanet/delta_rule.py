@@ -124,6 +124,25 @@ class TorchDeltaRule:
         )
 
 
+def run_one_row(inputs: DeltaInputs, out: Tensor) -> Tensor:
+    """In PyTorch. Write the output, and return the state after the last token. `positions` are not read."""
+    heads = inputs.heads
+    state = out.new_zeros(heads.values, heads.key_dim, heads.value_dim, dtype=torch.float32)
+    # Padding at a chunk's end would erase the state. So the row's odd tokens come first, with the padding before them.
+    odd = len(out) % CHUNK.value
+    positions = torch.arange(len(out), device=out.device)
+    if odd:
+        padding = CHUNK.value - odd
+        qkv, gates = (pad(values[:odd], (0, 0, padding, 0)) for values in (inputs.qkv, inputs.gates))
+        first = inputs._replace(qkv=qkv, gates=gates, positions=pad(positions[:odd], (padding, 0)))
+        padded_out, state = _run_span(first, state)
+        out[:odd] = padded_out[padding:]
+    rest = inputs._replace(qkv=inputs.qkv[odd:], gates=inputs.gates[odd:], positions=positions[odd:])
+    for tokens, span in _spans(rest):
+        out[odd:][tokens], state = _run_span(span, state)
+    return state
+
+
 def _spans(inputs: DeltaInputs) -> Iterator[tuple[slice, DeltaInputs]]:
     for start in range(0, len(inputs.qkv), _SPAN):
         span = slice(start, start + _SPAN)

@@ -16,7 +16,7 @@ from engine.kernels.fp8 import Terms, TorchFp8
 from engine.kernels.glu_lora import Down, GateUp
 from engine.kernels.quant import BlockFp8, Int8, Mxfp4, Nf4
 from engine.kernels.rope import angle_dtype
-from engine.kernels.selftest import experts
+from engine.kernels.selftest import experts, sampling
 
 _TOKENS = 3
 # These are a 7B model's sizes, since a kernel's use of registers and shared memory depends on them.
@@ -250,6 +250,7 @@ _OPERATIONS = {
     "softcap": _softcap,
     "staging": _staging,
     **experts.OPERATIONS,
+    **sampling.OPERATIONS,
 }
 
 

@@ -9,9 +9,12 @@ from torch import Tensor
 from engine.kernels.attention.gate import gate_scratch_bytes
 from engine.kernels.attention.heads import Heads
 from engine.layers.attention.by_heads import attend, operator_cost
+from engine.layers.attention.cached import KvCache
 from engine.layers.attention.heads import HeadTransform, Projected
 from engine.layers.attention.operators import Operator
 from engine.layers.batch import DeviceBatch
+from engine.layers.cache.passes import Decode
+from engine.layers.cache.storage import CacheCost, CacheShape
 from engine.layers.context import LayerContext
 from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, PartCost, Work
 from engine.layers.linear import Linear
@@ -41,6 +44,7 @@ class Attention(Part):
         self.layout = spec.layout
         self.transform = HeadTransform(spec, context)
         self.operator = operator
+        self.kv_cache = KvCache(spec, context)
 
     def forward(
         self,
@@ -54,6 +58,11 @@ class Attention(Part):
         qkv, xa_qkv = self.qkv.forward(x, weights.linears["qkv"], batch.dropout_keys)
         heads, projected = self.transform.forward(qkv, weights, batch)
         heads = self._share_kv(heads, batch)
+        if batch.sampling:
+            self.kv_cache.store(heads, batch.sampling)
+        if isinstance(batch.sampling, Decode):
+            o_input = self._attend_to_cache(heads.q, qkv, weights, batch.sampling)
+            return self.o.forward(o_input, weights.linears["o"], None, out, residual)[0], None
         leaves = Heads(*(each.detach().requires_grad_(keep) for each in heads))
         with torch.set_grad_enabled(keep):
             attended = attend(self.operator, leaves, weights, batch)
@@ -109,6 +118,16 @@ class Attention(Part):
         rest = operator.work + Work(traffic=PASSES_OVER_ACTIVATIONS * passed)
         forward = matmuls + replace(rest * 0.25, traded=rest.traded / 2)
         return PartCost(kept, 0, scratch, matmuls * 2 + rest, forward, Work())
+
+    def cache_cost(self, shape: CacheShape, prefill: BatchShape) -> CacheCost:
+        return self.kv_cache.cost(shape)
+
+    def _attend_to_cache(self, q: Tensor, qkv: Tensor, weights: StagedWeights, decode: Decode) -> Tensor:
+        """Returns the output projection's input, with spare columns."""
+        buffer = self.o.input_buffer(qkv)
+        attended = buffer[:, : self.o.inputs]
+        self.kv_cache.attend(q, weights, decode, attended)
+        return self._gated(attended.unflatten(1, q.shape[1:]), qkv) if self.spec.is_gated else buffer
 
     def _share_kv(self, heads: Heads, batch: DeviceBatch) -> Heads:
         """Returns the heads to attend with: with an earlier layer's k and v, if this one has none."""

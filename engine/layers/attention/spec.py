@@ -130,8 +130,16 @@ class AttentionSpec(PartSpec):
         names = {"rope", "attention_gate"} if self.is_gated else {"rope"}
         return frozenset(names) | operator_for(self).kernel_names
 
+    @property
+    def sampling_kernel_names(self) -> frozenset[str]:
+        return frozenset({"cached_attention"})
+
     def fits_cuda_graph(self, context: LayerContext) -> bool:
         return self._operator(context).fits_cuda_graph
+
+    def decodes_in_cuda_graph(self, context: LayerContext) -> bool:
+        """In a graph, the fallback would gather as many keys for every row as the longest can get."""
+        return "cached_attention" in context.in_triton
 
     def build(
         self, linears: Mapping[str, Linear], stacks: Mapping[str, StackStore], context: LayerContext

@@ -28,12 +28,14 @@ class FusedDecoder(Decoder):
         self._received = self.spec.shared_before(placement.layers.start)
         self._sent = self.spec.shared_before(placement.layers.stop)
 
-    def forward(self, batch: DeviceBatch, loss: TokenLoss, hidden: Tensor | None = None) -> Tensor:
+    def forward(self, batch: DeviceBatch, loss: TokenLoss | None, hidden: Tensor | None = None) -> Tensor:
         self._drop_weights_without_room(batch)
         if hidden is None:
             hidden = self.embed(batch.ids, batch.adapters)
         hidden = self.graphs.run(hidden, batch) if self.graphs else self._run_layers(hidden, batch)
-        return self.head.score(hidden, batch, loss) if self.head else hidden
+        if self.head is None:
+            return hidden
+        return self.head.logits(hidden, batch) if loss is None else self.head.score(hidden, batch, loss)
 
     def angles(self, positions: Tensor, lengths: Sequence[int]) -> Mapping[str, Angles]:
         return self.rotary.angles(positions, lengths)

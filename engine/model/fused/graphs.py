@@ -48,6 +48,19 @@ def graph_bytes(activations: int, hidden: int) -> int:
     return int((1 + _GAPS_IN_POOL) * activations) + 2 * hidden + _GRAPHS_OWN_BYTES
 
 
+@contextmanager
+def capture(stream: torch.cuda.Stream, pool: Any) -> Iterator[Any]:
+    """Gives the graph that records what is launched inside. torch.cuda.graph would also empty the allocator's cache."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        # NCCL's watchdog, and the copies of a run that is being stopped, call CUDA from other threads.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            yield graph
+        finally:
+            graph.capture_end()
+
+
 class _Shape(NamedTuple):
     """Micro-batches that agree in this share a recording."""
 
@@ -83,18 +96,6 @@ class _Pool:
         self.inputs = like.new_zeros(most_tokens, like.shape[1])
         # It holds the layers' output, then the output's gradient, and then the input's.
         self.results = like.new_zeros(most_tokens, like.shape[1])
-
-    @contextmanager
-    def capture(self) -> Iterator[Any]:
-        """torch.cuda.graph would also empty the allocator's cache each time."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self.stream):
-            # NCCL's watchdog, and the copies of a run that is being stopped, call CUDA from other threads.
-            graph.capture_begin(self.handle, capture_error_mode="thread_local")
-            try:
-                yield graph
-            finally:
-                graph.capture_end()
 
 
 class Graphs:
@@ -144,10 +145,10 @@ class Graphs:
         x = pool.inputs[:tokens].detach().requires_grad_()
         results = pool.results[:tokens]
         try:
-            with pool.capture() as forward:
+            with capture(pool.stream, pool.handle) as forward:
                 out = self.layers(x, recording.batch)
                 results.copy_(out.detach())
-            with pool.capture() as backward:
+            with capture(pool.stream, pool.handle) as backward:
                 (dx,) = torch.autograd.grad(out, x, results, allow_unused=True)
                 if dx is not None:
                     results.copy_(dx)

@@ -44,6 +44,13 @@ class FusedSpec(DecoderSpec):
     def fits_cuda_graph(self, context: LayerContext) -> bool:
         return all(branch.part.fits_cuda_graph(context) for branch in self._branches())
 
+    def decodes_in_cuda_graph(self, context: LayerContext) -> bool:
+        return all(branch.part.decodes_in_cuda_graph(context) for branch in self._branches())
+
+    @property
+    def sampling_kernel_names(self) -> frozenset[str]:
+        return super().sampling_kernel_names.union(*(branch.part.sampling_kernel_names for branch in self._branches()))
+
     @property
     def kernel_names(self) -> frozenset[str]:
         return frozenset({"lora", "loss", "norm"}).union(*(branch.part.kernel_names for branch in self._branches()))

@@ -37,6 +37,8 @@ class _Inner:
 
 
 class GenericDecoder(Decoder):
+    head: Head
+
     def __init__(self, definition: ModelDefinition, placement: DecoderPlacement) -> None:
         model = build_skeleton(definition.config, placement.dtype)
         super().__init__(definition, placement, model)
@@ -65,7 +67,7 @@ class GenericDecoder(Decoder):
                 module for module in model.modules() if hasattr(module, "max_seq_len_cached")
             ]
 
-    def forward(self, batch: DeviceBatch, loss: TokenLoss, hidden: Tensor | None = None) -> Tensor:
+    def forward(self, batch: DeviceBatch, loss: TokenLoss | None, hidden: Tensor | None = None) -> Tensor:
         rows = len(batch.segments.lengths)
         length = batch.segments.longest
         row_of_token = (batch.positions == 0).cumsum(0) - 1
@@ -78,9 +80,14 @@ class GenericDecoder(Decoder):
         self.inner.batch = replace(batch, dropout_keys=keys)
         for rotary in self._length_aware_rotaries:
             rotary.max_seq_len_cached = 0  # or its angles would depend on the rows that this rank saw before
-        hidden, _ = up_to_head(self.inner.model, self.spec, padded(batch.ids).view(rows, length))
+        hidden, _ = up_to_head(self.inner.model, self.spec, padded(batch.ids).view(rows, length), past=batch.past)
         hidden = hidden.flatten(0, -2)[padded_index]
-        return self.head.score(hidden if self.logit_scale == 1 else hidden * self.logit_scale, batch, loss)
+        if self.logit_scale != 1:
+            hidden = hidden * self.logit_scale
+        if loss is not None:
+            return self.head.score(hidden, batch, loss)
+        self.inner.batch = None  # there is no backward, and it would keep the sampler's cache alive
+        return self.head.logits(hidden, batch)
 
     def _embed_rows(self, ids: Tensor) -> Tensor:
         hidden = self.embed(ids.flatten(), self.inner.current_batch().adapters)

@@ -13,11 +13,14 @@ from torch.utils.checkpoint import checkpoint
 
 from engine.kernels.attention.packed import attention_flops
 from engine.layers.batch import DeviceBatch
+from engine.layers.cache.storage import CacheCost, CacheShape
 from engine.layers.context import LayerContext
 from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, LayerCost, Work
 from engine.layers.layer import DecoderLayer
 from engine.weights.spec import ModelSpec
 from engine.weights.store import LayerStore
+
+_STATE_COLUMNS = 256  # of a recurrent layer's state, for each of the hidden state's
 
 
 class AttentionFacts(NamedTuple):
@@ -103,6 +106,14 @@ class GenericLayer(DecoderLayer):
             work=matmuls * 2 + rest,
             recompute_work=matmuls + rest * 0.25,
         )
+
+    def cache_cost(self, shape: CacheShape, prefill: BatchShape) -> CacheCost:
+        """Put high too: k and v as wide as q, or a recurrent state. A new token has transformers copy a layer's."""
+        attention = self._attention
+        width = max(attention.heads * attention.head_dim, self._spec.hidden)
+        keys_and_values = 2 * shape.tokens * width * self.context.dtype.itemsize
+        state = 4 * shape.rows * width * _STATE_COLUMNS
+        return CacheCost(keys_and_values + state, scratch=2 * (keys_and_values + state))
 
     def _bytes_per_query_and_key(self) -> int:
         """The mask, or every head's score and probability in fp32."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.errors import InputError, first_line, memory_shortage
+from engine.layers.cache.passes import Past
 from engine.model.definition import ModelDefinition
 from engine.model.generic.spec import unsupported
 from engine.weights.spec import ModelSpec
@@ -24,10 +25,17 @@ _TRIAL_VOCAB = 3
 _LONGER_ROW = 128
 # In a causal model their first hidden states differ only by rounding: by less than this share of what the last ones do.
 _LARGEST_LEAK = 0.02
+# A model takes its cache under the name that it returns it by. That differs between versions and architectures.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-def up_to_head(model: Any, spec: ModelSpec, ids: Tensor, logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Returns the LM head's input, and what the model makes of `logits` when it gets them as the head's output."""
+def up_to_head(
+    model: Any, spec: ModelSpec, ids: Tensor, logits: Tensor | None = None, past: Past | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the LM head's input, and what the model makes of `logits` when it gets them as the head's output.
+
+    With `past`, the rows go on from it, and it takes them in.
+    """
     head = model.get_submodule(spec.head)
     head_output = ids.new_zeros(1, 1, len(head.weight), dtype=torch.float32) if logits is None else logits.clone()
     head_inputs = []
@@ -37,8 +45,13 @@ def up_to_head(model: Any, spec: ModelSpec, ids: Tensor, logits: Tensor | None =
         return head_output
 
     head.forward = record_input
-    options = {"output_router_logits": False} if hasattr(model.config, "output_router_logits") else {}
-    output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True, **options)
+    options: dict[str, Any] = {"output_router_logits": False} if hasattr(model.config, "output_router_logits") else {}
+    # Architectures disagree on whether a mask covers the cached tokens, and these rows need none.
+    options |= past.cache if past and past.cache else {"attention_mask": torch.ones_like(ids)}
+    output = model(input_ids=ids, use_cache=past is not None, return_dict=True, **options)
+    if past and (cache := {name: values for name, values in output.items() if name in _CACHE_NAMES}):
+        past.cache = cache
+        past.length += ids.shape[1]
     return head_inputs.pop(), output.logits
 
 

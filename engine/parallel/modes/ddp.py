@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from engine.adapters.buffer import Adapters
 from engine.data.packing import Group, MicroBatch, plan_step
+from engine.layers.batch import DeviceBatch
 from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
 from engine.parallel.host_weights import load_to_host
 from engine.parallel.layout import RankPlacement
-from engine.parallel.modes.mode import Mode, ModeCost, RankSizes, ToDevice
+from engine.parallel.modes.mode import Choose, Mode, ModeCost, RankSizes, ToDevice
 
 
 class Ddp(Mode):
@@ -56,6 +58,9 @@ class Ddp(Mode):
 
     def run_alone(self, decoder: Decoder, largest: MicroBatch, to_device: ToDevice, loss: TokenLoss) -> None:
         self.run(decoder, [largest], to_device, loss)
+
+    def next_tokens(self, decoder: Decoder, batch: DeviceBatch, choose: Choose, results: Sequence[Tensor]) -> None:
+        choose(decoder(batch, None))
 
     def open_gradient(self, adapters: Adapters) -> None:
         if self.replicas.index != 0:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 
 from engine.adapters.buffer import Adapters
 from engine.data.packing import Group, MicroBatch
@@ -18,6 +19,7 @@ from engine.parallel.layout import Groups, ParallelLayout, RankPlacement
 from engine.parallel.ranks import Ranks
 
 ToDevice = Callable[[MicroBatch], DeviceBatch]
+Choose = Callable[[Tensor], None]
 
 
 class Mesh(NamedTuple):
@@ -85,6 +87,10 @@ class Mode(ABC):
     def can_retry(self) -> bool:
         return self.allows_retry and self.layout.context == 1
 
+    def needs_another_pass(self, has_work: bool) -> bool:
+        """Asked before each of the sampler's passes. Ranks that gather each other's weights must run equally many."""
+        return any(self.ranks.gather(has_work)) if self.layout.shards > 1 else has_work
+
     @classmethod
     def meshes(cls, ranks: int, node_size: int) -> list[Mesh]:
         """Those that the planner tries."""
@@ -117,6 +123,10 @@ class Mode(ABC):
     @abstractmethod
     def run_alone(self, decoder: Decoder, largest: MicroBatch, to_device: ToDevice, loss: TokenLoss) -> None:
         """Take this rank to its peak of memory without a collective, so that no other waits if it runs out."""
+
+    @abstractmethod
+    def next_tokens(self, decoder: Decoder, batch: DeviceBatch, choose: Choose, results: Sequence[Tensor]) -> None:
+        """One pass of the sampler. `choose` fills in `results` from the logits, for all the replica's ranks."""
 
     @abstractmethod
     def open_gradient(self, adapters: Adapters) -> None:

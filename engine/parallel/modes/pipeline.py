@@ -5,21 +5,23 @@ each wave gets a schedule of its own, with buffers as long as its longest micro-
 computed on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from engine.data.packing import Group, MicroBatch, plan_step, tokens_in
+from engine.layers.batch import DeviceBatch
 from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
 from engine.model.spec import DecoderSpec
 from engine.parallel.buffer_sharding import BufferSharding
 from engine.parallel.layout import Groups, ParallelLayout, RankPlacement, fewest_micro_batches
 from engine.parallel.modes.ddp import Ddp
-from engine.parallel.modes.mode import ModeCost, RankSizes, ToDevice
+from engine.parallel.modes.mode import Choose, ModeCost, RankSizes, ToDevice
 from engine.parallel.ranks import Ranks
 
 
@@ -96,3 +98,25 @@ class Pipeline(Ddp):
         outputs = [stage(inputs[number] if inputs else torch.zeros(1)) for number in range(self.in_flight)]
         for number, output in enumerate(outputs):
             output.backward(gradients[number] if gradients else None)
+
+    def next_tokens(self, decoder: Decoder, batch: DeviceBatch, choose: Choose, results: Sequence[Tensor]) -> None:
+        """The stages take turns. A pass reads all the weights whatever its rows, so smaller ones would gain little."""
+        rank = self.ranks.rank
+        received = None
+        if not decoder.is_first:
+            shape = (len(batch.ids), self.spec.boundary_width(self.layers.start))
+            received = torch.empty(shape, dtype=decoder.context.stream_dtype, device=decoder.device)
+            self._transfer(dist.irecv, received, rank - 1)
+        out = decoder(batch, None, received)
+        if decoder.is_last:
+            choose(out)
+        else:
+            self._transfer(dist.isend, out, rank + 1)
+        if self.stages > 1:
+            for result in results:
+                dist.broadcast(result, rank - self.stage + self.stages - 1, self.group)
+
+    def _transfer(self, direction: Callable[..., Any], values: Tensor, neighbour: int) -> None:
+        """As a batch of one, because NCCL opens a further communicator for a plain send."""
+        for work in dist.batch_isend_irecv([dist.P2POp(direction, values, neighbour, self.group)]):
+            work.wait()

@@ -20,13 +20,14 @@ from torch import Tensor, nn
 
 from engine.adapters.buffer import Adapters
 from engine.data.packing import MicroBatch
+from engine.layers.batch import DeviceBatch
 from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
 from engine.model.spec import DecoderSpec
 from engine.parallel.layout import ParallelLayout, RankPlacement
 from engine.parallel.modes import sharded_weights
 from engine.parallel.modes.ddp import Ddp
-from engine.parallel.modes.mode import Mesh, ModeCost, RankSizes, ToDevice
+from engine.parallel.modes.mode import Choose, Mesh, ModeCost, RankSizes, ToDevice
 from engine.parallel.ranks import Ranks
 
 # To send each rank only its part of the sum, DeepSpeed copies the whole gradient. A gradient above this size is
@@ -183,6 +184,10 @@ class Zero3(Zero2):
 
     def run_alone(self, decoder: Decoder, largest: MicroBatch, to_device: ToDevice, loss: TokenLoss) -> None:
         sharded_weights.run_without_gathering(decoder, to_device(largest), loss, self.layout.shards)
+
+    def next_tokens(self, decoder: Decoder, batch: DeviceBatch, choose: Choose, results: Sequence[Tensor]) -> None:
+        with self._deepspeed():
+            super().next_tokens(decoder, batch, choose, results)
 
 
 class _KnownGradient(nn.Module):

@@ -52,7 +52,7 @@ class ModelSetup:
 
 
 def check_setup(
-    settings: ModelSettings, assumed_gpu: GpuProfile | None = None, ranks: Ranks | None = None
+    settings: ModelSettings, assumed_gpu: GpuProfile | None = None, ranks: Ranks | None = None, trains: bool = True
 ) -> ModelSetup:
     """Every rank calls it. For `assumed_gpu`, see `Cluster.detect`. By default, `ranks` are all of the launcher's."""
     ranks = ranks or join()
@@ -62,7 +62,7 @@ def check_setup(
     cluster = Cluster.detect(ranks, assumed_gpu)
     check_hardware_keys(settings, definition.spec, cluster.gpus)
     ranks.on_each(lambda: check_installed(settings.parallel))
-    for note in definition.notes(settings):
+    for note in definition.notes(settings) if trains else ():
         log.warning("%s", note)
     return _with_tested_kernels(settings, definition, cluster, choose_dtype(settings.dtype, cluster.gpus))
 
@@ -76,7 +76,8 @@ def plan_model(setup: ModelSetup, workload: Workload, optimizer: str = "adamw") 
 def _with_tested_kernels(
     settings: ModelSettings, definition: ModelDefinition, cluster: Cluster, dtype: torch.dtype
 ) -> ModelSetup:
-    cluster = without_failing_kernels(cluster, settings, definition.kernel_names, dtype)
+    used = definition.kernel_names | definition.spec.sampling_kernel_names
+    cluster = without_failing_kernels(cluster, settings, used, dtype)
     # It refuses kernels that cannot run here, now and not after the download.
     select_kernels(settings.kernels, cluster.gpus[cluster.ranks.rank], dtype)
     return ModelSetup(settings, definition, cluster, dtype)

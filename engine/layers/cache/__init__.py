@@ -1,0 +1,1 @@
+"""What the layers remember of a row between the passes that sample its tokens."""
