@@ -57,7 +57,7 @@ _BEFORE_SYSTEM = (
     "{%- set messages = [{'role': 'system', 'content': "
 )
 _AFTER_SYSTEM = " }] + messages -%}{%- endif %}{{ '' }}"
-_DEFAULT_SYSTEM = re.compile(rf'^{re.escape(_BEFORE_SYSTEM)}"(?:[^"\\]|\\.)*"{re.escape(_AFTER_SYSTEM)}')
+_DEFAULT_SYSTEM = re.compile(rf'^{re.escape(_BEFORE_SYSTEM)}("(?:[^"\\]|\\.)*"){re.escape(_AFTER_SYSTEM)}')
 
 
 def set_template(tokenizer: Any, template: str) -> None:
@@ -80,6 +80,11 @@ def for_conversations(tokenizer: Any, has_tools: bool = False) -> str | None:
     if source.startswith(_AS_COMPLETION.partition("BOS")[0]):
         return source.partition("{%- else %}")[2].removesuffix(_AFTER_COMPLETION)
     return source
+
+
+def default_system(source: str) -> str | None:
+    found = _DEFAULT_SYSTEM.match(source)
+    return json.loads(found[1]) if found else None
 
 
 def without_default_system(source: str) -> str:

@@ -63,13 +63,20 @@ class ChatEncoder:
         tokens = [self._with_labels(piece, place) for piece in pieces]
         return EncodedConversation(tokens, needs, notes.union(template.notes), count < len(messages))
 
-    def encode_prompt(self, conversation: Conversation | list[Message], place: str) -> list[int]:
+    def encode_prompt(
+        self, messages: list[Message], place: str, tools: Any = None, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """The generation prompt for these messages, with the same ids as it would have in training."""
-        messages, tools, variables = conversation if isinstance(conversation, tuple) else Conversation(conversation)
-        source = choice.without_default_system(self.tokenizer.get_chat_template(None, [] if tools else None))
+        source = self.tokenizer.get_chat_template(None, [] if tools else None)
+        system_prompt = choice.default_system(source)
+        if system_prompt and messages[0]["role"] not in ("system", "developer"):
+            # The template would add it too, but control tokens that it mentions would not stay text.
+            messages = [{"role": "system", "content": system_prompt}, *messages]
+        source = choice.without_default_system(source)
         with _errors_at(place):
             if source == choice.for_conversations(self.tokenizer, bool(tools)):
                 template = self._template(bool(tools), variables).with_fallbacks(needs_of(messages, tools))
+                messages = [message | {"content": message.get("content") or ""} for message in messages]
                 messages = in_template_form(messages, template, self._end_tokens, set())
                 messages, tools = self._escaped([messages, tools], set())
             else:
@@ -97,6 +104,9 @@ class ChatEncoder:
 
     def stop_ids(self) -> list[int]:
         return [self.tokens.ids[token] for token in self._stop_tokens]
+
+    def invites_reasoning(self) -> bool:
+        return self._template().invites_reasoning
 
     def save_template(self, needs: Collection[str]) -> None:
         """Set the tokenizer's template to one that gives the tokens of conversations with these needs."""

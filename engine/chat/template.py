@@ -37,6 +37,16 @@ REASONING_TAGS = (
     ReasoningTags("<|channel>thought\n", "<channel|>", ""),
     ReasoningTags("[THINK]", "[/THINK]", ""),
 )
+# In gpt-oss's format, the answer is a message of its own, after one that holds the reasoning.
+_NEXT_MESSAGE = "<|end|><|start|>assistant"
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
+
+
+def without_reasoning(answer: str) -> str:
+    """What follows the reasoning, without outer whitespace. The prompt may have opened it, so only its end counts."""
+    for closing in (*(tags.closing for tags in REASONING_TAGS), _NEXT_MESSAGE, _FINAL_CHANNEL):
+        answer = answer.rpartition(closing)[2]
+    return answer.strip()
 
 
 class AnswerEnding(NamedTuple):
@@ -94,6 +104,12 @@ class Template:
     def disables_reasoning(self) -> bool:
         """Whether the generation prompt has closed the reasoning before the model can write any."""
         return (self.prompt_end("user") or "").rstrip().endswith(self.tags.closing)
+
+    @cached_property
+    def invites_reasoning(self) -> bool:
+        """Whether the model may reason before it answers."""
+        knows_reasoning = self.tags.closing in self.source or _FINAL_CHANNEL in self.source
+        return knows_reasoning and not self.disables_reasoning
 
     @cached_property
     def reads_inline_reasoning(self) -> bool:

@@ -3,11 +3,21 @@
 import sys
 from collections.abc import Sequence
 
-from engine.cli import data, doctor, generate, merge, plan, train
+from engine.cli import data, doctor, evaluate, export, generate, merge, plan, publish, train
 from engine.cli.rank import run_as_rank
 from engine.errors import InputError, suggest
 
-_COMMANDS = {"train": train, "plan": plan, "data": data, "doctor": doctor, "generate": generate, "merge": merge}
+_COMMANDS = {
+    "train": train,
+    "plan": plan,
+    "data": data,
+    "doctor": doctor,
+    "eval": evaluate,
+    "generate": generate,
+    "merge": merge,
+    "export": export,
+    "publish": publish,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -25,7 +25,7 @@ _WORD_LISTS = {
     *RENAMED["lora_target_modules"].split(),
     *COMPUTED["train_embeddings"].split(),
 }
-_ITEM_LISTS = {"columns", "chat_template_kwargs", *DATA_KEYS, *DATA_KEYS["data"], *DATA_KEYS["eval_data"]}
+_ITEM_LISTS = {"columns", "chat_template_kwargs", "reward", *DATA_KEYS, *DATA_KEYS["data"], *DATA_KEYS["eval_data"]}
 _LISTS = _TOKEN_LISTS | _WORD_LISTS | _ITEM_LISTS
 _TRUE_WITHOUT_VALUE = ("recompute", "resume")  # besides the keys of type bool
 

@@ -1,11 +1,12 @@
 """The settings of the commands that take a run's result."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from engine.config.formats import Format
 from engine.config.schema import Settings
-from engine.config.values import Amount, Count, Location, Seed
+from engine.config.values import Amount, ColumnMap, Count, Encoding, Location, Rewards, Seed, Sizes, Sources
 
 
 class ResultSettings(Settings):
@@ -21,10 +22,38 @@ class MergeSettings(ResultSettings):
     )
 
 
-class GenerateSettings(ResultSettings):
-    prompt: str = Field(description="What the user says")
-    system: str | None = Field(None, description="A system message")
+class InferenceSettings(ResultSettings):
+    data: Sources | None = None
+    system: str | None = Field(None, description="A system message, in place of the run's system_prompt. '' is none")
+    prompt_format: Format | None = Field(None, description="For --data, in place of the run's. '' is none")
+    answer_format: Format | None = Field(None, description="For --data, in place of the run's. '' is none")
+    columns: ColumnMap = Field((), description="For --data, in place of the run's")
+    encoding: Encoding | None = Field(None, description="For --data, in place of the run's")
+    max_rows: Count | None = Field(None, description="Take only the first rows of --data")
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field("auto", description="auto follows the GPUs, as in training")
+    parallel: Literal["auto", "ddp", "fsdp", "pipeline"] = Field(
+        "auto", description="How GPUs share the work. auto is the fastest that fits"
+    )
+    gpu_memory: Literal["auto"] | Sizes = Field("auto", description="GiB that each GPU may use. auto is what is free")
+
+
+class GenerateSettings(InferenceSettings):
+    data: Sources | None = Field(None, description="Rows to answer, or a .txt file with a prompt on each line")
+    prompt: str | None = Field(None, description="What the user says. Without it or --data, a chat starts")
+    base: bool = Field(False, description="Answer without the adapter")
     raw: bool = Field(False, description="Continue the prompt as plain text, without the chat template")
     max_new_tokens: Count = Field(256, description="The longest answer")
     temperature: Amount = Field(0, description="0 always takes the likeliest token")
+    top_p: Annotated[Amount, Field(gt=0, le=1)] = Field(
+        1, description="Sample from the likeliest tokens that have this much probability together"
+    )
     seed: Seed = Field(0, description="Seeds the sampling")
+
+
+class EvalSettings(InferenceSettings):
+    data: Sources | None = Field(None, description="The rows to score on. By default, those that the run held out")
+    reward: Rewards = Field((), description="Also score the answers with each FILE.py:FUNCTION, or exact_match")
+    max_length: Annotated[Count, Field(ge=2)] | None = Field(None, description="For --data, in place of the run's")
+    max_new_tokens: Count | None = Field(
+        None, description="The longest answer. By default, enough for the rows' own answers and for reasoning"
+    )

@@ -267,6 +267,7 @@ Sources = Annotated[
 ]
 ColumnMap = Annotated[tuple[str, ...], BeforeValidator(_as_columns)]
 Trackers = Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], BeforeValidator(_as_trackers)]
+Rewards = Annotated[tuple[Location, ...], BeforeValidator(lambda value: source_names(list(map(str, listed(value)))))]
 Resume = Annotated[Location, BeforeValidator(_as_resume)]
 Encoding = Annotated[Location, AfterValidator(_known_encoding)]
 Variables = Annotated[dict[str, Any], BeforeValidator(as_variables)]

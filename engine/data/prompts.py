@@ -39,6 +39,11 @@ class PromptRow(NamedTuple):
         return self.question
 
     @property
+    def has_prompt(self) -> bool:
+        """Plain text has none. A row of tokens may have one."""
+        return self.shape != "text" and (self.question is None or not is_blank(self.question))
+
+    @property
     def question(self) -> str | None:
         """The user's text, if nothing but a system message comes before it."""
         if not isinstance(self.source, Conversation):
@@ -73,14 +78,13 @@ class PromptReader:
             return not is_blank(row.values[_ANSWER_COLUMN[row.shape]])
         return row.shape == "tokens"
 
-    def as_trained(self, row: PromptRow) -> tuple[list[int], list[int]] | None:
-        """The tokens before the row's last answer, and the answer's own. None if max_length leaves no room for it."""
+    def as_trained(self, row: PromptRow) -> tuple[list[int], list[int]]:
+        """The tokens before the row's last answer, and the answer's own. Both are empty if it is cut or packed."""
         tokenized = self._rows.tokenize(row.shape, row.values, row.place)
-        ids, labels = tokenized.parts[-1]
-        prompt_ids, answer_ids = last_answer(Example(ids, labels, row.place))
-        if tokenized.is_cut or len(prompt_ids) >= self.recipe.max_length:
-            return None
-        return prompt_ids, answer_ids
+        is_packed = row.shape == "tokens" and len(tokenized.parts) > 1
+        if tokenized.is_cut or is_packed:
+            return [], []
+        return last_answer(Example(*tokenized.parts[-1], row.place))
 
     def prompt_ids(self, row: PromptRow, raw: bool = False) -> list[int]:
         """The tokens that a server would make of the row's prompt."""
@@ -104,7 +108,7 @@ def encode_prompt(chat: ChatEncoder, prompt: Conversation | str, place: str, raw
     if isinstance(prompt, str):
         return chat.encode_text(prompt, place, end=False)
     if chat.tokenizer.chat_template and not raw:
-        return chat.encode_prompt(prompt, place)
+        return chat.encode_prompt(prompt.messages, place, prompt.tools, prompt.variables)
     if [message["role"] for message in prompt.messages] != ["user"]:
         raise InputError(
             f"{place}: a system message or earlier turns need a chat template, and none is in use. Give one text."

@@ -1,166 +1,213 @@
-"""An answer from a trained adapter. transformers and PEFT make it, so it is also what their users will get.
+"""`lorafleet generate`: an answer to one prompt, answers to a file of them, or a chat."""
 
-quantized_model.py has the bases that they cannot load as they were trained.
-"""
-
+import json
+import logging
+import os
+import re
 import sys
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import peft
 import torch
 import transformers
-from peft.tuners.lora import LoraLayer
 
-from engine.adapters.targets import parameter_names, short_name, short_names
-from engine.chat.encoder import ChatEncoder
+from engine.chat.encoder import ChatEncoder, Conversation
+from engine.chat.fallbacks import Message
+from engine.chat.template import without_reasoning
 from engine.config.result_settings import GenerateSettings
+from engine.config.values import source_names
+from engine.data.prompts import encode_prompt
+from engine.data.reading.files import suffix_of
+from engine.data.reading.record import data_lines, place_of
+from engine.data.saved_settings import saved_settings
 from engine.errors import InputError
-from engine.export.quantized_model import load_with_adapter, needs_own_loading
-from engine.export.result import TrainedAdapter
-from engine.hardware.profile import GpuProfile, choose_dtype
+from engine.export.inference import RunOrModel, as_base
+from engine.export.run_data import given_data, refuse_flags_for_data
+from engine.parallel.ranks import join
 from engine.text import printable
-from engine.weights.base import BaseWeights
-from engine.weights.bnb import import_bitsandbytes
-from engine.weights.skeleton import exact_attention
-from engine.weights.spec import ModelSpec
-from engine.weights.table import table_rows
+from engine.training.model import Model
 
-# Dividing the logits by a lower temperature would overflow, and would choose the likeliest token anyway.
-_LOWEST_TEMPERATURE = 1e-6
+log = logging.getLogger(__name__)
 
-
-def generate(folder: Path, settings: GenerateSettings) -> None:
-    """Prints the answer as it comes."""
-    result = TrainedAdapter.open(folder, settings)
-    ids = _prompt_ids(result, settings)
-    max_new_tokens = settings.max_new_tokens
-    if positions := result.definition.spec.positions:
-        max_new_tokens = min(max_new_tokens, positions - len(ids))
-    if not ids or max_new_tokens < 1:
-        raise InputError(f"--prompt has {len(ids)} tokens, which this model cannot continue. Change its length.")
-    model = load_model(result)
-    stop_ids = result.generation_config()["eos_token_id"] or []
-    sampling: dict[str, Any] = {"do_sample": False}
-    if settings.temperature > _LOWEST_TEMPERATURE:
-        sampling = {"do_sample": True, "temperature": settings.temperature}
-    torch.manual_seed(settings.seed)
-    prompt = torch.tensor([ids], device=model.device)
-    model.generate(
-        input_ids=prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=max_new_tokens,
-        eos_token_id=stop_ids or None,
-        pad_token_id=stop_ids[0] if stop_ids else 0,
-        streamer=_Printer(result.tokenizer, stop_ids),
-        **sampling,
-    )
+# A file's answers are printed after this many prompts, so that a long job that is stopped leaves most of its work.
+_PROMPTS_AT_ONCE = 2048
+# The plan has room for a chat of this many tokens. A longer one uses whatever memory is spare.
+_PLANNED_CHAT_TOKENS = 2048
 
 
-def load_model(result: TrainedAdapter) -> Any:
-    """The base with the adapter, in transformers' modules."""
-    transformers.utils.logging.set_verbosity_error()
-    if needs_own_loading(result.definition):
-        return load_with_adapter(result, _choose_dtype(result))
-    model = _add_adapter(_load_base(result), result)
-    _check_all_adapted(model.get_base_model(), result)
-    return model
+class _Prompt(NamedTuple):
+    shown: str | list[Message]  # in the line of JSON
+    ids: list[int]
 
 
-def _prompt_ids(result: TrainedAdapter, settings: GenerateSettings) -> list[int]:
-    tokenizer = result.tokenizer
-    if settings.raw or not tokenizer.chat_template:
-        if settings.system:
+def generate(name: str, settings: GenerateSettings) -> None:
+    """Every rank calls it, and rank 0 prints."""
+    command = join().per_node_first(lambda: _Generate(RunOrModel.open(name, settings), settings))
+    try:
+        if settings.data:
+            command.answer_file()
+        elif settings.prompt is not None:
+            command.answer_prompt(settings.prompt)
+        else:
+            command.chat()
+    except BrokenPipeError:  # as under `| head`
+        if join().size > 1:
+            raise  # which ends the other ranks
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _Generate:
+    def __init__(self, opened: RunOrModel, settings: GenerateSettings) -> None:
+        self._opened = opened
+        self._settings = settings
+        self._ranks = join()
+        self._encoder = ChatEncoder(opened.tokenizer)
+        self._saved = saved_settings(opened.tokenizer)
+        self._has_template = bool(opened.tokenizer.chat_template) and not settings.raw
+        if settings.system and not self._has_template:
             raise InputError("--system needs a chat template, and none is in use. Put its text into --prompt.")
-        return ChatEncoder(tokenizer).encode_text(settings.prompt, "--prompt", end=False)
-    messages = [{"role": "user", "content": settings.prompt}]
-    if settings.system:
-        messages.insert(0, {"role": "system", "content": settings.system})
-    return ChatEncoder(tokenizer).encode_prompt(messages, "--prompt")
+        system = self._saved.system_prompt if settings.system is None else settings.system
+        self._system = [{"role": "system", "content": system}] if system and self._has_template else []
+        if not settings.data:
+            refuse_flags_for_data(settings)
+            if self._saved.prompt_format:
+                log.info("It was trained on prompts of this form: %s", self._saved.prompt_format)
 
+    def answer_prompt(self, text: str) -> None:
+        ids = self._encode([_user(text)], "--prompt")
+        with self._loaded(len(ids)) as model:
+            self._stream(model, ids, call=0)
 
-def _load_base(result: TrainedAdapter) -> Any:
-    definition = result.definition
-    dtype = _choose_dtype(result)
-    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": exact_attention(definition.config)}
-    options |= definition.base_options()
-    if torch.cuda.device_count():
-        options["device_map"] = "auto"
-    # fp8 and int8 load unquantized: their matmuls need newer GPUs, and bitsandbytes' int8 matmul rounds its input too.
-    if definition.quantize == "nf4" and not definition.already_quantized:
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-        )
-    base = result.open_weights()
-    import_bitsandbytes()  # before PEFT imports it, which could download a kernel
-    auto_class = getattr(transformers, definition.key_form.auto_class)
-    with tempfile.TemporaryDirectory() as base_only:
-        # transformers would also apply any adapter whose files lie beside the weights.
-        for path in definition.source.folder.iterdir():
-            if not path.name.startswith("adapter_"):
-                Path(base_only, path.name).symlink_to(path)
-        model = auto_class.from_pretrained(base_only, trust_remote_code=False, **options)
-    if definition.vocabulary.size != definition.vocabulary.stored:
-        model.resize_token_embeddings(definition.vocabulary.size, mean_resizing=False)
-        _fill_added_rows_of_table(model, definition.spec, base)
-    return model
+    def answer_file(self) -> None:
+        prompts = self._ranks.on_first(self._read_prompts)
+        cut_short = 0
+        with self._loaded(max(len(prompt.ids) for prompt in prompts)) as model:
+            for call, start in enumerate(range(0, len(prompts), _PROMPTS_AT_ONCE)):
+                some = prompts[start : start + _PROMPTS_AT_ONCE]
+                answers = [first for (first,) in model.generate([each.ids for each in some], **self._options(call))]
+                cut_short += sum(not answer.stopped for answer in answers)
+                if self._ranks.rank == 0:
+                    for prompt, answer in zip(some, answers, strict=True):
+                        print(_json_line({"prompt": prompt.shown, "answer": answer.text}), flush=True)
+        if cut_short:
+            log.warning("%d of %d answers had not ended within --max_new_tokens.", cut_short, len(prompts))
 
+    def chat(self) -> None:
+        """Without a chat template, each line is continued on its own."""
+        history: list[Message] = []
+        with self._loaded(_PLANNED_CHAT_TOKENS) as model:
+            log.info("Write a message and press Enter. Ctrl-D ends the chat.")
+            lines = _typed_lines()
+            for turn in count():
+                line = self._ranks.on_first(lambda: next(lines, None))
+                if line is None:
+                    return
+                try:
+                    messages = self._within_context([*history, _user(line)])
+                    answer = self._stream(model, self._encode(messages, "The message"), call=turn)
+                except InputError as error:
+                    log.warning("%s", error)
+                    continue
+                if self._has_template:
+                    history = [*messages, {"role": "assistant", "content": without_reasoning(answer)}]
 
-def _fill_added_rows_of_table(model: Any, spec: ModelSpec, base: BaseWeights) -> None:
-    """The adapter has no rows for it, and `mean_resizing` would take an fp32 copy of all of it."""
-    if spec.table and spec.table_grows:
-        weight = model.get_per_layer_input_embeddings().weight.data
-        for start, rows in table_rows(base, spec.table_weight, spec.vocab):
-            if start >= spec.table.rows:
-                weight[start : start + len(rows)] = rows
+    @contextmanager
+    def _loaded(self, longest_prompt: int) -> Iterator[Model]:
+        model = self._opened.load(longest_prompt, self._settings.max_new_tokens)
+        with as_base(model) if self._settings.base else nullcontext():
+            yield model
 
+    def _options(self, call: int) -> dict[str, Any]:
+        """Each call of the sampler gets a seed of its own, beyond the range of --seed."""
+        options = self._settings.model_dump(include={"max_new_tokens", "temperature", "top_p"})
+        return options | {"seed": self._settings.seed + (call << 32)}
 
-def _choose_dtype(result: TrainedAdapter) -> torch.dtype:
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
-    dtype = choose_dtype("auto", [GpuProfile.detect(device) for device in devices])
-    # Where fp16 overflows, training holds the hidden state in fp32, or everything. transformers can only do the latter.
-    needs_fp32 = torch.float32 in (result.definition.spec.stream_dtype(dtype), result.dtype)
-    return torch.float32 if dtype == torch.float16 and needs_fp32 else dtype
+    def _stream(self, model: Model, ids: list[int], call: int) -> str:
+        printer = _Printer(model.tokenizer)
+        completion = model.stream(ids, lambda token: printer.put(torch.tensor([token])), **self._options(call))
+        if self._ranks.rank == 0:
+            printer.end()
+        return completion.text
 
+    def _encode(self, messages: list[Message], place: str) -> list[int]:
+        ids = encode_prompt(self._encoder, Conversation([*self._system, *messages]), place, self._settings.raw)
+        self._opened.check_prompt(ids, place)
+        return ids
 
-def _add_adapter(base: Any, result: TrainedAdapter) -> Any:
-    key_form = result.definition.key_form
-    key_mapping = key_form.key_mapping()
-    if not key_mapping:
-        return peft.PeftModel.from_pretrained(base, result.folder).eval()
-    # key_mapping renames the tensors, but not the modules that the config names.
-    config = peft.PeftConfig.from_pretrained(result.folder)
-    modules = set(result.definition.modules) - result.definition.spec.parameter_targets.keys()
-    config.target_modules = {key_form.name_in_auto_class(module) for module in modules}
-    config.target_parameters = parameter_names(result.definition.spec, result.definition.modules) or None
-    config.modules_to_save = short_names(config.modules_to_save or ()) or None
-    if isinstance(config.trainable_token_indices, dict):
-        config.trainable_token_indices = {short_name(name): ids for name, ids in config.trainable_token_indices.items()}
-    return peft.PeftModel.from_pretrained(base, result.folder, config=config, key_mapping=key_mapping).eval()
+    def _within_context(self, messages: list[Message]) -> list[Message]:
+        """The chat without as many of its oldest turns as it takes to leave room for an answer."""
+        config = self._opened.definition.config.get_text_config()
+        context = getattr(config, "max_position_embeddings", None)
+        while context and len(messages) > 1:
+            length = len(self._encoder.encode_prompt([*self._system, *messages], "The chat"))
+            if length + min(self._settings.max_new_tokens, context // 2) <= context:
+                break
+            log.warning("The chat has outgrown the model's %d positions, so its oldest turn is forgotten.", context)
+            messages = messages[2:]
+        return messages
 
+    def _read_prompts(self) -> list[_Prompt]:
+        names = source_names(self._settings.data)
+        if all(suffix_of(Path(name)) == ".txt" for name in names):
+            return [prompt for name in names for prompt in self._read_lines(Path(name).expanduser())]
+        data = given_data(self._opened)
+        if not self._has_template:
+            data = data._replace(settings=data.settings.model_copy(update={"system_prompt": ""}))
+        reader, rows = data.read_prompts(self._opened.tokenizer)
+        prompts = []
+        for row in rows:
+            ids = reader.prompt_ids(row, self._settings.raw)
+            self._opened.check_prompt(ids, f"{row.place}: the prompt")
+            prompts.append(_Prompt(self._opened.tokenizer.decode(ids) if row.prompt is None else row.prompt, ids))
+        return prompts
 
-def _check_all_adapted(model: Any, result: TrainedAdapter) -> None:
-    """Before 0.22, PEFT takes a dense MLP's names to mean the experts of some models, and leaves its adapters out."""
-    definition = result.definition
-    for module in definition.modules:
-        name = definition.key_form.name_in_auto_class(module)
-        if module not in definition.spec.parameter_targets and not isinstance(model.get_submodule(name), LoraLayer):
-            raise InputError(
-                f"PEFT {peft.__version__} does not load the adapter on {name}. Upgrade PEFT, or use `lorafleet merge`."
-            )
+    def _read_lines(self, path: Path) -> list[_Prompt]:
+        """Each line of a text file is taken as --prompt would be."""
+        prompts: list[_Prompt] = []
+        for number, line in enumerate(data_lines(path, self._settings.encoding), start=1):
+            if len(prompts) == self._settings.max_rows:
+                break
+            if line.strip():
+                text = line.removesuffix("\n")
+                prompts.append(_Prompt(text, self._encode([_user(text)], place_of(str(path), 0, number))))
+        if not prompts:
+            raise InputError(f"{path} has no prompts. Write one on each line.")
+        return prompts
 
 
 class _Printer(transformers.TextStreamer):
-    """Shows added tokens, but no end token, and no character that would steer the terminal."""
-
-    def __init__(self, tokenizer: Any, stop_ids: list[int]) -> None:
-        super().__init__(tokenizer, skip_prompt=True)
-        self.stop_ids = stop_ids
-
-    def put(self, value: torch.Tensor) -> None:
-        if self.next_tokens_are_prompt or value.item() not in self.stop_ids:
-            super().put(value)
+    """Shows added tokens, but no character that would steer the terminal."""
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         super().on_finalized_text(printable(text, sys.stdout.encoding), stream_end)
+
+
+def _user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def _typed_lines() -> Iterator[str]:
+    """The lines of the standard input that are not blank."""
+    # multiprocessing gives a rank an empty sys.stdin, but leaves the descriptor open.
+    with open(0, closefd=False, errors="replace") if join().size > 1 else nullcontext(sys.stdin) as stream:
+        while True:
+            if stream.isatty():
+                print("> ", end="", file=sys.stderr, flush=True)
+            line = stream.readline()
+            if not line:
+                return
+            if line.strip():
+                yield line.rstrip("\r\n")
+
+
+def _json_line(values: dict[str, Any]) -> str:
+    """Text in any script stays readable. What would steer a terminal or break the line is escaped."""
+
+    def escaped(found: re.Match[str]) -> str:
+        is_safe = found[0] not in "\u2028\u2029" and printable(found[0], sys.stdout.encoding) == found[0]
+        return found[0] if is_safe else json.dumps(found[0])[1:-1].replace("\x7f", "\\u007f")
+
+    return re.sub(r"[^ -~]", escaped, json.dumps(values, ensure_ascii=False))

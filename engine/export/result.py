@@ -1,4 +1,4 @@
-"""The result of a run, as `merge` and `generate` take it: a trained adapter, with the base that it belongs to."""
+"""The result of a run, as the commands take it: a trained adapter, with the base that it belongs to."""
 
 import logging
 from contextlib import suppress
@@ -10,13 +10,13 @@ import torch
 
 from engine.adapters.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from engine.adapters.peft_reader import StoredAdapter
-from engine.chat.encoder import ChatEncoder
 from engine.config.result_settings import ResultSettings
 from engine.config.schema import ModelSettings, check
 from engine.errors import InputError
 from engine.hardware.profile import DTYPES
 from engine.model.definition import ModelDefinition
 from engine.runs import adapter, checkpoints, identity
+from engine.sampling.prompts import generation_config
 from engine.text import read_json_object
 from engine.weights.base import BaseWeights
 from engine.weights.files import TensorFile
@@ -66,21 +66,7 @@ class TrainedAdapter:
         return self.definition.stored
 
     def generation_config(self) -> dict[str, Any]:
-        """The base's, but it also stops at the token that ended the answers in training. A base model's would not."""
-        path = self.definition.source.folder / "generation_config.json"
-        if path.exists():
-            config = read_json_object(path)
-        else:
-            text = self.definition.config.get_text_config()
-            config = {name: getattr(text, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        config.pop("_from_model_config", None)
-        in_base = config.get("eos_token_id")
-        stop_ids = list(in_base) if isinstance(in_base, list) else [in_base]
-        stop_ids.append(self.tokenizer.eos_token_id)
-        if self.tokenizer.chat_template:
-            with suppress(InputError):
-                stop_ids += ChatEncoder(self.tokenizer).stop_ids()
-        return config | {"eos_token_id": list(dict.fromkeys(id_ for id_ in stop_ids if id_ is not None)) or None}
+        return generation_config(self.definition, self.tokenizer)
 
     def open_weights(self) -> BaseWeights:
         """Refuses a base with a missing or damaged tensor, which transformers would fill with random values."""

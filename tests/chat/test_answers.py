@@ -8,6 +8,7 @@ import transformers
 import engine
 from engine.chat.template import Template
 from engine.cli import generate
+from engine.training.model import Model
 from tests.support import tiny
 from tests.support.real_templates import real_tokenizer
 from tests.support.rows import answer, call, chat, pieces_of, read, result, targets, user
@@ -155,9 +156,12 @@ def test_generate_builds_the_prompt_that_was_trained(short_base, tmp_path, monke
     engine.train({"model": short_base, "data": data, "chat_template": NO_SYSTEM, "output_dir": tmp_path / "run"})
     (row,) = engine.read_examples(data, tiny.make_tokenizer(NO_SYSTEM))
     prompts = []
-    monkeypatch.setattr(transformers.GenerationMixin, "generate", lambda _, input_ids, **__: prompts.append(input_ids))
-    generate.run([str(tmp_path / "run"), "--system", "be brief", "--prompt", "a </s> b"])
-    assert prompts[0][0].tolist() == row.input_ids[: (row.labels != -100).argmax()].tolist()
+    stream = Model.stream
+    monkeypatch.setattr(
+        Model, "stream", lambda *given, **options: prompts.append(given[1]) or stream(*given, **options)
+    )
+    generate.run([str(tmp_path / "run"), "--system", "be brief", "--prompt", "a </s> b", "--max_new_tokens", "1"])
+    assert prompts == [row.input_ids[: (row.labels != -100).argmax()].tolist()]
 
 
 def test_chat_template_kwargs_are_passed_on_and_saved(tmp_path):

@@ -86,7 +86,7 @@ def test_generate_ignores_an_adapter_that_lies_beside_the_base(short_base, short
 
 
 def signalled_while_merging(number, adapter, out):
-    merging._write_settings = lambda *_: os.kill(os.getpid(), number)
+    merging.write_settings = lambda *_: os.kill(os.getpid(), number)
     main(["merge", str(adapter), str(out)])
 
 
