@@ -21,7 +21,7 @@ def describe_status(step: int, total_steps: int, result_step: int | None) -> str
 
 
 def score_facts(scores: Scores, result_step: int | None) -> list[Fact]:
-    facts = [Fact("Held-out loss before training", _loss(scores.before))]
+    facts = [Fact("Held-out loss", _loss(scores.before), "before training")]
     if scores.best:
         label = "Best so far" if result_step is None else "Best"
         facts.append(Fact(label, _loss(scores.best), _note(scores.best, result_step)))

@@ -77,7 +77,9 @@ def memory_plot(plan: Plan, measured: Sequence[int]) -> Plot:
     ]
     is_cpu = plan.ranks[0].placement.gpu.capability is None
     title = "Peak GiB, with the libraries if measured" if is_cpu else "Peak GiB, reserved by torch"
-    return _plot(title, "rank", bars, x_type="category")
+    plot = _plot(title, "rank", bars, x_type="category")
+    plot["layout"]["showlegend"] = True  # also if this start has measured nothing
+    return plot
 
 
 def lengths_plot(rows: Rows) -> Plot:
@@ -97,7 +99,7 @@ def _plot(title: str, x_title: str, traces: list[dict[str, Any]], x_type: str = 
         "colorway": _COLORS,
         "margin": {"l": 55, "r": 10, "t": 60, "b": 45},
         "xaxis": {"title": {"text": x_title}, "type": x_type, "automargin": True, "zeroline": False},
-        "yaxis": {"tickformat": ",.3~r", "hoverformat": ",.5~r", "automargin": True},
+        "yaxis": {"tickformat": ",.5~r", "automargin": True},
         "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom", "font": {"size": 11}},
     }
     return {"data": traces, "layout": layout}

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _STAGING = ".partial-adapter"
 # An old adapter's files. If one stayed beside a new adapter, it would be loaded with it.
-_ADAPTER_FILES = (
+ADAPTER_FILES = (
     WEIGHTS_FILE,
     "adapter_model.bin",
     CONFIG_FILE,
@@ -166,7 +166,7 @@ def _replace(folder: Path, write: Callable[[Path], None]) -> None:
         for path in new.rglob("*"):
             checkpoints.flush(path)
         coming = sorted(os.listdir(new), key=lambda name: name == WEIGHTS_FILE)
-        stale = _ADAPTER_FILES if os.path.exists(folder / CONFIG_FILE) else ()
+        stale = ADAPTER_FILES if os.path.exists(folder / CONFIG_FILE) else ()
         leaving = [name for name in dict.fromkeys([*stale, *reversed(coming)]) if os.path.lexists(folder / name)]
         _move_all([(folder / name, old / name) for name in leaving] + [(new / name, folder / name) for name in coming])
         checkpoints.flush(folder)

@@ -9,6 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import engine
 from engine.reporting import report, trackers
+from engine.runs import checkpoints
 from tests.support import tiny
 from tests.support.ranks import run_ranks
 
@@ -39,7 +40,9 @@ def test_the_report_in_a_browser(config, tmp_path):
     assert points == {"loss": 3 + 1 + 3 + 1, **steps_and_checkpoint, "memory": 2 * 2, "lengths": 1}
     assert f"<mark>{html.escape(ATTACK, quote=False)}&lt;|im_end|&gt;</mark>" in body
     assert not re.search("<img|<b>", body)
-    assert "Step 3 of 3" in body
+    assert body.index("Step 3 of 3, finished") < body.index("before training") < body.index("js-plotly-plot")
+    assert "Answers before and after" in body
+    assert "Worst held-out rows" in body
     assert "ddp, " in body
 
 
@@ -58,6 +61,15 @@ def test_the_report_is_rewritten_as_the_run_goes(config, monkeypatch):
     assert statuses == [("1", "not finished"), ("2", "not finished"), ("3", "not finished"), ("3", "finished")]
 
 
+def test_the_time_is_that_of_all_starts(config, tmp_path):
+    config |= {"report_rows": 0}
+    engine.train(config | {"max_steps": 1})
+    checkpoints.amend(checkpoints.verify(tmp_path / "out/checkpoint-1"), {"seconds": 7200})
+    engine.train(config | {"max_steps": 2})
+    assert re.search(">2 h [01] min<", (tmp_path / "out/report.html").read_text())
+    assert checkpoints.verify(tmp_path / "out/checkpoint-2").record["seconds"] > 7200
+
+
 def test_the_model_card(config, tmp_path):
     history = engine.train(config)
     model_card = ModelCard.load(tmp_path / "out/README.md")
@@ -73,13 +85,19 @@ def test_what_is_passed_on_with_the_adapter_has_no_rows_and_no_paths(short_base,
     rows = [{"question": "q", "answer": answer} for answer in ("confidential", "")]
     config = {"model": "secret/base", "init_adapter": short_adapter, "cache_dir": tmp_path / "secret/cache"}
     config |= {"data": tiny.write_jsonl(tmp_path / "secret/rows.jsonl", rows), "output_dir": "secret/out"}
+    config |= {"system_prompt": "Be discreet."}
     engine.train(config)
     for name in ("report.html", "README.md"):
         text = (tmp_path / "secret/out" / name).read_text().partition("<script")[0]
         assert "rows.jsonl" in text
         assert not re.search(f"confidential|secret|{tmp_path.parent}", text)
+    assert "discreet" not in (tmp_path / "secret/out/report.html").read_text()
     engine.train(config | {"output_dir": "shown", "report_rows": 1})
-    assert "<mark>confidential" in (tmp_path / "shown/report.html").read_text()
+    text = (tmp_path / "shown/report.html").read_text().partition("<script")[0]
+    assert "<mark>confidential" in text
+    assert not re.search(f"secret|{tmp_path.parent}", text)
+    engine.train(config | {"output_dir": "shown", "report_rows": 0})
+    assert "confidential" not in (tmp_path / "shown/report.html").read_text()
 
 
 def test_the_users_own_files_stay(config, tmp_path, said):

@@ -45,7 +45,7 @@ def test_a_chain_of_stops_through_every_mode_and_rank_count(config):
         assert f"Stopped by {number.name}" in stop_after(config | {"parallel": mode}, step, ranks, number, index % 2)
     run_ranks(2, engine.train, config | {"parallel": "ddp"})
     assert_same_end(config["output_dir"], unbroken(config), exactly=False)
-    assert checkpoints_in(config["output_dir"]) == [10, 12]
+    assert checkpoints_in(config["output_dir"]) == [3, 10, 12], "the best, and the newest two"
 
 
 @pytest.mark.parametrize(

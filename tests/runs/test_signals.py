@@ -68,4 +68,4 @@ def test_a_closed_pipe_saves_and_nohup_goes_on(config, under_nohup, steps, statu
     process.start()
     process.join()
     assert process.exitcode == status
-    assert checkpoints_in(config["output_dir"])[0] >= 2
+    assert checkpoints_in(config["output_dir"])[-1] >= 2

@@ -1,5 +1,6 @@
 """The keys of Axolotl, LLaMA-Factory, TRL, transformers and alpaca-lora that can be handled by looking them up."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 # Our key, and the other tools' names for it.
@@ -53,7 +54,7 @@ COMPUTED = {
 }
 
 # For some of our keys, the other tools' values and ours.
-SPELLINGS = {
+SPELLINGS: dict[str, Mapping[str, object]] = {
     "optimizer": dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "adamw")
     | dict.fromkeys(("paged_adamw_32bit", "paged_adamw"), "adamw")
     | dict.fromkeys(("adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit"), "adamw_8bit"),

@@ -206,13 +206,13 @@ class _Run:
         return ending
 
     def _log_early_stop(self, ending: Ending) -> None:
-        if ending.scores and last_step(ending.history) < self.total_steps:
+        step = last_step(ending.history)
+        if step < self.total_steps:
             log.info(
-                "Stopped early at step %d of %d, after %d evaluation(s) without a lower held-out loss. "
+                "Stopped early at step %d of %d, as the held-out loss has stopped improving. "
                 "To go on, raise early_stopping_patience, or set it to 0.",
-                last_step(ending.history),
+                step,
                 self.total_steps,
-                ending.scores.evaluations_without_gain,
             )
 
     def _train(self, model: Model, record: dict[str, Any], history: list[Metrics]) -> list[Metrics]:
