@@ -29,7 +29,6 @@ from engine.planner.workload import Workload
 from engine.training.load import fetch_weights, load_model, model_settings
 from engine.training.setup.model_setup import check_setup, plan_model
 
-TIMED_STEPS = 2
 # Relative. Packed otherwise, the same rows round otherwise in 16 bits.
 LOSS_TOLERANCE = 2e-3
 
@@ -38,12 +37,13 @@ class Case(NamedTuple):
     shape: str
     gpu: str
     rows: int
+    timed_steps: int
     length: int = 2048
 
 
 CASES = {
-    "70b-3090": Case("llama-3-70b-nf4", "rtx3090", 8),
-    "qwen3-moe-3060": Case("qwen3-30b-a3b", "rtx3060", 16),
+    "70b-3090": Case("llama-3-70b-nf4", "rtx3090", rows=8, timed_steps=1),
+    "qwen3-moe-3060": Case("qwen3-30b-a3b", "rtx3060", rows=16, timed_steps=3),
 }
 
 
@@ -78,7 +78,7 @@ def measure(job):
     generator = torch.Generator().manual_seed(0)
     seconds = []
     losses = []
-    for _ in range(1 + TIMED_STEPS):
+    for _ in range(1 + job["timed_steps"]):
         ids = torch.randint(setup.definition.spec.vocab, (job["rows"], job["length"]), generator=generator)
         start = time.perf_counter()
         loss = model.forward_backward([engine.Example(row) for row in ids])
@@ -103,8 +103,9 @@ def measure(job):
     }
 
 
-def run(job):
-    (result,) = workers.run_jobs("benchmarks.offloading", [job])
+def run(worker, **changes):
+    worker.job = worker.job | changes
+    result = worker.run_alone()
     if "error" in result:
         sys.exit(result["error"])
     return result
@@ -126,6 +127,28 @@ def table_row(name, case, result, resident):
     return f"| {' | '.join(cells)} |"
 
 
+def compare(name, slowdowns, models):
+    case = CASES[name]
+    job = {"trainer": "lorafleet", **case._asdict(), "slowdown": 1, "keys": {}}
+    with workers.started("benchmarks.offloading", [job] * (2 + len(slowdowns))) as (first, second, *slowed):
+        model = str(checkpoint(case.shape, models))
+        torch.cuda.empty_cache()
+        streamed = run(first, model=model)
+        same_work = {"recompute": streamed["recomputed"], "micro_batch_tokens": streamed["budget"]}
+        resident = run(second, model=model, keys={"offload_weights": "none", **same_work})
+        print(table_row(f"{name}, resident", case, resident, resident), flush=True)
+
+        def report(result):
+            print(table_row(name, case, result, resident), flush=True)
+            pairs = zip(result["losses"], resident["losses"], strict=True)
+            if not all(math.isclose(*pair, rel_tol=LOSS_TOLERANCE) for pair in pairs):
+                sys.exit(f"The losses are {result['losses']}, and {resident['losses']} with resident weights.")
+
+        report(streamed)
+        for worker, slowdown in zip(slowed, slowdowns, strict=True):
+            report(run(worker, model=model, slowdown=slowdown))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
@@ -137,20 +160,7 @@ def main():
         "| Estimated / measured time | Planned GiB | Reserved GiB | Host GiB |\n" + "|---" * 10 + "|"
     )
     for name in arguments.cases:
-        case = CASES[name]
-        model = str(checkpoint(case.shape, arguments.models))
-        torch.cuda.empty_cache()
-        job = {"trainer": "lorafleet", "model": model, **case._asdict(), "slowdown": 1, "keys": {}}
-        streamed = run(job)
-        same_work = {"recompute": streamed["recomputed"], "micro_batch_tokens": streamed["budget"]}
-        resident = run(job | {"keys": {"offload_weights": "none", **same_work}})
-        print(table_row(f"{name}, resident", case, resident, resident), flush=True)
-        for slowdown in [1, *arguments.slowdowns]:
-            result = streamed if slowdown == 1 else run(job | {"slowdown": slowdown})
-            print(table_row(name, case, result, resident), flush=True)
-            pairs = zip(result["losses"], resident["losses"], strict=True)
-            if not all(math.isclose(*pair, rel_tol=LOSS_TOLERANCE) for pair in pairs):
-                sys.exit(f"The losses are {result['losses']}, and {resident['losses']} with resident weights.")
+        compare(name, arguments.slowdowns, arguments.models)
 
 
 if __name__ == "__main__":
