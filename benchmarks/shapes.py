@@ -157,7 +157,17 @@ _MXFP4 = {
         "lm_head",
     ],
 }
-SHAPES |= {f"{name}-nf4": SHAPES[name] | {"quantization_config": NF4_CONFIG} for name in ("llama-3-70b", "qwen3-32b")}
+SHAPES |= {
+    f"{name}-nf4": SHAPES[name] | {"quantization_config": NF4_CONFIG}
+    for name in ("llama-3-8b", "llama-3-70b", "qwen3-32b")
+}
+# For trying a benchmark on the CPU.
+SHAPES["tiny-nf4"] = SHAPES["llama-3-8b-nf4"] | {
+    "vocab_size": 4096,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+}
 SHAPES |= {
     "gpt-oss-20b-mxfp4": SHAPES["gpt-oss-20b"] | {"quantization_config": _MXFP4},
     "gpt-oss-20b-mxfp4-few-layers": SHAPES["gpt-oss-20b-few-layers"] | {"quantization_config": _MXFP4},

@@ -37,7 +37,9 @@ class FlatLayout:
 
 def zero_gradient(size: int, device: torch.device, trains: bool) -> Tensor:
     """In a model that never trains, it takes no memory."""
-    return torch.zeros(size if trains else 1, dtype=torch.float32, device=device).expand(size).detach()
+    if trains:
+        return torch.zeros(size, dtype=torch.float32, device=device)
+    return torch.zeros(1, dtype=torch.float32, device=device).expand(size)
 
 
 class Adapters:

@@ -16,10 +16,11 @@ from engine.kernels.dropout import _scramble, scramble
 from engine.kernels.loss import _capped
 from engine.kernels.splits import next_power_of_2
 
-_BLOCK = 4096
+_BLOCK = 8192
 # The fallback takes this many logits at a time, each with so many bytes of temporaries.
 _FALLBACK_VALUES = 1 << 21
 _FALLBACK_BYTES_PER_VALUE = 40
+_VALUES_IN_CPU_CACHE = 1 << 17
 _BELOW_ONE = tl.constexpr(1 - 2.0**-24)
 _PER_HASH = tl.constexpr(2.0**-31)
 
@@ -143,11 +144,7 @@ def gumbel_noise(keys: Tensor, positions: Tensor, vocab: int) -> Tensor:
 
 
 def sampling_scratch_bytes(in_triton: frozenset[str], rows: int, vocab: int) -> int:
-    return 0 if "sampling" in in_triton else _FALLBACK_BYTES_PER_VALUE * min(rows, _rows_at_a_time(vocab)) * vocab
-
-
-def _rows_at_a_time(vocab: int) -> int:
-    return max(_FALLBACK_VALUES // vocab, 1)
+    return 0 if "sampling" in in_triton else _FALLBACK_BYTES_PER_VALUE * min(rows * vocab, max(_FALLBACK_VALUES, vocab))
 
 
 class TorchSampling:
@@ -162,7 +159,7 @@ class TorchSampling:
     ) -> None:
         """Write each row's token, and its log-probability without temperature or top_p. `keys` are int64."""
         temperature, top_p, cap = distribution
-        size = _rows_at_a_time(logits.shape[1])
+        size = max((_VALUES_IN_CPU_CACHE if logits.is_cpu else _FALLBACK_VALUES) // logits.shape[1], 1)
         for start in range(0, len(logits), size):
             rows = slice(start, start + size)
             capped = logits[rows].float() if cap is None else (logits[rows].float() / cap).tanh_().mul_(cap)
@@ -209,5 +206,5 @@ class TritonSampling:
             VOCAB=vocab,
             BLOCK=block,
             CAP=cap,
-            num_warps=max(block // 256, 1),
+            num_warps=max(block // 512, 1),
         )

@@ -50,7 +50,7 @@ class GenericScheduler:
     def _admit(self) -> None:
         first, _ = self._waiting[0]
         most = min(self._sizes.cache.rows, self._sizes.prefill_tokens // first.longest)
-        prompts = []
+        prompts: list[np.ndarray] = []
         while self._waiting and len(prompts) < most:
             request, answer = self._waiting[0]
             if (len(request.ids), request.new_tokens) != (len(first.ids), first.new_tokens):

@@ -72,7 +72,8 @@ class PromptEncoder:
     def _ids_of(self, prompt: Any, place: str) -> Any:
         if isinstance(prompt, str):
             return self._encoder.encode_text(prompt, place, end=False)
-        if not isinstance(prompt, Sequence) and not getattr(prompt, "ndim", 0):
+        is_sequence = isinstance(prompt, Sequence) or getattr(prompt, "ndim", 0) > 0
+        if isinstance(prompt, bytes) or not is_sequence:
             raise InputError(f"{place}: got a {type(prompt).__name__}. {_FORMS} Pass a list of them, even for one.")
         if len(prompt) == 0 or not all(isinstance(message, Mapping) for message in prompt):
             return prompt

@@ -18,6 +18,7 @@ from engine.sampling.requests import Request
 
 # Beyond these, the matmuls gain nothing.
 MOST_ROWS = 256
+_MOST_ROWS_ON_CPU = 64
 MOST_PREFILL_TOKENS = 8192
 # For gaps between the tensors, as a share of their size.
 _SLACK = 0.03
@@ -72,9 +73,15 @@ def choose_sizes(job: Job, stages: Sequence[RankPlan], rooms: Sequence[int], req
     while prefill_tokens > longest_prefill and not fits(sizes_for(1, prefill_tokens), share=1 / 3):
         prefill_tokens = max(prefill_tokens // 2, longest_prefill)
     rows = min(answers, MOST_ROWS)
+    if stages[0].placement.gpu.capability is None:
+        rows = min(rows, _MOST_ROWS_ON_CPU)
     if not fits(sizes_for(rows, prefill_tokens)):
         rows = max(bisect_left(range(1, rows), True, key=lambda count: not fits(sizes_for(count, prefill_tokens))), 1)
-    return sizes_for(rows, prefill_tokens)
+    sizes = sizes_for(rows, prefill_tokens)
+    # A prompt keeps its slots until its last answer has ended. With room for more prompts, no free row waits for that.
+    ample = sum(sorted(lengths)[-rows:]) + rows * max(request.new_tokens - 1 for request in requests)
+    with_more = sizes._replace(cache=sizes.cache._replace(tokens=max(ample, sizes.cache.tokens)))
+    return with_more if rows < answers and fits(with_more) else sizes
 
 
 def _slots_for(requests: Sequence[Request], rows: int) -> int:

@@ -35,10 +35,7 @@ def _delta_recur(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ):
-    """A program takes some columns of one head's state through one segment, a token at a time.
-
-    With `rows`, a segment goes on from that one of the states. Without, it starts at zero and writes its own.
-    """
+    """A program takes some columns of one head's state through one segment, a token at a time."""
     segment = tl.program_id(0) // HEADS
     head = tl.program_id(0) % HEADS
     keys = tl.arange(0, BLOCK_K)
@@ -46,11 +43,9 @@ def _delta_recur(
     is_key = keys < KEY_DIM
     is_column = columns < VALUE_DIM
     state_mask = is_key[:, None] & is_column[None, :]
-    row = segment.to(tl.int64) if rows_ptr is None else tl.load(rows_ptr + segment)
+    row = tl.load(rows_ptr + segment)
     state_ptrs = states_ptr + ((row * HEADS + head) * KEY_DIM + keys[:, None]) * VALUE_DIM + columns[None, :]
-    state = tl.zeros((BLOCK_K, BLOCK_V), tl.float32)
-    if rows_ptr is not None:
-        state = tl.load(state_ptrs, state_mask, 0.0)
+    state = tl.load(state_ptrs, state_mask, 0.0)
     rate = tl.exp(tl.load(a_log_ptr + head))
     dt_bias = tl.load(dt_bias_ptr + head)
     q_columns = head // (HEADS // KEY_HEADS) * KEY_DIM + keys
@@ -85,16 +80,17 @@ def recurrent_scratch_bytes(in_triton: frozenset[str], heads: DeltaHeads, rows: 
     return max(rows * state_bytes(heads), TorchDeltaRule.cost(heads, tokens, torch.float32, False).scratch)
 
 
-def _empty_results(inputs: DeltaInputs) -> tuple[Tensor, Tensor]:
+def _zero_states(inputs: DeltaInputs) -> Tensor:
     heads = inputs.heads
     shape = (len(inputs.bounds) - 1, heads.values, heads.key_dim, heads.value_dim)
-    return inputs.qkv.new_empty(len(inputs.qkv), heads.value_width), inputs.qkv.new_empty(shape, dtype=torch.float32)
+    return inputs.qkv.new_zeros(shape, dtype=torch.float32)
 
 
 class TorchRecurrentDeltaRule:
     def start(self, inputs: DeltaInputs) -> tuple[Tensor, Tensor]:
         """Whole rows. Returns `[tokens, value_width]` in the type of `qkv`, and the state after each row."""
-        out, states = _empty_results(inputs)
+        out = inputs.qkv.new_empty(len(inputs.qkv), inputs.heads.value_width)
+        states = _zero_states(inputs)
         for row, (start, stop) in enumerate(pairwise(inputs.bounds.tolist())):
             tokens = slice(start, stop)
             states[row] = run_one_row(inputs._replace(qkv=inputs.qkv[tokens], gates=inputs.gates[tokens]), out[tokens])
@@ -117,17 +113,13 @@ class TorchRecurrentDeltaRule:
 
 class TritonRecurrentDeltaRule:
     def start(self, inputs: DeltaInputs) -> tuple[Tensor, Tensor]:
-        out, states = _empty_results(inputs)
-        self._launch(inputs, states, None, out)
-        return out, states
+        states = _zero_states(inputs)
+        return self.step(inputs, states, torch.arange(len(states), device=states.device)), states
 
     def step(self, inputs: DeltaInputs, states: Tensor, rows: Tensor) -> Tensor:
-        out = inputs.qkv.new_empty(len(rows), inputs.heads.value_width)
-        self._launch(inputs, states, rows, out)
-        return out
-
-    def _launch(self, inputs: DeltaInputs, states: Tensor, rows: Tensor | None, out: Tensor) -> None:
+        """Here a segment may have any length."""
         heads, qkv, gates, a_log, dt_bias, _, bounds = inputs
+        out = qkv.new_empty(len(qkv), heads.value_width)
         _delta_recur[((len(bounds) - 1) * heads.values, cdiv(heads.value_dim, _VALUE_COLUMNS))](
             qkv,
             gates,
@@ -143,3 +135,4 @@ class TritonRecurrentDeltaRule:
             _VALUE_COLUMNS,
             num_warps=2,
         )
+        return out

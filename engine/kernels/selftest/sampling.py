@@ -45,7 +45,7 @@ def _recurrent_delta_rule(kernels: Kernels, random: Random) -> list[Tensor]:
 
 
 def _sampling(kernels: Kernels, random: Random) -> list[Tensor]:
-    logits = random(3, 5000)
+    logits = random(3, 9000)
     positions = torch.arange(3, device=logits.device)
     keys = (positions - 1) * 0x123456789ABCDEF
     results = []

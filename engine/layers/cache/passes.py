@@ -75,5 +75,5 @@ class Decode:
 class Past:
     """transformers' layers keep a cache of their own. The segments go on from it, and all have one length."""
 
-    cache: dict[str, Any] = field(default_factory=dict)  # as the model's keyword; empty if it returns none
+    cache: dict[str, Any] = field(default_factory=dict)  # as the model's keyword; empty if it has none that works
     length: int = 0  # of each row in the cache

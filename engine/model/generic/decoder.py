@@ -19,7 +19,7 @@ from engine.layers.head import Head, TokenLoss
 from engine.model.decoder import Decoder, DecoderPlacement
 from engine.model.definition import ModelDefinition
 from engine.model.generic.layer import GenericLayer, set_tensor
-from engine.model.generic.trial import try_out, up_to_head
+from engine.model.generic.trial import has_working_cache, try_out, up_to_head
 from engine.weights.skeleton import build_skeleton
 
 
@@ -51,6 +51,7 @@ class GenericDecoder(Decoder):
         self._read_unsharded_tensors()
 
         self.logit_scale, logit_cap = try_out(model, definition, self.context.storage, self.device)
+        self.has_working_cache = has_working_cache(model, spec, self.device)
         bias = model.get_submodule(spec.head).bias
         scaled_bias = None if bias is None else bias * self.logit_scale
         self.head = Head(self.embedding_weight(spec.head), spec, self.context, None, scaled_bias, logit_cap)
@@ -80,7 +81,8 @@ class GenericDecoder(Decoder):
         self.inner.batch = replace(batch, dropout_keys=keys)
         for rotary in self._length_aware_rotaries:
             rotary.max_seq_len_cached = 0  # or its angles would depend on the rows that this rank saw before
-        hidden, _ = up_to_head(self.inner.model, self.spec, padded(batch.ids).view(rows, length), past=batch.past)
+        past = batch.past if self.has_working_cache else None
+        hidden, _ = up_to_head(self.inner.model, self.spec, padded(batch.ids).view(rows, length), past=past)
         hidden = hidden.flatten(0, -2)[padded_index]
         if self.logit_scale != 1:
             hidden = hidden * self.logit_scale

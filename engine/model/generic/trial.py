@@ -27,6 +27,10 @@ _LONGER_ROW = 128
 _LARGEST_LEAK = 0.02
 # A model takes its cache under the name that it returns it by. That differs between versions and architectures.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_CACHE_TRIAL_IDS = ((2, 0, 1, 2, 2, 0), (1, 2, 2, 0, 1, 2))
+# By how much a hidden state may differ with the cache, as a share of its size.
+_CACHE_ROUNDING_IN_FP32 = 1e-3
+_CACHE_ROUNDING_IN_16_BITS = 0.1
 
 
 def up_to_head(
@@ -91,6 +95,24 @@ def try_out(
         raise unsupported(name, "its tokens see those after them")
     _check_all_called(spec, targets, called)
     return _find_scale_and_cap(name, probe.flatten(), logits.flatten().float())
+
+
+@torch.no_grad()
+def has_working_cache(model: Any, spec: ModelSpec, device: torch.device) -> bool:
+    """Whether rows that go on from the model's own cache get what whole rows do. It must follow `try_out`."""
+    ids = torch.tensor(_CACHE_TRIAL_IDS, device=device)
+    past = Past()
+    try:
+        up_to_head(model, spec, ids[:, :-2], past=past)
+        up_to_head(model, spec, ids[:, past.length : -1], past=past)
+        cached = up_to_head(model, spec, ids[:, past.length :], past=past)[0][:, -1]
+    except Exception as error:  # each architecture raises its own classes
+        if memory_shortage(error):
+            raise
+        return False
+    whole = up_to_head(model, spec, ids)[0][:, -1]
+    share = _CACHE_ROUNDING_IN_FP32 if whole.dtype == torch.float32 else _CACHE_ROUNDING_IN_16_BITS
+    return bool((cached - whole).float().norm() <= share * whole.float().norm())
 
 
 def _use_random_weights(model: Any, spec: ModelSpec, storage: Storage, device: torch.device) -> None:
