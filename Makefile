@@ -1,7 +1,8 @@
 BIN := .venv/bin
+LLAMA_CPP := .venv/llama.cpp
 OLD := .venv-torch-2.7
 
-.PHONY: demo test test-all test-old-torch docs lint install
+.PHONY: demo test test-all test-old-torch docs lint install llama-cpp ollama
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -29,6 +30,21 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 install: .venv/.installed
+
+# What `lorafleet export` calls, and the servers that its tests start. Both targets need micromamba.
+llama-cpp: $(LLAMA_CPP)/.installed
+
+# In one environment with llama.cpp, Ollama would load that one's libraries, and crash.
+ollama: .venv/ollama/bin/ollama
+
+.venv/ollama/bin/ollama: | .venv/.installed
+	micromamba create -qy -p "$(CURDIR)/.venv/ollama" -c conda-forge 'ollama=0.24.0=cpu*'
+
+# It runs the very command that `lorafleet export` prints.
+$(LLAMA_CPP)/.installed: engine/export/gguf/llama_cpp.py | .venv/.installed
+	rm -rf $(LLAMA_CPP)
+	command=$$($(BIN)/python -m engine.export.gguf.llama_cpp) && sh -c "$$command"
+	touch $@
 
 .venv/.installed: pyproject.toml launch/install.sh
 	launch/install.sh

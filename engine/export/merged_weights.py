@@ -73,7 +73,7 @@ class MergedWeights:
             name = spec.table_weight
             changed[name] = LazyTensor(self._key(name), spec.vocab * self.base.shape(name)[1], self._grown_table)
         yield from changed.values()
-        stores = map(self.stack_store, spec.all_stacks)
+        stores = map(self._stack_store, spec.all_stacks)
         stacks = [store for store in stores if store.name in self._targets or store.format is not DENSE]
         for store in stacks:
             for part in self._experts.parts(store):
@@ -93,7 +93,7 @@ class MergedWeights:
             part.tie_word_embeddings = self.tied
         return config
 
-    def stack_store(self, name: str) -> StackStore:
+    def _stack_store(self, name: str) -> StackStore:
         """As it was in training."""
         stack = self.spec.all_stacks[name]
         storage_format = self._format(name, stack)

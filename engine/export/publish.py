@@ -17,7 +17,7 @@ from engine.config.values import HUB_NAME
 from engine.errors import InputError, first_line
 from engine.export.result import TrainedAdapter
 from engine.reporting.model_card import published_card
-from engine.runs.adapter import _ADAPTER_FILES
+from engine.runs.adapter import ADAPTER_FILES
 from engine.runs.folder import MODEL_CARD_FILE, OWN_MARK
 from engine.text import read_json_object, read_text
 from engine.weights.files import save_tensors
@@ -95,7 +95,13 @@ def _write_adapter(staging: Path, result: TrainedAdapter) -> None:
 def _write_tokenizer(staging: Path, result: TrainedAdapter) -> None:
     result.tokenizer.save_pretrained(staging)
     path = staging / "tokenizer_config.json"
-    _write_json(path, {key: value for key, value in read_json_object(path).items() if not _PATH_KEY.search(key)})
+    _write_json(path, {key: value for key, value in read_json_object(path).items() if not _is_path(key, value)})
+
+
+def _is_path(key: str, value: Any) -> bool:
+    """transformers saves whatever arguments the tokenizer was loaded with. A token may well start with a slash."""
+    is_absolute = isinstance(value, str) and value.startswith(("/", "~/"))
+    return bool(_PATH_KEY.search(key)) or (is_absolute and not key.endswith("_token"))
 
 
 def _model_card(folder: Path, result: TrainedAdapter, repository: str) -> str:
@@ -132,7 +138,7 @@ def _upload(files: dict[str, Path], repository: str, public: bool) -> str:
     if "config.json" in existing:
         raise InputError(f"{repository} holds a model, whose tokenizer the adapter's would replace. Choose another.")
     # An earlier adapter's files would be loaded with the new one. The repository's history keeps them.
-    stale = [name for name in existing if name.partition("/")[0] in _ADAPTER_FILES and name not in files]
+    stale = [name for name in existing if name.partition("/")[0] in ADAPTER_FILES and name not in files]
     operations = [*(CommitOperationAdd(name, path) for name, path in files.items()), *map(CommitOperationDelete, stale)]
     api.create_commit(repository, operations, commit_message="Upload the adapter with lorafleet")
     return str(url)

@@ -156,6 +156,18 @@ def test_it_stops_at_the_token_that_ended_the_answers(base, adapter, tmp_path):
     assert config.eos_token_id == tiny.make_tokenizer().convert_tokens_to_ids(["</s>", "<|im_end|>"])
 
 
+def test_the_merged_folder_has_a_model_card(base, adapter, tmp_path):
+    merge(adapter, tmp_path / "out")
+    card = (tmp_path / "out/README.md").read_text()
+    assert "library_name: transformers" in card
+    assert f"| Base model | {base.name} |" in card
+    assert str(base.parent) not in card
+    code = card.partition("```python")[2].partition("```")[0]
+    names = {}
+    exec(code.replace("PATH_OF_THIS_FOLDER", str(tmp_path / "out")), names)
+    assert_same_logits(names["model"], reference.load(base, adapter))
+
+
 def growth_while_merging(warm_up, folder, out):
     command.run([str(warm_up), str(out / "warm-up")])
     process = psutil.Process()

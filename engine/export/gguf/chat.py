@@ -9,11 +9,11 @@ from engine.chat.fallbacks import turn
 from engine.chat.template import Template, TemplateRefused
 from engine.data.saved_settings import saved_settings
 from engine.errors import InputError
+from engine.export.gguf.jinja import string_literal, without_needing_dict
 from engine.export.result import TrainedAdapter
 
 # llama.cpp passes these to every template, unasked. They would win over the values that training had.
 _SET_BY_SERVER = {"enable_thinking": True, "date_string": "01 Jan 2000", "datetime": "Jan 01 2000"}
-_JINJA_ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,18 @@ def _for_server(template: Template, system_prompt: str | None, stop_tokens: list
     tokenizer = template.tokens.tokenizer
     source = template.with_fallbacks(frozenset({"system"})).source
     lines = [f"{{%- set {name} = not_defined -%}}" for name in _changed_by_server(tokenizer, source)]
+    if "tools" in source:
+        lines.append("{%- if tools is not defined -%}{%- set tools = none -%}{%- endif -%}")  # as transformers does
     if tokenizer.eos_token and stop_tokens[0] != tokenizer.eos_token and "eos_token" in source:
-        lines.append(f"{{%- set eos_token = {_jinja_string(tokenizer.eos_token)} -%}}")
+        lines.append(f"{{%- set eos_token = {string_literal(tokenizer.eos_token)} -%}}")
     if system_prompt:
-        message = f"{{'role': 'system', 'content': {_jinja_string(system_prompt)}}}"
+        message = f"{{'role': 'system', 'content': {string_literal(system_prompt)}}}"
         lines.append("{%- if messages[0].role not in ['system', 'developer'] -%}")
         lines.append(f"{{%- set messages = [{message}] + messages -%}}")
         lines.append("{%- endif -%}")
     # The last line's `-%}` would also strip any white space that the template starts with.
     start = "\n".join(lines) + "{{ '' }}" if lines else ""
-    return Template(template.tokens, start + source, {})
+    return Template(template.tokens, start + without_needing_dict(source), {})
 
 
 def _changed_by_server(tokenizer: Any, source: str) -> list[str]:
@@ -71,11 +73,6 @@ def _changed_by_server(tokenizer: Any, source: str) -> list[str]:
         )
 
     return [name for name, value in _SET_BY_SERVER.items() if name in source and prompt(**{name: value}) != prompt()]
-
-
-def _jinja_string(text: str) -> str:
-    """With only the escapes that llama.cpp's Jinja knows too."""
-    return f"'{text.translate(_JINJA_ESCAPES)}'"
 
 
 def _unique(tokens: list[str | None]) -> list[str]:

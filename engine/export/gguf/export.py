@@ -49,7 +49,7 @@ def export(folder: Path, out: Path, settings: ExportSettings) -> None:
         try:
             text = modelfile_text(result, chat, out, base, adds_bos) if modelfile else ""
         except NotExpressible as error:
-            log.warning("No Modelfile is written, as Ollama cannot follow the chat template: %s.", error)
+            log.warning("No Modelfile is written, as Ollama could not build the prompts of training: %s.", error)
             modelfile = None
         converted = conversion.adapter(settings.type) if settings.adapter_only else conversion.model(settings.type)
 
@@ -113,3 +113,5 @@ def _show_commands(out: Path, base: Path | None, modelfile: Path | None) -> None
     if modelfile:
         name = model_name(out)
         log.info("Ollama:    %s && ollama run %s", shlex.join(["ollama", "create", name, "-f", str(modelfile)]), name)
+        if base:
+            log.info("Ollama loads adapters only for some families. If it refuses this one, export the merged model.")

@@ -13,20 +13,17 @@ from engine.chat.template import Template, TemplateRefused
 _SYSTEM = f"{MARKER}S"
 _TURN = re.compile(rf"{MARKER}T\d+Z")
 _WHITE_SPACE = r'" " "\n" "\t" "\r" "\v" "\f"'
+_ROLES = ("system", "user", "assistant")
 # Ollama's templates cannot trim or subtract. `len (slice . 1)` is the index of the last byte.
-_TRIM = f"""\
-{{{{- define "trimmed" }}}}
-  {{{{- if not . }}}}
-  {{{{- else if eq (slice . 0 1) {_WHITE_SPACE} }}}}{{{{ template "trimmed" (slice . 1) }}}}
-  {{{{- else if eq (slice . (len (slice . 1))) {_WHITE_SPACE} }}}}
-    {{{{- template "trimmed" (slice . 0 (len (slice . 1))) }}}}
-  {{{{- else }}}}{{{{ . }}}}
-  {{{{- end }}}}
-{{{{- end }}}}"""
+# For each end of a text: the byte there, and the text without that byte.
+_ENDS = {
+    "start": ("(slice . 0 1)", "(slice . 1)"),
+    "end": ("(slice . (len (slice . 1)))", "(slice . 0 (len (slice . 1)))"),
+}
 
 
 class NotExpressible(Exception):
-    """The Jinja template does more than put fixed text between the messages."""
+    """No Modelfile makes Ollama build the prompts of training. The text says why."""
 
 
 class _Texts(NamedTuple):
@@ -50,12 +47,12 @@ class _Texts(NamedTuple):
 def go_template(template: Template, without_start: str) -> str:
     """`without_start` is left out at the prompt's start: the BOS, if Ollama adds it by itself."""
     try:
-        trimmed = _trimmed_roles(template)
+        trimmed = _trimmed_ends(template)
         with_system, without_system = (_find_texts(template, has_system, without_start) for has_system in (True, False))
     except TemplateRefused as error:
-        raise NotExpressible(f"it refuses a plain conversation ({error})") from None
+        raise NotExpressible(f"the chat template refuses a plain conversation ({error})") from None
     lines = [
-        *([_TRIM] if trimmed else []),
+        *(line for ends in sorted(set(trimmed.values())) if ends for line in _define_trim(ends)),
         "{{- $started := false }}",
         "{{- if .System }}",
         *_loop(with_system, trimmed),
@@ -74,26 +71,43 @@ def _find_texts(template: Template, has_system: bool, without_start: str) -> _Te
         messages += [turn("assistant" if number % 2 else "user", mark) for number, mark in enumerate(marks)]
         text = template.render(messages, generation_prompt=True).removeprefix(without_start)
         if _TURN.findall(text) != marks:
-            raise NotExpressible("it drops, repeats or rewrites messages")
+            raise NotExpressible("the chat template drops, repeats or rewrites messages")
         found[questions] = _TURN.split(text)
     first, before_answer, middle, _, last, generation_prompt = found[3]
     texts = _Texts(found[1][0], first, before_answer, middle, last, generation_prompt)
     if any(texts.around(questions) != expected for questions, expected in found.items()):
-        raise NotExpressible("the text between its turns changes from turn to turn")
+        raise NotExpressible("the chat template changes the text between turns from turn to turn")
     return texts
 
 
-def _trimmed_roles(template: Template) -> set[str]:
-    """The roles whose messages lose the white space at their ends."""
-    roles = ("system", "user", "assistant")
-    messages = [turn(role, f"\t{MARKER}{role}\t") for role in roles]
+def _trimmed_ends(template: Template) -> dict[str, tuple[str, ...]]:
+    """For each role, the ends at which its messages lose their white space."""
+    messages = [turn(role, f"\t{MARKER}{role}\t") for role in _ROLES]
     text = template.render([*messages, turn("user")], generation_prompt=True)
-    return {role for role in roles if f"{MARKER}{role}\t" not in text}
+    trimmed = {}
+    for role in _ROLES:
+        if_kept = {"start": f"\t{MARKER}{role}", "end": f"{MARKER}{role}\t"}
+        trimmed[role] = tuple(end for end in _ENDS if if_kept[end] not in text)
+    return trimmed
 
 
-def _loop(texts: _Texts, trimmed: set[str]) -> list[str]:
+def _trim_name(ends: tuple[str, ...]) -> str:
+    return '"trim ' + " and ".join(ends) + '"'
+
+
+def _define_trim(ends: tuple[str, ...]) -> list[str]:
+    """A template that prints a text without the white space at these ends. It calls itself for each such byte."""
+    name = _trim_name(ends)
+    lines = [f"{{{{- define {name} }}}}", "  {{- if not . }}"]
+    for byte, rest in (_ENDS[end] for end in ends):
+        lines.append(f"  {{{{- else if eq {byte} {_WHITE_SPACE} }}}}")
+        lines.append(f"    {{{{- template {name} {rest} }}}}")
+    return [*lines, "  {{- else }}{{ . }}", "  {{- end }}", "{{- end }}"]
+
+
+def _loop(texts: _Texts, trimmed: dict[str, tuple[str, ...]]) -> list[str]:
     def message(role: str, field: str = ".Content") -> str:
-        return f'{{{{ template "trimmed" {field} }}}}' if role in trimmed else f"{{{{ {field} }}}}"
+        return f"{{{{ template {_trim_name(trimmed[role])} {field} }}}}" if trimmed[role] else f"{{{{ {field} }}}}"
 
     def printed(text: str) -> str:
         return message("system", "$.System").join(map(_constant, text.split(_SYSTEM)))

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import yaml
 
+from engine.data.saved_settings import saved_settings
 from engine.errors import InputError
 from engine.export.gguf.chat import ServedChat
-from engine.export.gguf.go_template import go_template
+from engine.export.gguf.go_template import NotExpressible, go_template
+from engine.export.gguf.renderers import ignores_template, renderer_lines
 from engine.export.result import TrainedAdapter
 from engine.runs.folder import CONFIG_FILE
 
@@ -33,9 +35,7 @@ def modelfile_path(gguf: Path) -> Path:
 def modelfile_text(result: TrainedAdapter, chat: ServedChat, gguf: Path, base: Path | None, adds_bos: bool) -> str:
     """With `base`, `gguf` is an adapter for that file. `adds_bos` is what the model's GGUF file says."""
     lines = [f"FROM ./{base.name}", f"ADAPTER ./{gguf.name}"] if base else [f"FROM ./{gguf.name}"]
-    bos = (result.tokenizer.bos_token or "") if adds_bos else ""
-    template = go_template(chat.template, without_start=bos) if chat.template else "{{ .Prompt }}"
-    lines.append(f'TEMPLATE """{template}"""')
+    lines += _prompt_lines(result, chat, adds_bos)
     # A token that a Modelfile cannot spell still stops the answer if it is the file's EOS, as the trained one is.
     lines += [f'PARAMETER stop "{token}"' for token in chat.stop_tokens if token.isprintable() and '"' not in token]
     lines += [
@@ -51,6 +51,16 @@ def modelfile_text(result: TrainedAdapter, chat: ServedChat, gguf: Path, base: P
 def model_name(gguf: Path) -> str:
     """One that Ollama accepts."""
     return re.sub(r"[^a-z0-9_.-]+", "-", gguf.stem.lower()).strip("-.")[:80] or "model"
+
+
+def _prompt_lines(result: TrainedAdapter, chat: ServedChat, adds_bos: bool) -> list[str]:
+    if ignores_template(result.definition.config.model_type):
+        if not chat.template:
+            raise NotExpressible("for this family Ollama always builds a chat, and training had none")
+        return renderer_lines(chat.template, saved_settings(result.tokenizer).system_prompt)
+    bos = (result.tokenizer.bos_token or "") if adds_bos else ""
+    template = go_template(chat.template, without_start=bos) if chat.template else "{{ .Prompt }}"
+    return [f'TEMPLATE """{template}"""']
 
 
 def _mark(gguf: Path) -> str:
