@@ -105,6 +105,9 @@ class ChatEncoder:
     def stop_ids(self) -> list[int]:
         return [self.tokens.ids[token] for token in self._stop_tokens]
 
+    def final_text(self, answer: str) -> str:
+        return self._template().final_text(answer)
+
     def invites_reasoning(self) -> bool:
         return self._template().invites_reasoning
 

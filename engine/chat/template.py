@@ -37,16 +37,8 @@ REASONING_TAGS = (
     ReasoningTags("<|channel>thought\n", "<channel|>", ""),
     ReasoningTags("[THINK]", "[/THINK]", ""),
 )
-# In gpt-oss's format, the answer is a message of its own, after one that holds the reasoning.
+# In gpt-oss's format, this ends the message with the reasoning and starts that with the answer or the call.
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
-_FINAL_CHANNEL = "<|channel|>final<|message|>"
-
-
-def without_reasoning(answer: str) -> str:
-    """What follows the reasoning, without outer whitespace. The prompt may have opened it, so only its end counts."""
-    for closing in (*(tags.closing for tags in REASONING_TAGS), _NEXT_MESSAGE, _FINAL_CHANNEL):
-        answer = answer.rpartition(closing)[2]
-    return answer.strip()
 
 
 class AnswerEnding(NamedTuple):
@@ -108,7 +100,8 @@ class Template:
     @cached_property
     def invites_reasoning(self) -> bool:
         """Whether the model may reason before it answers."""
-        knows_reasoning = self.tags.closing in self.source or _FINAL_CHANNEL in self.source
+        with_reasoning = [_USER, turn("assistant") | fallbacks.reasoning(MARKER)]
+        knows_reasoning = self.tags.closing in self.source or self._prints(with_reasoning)
         return knows_reasoning and not self.disables_reasoning
 
     @cached_property
@@ -157,6 +150,25 @@ class Template:
     def turn_tokens(self) -> set[str]:
         """The control tokens that stand around plain turns."""
         return set(self.tokens.find(self._try_render([_USER, turn("assistant"), _USER], generation_prompt=True) or ""))
+
+    def final_text(self, answer: str) -> str:
+        """What the model has written, without its reasoning, the template's tags around the rest, or outer whitespace.
+
+        The prompt may have opened the reasoning, so only its end is looked for.
+        """
+        opening, closing = self._around_text
+        for before in filter(None, [*(tags.closing for tags in REASONING_TAGS), _NEXT_MESSAGE, opening]):
+            answer = answer.rpartition(before)[2]
+        return answer.strip().removesuffix(closing).rstrip()
+
+    @cached_property
+    def _around_text(self) -> tuple[str, str]:
+        """The tags that the model writes before a plain answer's text, and between that and the stop token."""
+        prompt = self._try_render([_USER], generation_prompt=True) or ""
+        before, _, after = (self._try_render([_USER, turn("assistant", MARKER)]) or "").partition(MARKER)
+        opening = before[len(prompt) :].strip() if before.startswith(prompt) else ""
+        closing = after.rpartition(self.text_ending.last)[0].strip() if self.text_ending.last else ""
+        return opening if self.tokens.find(opening) else "", closing if self.tokens.find(closing) else ""
 
     def prompt_end(self, role: str) -> str | None:
         """The text between a turn of this role and the first thing that the model writes."""

@@ -72,13 +72,14 @@ class _Evaluation:
         self._stop_ids = generation_config(opened.definition, opened.tokenizer)["eos_token_id"] or []
         self._data = given_data(opened) if settings.data else held_out_data(opened)
         reader, rows = self._data.read_prompts(opened.tokenizer)
+        self._chat = reader.chat
         if self._data.held_out is not None:
             places = {rows_of(group)[0].place for group in self._data.held_out}
             rows = [row for row in rows if row.place in places]
         has_targets = any(row.shape == "text" or reader.has_answer(row) for row in rows)
         self._loss_rows = _rows_for_loss(self._data, opened) if has_targets or not settings.reward else []
         self._questions = self._questions_of(reader, rows)
-        self._max_new_tokens = settings.max_new_tokens or self._enough_new_tokens(reader)
+        self._max_new_tokens = settings.max_new_tokens or self._enough_new_tokens()
 
     def load(self) -> Model:
         longest_prompt = max((len(question.ids) for question in self._questions), default=1)
@@ -118,8 +119,9 @@ class _Evaluation:
         prompt = self._decoded(question.ids) if row.prompt is None else row.prompt
         expected = None
         if ids := question.expected_ids:
-            expected = self._decoded(ids[:-1] if ids[-1] in self._stop_ids else ids)
-        return Answer(row.place, prompt, completion.text, completion.token_ids, expected, row.cells)
+            expected = self._chat.final_text(self._decoded(ids[:-1] if ids[-1] in self._stop_ids else ids))
+        final_text = self._chat.final_text(completion.text)
+        return Answer(row.place, prompt, completion.text, completion.token_ids, final_text, expected, row.cells)
 
     def _decoded(self, ids: list[int]) -> str:
         return self._opened.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
@@ -154,11 +156,11 @@ class _Evaluation:
             )
         return questions
 
-    def _enough_new_tokens(self, reader: PromptReader) -> int:
+    def _enough_new_tokens(self) -> int:
         """An answer that is much longer than any of the rows' cannot match, so it need not be finished."""
         longest = max((len(question.expected_ids) for question in self._questions), default=0)
         enough = longest + longest // 4 + _SPARE_TOKENS
-        if reader.chat.invites_reasoning():
+        if self._chat.invites_reasoning():
             return max(enough, _NEW_TOKENS_FOR_REASONING)
         return max(enough, _NEW_TOKENS_FOR_REWARD) if self._settings.reward else enough
 

@@ -16,7 +16,6 @@ import transformers
 
 from engine.chat.encoder import ChatEncoder, Conversation
 from engine.chat.fallbacks import Message
-from engine.chat.template import without_reasoning
 from engine.config.result_settings import GenerateSettings
 from engine.config.values import source_names
 from engine.data.prompts import encode_prompt
@@ -112,7 +111,7 @@ class _Generate:
                     log.warning("%s", error)
                     continue
                 if self._has_template:
-                    history = [*messages, {"role": "assistant", "content": without_reasoning(answer)}]
+                    history = [*messages, {"role": "assistant", "content": self._encoder.final_text(answer)}]
 
     @contextmanager
     def _loaded(self, longest_prompt: int) -> Iterator[Model]:

@@ -14,7 +14,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from engine.chat.fallbacks import Message
-from engine.chat.template import without_reasoning
 from engine.errors import InputError, first_line, suggest
 from engine.text import no_such_file
 
@@ -31,16 +30,13 @@ class Answer(NamedTuple):
     prompt: str | list[Message]
     text: str
     token_ids: Sequence[int]
-    expected: str | None  # the row's own answer, if it has one
+    final_text: str  # without reasoning or outer whitespace, as `ChatEncoder.final_text` gives it
+    expected: str | None  # the final text of the row's own answer, if it has one
     cells: dict[str, Any]  # the row's columns
 
 
 def exact_match(answers: Sequence[Answer]) -> Scores:
-    """1 where an answer equals the row's, without the reasoning and the outer whitespace of either. Case counts."""
-    return [
-        None if each.expected is None else float(without_reasoning(each.text) == without_reasoning(each.expected))
-        for each in answers
-    ]
+    return [None if each.expected is None else float(each.final_text == each.expected) for each in answers]
 
 
 class Reward(NamedTuple):

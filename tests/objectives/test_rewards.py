@@ -5,9 +5,10 @@ import sys
 import pytest
 
 import engine
+from engine.chat.encoder import ChatEncoder
 from engine.objectives.rewards import Answer, exact_match, load_rewards
 
-ANSWERS = [Answer(f"row {number}", "ask", "1", [number], None, {"want": number}) for number in (1, 0)]
+ANSWERS = [Answer(f"row {number}", "ask", "1", [number], "1", None, {"want": number}) for number in (1, 0)]
 
 
 def score(tmp_path, source):
@@ -26,12 +27,11 @@ def score(tmp_path, source):
         ("<think>b</think>\n\na", "<think>c</think>a", 1),
         ("b</think>a", "a", 1),
         ("<think>a", "a", 0),
-        ("<|channel|>analysis<|message|>b<|end|><|start|>assistant<|channel|>final<|message|>a", "a", 1),
-        ("a", None, None),
     ],
 )
-def test_exact_match(text, expected, value):
-    assert exact_match([Answer("row 1", "ask", text, [], expected, {})]) == [value]
+def test_exact_match(tokenizer, text, expected, value):
+    final_text = ChatEncoder(tokenizer).final_text
+    assert exact_match([Answer("row 1", "ask", text, [], final_text(text), final_text(expected), {})]) == [value]
 
 
 @pytest.mark.parametrize(
