@@ -14,7 +14,9 @@ from engine.parallel.modes.registry import MODES
 ENGINE = Path(engine.__file__).parent
 FILES = {path.relative_to(ENGINE).as_posix(): ast.parse(path.read_bytes()) for path in ENGINE.rglob("*.py")}
 _STEMS = {re.match("[a-z]+", name)[0] for name in FAMILIES} | {"mixtral", "falcon", "mamba", "gpt"}
-FAMILY_NAME = re.compile(rf"(?<![a-z])({'|'.join(_STEMS)})(?![a-z]|[-_ ]?factory|[-_. ]?cpp|-quantize|-server)", re.IGNORECASE)
+FAMILY_NAME = re.compile(
+    rf"(?<![a-z])({'|'.join(_STEMS)})(?![a-z]|[-_ ]?factory|[-_. ]?cpp|-quantize|-server)", re.IGNORECASE
+)
 # These list the values that other tools' configs have, some of which are named after a family.
 VALUES_OF_OTHER_TOOLS = ("chat/choice.py", "config/other_tools/", "export/gguf/renderers.py")
 # A role in ShareGPT's rows, and an argument of transformers' tokenizers.
