@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
 from engine.adapters.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from engine.config.result_settings import ResultSettings
@@ -139,7 +139,8 @@ def _upload(files: dict[str, Path], repository: str, public: bool) -> str:
         raise InputError(f"{repository} holds a model, whose tokenizer the adapter's would replace. Choose another.")
     # An earlier adapter's files would be loaded with the new one. The repository's history keeps them.
     stale = [name for name in existing if name.partition("/")[0] in ADAPTER_FILES and name not in files]
-    operations = [*(CommitOperationAdd(name, path) for name, path in files.items()), *map(CommitOperationDelete, stale)]
+    operations: list[CommitOperation] = [CommitOperationAdd(name, path) for name, path in files.items()]
+    operations += [CommitOperationDelete(name) for name in stale]
     api.create_commit(repository, operations, commit_message="Upload the adapter with lorafleet")
     return str(url)
 

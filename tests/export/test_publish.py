@@ -48,6 +48,8 @@ def hub(base, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        # transformers keeps a client of its own, with the address that was set when it was first used.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         huggingface_hub.close_session()  # its open connections lead elsewhere
         files = {path.name: path.read_bytes() for path in base.iterdir()}
         server.repositories["maker/base"] = mock.Repository(private=False, files=files)
