@@ -48,7 +48,7 @@ def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
     with _staged(out) as partial:
         write_weights(partial, weights)
         write_settings(partial, result, weights)
-        card = merged_card(result.folder, result.definition, out.resolve().name)
+        card = merged_card(result.folder, result.definition, f"{folder.resolve().name}, merged")
         (partial / MODEL_CARD_FILE).write_text(card, encoding="utf-8")
     quantize = result.definition.quantize
     decoded = "" if quantize == "none" else f" decoded from {FORMATS[quantize].label},"
