@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from engine.chat.encoder import ChatEncoder
 from engine.data.example import Example
+from engine.data.tokenizing.messages import MessageParser
 from engine.errors import InputError
 from engine.model.definition import ModelDefinition
 from engine.text import read_json_object
@@ -79,7 +80,6 @@ class PromptEncoder:
             return prompt
         if not self._tokenizer.chat_template:
             raise InputError(f"{place}: it is a list of messages, but the model has no chat template. Pass a text.")
-        for number, message in enumerate(prompt):
-            if not isinstance(message.get("role"), str) or not ("content" in message or "tool_calls" in message):
-                raise InputError(f"{place}[{number}]: a message needs a role and a content. Add what it lacks.")
-        return self._encoder.encode_prompt([dict(message) for message in prompt], place)
+        # As in a row of the data, so that the prompt has the tokens that it would have in training.
+        messages = MessageParser({}).parse([dict(message) for message in prompt], place, "the prompt")
+        return self._encoder.encode_prompt(messages, place)

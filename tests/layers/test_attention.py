@@ -77,6 +77,7 @@ class Case:
             segments=Segments.of(lengths, DEVICE),
             angles={"only": Angles(self.angles.cos(), self.angles.sin())},
             dropout_keys=None,
+            sampling=None,
             split=None,
             shared=self.shared,
         )

@@ -34,8 +34,8 @@ def greedy_in_mode(models, mode):
 
 @pytest.mark.parametrize("mode", ["fsdp", "pipeline"])
 def test_on_two_ranks(zoo, mode):
-    # The rest of a multimodal model is never loaded, and test_alone has its text model's differences.
-    models = [zoo(name) for name in FUSED if not name.endswith("-with-images")]
+    # Each family once. test_alone has their further variants.
+    models = [zoo(name) for name in FUSED if not name.endswith(("-with-images", "phi3", "-large"))]
     for by_model in run_ranks(2, greedy_in_mode, models, mode):
         for model, results in zip(models, by_model, strict=True):
             assert_greedy_as_peft(results, *model)

@@ -57,6 +57,8 @@ def test_messages_texts_and_ids_are_prompts(model):
     prompts = [QUESTION, templated, "say hello", np.array(plain), torch.tensor(plain)]
     answers = tokens_of(model.generate(iter(prompts), max_new_tokens=4))
     assert answers[0] == answers[1] != answers[2] == answers[3] == answers[4]
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "say hello"}]}]
+    assert tokens_of(model.generate([in_parts], max_new_tokens=4)) == answers[:1]
     assert model.generate([]) == []
 
 
@@ -131,7 +133,7 @@ def test_a_model_for_inference_samples_and_scores_without_gradients(base, adapte
         ([[5, -1]], {}, r"prompts\[0\]: it holds values that are neither"),
         ([b"hello"], {}, r"prompts\[0\]: got a bytes"),
         ([[5, 320]], {}, r"prompts\[0\]: token id 320 is beyond"),
-        ([[{"from": "human"}]], {}, r"prompts\[0\]\[0\]: a message needs a role and a content"),
+        ([[{"content": "hello"}]], {}, r"prompts\[0\].*role"),
         (["a"], {"max_new_tokens": 0}, "max_new_tokens: got 0"),
         (["a"], {"max_new_tokens": 10**30}, r"prompts\[0\]: .* need .* GiB .* Lower max_new_tokens"),
         (["a"], {"temperature": float("nan")}, "temperature: got nan"),

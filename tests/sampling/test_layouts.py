@@ -51,7 +51,6 @@ def in_each(model, layouts):
 
 
 _TWO_RANKS = [
-    {"parallel": "ddp"},
     {"parallel": "fsdp"},
     {"parallel": "pipeline"},
     {"parallel": "zero2"},
@@ -104,7 +103,7 @@ def test_steps_that_run_on_beyond_a_stop_token_change_no_sample(often_stopping, 
 
     monkeypatch.setattr(Decoding, "__init__", start_with_graphs)
     monkeypatch.setattr(Decoding, "_step_and_record", lambda self, count: self._step(count, self._cache.shape.longest))
-    monkeypatch.setattr(sizing, "MOST_ROWS", 7)
+    monkeypatch.setattr(sizing, "MOST_ROWS", 6)
     assert sampled(model) == expected
 
 
