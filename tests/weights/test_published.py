@@ -19,6 +19,7 @@ from engine.weights.skeleton import build_skeleton
 from tests.support import quantized_bases, reference, tiny
 from tests.support.layouts import train_steps
 from tests.support.ranks import run_ranks
+from tests.support.sampling import assert_greedy_as_peft, make_prompts
 from tests.weights.test_multimodal import load_as_the_model_card_says
 
 ROWS = tiny.make_rows([7, 3])
@@ -45,7 +46,7 @@ def stores(folder, with_files):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_gradients_and_planned_bytes(zoo, case, tmp_path):
+def test_gradients_answers_and_planned_bytes(zoo, case, tmp_path):
     name, publish = CASES[case]
     base, adapter = zoo(name)
     quantized, plain = publish(base, tmp_path)
@@ -53,6 +54,8 @@ def test_gradients_and_planned_bytes(zoo, case, tmp_path):
     model.forward_backward(ROWS)
     expected = reference.gradients(reference.load(plain, adapter), ROWS)[1]
     reference.assert_same(reference.engine_gradients(model), expected)
+    prompts = make_prompts([6])
+    assert_greedy_as_peft(model.generate(prompts, max_new_tokens=3), plain, adapter, prompts=prompts, new_tokens=3)
 
     held = stores(quantized, with_files=True)
     plans = [stores(quantized, with_files=False)]
