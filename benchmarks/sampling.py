@@ -31,7 +31,7 @@ from engine.weights.bnb import import_bitsandbytes
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 RANK = 16
 SHORT_CALL = 4  # new tokens
-REPEATS = 3
+REPEATS = 7
 PEFT_STEPS = 24  # it is so slow that fewer steps do, at the same mean context
 
 
@@ -71,7 +71,8 @@ def time_ours(folder, options):
         timings = [seconds_of(lambda: generate(*arguments)) for _ in range(REPEATS)]
         return statistics.median(seconds for seconds, _ in timings), timings[0][1]
 
-    short_seconds, short_tokens = median(SHORT_CALL)  # the first call compiles, and the median leaves it out
+    generate(SHORT_CALL)  # the first call compiles
+    short_seconds, short_tokens = median(SHORT_CALL)
     seconds, tokens = median(SHORT_CALL + options.new)
     shared_seconds, shared_tokens = median(SHORT_CALL + options.new, 8)
     print(
