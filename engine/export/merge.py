@@ -80,10 +80,12 @@ def _staged(given: Path) -> Iterator[Path]:
             (partial / name).rename(out / name)
 
 
-def write_weights(folder: Path, weights: MergedWeights) -> None:
+def write_weights(folder: Path, weights: MergedWeights, without: tuple[str, ...] = ()) -> None:
+    """Tensors whose keys start with one of `without` are left out."""
     largest_in_base = max(file.path.stat().st_size for file in set(weights.base.files.values()))
     most_values = min(largest_in_base, _LARGEST_SHARD) // weights.dtype.itemsize
-    shards = _split_into_shards(weights.tensors(), most_values)
+    tensors = (tensor for tensor in weights.tensors() if not tensor.key.startswith(without))
+    shards = _split_into_shards(tensors, most_values)
     if len(shards) == 1:
         _write_shard(folder / "model.safetensors", shards[0])
         return

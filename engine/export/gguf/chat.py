@@ -10,6 +10,8 @@ from engine.chat.template import Template, TemplateRefused
 from engine.data.saved_settings import saved_settings
 from engine.errors import InputError
 from engine.export.gguf.jinja import string_literal, without_needing_dict
+from engine.export.gguf.renderers import ignores_template
+from engine.export.gguf.white_space import SPACE, has_space_only_at_start
 from engine.export.result import TrainedAdapter
 
 # llama.cpp passes these to every template, unasked. They would win over the values that training had.
@@ -41,9 +43,10 @@ class ServedChat:
                 f"{result.folder}: its chat template refuses a user's message ({error}). Fix chat_template.jinja."
             ) from None
         # A server adds BOS to a chat too, whereas training has only the one that the template prints.
-        return cls(
-            template, stop_tokens, may_add_bos=bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
-        )
+        starts_with_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+        # Ollama's own renderers print a BOS, and it would add the file's before that.
+        is_printed_anyway = ignores_template(result.definition.config.model_type)
+        return cls(template, stop_tokens, may_add_bos=starts_with_bos and not is_printed_anyway)
 
 
 def _for_server(template: Template, system_prompt: str | None, stop_tokens: list[str]) -> Template:
@@ -61,7 +64,16 @@ def _for_server(template: Template, system_prompt: str | None, stop_tokens: list
         lines.append("{%- endif -%}")
     # The last line's `-%}` would also strip any white space that the template starts with.
     start = "\n".join(lines) + "{{ '' }}" if lines else ""
-    return Template(template.tokens, start + without_needing_dict(source), {})
+    served = Template(template.tokens, start + without_needing_dict(source), {})
+    if has_space_only_at_start(tokenizer) and _gets_leading_space(served):
+        return Template(template.tokens, "{{ ' ' }}" + served.source, {})
+    return served
+
+
+def _gets_leading_space(template: Template) -> bool:
+    """The tokenizer puts a space before a prompt, unless that starts with one or with a control token."""
+    prompt = template.render([turn("user")], generation_prompt=True)
+    return not prompt.startswith(" ") and template.tokens.tokenizer.tokenize(prompt)[0].startswith(SPACE)
 
 
 def _changed_by_server(tokenizer: Any, source: str) -> list[str]:

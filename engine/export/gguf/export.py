@@ -13,9 +13,11 @@ from engine.errors import InputError
 from engine.export.gguf.adapter import check_separable
 from engine.export.gguf.chat import ServedChat
 from engine.export.gguf.conversion import CONVERTER_TYPES, Conversion
+from engine.export.gguf.differences import check_computable, model_differences, short_context
 from engine.export.gguf.go_template import NotExpressible
 from engine.export.gguf.llama_cpp import LlamaCpp
 from engine.export.gguf.modelfile import model_name, modelfile_path, modelfile_text
+from engine.export.gguf.white_space import tokenizer_differences
 from engine.export.merged_weights import MergedWeights
 from engine.export.result import TrainedAdapter
 from engine.export.staging import staging_folder
@@ -36,6 +38,8 @@ def export(folder: Path, out: Path, settings: ExportSettings) -> None:
     result = TrainedAdapter.open(folder, settings)
     if settings.adapter_only or settings.base:
         check_separable(result, "--base" if settings.base else "--adapter_only")
+    config = result.definition.config.get_text_config()
+    check_computable(config, result.definition.source.name)
     chat = ServedChat.of(result)
     unmerged = result.definition.modules if settings.base else ()
     weights = MergedWeights(result, _FLOAT_TYPES.get(settings.type, torch.float16), False, unmerged)
@@ -62,10 +66,13 @@ def export(folder: Path, out: Path, settings: ExportSettings) -> None:
         converted.rename(out)
 
     log.info("Wrote %s (%s, %.2f GiB).", out, settings.type, out.stat().st_size / GIB)
+    template = chat.template.source if chat.template else ""
+    for difference in (*model_differences(config), *tokenizer_differences(result.tokenizer, template)):
+        log.warning("%s", difference)
     if base:
         _explain_base(folder, base, result, settings)
     if not settings.base:
-        _show_commands(out, base, modelfile)
+        _show_commands(out, base, modelfile, short_context(config))
 
 
 def _check_request(out: Path, settings: ExportSettings) -> None:
@@ -107,9 +114,11 @@ def _explain_base(folder: Path, base: Path, result: TrainedAdapter, settings: Ex
         log.warning("The adapter has learned to correct the base in %s, so no other file of the base is exact.", label)
 
 
-def _show_commands(out: Path, base: Path | None, modelfile: Path | None) -> None:
-    files = ["-m", str(base), "--lora", str(out)] if base else ["-m", str(out)]
-    log.info("llama.cpp: %s", shlex.join(["llama-server", *files]))
+def _show_commands(out: Path, base: Path | None, modelfile: Path | None, context: int | None) -> None:
+    flags = ["-m", str(base), "--lora", str(out)] if base else ["-m", str(out)]
+    if context:
+        flags += ["-c", str(context)]
+    log.info("llama.cpp: %s", shlex.join(["llama-server", *flags]))
     if modelfile:
         name = model_name(out)
         log.info("Ollama:    %s && ollama run %s", shlex.join(["ollama", "create", name, "-f", str(modelfile)]), name)
