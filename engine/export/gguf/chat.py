@@ -11,8 +11,8 @@ from engine.data.saved_settings import saved_settings
 from engine.errors import InputError
 from engine.export.gguf.jinja import string_literal, without_needing_dict
 from engine.export.gguf.renderers import ignores_template
-from engine.export.gguf.white_space import SPACE, has_space_only_at_start
 from engine.export.result import TrainedAdapter
+from engine.families.served.white_space import SPACE, has_space_only_at_start
 
 # llama.cpp passes these to every template, unasked. They would win over the values that training had.
 _SET_BY_SERVER = {"enable_thinking": True, "date_string": "01 Jan 2000", "datetime": "Jan 01 2000"}

@@ -12,11 +12,11 @@ from engine.export.gguf import header
 from engine.export.gguf.adapter import write_adapter
 from engine.export.gguf.chat import ServedChat
 from engine.export.gguf.converter_input import adapt_for_converter, editing
-from engine.export.gguf.differences import keys_for_ollama
 from engine.export.gguf.llama_cpp import ADAPTER_CONVERTER, MODEL_CONVERTER, LlamaCpp, ProgramFailed
-from engine.export.gguf.white_space import has_space_only_at_start, name_in_file
 from engine.export.merged_weights import MergedWeights
 from engine.export.result import TrainedAdapter
+from engine.families.served.differences import keys_for_ollama
+from engine.families.served.white_space import has_space_only_at_start, name_in_file
 
 log = logging.getLogger(__name__)
 

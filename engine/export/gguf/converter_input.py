@@ -7,57 +7,49 @@ from pathlib import Path
 from typing import Any
 
 from engine.export.gguf.chat import ServedChat
-from engine.export.gguf.sentencepiece_model import FAMILIES, sentencepiece_model
-from engine.export.gguf.white_space import has_space_only_at_start
+from engine.export.gguf.sentencepiece_model import sentencepiece_model
 from engine.export.result import TrainedAdapter
+from engine.families.served.converter import READ_AS_SENTENCEPIECE, adapt_config, tokenizer_fields
+from engine.families.served.white_space import has_space_only_at_start
 from engine.text import read_json_object
 
 
 def adapt_for_converter(folder: Path, result: TrainedAdapter, chat: ServedChat) -> None:
     family = result.definition.config.get_text_config().model_type
-    lacks_pieces = family in FAMILIES and not (folder / "tokenizer.model").exists()
+    pieces_file = folder / "tokenizer.model"
+    lacks_pieces = family in READ_AS_SENTENCEPIECE and not pieces_file.exists()
     if lacks_pieces and (pieces := sentencepiece_model(result.tokenizer)):
-        (folder / "tokenizer.model").write_bytes(pieces)
-    _adapt_tokenizer_files(folder, result.tokenizer, chat)
-    _adapt_config(folder)
-
-
-def _adapt_tokenizer_files(folder: Path, tokenizer: Any, chat: ServedChat) -> None:
+        pieces_file.write_bytes(pieces)
     with editing(folder / "tokenizer_config.json") as config:
-        config.pop("auto_map", None)
-        # Without this key, each server would guess.
-        config["add_bos_token"] = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-        if chat.template and has_space_only_at_start(tokenizer):
-            config["add_prefix_space"] = False
-        if chat.stop_tokens:
-            config["eos_token"] = chat.stop_tokens[0]
-        if chat.template:
-            config["chat_template"] = chat.template.source
-        if isinstance(tokenizer.chat_template, dict) and chat.template:
-            templates = tokenizer.chat_template | {"default": chat.template.source}
-            config["chat_template"] = [{"name": name, "template": source} for name, source in templates.items()]
-        # Beside a tokenizer.model, the converter learns of added tokens only from this key, which transformers omits.
-        added = tokenizer.added_tokens_decoder
-        config["added_tokens_decoder"] = {id_: token.__getstate__() for id_, token in added.items()}
-        for token in config["added_tokens_decoder"].values():
-            # A server prints a token that is not special, even the one at which it stops.
-            token["special"] = token["special"] or token["content"] in chat.stop_tokens
-        # For Gemma 4, it takes a token for a control token only if the config names it.
-        special = [token["content"] for token in config["added_tokens_decoder"].values() if token["special"]]
-        config["extra_special_tokens"] = special
-
-
-def _adapt_config(folder: Path) -> None:
+        _adapt_tokenizer_config(config, result.tokenizer, chat)
+        config.update(tokenizer_fields(family, is_sentencepiece=pieces_file.exists()))
     with editing(folder / "config.json") as config:
         config.pop("auto_map", None)
-        if config["model_type"] == "ministral":
-            config["architectures"] = ["MistralForCausalLM"]  # the converter knows it only under its earlier class
-        if config["model_type"] == "gemma4_unified":
-            config["text_config"].setdefault("moe_intermediate_size", None)  # it has no experts, but the key is read
-    if config["model_type"] == "phi3" and not (folder / "tokenizer.model").exists():
-        # The converter tells Phi-4 from Phi-3 by this name. transformers saves another, and ignores it in this family.
-        with editing(folder / "tokenizer_config.json") as tokenizer_config:
-            tokenizer_config["tokenizer_class"] = "GPT2Tokenizer"
+        adapt_config(config)
+
+
+def _adapt_tokenizer_config(config: dict[str, Any], tokenizer: Any, chat: ServedChat) -> None:
+    config.pop("auto_map", None)
+    # Without this key, each server would guess.
+    config["add_bos_token"] = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    if chat.template and has_space_only_at_start(tokenizer):
+        config["add_prefix_space"] = False
+    if chat.stop_tokens:
+        config["eos_token"] = chat.stop_tokens[0]
+    if chat.template:
+        config["chat_template"] = chat.template.source
+    if isinstance(tokenizer.chat_template, dict) and chat.template:
+        templates = tokenizer.chat_template | {"default": chat.template.source}
+        config["chat_template"] = [{"name": name, "template": source} for name, source in templates.items()]
+    # Beside a tokenizer.model, the converter learns of added tokens only from this key, which transformers omits.
+    added = tokenizer.added_tokens_decoder
+    config["added_tokens_decoder"] = {id_: token.__getstate__() for id_, token in added.items()}
+    for token in config["added_tokens_decoder"].values():
+        # A server prints a token that is not special, even the one at which it stops.
+        token["special"] = token["special"] or token["content"] in chat.stop_tokens
+    # For Gemma 4, it takes a token for a control token only if the config names it.
+    special = [token["content"] for token in config["added_tokens_decoder"].values() if token["special"]]
+    config["extra_special_tokens"] = special
 
 
 @contextmanager

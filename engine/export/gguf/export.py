@@ -13,14 +13,14 @@ from engine.errors import InputError
 from engine.export.gguf.adapter import check_separable
 from engine.export.gguf.chat import ServedChat
 from engine.export.gguf.conversion import CONVERTER_TYPES, Conversion
-from engine.export.gguf.differences import check_computable, model_differences, short_context
 from engine.export.gguf.go_template import NotExpressible
 from engine.export.gguf.llama_cpp import LlamaCpp
 from engine.export.gguf.modelfile import model_name, modelfile_path, modelfile_text
-from engine.export.gguf.white_space import tokenizer_differences
 from engine.export.merged_weights import MergedWeights
 from engine.export.result import TrainedAdapter
 from engine.export.staging import staging_folder
+from engine.families.served.differences import check_computable, model_differences, short_context
+from engine.families.served.white_space import tokenizer_differences
 from engine.hardware.profile import GIB
 from engine.weights.formats import FORMATS
 

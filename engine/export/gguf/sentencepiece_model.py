@@ -10,8 +10,6 @@ from typing import Any
 
 from sentencepiece import sentencepiece_model_pb2
 
-# For these, the converter reads the file if it is there.
-FAMILIES = ("llama", "mistral", "ministral", "mixtral", "phi3", "gemma", "gemma2", "gemma3_text")
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import engine
 from engine.chat.fallbacks import turn
 from engine.errors import InputError
-from engine.export.gguf.differences import check_computable, model_differences
+from engine.families.served.differences import check_computable, model_differences
 from tests.support import convertible, published, tiny
 from tests.support.served import EXACT, GELU, MESSAGES, adapter_server, assert_as_ours, ollama_error
 from tests.support.servers import llama_server, needs_llama_cpp, needs_ollama, ollama_create

@@ -1,0 +1,1 @@
+"""What llama.cpp and Ollama do with particular families, which `lorafleet export` has to allow for."""
