@@ -41,6 +41,7 @@ def test_capabilities_61_70_and_86_agree_on_fp16_and_say_which_kernels_they_run(
     loss, gradients = reference.gradients(reference.load(base, adapter), SHORT_BATCHES[0])
     common = {"attention_gate", "glu", "loss", "norm", "quant", "rope", "softcap", "staging"}
     common |= {"attention_sinks", "convolution", "gated_norm", "routing", "expert_activation", "combine"}
+    common |= {"cached_attention", "recurrent_delta_rule", "sampling"}
     assert [result["kernels"] for result in results] == [
         common,
         common,

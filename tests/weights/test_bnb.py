@@ -26,7 +26,7 @@ print("done")
     [
         "engine.load(base, quantize='nf4')",
         pytest.param("engine.Optimizer(engine.load(base), optimizer='adamw_8bit')", marks=pytest.mark.slow),
-        pytest.param("main(['generate', adapter, '--model', base, '--prompt', 'one'])", marks=pytest.mark.slow),
+        pytest.param("main(['generate', adapter, '--quantize', 'nf4', '--prompt', 'one'])", marks=pytest.mark.slow),
     ],
 )
 def test_no_kernel_is_fetched_from_the_hub(base, adapter, use):
