@@ -35,6 +35,7 @@ def generation_config(definition: ModelDefinition, tokenizer: Any) -> dict[str, 
     stop_ids = list(in_base) if isinstance(in_base, list) else [in_base]
     stop_ids.append(tokenizer.eos_token_id)
     if tokenizer.chat_template:
+        # A template that cannot end an answer is refused at the first chat. Plain text does not need it.
         with suppress(InputError):
             stop_ids += ChatEncoder(tokenizer).stop_ids()
     return config | {"eos_token_id": list(dict.fromkeys(id_ for id_ in stop_ids if id_ is not None)) or None}

@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-import yaml
-
+from engine.config.schema import RunSettings, check
+from engine.config.yaml_file import read_yaml
 from engine.data.saved_settings import saved_settings
 from engine.errors import InputError
 from engine.export.gguf.chat import ServedChat
@@ -72,7 +72,12 @@ def _context_length(result: TrainedAdapter) -> int:
     length = _SHORTEST_CONTEXT
     # The adapter may be that of a checkpoint, inside the run's folder.
     for folder in (result.folder, result.folder.resolve().parent):
-        with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
-            length = max(length, int(yaml.safe_load((folder / CONFIG_FILE).read_bytes())["max_length"]))
+        if (folder / CONFIG_FILE).exists():
+            length = max(length, _max_length(folder / CONFIG_FILE))
             break
     return min(length, result.definition.spec.positions or length)
+
+
+def _max_length(config_file: Path) -> int:
+    values, places = read_yaml(config_file)
+    return check(RunSettings, {"model": "-", "max_length": values.get("max_length")}, places).max_length

@@ -108,13 +108,22 @@ def test_only_its_own_modelfile_is_replaced(pieces_base, pieces_adapter, export,
         export(pieces_adapter, out)
 
 
+def modelfile_with(max_length, folder):
+    (folder / "lorafleet.yaml").write_text(f"max_length: {max_length}")
+    definition = SimpleNamespace(spec=SimpleNamespace(positions=16384), config=SimpleNamespace(model_type="llama"))
+    run = SimpleNamespace(folder=folder / "checkpoint-3", definition=definition)
+    return modelfile_text(run, ServedChat(None, [], False), folder / "a.gguf", None, adds_bos=False)
+
+
 @pytest.mark.parametrize(("max_length", "context"), [(128, 4096), (9000, 9000), (50_000, 16384)])
 def test_ollamas_context_has_room_for_the_longest_row(max_length, context, tmp_path):
-    (tmp_path / "lorafleet.yaml").write_text(f"max_length: {max_length}")
-    definition = SimpleNamespace(spec=SimpleNamespace(positions=16384), config=SimpleNamespace(model_type="llama"))
-    run = SimpleNamespace(folder=tmp_path / "checkpoint-3", definition=definition)
-    text = modelfile_text(run, ServedChat(None, [], False), tmp_path / "a.gguf", None, adds_bos=False)
-    assert f"PARAMETER num_ctx {context}\n" in text
+    assert f"PARAMETER num_ctx {context}\n" in modelfile_with(max_length, tmp_path)
+
+
+@pytest.mark.parametrize("max_length", ["[9000", "long", "-9000"])
+def test_a_damaged_config_does_not_shorten_ollamas_context(max_length, tmp_path):
+    with pytest.raises(InputError, match=r"lorafleet\.yaml"):
+        modelfile_with(max_length, tmp_path)
 
 
 @needs_llama_cpp
