@@ -20,6 +20,7 @@ from engine.config.values import (
     Rate,
     Recompute,
     Resume,
+    Rewards,
     Schedule,
     Seed,
     Sizes,
@@ -27,6 +28,7 @@ from engine.config.values import (
     Targets,
     Trackers,
     Variables,
+    Weights,
 )
 from engine.errors import InputError, suggest
 
@@ -147,7 +149,9 @@ class ModelSettings(Settings):
 
 class OptimizerSettings(Settings):
     optimizer: Literal["adamw", "adamw_8bit", "sgd"] = Field("adamw", description="`sgd` has no momentum")
-    learning_rate: Amount = Field(2e-4, description="The peak learning rate")
+    learning_rate: Amount = Field(
+        2e-4, description="The peak learning rate. `orpo`, `simpo`, `kto` and `grpo` have defaults of their own"
+    )
     embedding_learning_rate: Amount | None = Field(None, description="For trained embedding rows; else `learning_rate`")
     lr_scheduler: Schedule = Field("linear", description="As in transformers, except that `constant` honours a warm-up")
     warmup_steps: Annotated[Amount, Field(le=MOST_COUNT)] = Field(
@@ -202,15 +206,46 @@ class RunSettings(OptimizerSettings, ModelSettings):
     output_dir: Location = Field(
         "outputs/run", description="Where the run is written. Refused if it holds another run, adapter or model"
     )
-    objective: Literal["auto", "sft", "pretrain", "dpo"] = Field(
+    objective: Literal["auto", "sft", "pretrain", "dpo", "orpo", "simpo", "kto", "grpo"] = Field(
         "auto",
         description="`sft` trains on the tokens that a row's shape selects, and on the chosen side of a pair; "
-        "`pretrain` trains on every token; `dpo` needs pairs. `auto` is `dpo` for pairs, else `sft`",
+        "`pretrain` trains on every token. The others learn from [preferences](preferences.md) or "
+        "[rewards](grpo.md). `auto` is `grpo` with a `reward`, `dpo` for pairs, else `sft`",
     )
     dpo_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="How closely DPO stays to its reference")
     dpo_reference: Literal["start", "base"] = Field(
         "start", description="DPO's reference: the model as the run starts, or the base without `init_adapter`"
     )
+    orpo_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="The weight of ORPO's odds ratio")
+    simpo_beta: Annotated[Amount, Field(gt=0)] = Field(2.0, description="Scales SimPO's mean log-probabilities")
+    simpo_gamma: Amount = Field(0.5, description="The margin that SimPO asks for")
+    kto_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="How closely KTO stays to the starting model")
+    kto_desirable_weight: Amount = Field(1.0, description="The weight of KTO's good answers")
+    kto_undesirable_weight: Amount = Field(1.0, description="The weight of KTO's bad answers")
+    reward: Rewards = Field((), description="GRPO's reward functions, each FILE.py:FUNCTION or `exact_match`")
+    reward_weights: Weights = Field((), description="One for each reward; else all are 1")
+    num_generations: Annotated[Count, Field(ge=2, le=1 << 16)] = Field(8, description="GRPO's answers for each prompt")
+    max_new_tokens: Count = Field(512, description="GRPO's longest answer. With its prompt it must fit `max_length`")
+    temperature: Annotated[Amount, Field(ge=1e-3, le=1e3)] = Field(
+        1.0, description="Of GRPO's sampling, and of the log-probabilities in its loss"
+    )
+    top_p: Annotated[Amount, Field(gt=0, le=1)] = Field(
+        1.0, description="GRPO samples from the likeliest tokens that have this much probability together"
+    )
+    grpo_loss: Literal["dapo", "grpo", "dr_grpo"] = Field(
+        "dapo", description="The mean over all tokens; over each answer's first; or as if all had `max_new_tokens`"
+    )
+    grpo_beta: Amount = Field(0.0, description="The weight of GRPO's KL penalty against the starting model")
+    grpo_epsilon: Amount = Field(0.2, description="GRPO clips its ratios this far from 1")
+    grpo_epsilon_high: Amount | None = Field(None, description="Another limit above 1; else `grpo_epsilon`")
+    importance_sampling_level: Literal["token", "sequence"] = Field(
+        "token", description="Whether GRPO has a ratio for each token, or one for each answer as in GSPO"
+    )
+    scale_rewards: Literal["group", "batch", "none"] = Field(
+        "group", description="Whose standard deviation GRPO's advantages are divided by"
+    )
+    mask_truncated_completions: bool = Field(False, description="GRPO does not train on answers that are cut off")
+    num_iterations: Count = Field(1, description="GRPO's steps on each batch of samples")
     train_on_inputs: bool = Field(False, description="Train on the prompts too")
     chat_template: Location | None = Field(
         None, description="In place of the model's: a Jinja template, its file, `alpaca`, `chatml` or `human_assistant`"

@@ -73,6 +73,10 @@ def _as_sizes(value: Any) -> Any:
     return [_as_size(each) for each in values] if isinstance(values, list | tuple) else [values]
 
 
+def _as_weights(value: Any) -> Any:
+    return listed(as_list(value))
+
+
 def _as_layers(value: Any) -> Any:
     return {"true": "all", "false": "none"}.get(str(value).lower(), value)
 
@@ -278,6 +282,7 @@ Rate = Annotated[Amount, Field(lt=1)]
 Size = Annotated[Amount, Field(gt=0, le=1e6)]
 HostSize = Annotated[Amount, Field(le=1e6), BeforeValidator(_as_size)]
 Sizes = Annotated[tuple[Size, ...], BeforeValidator(_as_sizes)]
+Weights = Annotated[tuple[Annotated[float, BeforeValidator(_refuse_bool)], ...], BeforeValidator(_as_weights)]
 Targets = Annotated[tuple[str, ...], BeforeValidator(_as_targets)]
 Recompute = Annotated[
     Literal["auto", "none", "all", "offload"] | Annotated[int, Field(ge=0)], BeforeValidator(_as_layers)

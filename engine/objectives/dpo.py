@@ -20,10 +20,15 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from engine.config.schema import RunSettings
-from engine.data.packing import Group
+from engine.data.example import Example
+from engine.data.packing import Group, rows_of
+from engine.data.token_file import Rows
 from engine.errors import InputError
 from engine.model.definition import ModelDefinition
+from engine.model.spec import DecoderSpec
 from engine.objectives.interface import Objective, TrainedModel, eval_batches
+from engine.planner import data_workloads
+from engine.planner.workload import Workload
 from engine.runs import identity
 from engine.runs.folder import REFERENCE_FILE
 from engine.weights.files import save_tensors
@@ -46,6 +51,18 @@ class Dpo(Objective):
         self._reference_is_base = settings.dpo_reference == "base"
         self._reference_preferences: dict[int, float] = {}  # by `_pair_key`
         self._margins: dict[Group, Tensor] = {}  # of the pairs that this rank has run in the last step
+
+    def check_rows(self, splits: Sequence[Rows]) -> None:
+        pair = _first_example([rows[rows.is_pair] for rows in splits])
+        single = _first_example([rows[~rows.is_pair] for rows in splits])
+        if single is not None:
+            why = f"objective is {self.name}" if pair is None else f"{pair.place} is a preference pair"
+            raise InputError(
+                f"{single.place}: it has no chosen and rejected, but {why}. Give pairs only, or set objective: sft."
+            )
+
+    def workload(self, train: Rows, held_out: Rows, spec: DecoderSpec) -> Workload:
+        return data_workloads.of_pairs(train, held_out, self.settings.global_batch_size, spec)
 
     def adapt_definition(self, definition: ModelDefinition) -> ModelDefinition:
         if definition.lora.dropout:
@@ -119,6 +136,13 @@ class Dpo(Objective):
         # Stored by pair, so that a step that is redone after running out of memory counts each pair once.
         self._margins[pair] = margin.detach()
         return -logsigmoid(margin)
+
+
+def _first_example(splits: list[Rows]) -> Example | None:
+    for rows in splits:
+        for group in rows[:1]:
+            return rows_of(group)[0]
+    return None
 
 
 def _pair_key(pair: Group) -> int:

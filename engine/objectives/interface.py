@@ -11,8 +11,12 @@ from torch import Tensor
 from engine.config.schema import RunSettings
 from engine.data.example import batches
 from engine.data.packing import Group
+from engine.data.token_file import Rows
 from engine.model.definition import ModelDefinition
+from engine.model.spec import DecoderSpec
 from engine.parallel.ranks import Ranks
+from engine.planner import data_workloads
+from engine.planner.workload import Workload
 
 # Takes a row's log-probabilities and the row, or a tuple of each for a group of rows, and returns a sum.
 LossFunction = Callable[[Any, Any], Tensor]
@@ -41,11 +45,21 @@ class Objective(ABC):
     name: ClassVar[str]  # is stored in checkpoints, so it must never change
     title: ClassVar[str]  # is shown in the model card
     needs_pairs: ClassVar[bool] = False
+    keys: ClassVar[tuple[str, ...]] = ()  # the config keys that only this objective reads
+    learning_rate: ClassVar[float | None] = None  # in place of the key's default
     # What the report plots beside the loss: for each plot's HTML id, the metric's key and a title.
     curves: ClassVar[Mapping[str, tuple[str, str]]] = {}
 
     def __init__(self, settings: RunSettings) -> None:
         self.settings = settings
+
+    def check_rows(self, splits: Sequence[Rows]) -> None:
+        """Raise InputError for rows that it cannot train on."""
+        return None
+
+    def workload(self, train: Rows, held_out: Rows, spec: DecoderSpec) -> Workload:
+        """What its micro-batches can hold, for the planner."""
+        return data_workloads.of_rows(train, held_out, self.settings.global_batch_size)
 
     def adapt_definition(self, definition: ModelDefinition) -> ModelDefinition:
         """The model as this objective trains it. It is called before the weights load, and may refuse the model."""

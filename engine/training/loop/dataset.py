@@ -11,7 +11,6 @@ import numpy as np
 from engine.config.other_tools.defaults import axolotl_warmup
 from engine.config.schema import DeferredValues, RunSettings
 from engine.config.values import MOST_COUNT
-from engine.data.example import Example
 from engine.data.packing import rows_of
 from engine.data.reading.folders import EVALUATION
 from engine.data.rows import NamedSources, fit_tokenizer, read_rows, save_template, sources_of
@@ -54,7 +53,8 @@ class Dataset:
             _check_not_trained_on(held_out_sources, held_out, sources, rows)
         save_template(tokenizer, config, [rows, held_out])
         _check_token_ids([rows, held_out], definition.spec.vocab)
-        _check_fit_for_objective([rows, held_out], config)
+        has_pairs = bool(rows.is_pair.any() or held_out.is_pair.any())
+        choose_objective(config, has_pairs).check_rows([rows, held_out])
         if not held_out:
             rows, held_out = _split_off_val_size(rows, config)
         return cls(rows, held_out, template)
@@ -97,19 +97,7 @@ class Dataset:
         return config
 
     def workload(self, config: RunSettings, definition: ModelDefinition) -> Workload:
-        """The lengths of all that is packed into micro-batches, and how many of those a batch can have."""
-        splits = (self.train, self.held_out)
-        if not self.has_pairs:
-            # Each piece of a conversation is packed as a row of its own.
-            lengths = np.concatenate([rows.of_examples("length") for rows in splits])
-            most_pieces = np.sort(self.train.sizes)[::-1][: config.global_batch_size].sum()
-            return Workload.of(lengths.tolist(), int(most_pieces))
-        if definition.spec.pads_rows:
-            # The shorter side of a pair is padded to the longer one.
-            lengths = 2 * np.concatenate([rows.of_rows("length", np.maximum) for rows in splits])
-        else:
-            lengths = np.concatenate([rows.of_rows("length") for rows in splits])
-        return Workload.of(lengths.tolist(), min(config.global_batch_size, len(self.train)), group=2)
+        return choose_objective(config, self.has_pairs).workload(self.train, self.held_out, definition.spec)
 
     def _steps_per_epoch(self, config: RunSettings) -> int:
         return math.ceil(len(self.train) / config.global_batch_size)
@@ -164,21 +152,3 @@ def _check_token_ids(splits: list[Rows], vocab: int) -> None:
         for group in rows[rows.of_rows("largest", np.maximum) >= vocab]:
             for row in rows_of(group):
                 row.check_vocabulary(vocab)
-
-
-def _check_fit_for_objective(splits: list[Rows], config: RunSettings) -> None:
-    pair = _first_example([rows[rows.is_pair] for rows in splits])
-    single = _first_example([rows[~rows.is_pair] for rows in splits])
-    objective = choose_objective(config, has_pairs=pair is not None)
-    if objective.needs_pairs and single is not None:
-        why = f"objective is {objective.name}" if pair is None else f"{pair.place} is a preference pair"
-        raise InputError(
-            f"{single.place}: it has no chosen and rejected, but {why}. Give pairs only, or set objective: sft."
-        )
-
-
-def _first_example(splits: list[Rows]) -> Example | None:
-    for rows in splits:
-        for group in rows[:1]:
-            return rows_of(group)[0]
-    return None

@@ -7,6 +7,7 @@ from dataclasses import replace
 from engine.config.schema import Config
 from engine.errors import InputError
 from engine.objectives.interface import Objective
+from engine.objectives.registry import objective_class
 from engine.reporting.metrics import Metrics
 from engine.runs import checkpoints
 from engine.runs.checkpoints import Saved
@@ -39,7 +40,8 @@ def with_eval_steps(config: Config, data: Dataset) -> Config:
 
 def basis_of(config: Config, data: Dataset) -> str:
     """Held-out losses can be compared only if this is the same."""
-    return checkpoints.digest([data.held_out.digest(), config.dpo_beta])
+    own_values = [getattr(config, key) for key in objective_class(config, data.has_pairs).keys]
+    return checkpoints.digest([data.held_out.digest(), config.dpo_beta, *own_values])
 
 
 def evaluate(model: Model, objective: Objective, data: Dataset, step: int) -> Score:

@@ -70,7 +70,7 @@ def run_record(config: Config, setup: ModelSetup, data: Dataset, objective: Obje
     }
     return {
         "identity": identity.of_adapter(setup.definition) | run_identity,
-        "settings": config.model_dump(include=_TUNABLE_KEYS),
+        "settings": config.model_dump(include={*_TUNABLE_KEYS, *objective.keys}),
         "config": settings.to_record(resolved_config(config, setup, data)),
         "labels": _LABELS_VERSION,
         "resumed_from": config.resume,

@@ -114,6 +114,8 @@ def run(config: Config, assumed_gpu: GpuProfile | None = None) -> RunResult:
         config = data.resolve_deferred(config, setup.definition, ranks.size)
         config = with_eval_steps(config, data)
         objective = choose_objective(config, data.has_pairs)
+        if objective.learning_rate and "learning_rate" not in config.model_fields_set:
+            config = config.model_copy(update={"learning_rate": objective.learning_rate})
         setup = replace(setup, definition=objective.adapt_definition(setup.definition))
         return _Run(config, data, objective, output, start, start_time).execute(setup)
 
