@@ -16,6 +16,7 @@ from engine.parallel.layout import Groups, RankPlacement
 from engine.parallel.links import LinkSpeeds
 from engine.parallel.modes.registry import MODES
 from engine.planner.model_cost import ModelCost
+from engine.planner.sampling import SamplingLoad
 from engine.planner.workload import Workload
 
 _UNLIMITED = 1 << 60
@@ -35,6 +36,7 @@ class Job:
     opened: frozenset[Groups] = frozenset()  # `found` was read with these communicators open
     ran_out_of_memory: bool = False  # under an earlier plan
     trains: bool = True  # if not, the model only scores rows and samples
+    sampling: SamplingLoad | None = None  # of a run that samples between its training passes
 
     @property
     def spec(self) -> DecoderSpec:

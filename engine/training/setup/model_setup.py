@@ -14,6 +14,7 @@ from engine.parallel.launch.accelerate import follow_accelerate
 from engine.parallel.modes.registry import check_installed
 from engine.parallel.ranks import Ranks, join
 from engine.planner.remedies import check_hardware_keys
+from engine.planner.sampling import SamplingLoad
 from engine.planner.search import Plan
 from engine.planner.workload import Workload
 from engine.runs import adapter
@@ -67,10 +68,12 @@ def check_setup(
     return _with_tested_kernels(settings, definition, cluster, choose_dtype(settings.dtype, cluster.gpus))
 
 
-def plan_model(setup: ModelSetup, workload: Workload, optimizer: str = "adamw") -> Plan:
+def plan_model(
+    setup: ModelSetup, workload: Workload, optimizer: str = "adamw", sampling: SamplingLoad | None = None
+) -> Plan:
     """Every rank calls it. It raises InputError if no layout fits."""
     job = setup.cluster.job(setup.settings, setup.definition, workload, optimizer)
-    return setup.cluster.plan(job)
+    return setup.cluster.plan(replace(job, sampling=sampling))
 
 
 def _with_tested_kernels(
