@@ -1,5 +1,7 @@
 """The workload of a run's rows: the lengths of all that is packed into micro-batches, and how many a batch can have."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from engine.data.token_file import Rows
@@ -21,3 +23,11 @@ def of_pairs(train: Rows, held_out: Rows, batch_size: int, spec: DecoderSpec) ->
     else:
         lengths = np.concatenate([rows.of_rows("length") for rows in (train, held_out)])
     return Workload.of(lengths.tolist(), min(batch_size, len(train)), group=2)
+
+
+def of_answers(
+    prompt_lengths: Sequence[int], batch_size: int, answers: int, new_tokens: int, spec: DecoderSpec
+) -> Workload:
+    """Each of a step's `batch_size` prompts has `answers` rows, with up to `new_tokens` tokens after it."""
+    lengths = np.repeat(np.asarray(prompt_lengths) + new_tokens, answers)
+    return Workload.of(lengths.tolist(), batch_size * answers)
