@@ -29,6 +29,7 @@ class TokenLoss(Protocol):
 
     # The derivative by every log-probability, if it is known ahead. Then one pass over the logits is enough.
     uniform_weight: float | None
+    temperature: float  # divides the logits, after any soft cap
 
     def observe(self, logprobs: Tensor, micro_batch: MicroBatch) -> Tensor | None:
         """Take the log-probabilities. Return the derivative by each to ask for a second pass."""
@@ -124,21 +125,24 @@ class Head:
 
         if loss.uniform_weight is not None:
             uniform = scored.new_full((count,), loss.uniform_weight, dtype=torch.float32)
-            loss.observe(self._logprobs(normed, w, batch, uniform), batch.micro_batch)
+            loss.observe(self._logprobs(normed, w, batch, loss.temperature, uniform), batch.micro_batch)
         else:
-            derivatives = loss.observe(self._logprobs(normed, w, batch, None), batch.micro_batch)
+            derivatives = loss.observe(self._logprobs(normed, w, batch, loss.temperature, None), batch.micro_batch)
             if derivatives is None:
                 return None
-            self._logprobs(normed, w, batch, derivatives)
+            self._logprobs(normed, w, batch, loss.temperature, derivatives)
 
         # `normed` now holds its own gradient, and `scored` gets its own.
         if self.norm is None or rstd is None:
             scored.copy_(normed)
         else:
             self.kernels.norm.backward(normed, scored, self.norm.weight, rstd, scored)
-        return torch.zeros_like(hidden).index_copy_(0, batch.scored, scored)
+        del normed  # makes room for sorting the indices
+        return _by_token(scored, hidden, batch)
 
-    def _logprobs(self, normed: Tensor, w: Operands, batch: DeviceBatch, derivatives: Tensor | None) -> Tensor:
+    def _logprobs(
+        self, normed: Tensor, w: Operands, batch: DeviceBatch, temperature: float, derivatives: Tensor | None
+    ) -> Tensor:
         """Of the targets. Given the loss's derivatives by them, `normed` is replaced by its gradient."""
         vocab = self.linear.outputs
         buffer = self._logits_buffer(normed, min(self.chunk_rows, len(normed)))
@@ -149,14 +153,26 @@ class Head:
             x = normed[rows]
             keys = None if all_keys is None else all_keys[rows]
             logits, xa = self.linear.forward(x, w, keys, out=buffer[: len(x), :vocab])
-            if derivatives is None:
-                logprobs.append(self.kernels.loss.logprobs(logits, batch.targets[rows], None, self.logit_cap))
+            weights = None if derivatives is None else derivatives[rows]
+            targets = batch.targets[rows]
+            logprobs.append(self.kernels.loss.logprobs(logits, targets, weights, self.logit_cap, temperature))
+            if weights is None:
                 continue
-            # The kernel turns the logits into their gradient.
-            logprobs.append(self.kernels.loss.logprobs(logits, batch.targets[rows], derivatives[rows], self.logit_cap))
+            # The kernel has turned the logits into their gradient.
             self.weight.add_matmul_gradient(logits, x)
             x.copy_(self.linear.backward(logits, x, xa, w, keys))
         return torch.cat(logprobs)
+
+
+def _by_token(gradients: Tensor, hidden: Tensor, batch: DeviceBatch) -> Tensor:
+    """Add up the targets' gradients for each token. One that rows share has a target in each of them."""
+    result = torch.zeros_like(hidden)
+    if len(batch.ids) == sum(len(row) for row in batch.micro_batch.rows):  # no token is shared
+        return result.index_copy_(0, batch.scored, gradients)
+    # Each of these two adds in a fixed order only on its own kind of device.
+    if result.is_cuda:
+        return result.index_put_((batch.scored,), gradients, accumulate=True)
+    return result.index_add_(0, batch.scored, gradients)
 
 
 class _SendGradient(torch.autograd.Function):

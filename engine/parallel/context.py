@@ -17,6 +17,7 @@ class WholeRowLoss:
     uniform_weight: float | None = None
 
     def __init__(self, loss: TokenLoss, ranks: ContextRanks) -> None:
+        self.temperature = loss.temperature
         self._loss = loss
         self._ranks = ranks
         self._first = dist.get_global_rank(ranks.group, 0)

@@ -35,7 +35,7 @@ from engine.sampling.sampler import Sampler
 from engine.training import user_batch
 from engine.training.recovery import Recovery
 from engine.training.setup.model_setup import ModelSetup
-from engine.training.token_losses import CrossEntropy, CustomLoss, LogprobCollector
+from engine.training.token_losses import CrossEntropy, CustomLoss, LogprobCollector, checked_temperature
 from engine.training.trainable import TrainableState
 
 
@@ -73,16 +73,22 @@ class Model:
         return self.recovery.plan
 
     def forward_backward(
-        self, batch: Sequence[Group], loss_fn: LossFunction | None = None, divisor: float | None = None
+        self,
+        batch: Sequence[Group],
+        loss_fn: LossFunction | None = None,
+        divisor: float | None = None,
+        temperature: float = 1.0,
     ) -> Tensor:
         """Add the batch's gradient to the adapters' and return its loss, a scalar that is the same on every rank.
 
         The loss is the sum of `loss_fn(logprobs, row)` over the batch, divided by `divisor`. By default these are
         cross-entropy and the number of tokens that are trained on. A tuple of rows is given to `loss_fn` together.
+        The logits are divided by `temperature`, after any soft cap.
         Where config.json asks for the routers' balancing loss, that of this batch is added after the division.
         If the call raises, the gradient is as it was.
         """
         assert self.plan.job.trains, "the model was loaded without room for gradients"
+        temperature = checked_temperature(temperature)
         rows = user_batch.checked_rows(batch, self.definition.spec, self.ranks)
         user_batch.refuse_unlearned_tokens(rows, self._refused_tokens, self.definition)
         if loss_fn is None:
@@ -92,7 +98,11 @@ class Model:
         if not divisor > 0:
             raise InputError(f"divisor: got {divisor}. It should be above 0.")
         weight = self.trainable.loss_weight(divisor)
-        token_loss = CustomLoss(self.device, weight, loss_fn) if loss_fn else CrossEntropy(self.device, weight)
+        token_loss = (
+            CustomLoss(self.device, weight, loss_fn, temperature)
+            if loss_fn
+            else CrossEntropy(self.device, weight, temperature)
+        )
         with self.trainable.accumulating(divisor) as reset_gradient, torch.enable_grad():
 
             def start_over() -> None:
@@ -106,10 +116,10 @@ class Model:
                 self.ranks.on_each(token_loss.raise_failure)
         return (self.ranks.sum(token_loss.total) / divisor + balancing_loss).float()
 
-    def logprobs(self, batch: Sequence[Group]) -> list:
+    def logprobs(self, batch: Sequence[Group], temperature: float = 1.0) -> list:
         """For each row, the log-probabilities of the tokens that are trained on, on the host. No dropout."""
         user_batch.checked_rows(batch, self.definition.spec, self.ranks)
-        collector = LogprobCollector()
+        collector = LogprobCollector(checked_temperature(temperature))
         with torch.no_grad():
             self._run_batch(batch, collector, self._to_device(), collector.reset)
         by_row_number: dict[int, Tensor] = {}

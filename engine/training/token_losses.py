@@ -3,6 +3,9 @@
 `weight` is the factor that the loss gets in backward. `total` is this rank's sum of the loss, without that factor.
 """
 
+import math
+from numbers import Real
+
 import torch
 from torch import Tensor
 
@@ -10,11 +13,24 @@ from engine.data.packing import MicroBatch, rows_of
 from engine.errors import InputError, memory_shortage
 from engine.objectives.interface import LossFunction
 
+# Far below this, the logits and their gradient would overflow.
+_LOWEST_TEMPERATURE = 1e-6
+
+
+def checked_temperature(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not _LOWEST_TEMPERATURE <= float(value) < math.inf:
+        raise InputError(
+            f"temperature: got {value!r}. It divides the logits, so it should be a number from "
+            f"{_LOWEST_TEMPERATURE:g} up. With 1 they are the model's own."
+        )
+    return float(value)
+
 
 class CrossEntropy:
     """Its derivative is the same for every token, so the head needs only one pass over the logits."""
 
-    def __init__(self, device: torch.device, weight: float) -> None:
+    def __init__(self, device: torch.device, weight: float, temperature: float = 1.0) -> None:
+        self.temperature = temperature
         self.uniform_weight: float | None = -weight
         self.total = torch.zeros((), dtype=torch.float64, device=device)
 
@@ -30,7 +46,8 @@ class CustomLoss:
 
     uniform_weight: float | None = None
 
-    def __init__(self, device: torch.device, weight: float, loss_fn: LossFunction) -> None:
+    def __init__(self, device: torch.device, weight: float, loss_fn: LossFunction, temperature: float = 1.0) -> None:
+        self.temperature = temperature
         self.total = torch.zeros((), dtype=torch.float64, device=device)
         self._weight = weight
         self._loss_fn = loss_fn
@@ -78,7 +95,8 @@ class LogprobCollector:
 
     uniform_weight: float | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, temperature: float = 1.0) -> None:
+        self.temperature = temperature
         self.by_row_number: dict[int, Tensor] = {}
 
     def observe(self, logprobs: Tensor, micro_batch: MicroBatch) -> None:
