@@ -9,7 +9,7 @@ import numpy as np
 from engine.data.example import IGNORED, Example, Pair
 from engine.data.packing import Group, rows_of
 from engine.data.reading.folders import listing
-from engine.data.token_file import Rows
+from engine.data.token_file import BAD, GOOD, Rows, StoredExample
 from engine.text import printable
 
 # A longer stretch of text is shown without its middle.
@@ -39,6 +39,8 @@ def _part_names(group: Group) -> list[str]:
         return ["chosen", "rejected"]
     if isinstance(group, tuple):
         return [f"piece {number + 1}" for number in range(len(group))]
+    if isinstance(group, StoredExample) and group.rating:
+        return ["good" if group.rating == GOOD else "bad"]
     return [""]
 
 
@@ -66,6 +68,9 @@ def summary(train: Rows, held_out: Rows) -> list[str]:
         f"{len(held_out):,} held out.",
         f"Lengths: median {np.median(lengths):,.0f}, longest {lengths.max():,}.",
     ]
+    ratings = train.of_rows("rating")
+    if ratings.any():
+        lines.append(f"Labels: {(ratings == GOOD).sum():,} good, {(ratings == BAD).sum():,} bad.")
     return list(map(printable, lines))
 
 

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any, overload
+from typing import IO, Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,7 +38,11 @@ _FIELDS = {
     "largest": "i",  # its largest id
     "source": "i",  # the number of its file or data set
     "parts": "i",  # in a row's first example, the row's number of examples, or _PAIR; 0 in the row's other examples
+    "rating": "b",  # GOOD or BAD if KTO has read a label for it, else 0
 }
+GOOD = 1
+BAD = -1
+_RATINGS = {True: GOOD, False: BAD, None: 0}
 # Its absolute value is a pair's number of examples.
 _PAIR = -2
 _TOKENS_PER_SCAN = 1 << 22
@@ -65,7 +69,8 @@ def _serialize(rows: list[KeptRow]) -> tuple[bytes, bytes]:
     """These rows' tokens and index entries as bytes. A worker cannot know their `start`, so it leaves that 0."""
     tokens = []
     entries = []
-    for (source, row, line), parts, is_pair in rows:
+    for (source, row, line), parts, is_pair, is_good in rows:
+        rating = _RATINGS[is_good]
         for number, part in enumerate(parts):
             ids, labels = (np.array(values, dtype="<i4") for values in part)
             is_target = labels != IGNORED
@@ -84,7 +89,7 @@ def _serialize(rows: list[KeptRow]) -> tuple[bytes, bytes]:
             largest = max(ids.max(), labels.max())
             tokens.append(stored.tobytes())
             entries.append(
-                _ENTRY.pack(0, row, line, digest, len(ids), len(stored), targets, largest, source, parts_field)
+                _ENTRY.pack(0, row, line, digest, len(ids), len(stored), targets, largest, source, parts_field, rating)
             )
     return b"".join(tokens), b"".join(entries)
 
@@ -117,7 +122,7 @@ class TokenFile:
 
     def read(self, at: int) -> tuple[NDArray[np.int32], NDArray[np.int32], str]:
         """An example's ids, its labels, and its place in the data for messages."""
-        start, row, line, digest, length, size, _, _, source, _ = self.index[at].item()
+        start, row, line, digest, length, size, _, _, source, _, _ = self.index[at].item()
         stored = self.tokens[start : start + size]
         if size > length:
             ids = stored[:length].copy()
@@ -130,6 +135,13 @@ class TokenFile:
         return ids, labels, place_of(self.sources[source], row, line)
 
 
+class Position(NamedTuple):
+    """It tells an example from an equal one, and finds it again without holding its tokens."""
+
+    token_file: TokenFile
+    at: int
+
+
 class StoredExample(Example):
     """An example that reads its tokens from the file when they are first used."""
 
@@ -138,6 +150,14 @@ class StoredExample(Example):
     def __init__(self, token_file: TokenFile, at: int) -> None:
         self._token_file = token_file
         self._at = at
+
+    @property
+    def position(self) -> Position:
+        return Position(self._token_file, self._at)
+
+    @property
+    def rating(self) -> int:
+        return int(self._token_file.index["rating"][self._at])
 
     def __getattr__(self, name: str) -> Any:
         if name not in Example.__slots__:
@@ -204,7 +224,9 @@ class Rows(Sequence[Group]):
         """A hash of these rows. Checkpoints store it, so the formula must never change."""
         first = self.token_file.index["digest"][self.firsts]
         others = self.of_rows("digest") - first
-        return hashlib.sha256(np.stack([first, others], axis=1).astype("<i8").tobytes()).hexdigest()
+        ratings = self.of_rows("rating")
+        columns = [first, others, ratings] if ratings.any() else [first, others]
+        return hashlib.sha256(np.stack(columns, axis=1).astype("<i8").tobytes()).hexdigest()
 
     def _starts(self) -> NDArray[np.int64]:
         """Where each row's examples start in the result of `of_examples`."""

@@ -3,12 +3,18 @@
 from engine.config.schema import RunSettings
 from engine.objectives.dpo import Dpo
 from engine.objectives.interface import Objective
+from engine.objectives.kto import Kto
+from engine.objectives.orpo import Orpo
 from engine.objectives.sft import Sft
+from engine.objectives.simpo import Simpo
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "sft": Sft,
     "pretrain": Sft,  # it differs only in which tokens are trained on, which the data's labels say
     "dpo": Dpo,
+    "orpo": Orpo,
+    "simpo": Simpo,
+    "kto": Kto,
 }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from engine.config.values import COLUMN_NAMES
+from engine.data.reading.cells import is_blank
 from engine.data.reading.formatted import RowFormat
 from engine.data.reading.record import plain_name
 from engine.errors import InputError
@@ -43,12 +44,14 @@ _ANSWER_TO_TEXT = re.compile(
 _PROMPT_FOR_TEXT = ("instruction", "prompt", "question", "query", "problem", "input")
 # A key that matches may say which tokens to train on, so it is never ignored silently.
 SELECTS_TOKENS = re.compile(r"(?!special_tokens_mask$).*(mask|loss|weight|train|learn)")
-# Columns in which KTO's data marks an answer as good or bad.
-_KTO_LABELS = ("label", "kto_tag")
+# The column in which KTO's data marks an answer as good or bad. In a row's standard values it is a bool, or absent.
+RATING = "label"
+_KTO_LABELS = (RATING, "kto_tag")
+_IS_GOOD = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _MOST_LISTED = 1000  # columns whose use is kept track of
 # Starts the key of a column that a format has made, which is then mapped as if `columns` had named it.
 _MADE = "<formatted> "
-_KNOWN = {*COLUMN_NAMES, *(name for names in _ALIASES.values() for name in names)}
+_KNOWN = {*COLUMN_NAMES, *(name for names in _ALIASES.values() for name in names)} - {RATING}
 # A format takes the place of its side of the row. The other side may still come from these columns.
 _PROMPT_COLUMNS = {"instruction", "input", "prompt", "history", "text", *_ALIASES["instruction"], *_ALIASES["input"]}
 _ANSWER_COLUMNS = {"output", "completion", "chosen", "rejected", *_ALIASES["output"]}
@@ -59,7 +62,7 @@ class _Layout(NamedTuple):
 
     shape: str
     keys: dict[str, str]  # for each standard name, the row's own key
-    kto_label: str | None  # the row's key that is one of _KTO_LABELS
+    kto_labels: list[str]  # the row's keys that are one of _KTO_LABELS
 
 
 class Columns:
@@ -69,9 +72,11 @@ class Columns:
         is_pretraining: bool = False,
         prompt_format: str | None = None,
         answer_format: str | None = None,
+        reads_ratings: bool = False,
     ) -> None:
         """`mapping` is the config's `columns`, with items such as "instruction=my_question"."""
         self.is_pretraining = is_pretraining
+        self.reads_ratings = reads_ratings
         self.notes: set[str] = set()  # what the file readers want the user to know
         # For each name that the user has mapped, the standard name.
         self.renamed = {plain_name(own): standard for standard, _, own in (item.partition("=") for item in mapping)}
@@ -108,11 +113,11 @@ class Columns:
         if self.formats:
             row = self._formatted(row, place, needs_answer)
         try:
-            return self._shape_of(row, place)
+            return self._shape_of(row, place, needs_answer)
         except InputError:
             if needs_answer or "output" in map(plain_name, row):
                 raise
-        return self._shape_of(row | {"output": None}, place)
+        return self._shape_of(row | {"output": None}, place, needs_answer)
 
     def _formatted(self, row: dict[str, Any], place: str, needs_answer: bool) -> dict[str, Any]:
         """What the formats make of the row, with those of its other columns that still have a meaning."""
@@ -139,7 +144,7 @@ class Columns:
                 result[_MADE + column] = each.fill(row, place)
         return result
 
-    def _shape_of(self, row: dict[str, Any], place: str) -> tuple[str, dict[str, Any]]:
+    def _shape_of(self, row: dict[str, Any], place: str, needs_answer: bool) -> tuple[str, dict[str, Any]]:
         try:
             # A column that the user has named counts even when empty, or another would silently take its place.
             filled = tuple(k for k, value in row.items() if value not in (None, []) or plain_name(k) in self.renamed)
@@ -147,17 +152,21 @@ class Columns:
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         assert layout
-        if layout.kto_label and _is_bad(row[layout.kto_label], layout.shape):
-            raise InputError(
-                f"{place}: {layout.kto_label} is {row[layout.kto_label]}, which marks a bad answer in KTO's data, and "
-                "SFT would learn it. Remove such rows, or rename the column if it means something else."
-            )
-        return layout.shape, {name: row[key] for name, key in layout.keys.items()}
+        values = {name: row[key] for name, key in layout.keys.items()}
+        for key in layout.kto_labels:
+            if self.reads_ratings and not is_blank(row[key]):
+                values[RATING] = _is_good(row[key], key, place)
+            elif needs_answer and _is_bad(row[key], layout.shape, RATING in self.renamed.values()):
+                raise InputError(
+                    f"{place}: {key} is {row[key]}, which marks a bad answer, and only KTO would not learn it. Set "
+                    "objective: kto, remove such rows, or rename the column if it means something else."
+                )
+        return layout.shape, values
 
     def check_all_found(self, source: str, needs_answer: bool = True) -> None:
         """After all rows have been read, refuse a mapping of a column that none of them had."""
         for own, standard in self.renamed.items():
-            is_needed = standard in COLUMN_NAMES and (needs_answer or standard not in _ANSWER_COLUMNS)
+            is_needed = standard in COLUMN_NAMES and (needs_answer or standard not in (*_ANSWER_COLUMNS, RATING))
             if is_needed and standard != own and own not in self.seen and not own.startswith(_MADE):
                 raise InputError(
                     f"columns: no row of {source} has {own!r}. Its columns are {', '.join(list(self.seen)[:20])}."
@@ -197,11 +206,20 @@ class Columns:
             used.pop("prompt", None)
         unused = {name: key for name, key in keys.items() if key not in used.values()}
         self._refuse_ambiguous(shape, unused)
+        kto_labels = [] if shape in ("text", "pair") else self._kto_labels(columns)
+        read_keys = [*used.values(), *(kto_labels if self.reads_ratings else ())]
         for name, key in keys.items():
             if name in self.seen or len(self.seen) < _MOST_LISTED:
-                self.seen[name] = self.seen.get(name, False) or key in used.values()
-        kto_labels = [unused[name] for name in _KTO_LABELS if name in unused and shape not in ("text", "pair")]
-        return _Layout(shape, used, kto_labels[0] if kto_labels else None)
+                self.seen[name] = self.seen.get(name, False) or key in read_keys
+        return _Layout(shape, used, kto_labels)
+
+    def _kto_labels(self, columns: dict[str, str]) -> list[str]:
+        if RATING in self.renamed.values():
+            return [key for key in columns.values() if self.renamed.get(plain_name(key)) == RATING]
+        found = [columns[name] for name in _KTO_LABELS if name in columns]
+        if self.reads_ratings and len(found) > 1:
+            raise InputError(f"{found[0]} or {found[1]} could be the label. Choose with --columns label={found[1]}.")
+        return found
 
     def _refuse_ambiguous(self, shape: str, unused: dict[str, str]) -> None:
         """Refuse a column that would be left out, although it may say what to train on."""
@@ -266,7 +284,16 @@ class Columns:
         return next(iter([*asked, *complete, *incomplete]), None)
 
 
-def _is_bad(kto_label: Any, shape: str) -> bool:
+def _is_good(kto_label: Any, key: str, place: str) -> bool:
+    word = str(kto_label).strip().lower()
+    if word not in _IS_GOOD:
+        raise InputError(
+            f"{place}: {key} is {str(kto_label)[:40]!r}. Give true or 1 for a good answer, false or 0 for a bad one."
+        )
+    return _IS_GOOD[word]
+
+
+def _is_bad(kto_label: Any, shape: str, is_mapped: bool) -> bool:
     """Whether the label marks a bad answer. In a row with an instruction, 0 is more likely the number of a class."""
     word = str(kto_label).strip().lower()
-    return word == "false" or (word in ("0", "0.0") and shape in ("completion", "conversation"))
+    return word == "false" or (_IS_GOOD.get(word) is False and (is_mapped or shape in ("completion", "conversation")))

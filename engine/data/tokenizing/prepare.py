@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from engine.chat.encoder import ChatEncoder, Tokens
 from engine.data.example import IGNORED
 from engine.data.reading.cells import is_blank
-from engine.data.reading.columns import SHAPES, Columns
+from engine.data.reading.columns import RATING, SHAPES, Columns
 from engine.data.reading.folders import listing
 from engine.data.reading.record import place_of
 from engine.data.reading.sources import DataSource
@@ -34,6 +34,7 @@ class KeptRow(NamedTuple):
     origin: Origin
     parts: Sequence[Tokens]  # one example, a pair's two sides, or a split conversation's pieces
     is_pair: bool = False
+    is_good: bool | None = None  # its label, under KTO
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Recipe:
     answer_format: str | None
 
     def make_columns(self) -> Columns:
-        return Columns(self.columns, self.objective == "pretrain", self.prompt_format, self.answer_format)
+        is_pretraining = self.objective == "pretrain"
+        return Columns(self.columns, is_pretraining, self.prompt_format, self.answer_format, self.objective == "kto")
 
 
 class _Row(NamedTuple):
@@ -139,12 +141,13 @@ class Preparation:
             counts.prompt_forms.append(encoded.prompt_form)
         counts.template_needs += encoded.needs.difference(counts.template_needs)
         parts = encoded.parts
+        is_good = row.values.get(RATING)
         if row.shape == "text":
             return self._split_text(row.origin, parts[0][0], counts)
         if row.shape == "tokens":
             if len(parts) > 1:
                 counts.note("Packed documents become rows of their own.", row.origin)
-            documents = [KeptRow(row.origin, [part]) for part in parts]
+            documents = [KeptRow(row.origin, [part], is_good=is_good) for part in parts]
             return [kept for document in documents for kept in self._within_length(document, False, counts)]
         is_pair = row.shape == "pair" and not self.chosen_only
         if len(parts) > 1 and not is_pair:
@@ -153,7 +156,7 @@ class Preparation:
             # The last piece of a conversation has all its turns, so the others need only their answers.
             unchanged = 0 if is_pair else len(parts) - 1
             parts = [*parts[:unchanged], *((ids, ids) for ids, _ in parts[unchanged:])]
-        return self._within_length(KeptRow(row.origin, parts, is_pair), encoded.is_cut, counts)
+        return self._within_length(KeptRow(row.origin, parts, is_pair, is_good), encoded.is_cut, counts)
 
     def _split_text(self, origin: Origin, ids: list[int], counts: Counts) -> list[KeptRow]:
         """Cut a text into windows. They overlap by one token, so that each token but the first is trained on once."""

@@ -12,7 +12,7 @@ from engine.chat.turns import TRAINED
 from engine.config.values import as_variables
 from engine.data.example import IGNORED, Example
 from engine.data.reading.cells import text_of
-from engine.data.reading.columns import TOKEN_MASKS
+from engine.data.reading.columns import RATING, TOKEN_MASKS
 from engine.data.tokenizing.messages import MessageParser, structure_of, tools_of
 from engine.errors import InputError
 
@@ -41,10 +41,10 @@ class RowTokenizer:
             ids = self.chat.encode_text(text_of(row, "text", place), place)
             return TokenizedRow([(ids, ids)])
         if shape == "conversation":
-            return self._chat([], [self.messages.prompt_of(row, place)], row, place)
+            return self._conversation(self.messages.prompt_of(row, place), row, place)
         if shape == "instruction":
             answer = {"role": "assistant", "content": text_of(row, "output", place)}
-            return self._chat([], [[*self.messages.prompt_of(row, place), answer]], row, place)
+            return self._conversation([*self.messages.prompt_of(row, place), answer], row, place)
         sides = _sides_of(shape)
         row = _with_json_decoded(row, sides, place)
         if _is_chat(row, sides, place):
@@ -74,13 +74,22 @@ class RowTokenizer:
             raise InputError(f"{place}: no message comes before the answer. Fix or remove the row.")
         return Conversation(messages, tools_of(row, place), _variables_of(row, place))
 
+    def _conversation(self, messages: list[Message], row: RowValues, place: str) -> TokenizedRow:
+        """A rating is of the last answer, so the earlier ones are then part of the prompt."""
+        if RATING not in row:
+            return self._chat([], [messages], row, place)
+        if messages[-1]["role"] != "assistant":
+            raise InputError(f"{place}: its label rates the last message, which is no answer. Fix or remove the row.")
+        return self._chat(messages[:-1], [messages[-1:]], row, place)
+
     def _chat(self, prompt: list[Message], endings: list[list[Message]], row: RowValues, place: str) -> TokenizedRow:
         """Tokenize the prompt followed by each ending. Only the answers in the endings are trained on."""
         prompt = [message | {TRAINED: False} for message in prompt]
         tools = tools_of(row, place)
         variables = _variables_of(row, place)
         conversations = [Conversation([*prompt, *ending], tools, variables) for ending in endings]
-        sides = [self.chat.encode(each, place, self.max_length, may_split=len(endings) == 1) for each in conversations]
+        may_split = len(endings) == 1 and RATING not in row  # a loss of whole answers needs them in one piece
+        sides = [self.chat.encode(each, place, self.max_length, may_split) for each in conversations]
         parts = [piece for side in sides for piece in side.pieces]
         return TokenizedRow(
             _align_first_labels(parts) if len(sides) > 1 else parts,
