@@ -31,6 +31,7 @@ def describe(plan: Plan) -> str:
             f"{_headline(plan)}. Memory is in GiB.",
             tabulate(table, tablefmt="plain", stralign="right", disable_numparse=True),
             *_recompute_lines(plan),
+            *_sampling_lines(plan),
             *_host_lines(plan),
             *_kernel_lines(plan),
             *job.definition.describe_trained(),
@@ -67,6 +68,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "estimated_tokens_per_second": tokens_per_second(plan),
         "speeds_from": _basis(plan.job),
         "link_bytes_per_second": plan.job.links and asdict(plan.job.links),
+        **({"answers_at_once": plan.answers_at_once} if plan.job.sampling else {}),
         "ranks": ranks,
     }
 
@@ -151,7 +153,7 @@ def _row(number: int, rank: RankPlan) -> dict[str, object]:
         "offload": offloaded,
         "weights": _gib(memory.weights),
         "training": _gib(memory.training),
-        "activations": _gib(memory.activations),
+        "activations": _gib(memory.passing),
         "buffers": _gib(memory.buffers),
         "other": _gib(memory.slack + gpu.context),
         "peak": _gib(memory.peak + gpu.context),
@@ -173,6 +175,21 @@ def _recompute_lines(plan: Plan) -> Iterator[str]:
             f"A row that exceeds a micro-batch runs alone. The longest, of {plan.job.workload.longest[0]:,} tokens, "
             f"has {describe_recompute(rank.largest, len(rank.placement.layers))}."
         )
+
+
+def _sampling_lines(plan: Plan) -> Iterator[str]:
+    load = plan.job.sampling
+    if not load:
+        return
+    replicas = len(plan.pipelines)
+    where = f" on each of {replicas} replicas" if replicas > 1 else ""
+    cache = max(rank.memory.sampling for rank in plan.ranks)
+    yield (
+        f"Sampling: {plan.answers_at_once:,} of {load.answers_for(replicas):,} answers at once{where}, "
+        f"in {_gib(cache)} GiB of `activations`. It takes about {plan.sampling_seconds / plan.seconds:.0%} of the time."
+    )
+    if plan.fetches_weights:
+        yield "Weights cross the links for every sampled token. A layout that keeps them in place samples much faster."
 
 
 def _host_lines(plan: Plan) -> Iterator[str]:

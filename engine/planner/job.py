@@ -37,6 +37,7 @@ class Job:
     ran_out_of_memory: bool = False  # under an earlier plan
     trains: bool = True  # if not, the model only scores rows and samples
     sampling: SamplingLoad | None = None  # of a run that samples between its training passes
+    fewest_at_once: int = 1  # of those answers, for which each replica must have room
 
     @property
     def spec(self) -> DecoderSpec:

@@ -50,10 +50,10 @@ def leaner_together(plan: Plan, failed: Mapping[int, int]) -> Plan | None:
     def with_size(size: _Size) -> Plan:
         ranks = tuple(_fit(job, placement, size) for placement in placements)
         seconds = max(step_seconds(job, replica, rows) for replica in by_replica(ranks))
-        return replace(plan, job=job, ranks=ranks, seconds=seconds)
+        return replace(plan, job=job, ranks=ranks, training_seconds=seconds)
 
     best = min(map(with_size, _sizes_up_to(job, plan.ranks[0])), key=lambda each: (each.shortfall, each.seconds))
-    return best if all(_is_leaner(best.ranks[number], plan.ranks[number]) for number in failed) else None
+    return best.with_cache() if all(_is_leaner(best.ranks[number], plan.ranks[number]) for number in failed) else None
 
 
 def _sizes_up_to(job: Job, failed: RankPlan) -> list[_Size]:
@@ -69,7 +69,8 @@ def _fit(job: Job, placement: RankPlacement, size: _Size) -> RankPlan:
 
 
 def _less_than(memory: Memory) -> int:
-    return int(memory.peak - (1 - _LEANER) * memory.activations)
+    """Training has run out, so what only the sampler takes does not count."""
+    return int(memory.with_sampling(0).peak - (1 - _LEANER) * memory.activations)
 
 
 def _is_leaner(plan: RankPlan, failed: RankPlan) -> bool:

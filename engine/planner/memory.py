@@ -1,5 +1,6 @@
 """What one rank holds at its peak: the sum of what its layers, its storage format and its mode declare, and slack."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 from engine.adapters.buffer import PIECE_VALUES, Adapters
@@ -11,11 +12,13 @@ from engine.layers.cost import BatchShape
 from engine.layers.embedding import TrainedRows
 from engine.layers.head import logits_bytes
 from engine.model import offload, streaming
+from engine.model.fused.spec import FusedSpec
 from engine.parallel.layout import RankPlacement
 from engine.parallel.modes.mode import ModeCost, RankSizes
 from engine.parallel.modes.registry import MODES
 from engine.planner.job import Job
 from engine.planner.model_cost import PassCost
+from engine.planner.sampling import Sizes, most_rows
 
 _MIB = 1 << 20
 _STATE_PER_VALUE = {"adamw": 8.0, "adamw_8bit": 2.04, "sgd": 0.0}  # bytes
@@ -23,6 +26,7 @@ _STATE_PER_VALUE = {"adamw": 8.0, "adamw_8bit": 2.04, "sgd": 0.0}  # bytes
 _FIXED_SLACK = 96 * _MIB  # cuBLAS's workspaces and the allocator's pages
 _SLACK_OF_LASTING = 0.01  # gaps between tensors that stay
 _SLACK_OF_PASSING = 0.055  # and between those that come and go
+_DECODING_GRAPH_SLACK = 64 * _MIB  # the workspace and the pages of the stream that records it
 _HOST_PROCESS = 1664 * _MIB  # with torch, CUDA and NCCL, without shared libraries
 _ONE_TOKEN = BatchShape.of([1])
 
@@ -57,15 +61,25 @@ class Memory(NamedTuple):
     host: int  # without streamed weights, which the ranks of a node share
     pinned: int  # the part of `host` that is for the layers' inputs
     host_state: int = 0  # and that for the optimizer's state
+    sampling: int = 0  # the cache and the sampler's passes, in a run that samples between its steps
 
     @property
-    def beside_activations(self) -> int:
-        return self.peak - self.activations
+    def passing(self) -> int:
+        """Training's activations and the sampler take turns in it."""
+        return max(self.activations, self.sampling)
 
     @property
     def peak(self) -> int:
         """On the GPU, without the context."""
-        return self.weights + self.training + self.activations + self.buffers + self.slack
+        return self.weights + self.training + self.passing + self.buffers + self.slack
+
+    def with_sampling(self, size: int) -> "Memory":
+        before, after = (int(_SLACK_OF_PASSING * max(self.activations, each)) for each in (self.sampling, size))
+        return self._replace(sampling=size, slack=self.slack + after - before)
+
+    def room_for_sampling(self, limit: int) -> int:
+        """The most that the sampler can have, with its slack, if the peak may rise to `limit`."""
+        return self.passing + int((limit - self.peak) / (1 + _SLACK_OF_PASSING))
 
 
 def adapter_values(job: Job, placement: RankPlacement) -> int:
@@ -96,6 +110,28 @@ def state_bytes(job: Job, placement: RankPlacement) -> int:
     """Of the optimizer, wherever it is kept."""
     mode = mode_cost(job, placement, _ONE_TOKEN)
     return int(mode.adapter_state + _STATE_PER_VALUE[job.optimizer] * _row_values(job, placement) / mode.row_shards)
+
+
+def sampling_bytes(job: Job, placement: RankPlacement, sizes: Sizes) -> int:
+    """What takes the activations' place while the sampler runs."""
+    return MemoryModel(job, placement, sizes.prefill).while_sampling(sizes.cache)
+
+
+def weights_stay(placement: RankPlacement) -> bool:
+    """Whether all of the model's weights are on this GPU, and keep their addresses."""
+    return MODES[placement.mode].allows_cuda_graphs and not placement.streamed
+
+
+def decodes_in_graph(job: Job, placement: RankPlacement) -> bool:
+    if job.spec.why_generic or placement.gpu.capability is None or not weights_stay(placement):
+        return False
+    assert isinstance(job.spec, FusedSpec)
+    return job.spec.decodes_in_cuda_graph(job.cost_on(placement.gpu).context)
+
+
+def decoding_graph_bytes(job: Job, placement: RankPlacement, rows: int) -> int:
+    """The graph has a pool of its own."""
+    return MemoryModel(job, placement, BatchShape.of([1] * rows)).in_decoding(rows) + _DECODING_GRAPH_SLACK
 
 
 def host_room(job: Job, placement: RankPlacement) -> int:
@@ -152,7 +188,7 @@ class MemoryModel:
         return min(host_room(self.job, self.placement) // self._host_bytes_a_layer, len(self.layers) - 1)
 
     def estimate(self, recompute: Recompute) -> Memory:
-        buffers = self._buffers
+        buffers = self._buffers + self._decoding_graph
         # The passes, the update and the loading come one after another, and use the same memory.
         if self.job.trains:
             passes = (self.placement.in_flight - 1) * self.held(recompute) + self.peak_of_one_pass(recompute)
@@ -174,7 +210,8 @@ class MemoryModel:
         # While it loads, the embedding is converted on the host, and its trained rows start there in fp32.
         host_loading = self.model.embedding + 8 * self._row_values if self._embeddings else 0
         host = _HOST_PROCESS + max(host_loading, pinned + self._host_state)
-        return Memory(self._weights, self._training, activations, buffers, int(slack), host, pinned, self._host_state)
+        memory = Memory(self._weights, self._training, activations, buffers, int(slack), host, pinned, self._host_state)
+        return memory.with_sampling(self._least_for_sampling) if self.job.sampling else memory
 
     def held(self, recompute: Recompute) -> int:
         """What a micro-batch holds between its forward and its backward."""
@@ -197,14 +234,37 @@ class MemoryModel:
 
     def while_sampling(self, cache: CacheShape) -> int:
         """What takes the activations' place while the sampler runs, if the micro-batch is its largest prefill."""
+        prefill = self._in_sampling_pass(self.passes, cache.rows)
+        decode = self.in_decoding(cache.rows)
+        # A CUDA graph has memory of its own. A plan that has counted on sampling has that among its buffers.
+        has_own = not self.job.sampling and decodes_in_graph(self.job, self.placement)
+        passes = prefill + decode if has_own else max(prefill, decode)
+        return self.model.cache_bytes(self.layers, cache, self.shape) + passes
+
+    def in_decoding(self, rows: int) -> int:
+        return self._in_sampling_pass(self.model.of_pass(BatchShape.of([1] * rows)), rows)
+
+    def _in_sampling_pass(self, passes: PassCost, rows: int) -> int:
         context = self.model.context
         spec = self.job.spec
-        head = logits_bytes(spec, context, cache.rows)
-        head += sampling_scratch_bytes(context.in_triton, cache.rows, spec.vocab)
-        prefill = self._in_forward(self.passes, self.mode.layer_copy, self._embedding_copy + head)
-        # A CUDA graph has memory of its own.
-        decode = self._in_forward(self.model.of_pass(BatchShape.of([1] * cache.rows)), 0, head)
-        return self.model.cache_bytes(self.layers, cache, self.shape) + prefill + decode
+        head = logits_bytes(spec, context, rows) + sampling_scratch_bytes(context.in_triton, rows, spec.vocab)
+        return self._in_forward(passes, self.mode.layer_copy, self._embedding_copy + head)
+
+    @cached_property
+    def _least_for_sampling(self) -> int:
+        job = self.job
+        assert job.sampling
+        demands = job.sampling.demands(self.placement.replicas)
+        return sampling_bytes(job, self.placement, Sizes.of(demands, job.fewest_at_once, bool(job.spec.why_generic)))
+
+    @cached_property
+    def _decoding_graph(self) -> int:
+        """A run that samples at every step leaves the graph its memory in between."""
+        job = self.job
+        placement = self.placement
+        if not job.sampling or not decodes_in_graph(job, placement):
+            return 0
+        return decoding_graph_bytes(job, placement, most_rows(placement.gpu, job.sampling, placement.replicas))
 
     def _peak_without_training(self) -> int:
         """Of scoring the micro-batch, or of sampling one row that is as long as its longest."""

@@ -12,10 +12,13 @@ from engine.errors import InputError
 from engine.hardware.profile import GIB, GpuProfile
 from engine.model.spec import DecoderSpec
 from engine.parallel.modes.registry import check_mode, most_ranks
+from engine.planner.data_workloads import of_answers
 from engine.planner.job import Job
+from engine.planner.sampling import SamplingLoad
 from engine.planner.search import Plan, best_plan, fits, leanest_that_fits
 
 _LENGTH_STEP = 128
+_NEW_TOKENS_STEP = 32
 _LONGEST = 1 << 24
 _RANKS_TO_TRY = (1024, 512, 256, 128, 64, 32, 16, 8)  # of LoRA
 _MOST_ADDED_GPUS = 16
@@ -122,14 +125,39 @@ def _changes(job: Job) -> dict[str, Change]:
 
 
 def _resizings(job: Job) -> Iterator[str]:
-    longest = min(job.workload.longest[0] - 1, job.definition.max_length, _LONGEST)
-    lengths = range(longest // _LENGTH_STEP * _LENGTH_STEP, 0, -_LENGTH_STEP)
-    if length := _first_that_fits(lengths, lambda length: replace(job, workload=job.workload.cut_to(length))):
-        yield f"max_length: {length}"
+    yield from _less_sampling(job, job.sampling) if job.sampling else _shorter_rows(job)
     lora = job.definition.lora
     ranks = [] if job.definition.stored else [rank for rank in _RANKS_TO_TRY if rank < lora.r]
     if rank := _first_that_fits(ranks, lambda rank: _with_definition(job, lora=lora.with_rank(rank))):
         yield f"lora_r: {rank}"
+
+
+def _shorter_rows(job: Job) -> Iterator[str]:
+    lengths = _multiples_below(min(job.workload.longest[0], job.definition.max_length + 1), _LENGTH_STEP)
+    if length := _first_that_fits(lengths, lambda length: replace(job, workload=job.workload.cut_to(length))):
+        yield f"max_length: {length}"
+
+
+def _less_sampling(job: Job, load: SamplingLoad) -> Iterator[str]:
+    def changed(new: SamplingLoad) -> Job:
+        """With every prompt as long as the longest, so that what fits here fits the real ones."""
+        prompts = [new.longest_prompt] * new.prompts
+        workload = of_answers(prompts, new.prompts, new.answers, new.new_tokens, job.spec)
+        return replace(job, workload=workload, sampling=new._replace(mean_prompt=new.longest_prompt))
+
+    limits = _multiples_below(load.new_tokens, _NEW_TOKENS_STEP)
+    if limit := _first_that_fits(limits, lambda limit: changed(load._replace(new_tokens=limit))):
+        yield f"max_new_tokens: {limit}"
+    if count := _first_that_fits(range(load.answers - 1, 1, -1), lambda count: changed(load._replace(answers=count))):
+        yield f"num_generations: {count}"
+    lengths = _multiples_below(load.longest_prompt, _LENGTH_STEP)
+    if length := _first_that_fits(lengths, lambda length: changed(load._replace(longest_prompt=length))):
+        yield f"prompts of up to {length:,} tokens"
+
+
+def _multiples_below(limit: int, step: int) -> range:
+    """The largest comes first."""
+    return range(min(limit - 1, _LONGEST) // step * step, 0, -step)
 
 
 def _more_host_memory(job: Job) -> Iterator[str]:

@@ -9,11 +9,13 @@ from engine.hardware.profile import GpuProfile
 from engine.parallel.layout import Groups, ParallelLayout, RankPlacement
 from engine.parallel.modes.mode import Mesh
 from engine.parallel.modes.registry import allowed_meshes
+from engine.planner.cache_sizes import answers_at_once, with_cache
 from engine.planner.job import Job
 from engine.planner.offloading import fit_with_host, offloaded_bytes, with_requested_streaming
 from engine.planner.rank_plan import RankPlan, fit, with_graphs
+from engine.planner.sampling import most_rows
 from engine.planner.stages import Burden, split_layers
-from engine.planner.step_time import micro_batches, rank_seconds, replica_seconds
+from engine.planner.step_time import micro_batches, rank_seconds, replica_seconds, sampling_seconds
 
 # Matmuls gain nothing above 8,192 tokens. Experts do, since each gets only a small share of the tokens. So do sharded
 # weights on the generic path, where each micro-batch gathers the whole model.
@@ -38,7 +40,45 @@ class Plan:
     job: Job
     layout: ParallelLayout
     ranks: tuple[RankPlan, ...]
-    seconds: float  # of a usual step
+    training_seconds: float  # of a usual step
+
+    @property
+    def seconds(self) -> float:
+        """Of a usual step, with its sampling."""
+        return self.training_seconds + self.sampling_seconds
+
+    @functools.cached_property
+    def sampling_seconds(self) -> float:
+        """The replicas get equally many prompts, so the slowest counts."""
+        seconds = [
+            sampling_seconds(self.job, [rank.placement for rank in stages], rows)
+            for stages, rows in self._answers_by_replica.items()
+        ]
+        return max(seconds, default=0.0)
+
+    @property
+    def answers_at_once(self) -> int:
+        """On the replica that has room for the fewest."""
+        return min(self._answers_by_replica.values(), default=0)
+
+    @property
+    def pipelines(self) -> list[tuple[RankPlan, ...]]:
+        """The ranks that sample the same answers."""
+        size = len(self.layout.stages)
+        return [self.ranks[first : first + size] for first in range(0, len(self.ranks), size)]
+
+    def with_cache(self) -> "Plan":
+        """Until now, the ranks' memory has only the least that sampling needs."""
+        if not self.job.sampling:
+            return self
+        planned = {stages: with_cache(self.job, stages) for stages in set(self.pipelines)}
+        return replace(self, ranks=tuple(rank for stages in self.pipelines for rank in planned[stages]))
+
+    @functools.cached_property
+    def _answers_by_replica(self) -> dict[tuple[RankPlan, ...], int]:
+        if not self.job.sampling:
+            return {}
+        return {stages: answers_at_once(self.job, stages) for stages in set(self.pipelines)}
 
     @property
     def shortfall(self) -> int:
@@ -77,8 +117,8 @@ def best_plan(job: Job) -> Plan:
         # Planning takes time, and only where each rank holds all weights could the host make a run much faster.
         meshes = [mesh for mesh in meshes if mesh.stages == mesh.shards == mesh.context == 1]
     plans += [_best_of(job, mesh, may_use_host=True) for mesh in meshes]
-    plan = _choose(plans, _MODE_GAIN)
-    graphed = {rank: with_graphs(job, rank) for rank in set(plan.ranks)}
+    plan = replace(_choose(plans, _MODE_GAIN), job=job).with_cache()
+    graphed = {rank: _with_graphs_beside_cache(job, rank) for rank in set(plan.ranks)}
     return replace(plan, ranks=tuple(graphed[rank] for rank in plan.ranks))
 
 
@@ -125,7 +165,31 @@ def _meshes(job: Job) -> list[Mesh]:
     return [mesh for mesh in meshes if mesh.context <= most]
 
 
+def _with_graphs_beside_cache(job: Job, rank: RankPlan) -> RankPlan:
+    """Training's CUDA graphs keep their memory while the sampler runs, so they get none that its cache can use."""
+    graphed = with_graphs(job, rank)
+    graphed = replace(graphed, memory=graphed.memory.with_sampling(rank.memory.sampling))
+    return rank if graphed.shortfall else graphed
+
+
 def _best_of(job: Job, mesh: Mesh, may_use_host: bool) -> Plan:
+    """Another split of the layers, or more of them on the host, may make room for more answers at once."""
+    plans = [_with_best_budget(job, mesh, may_use_host)]
+    if not job.sampling or (mesh.stages == 1 and not may_use_host):
+        return plans[0]
+    replicas = len(job.gpus) // mesh.stages
+    answers = job.sampling.answers_for(replicas)
+    most = min(answers, most_rows(job.gpus[0], job.sampling, replicas))
+    rows = 0
+    while not plans[-1].shortfall and (rows := max(rows, plans[-1].answers_at_once)) < most:
+        # In half as many rounds.
+        rounds = math.ceil(answers / rows)
+        rows = min(math.ceil(answers / math.ceil(rounds / 2)), most)
+        plans.append(_with_best_budget(replace(job, fewest_at_once=rows), mesh, may_use_host))
+    return _choose(plans, _BUDGET_GAIN)
+
+
+def _with_best_budget(job: Job, mesh: Mesh, may_use_host: bool) -> Plan:
     budgets = budgets_for(job, mesh.shards, mesh.context)
     return _choose([_with_best_group(job, mesh, budget, may_use_host) for budget in budgets], _BUDGET_GAIN)
 

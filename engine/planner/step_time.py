@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 
 from engine.hardware.data_sheets import NVLINK
 from engine.hardware.profile import GpuProfile
-from engine.layers.cost import LayerCost, Work
+from engine.layers.cache.storage import CacheShape
+from engine.layers.cost import BatchShape, LayerCost, Work
 from engine.layers.head import head_work
 from engine.parallel.layout import RankPlacement, fewest_micro_batches
 from engine.planner.host_copies import HostCopies, host_rate
 from engine.planner.job import Job
-from engine.planner.memory import Recompute, adapter_values, mode_cost, state_bytes
+from engine.planner.memory import Recompute, adapter_values, decodes_in_graph, mode_cost, state_bytes
 
 _PYTHON_SECONDS = 4e-3  # the least that Python needs for a layer, measured beside an H100
 # Reads and writes of a flat buffer in a step, beside the optimizer's state: the norm, clipping, the update, clearing.
 _PASSES_OVER_ADAPTERS = 7
 # Assumed.
+_PYTHON_SECONDS_IN_FORWARD = _PYTHON_SECONDS / 3
 _NETWORK = 3e9  # bytes a second between nodes
 _TENSOR_CORE_GAIN = 8  # over fp32
 _NOT_HIDDEN = 0.1  # of work that runs beside other work
@@ -92,13 +94,60 @@ def replica_seconds(
     return passes + _update_seconds(job, first, tokens)
 
 
+def sampling_seconds(job: Job, stages: Sequence[RankPlacement], at_once: int) -> float:
+    """One replica's part of a step's sampling, if every answer runs to its limit. The stages take turns."""
+    load = job.sampling
+    assert load
+    replicas = stages[0].replicas
+    answers = load.answers_for(replicas)
+    rounds = math.ceil(answers / at_once)
+    rows = math.ceil(answers / rounds)
+    # A prompt whose answers do not all have a row is prefilled again.
+    prompts = max(load.prompts_for(replicas) // rounds, 1)
+    length = math.ceil(load.mean_prompt)
+    prefill = BatchShape(prompts * length, prompts, length, length)
+    decode = BatchShape.of([1] * rows)
+    context = length + load.new_tokens // 2
+    seconds = 0.0
+    for stage in stages:
+        # Rows share their prompt's keys and values, but each reads them.
+        cached = job.cost_on(stage.gpu).cache_bytes(stage.layers, CacheShape(rows, rows * context, context), decode)
+        token = _forward_seconds(job, stage, decode, cached, decodes_in_graph(job, stage))
+        seconds += _forward_seconds(job, stage, prefill) + (load.new_tokens - 1) * token
+    return rounds * seconds / load.steps
+
+
+def _forward_seconds(
+    job: Job, placement: RankPlacement, shape: BatchShape, cached: int = 0, is_replayed: bool = False
+) -> float:
+    """Of a pass that gives each row a token, and reads so many bytes of the cache."""
+    model = job.cost_on(placement.gpu)
+    costs = model.of_pass(shape).layers
+    # With frozen weights, forward is about half of the work.
+    work = sum((costs[kind.last].work * (kind.layers / 2) for kind in model.kinds_in(placement.layers)), start=Work())
+    work += Work(traffic=cached)
+    if placement.is_last:
+        work += head_work(job.spec, shape.rows) * 0.5 + Work(traffic=model.embedding)
+    in_python = 0 if is_replayed else len(placement.layers) * _PYTHON_SECONDS_IN_FORWARD
+    *shorter, longest = sorted([_seconds(job, placement.gpu, work), in_python, _moving_seconds(job, placement)])
+    sent = model.boundary_bytes(placement.layers.stop, shape.tokens)
+    return longest + _NOT_HIDDEN * sum(shorter) + sent / _neighbour_rate(job, placement)
+
+
 def _next_token_seconds(job: Job, placement: RankPlacement) -> float:
-    """The step of a model that does not train. All its weights move for each token, however many rows get one."""
+    """The step of a model that does not train."""
     weights = job.cost_on(placement.gpu).layer_weights.total(placement.layers)
+    return weights / placement.gpu.speed.bandwidth + _moving_seconds(job, placement)
+
+
+def _moving_seconds(job: Job, placement: RankPlacement) -> float:
+    """All sharded or streamed weights cross the links in each of the sampler's passes, however few rows it has."""
+    model = job.cost_on(placement.gpu)
     streamed = sum(job.streamed_units(placement).values())
+    # With the embedding and the LM head.
+    weights = model.layer_weights.total(placement.layers) + 2 * model.embedding
     gathered = weights * (placement.shards - 1) / placement.shards
-    on_links = streamed / host_rate(job, placement) + gathered / _collective_rate(job, placement, placement.shards)
-    return weights / placement.gpu.speed.bandwidth + on_links
+    return streamed / host_rate(job, placement) + gathered / _collective_rate(job, placement, placement.shards)
 
 
 def _update_seconds(job: Job, placement: RankPlacement, tokens: float) -> float:

@@ -3,7 +3,6 @@
 A pass leaves its tokens on the GPU as the next one's input, so several run before the host looks at any.
 """
 
-import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from engine.layers.cache.passes import Decode
 from engine.layers.cache.storage import Cache
 from engine.layers.rotary import Angles
 from engine.model.fused.decoder import FusedDecoder
-from engine.model.fused.graphs import capture
+from engine.sampling.graph_memory import GraphMemory
 from engine.sampling.passes import NextTokens, Passes
 from engine.weights.unit import round_up
 
@@ -38,13 +37,13 @@ class RowState(NamedTuple):
 
 
 class Decoding:
-    def __init__(self, passes: Passes, decoder: FusedDecoder, cache: Cache, uses_graphs: bool) -> None:
+    def __init__(self, passes: Passes, decoder: FusedDecoder, cache: Cache, graph_memory: GraphMemory | None) -> None:
         self._passes = passes
         self._decoder = decoder
         self._cache = cache
-        self.uses_graphs = uses_graphs
+        self.uses_graphs = graph_memory is not None
         self._graphs: dict[int, Any] = {}  # by their rows
-        self._pool = torch.cuda.graph_pool_handle() if uses_graphs else None
+        self._graph_memory = graph_memory
         device = decoder.device
         rows = cache.shape.rows
         # RowState's fields, one above the other. Each is aligned to 16 bytes, or Triton would compile again.
@@ -101,17 +100,12 @@ class Decoding:
 
     def _step_and_record(self, count: int) -> None:
         """The step compiles the kernels, which no recording may. The recording then runs nothing."""
-        device = self._decoder.device
+        assert self._graph_memory
         longest = self._cache.shape.longest
-        stream = _recording_stream(device)
-        stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(stream):
+        with self._graph_memory.warming_up():
             self._step(count, longest)
-        torch.cuda.current_stream(device).wait_stream(stream)
-        # While it records, the allocator cannot free what it has cached: a training step's memory, or an old graph's.
-        torch.cuda.empty_cache()
         try:
-            with capture(stream, self._pool) as graph:
+            with self._graph_memory.capture() as graph:
                 self._step(count, longest)
         except RuntimeError as error:
             if memory_shortage(error):
@@ -121,9 +115,3 @@ class Decoding:
             self._graphs = {}
             return
         self._graphs[count] = graph
-
-
-@functools.cache
-def _recording_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, since cuBLAS keeps a workspace for every stream that it has run on."""
-    return torch.cuda.Stream(device)

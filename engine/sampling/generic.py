@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from engine.layers.cache.passes import Past
+from engine.planner.sampling import Sizes
 from engine.sampling.passes import Passes
 from engine.sampling.requests import Answer, Recorder, Request
-from engine.sampling.sizing import Sizes
 
 
 class GenericScheduler:
@@ -49,7 +49,7 @@ class GenericScheduler:
 
     def _admit(self) -> None:
         first, _ = self._waiting[0]
-        most = min(self._sizes.cache.rows, self._sizes.prefill_tokens // first.longest)
+        most = min(self._sizes.cache.rows, self._sizes.prefill.tokens // first.demand.longest)
         prompts: list[np.ndarray] = []
         while self._waiting and len(prompts) < most:
             request, answer = self._waiting[0]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.errors import InputError
+from engine.planner.sampling import Demand
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 OnToken = Callable[[int], object]
@@ -80,13 +81,8 @@ class Request(NamedTuple):
     new_tokens: int  # the most that each gets
 
     @property
-    def longest(self) -> int:
-        """The tokens of a row that go through the model. An answer's last one does not."""
-        return len(self.ids) + self.new_tokens - 1
-
-    def slots(self, answers: int) -> int:
-        """Of the cache's pool, for so many of its answers."""
-        return len(self.ids) + answers * (self.new_tokens - 1)
+    def demand(self) -> Demand:
+        return Demand(len(self.ids), len(self.answers), self.new_tokens)
 
 
 class Recorder(NamedTuple):

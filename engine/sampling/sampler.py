@@ -16,13 +16,16 @@ from engine.errors import InputError, TrainingError, memory_shortage
 from engine.layers.rotary import longest_with_short_angles
 from engine.model.decoder import Decoder
 from engine.parallel.modes.mode import Mode
+from engine.planner.memory import decodes_in_graph, weights_stay
+from engine.planner.sampling import Sizes
 from engine.planner.search import Plan
 from engine.sampling.generic import GenericScheduler
+from engine.sampling.graph_memory import GraphMemory
 from engine.sampling.passes import Passes
 from engine.sampling.prompts import PromptEncoder, generation_config, place_of
 from engine.sampling.requests import Answer, Completion, OnToken, Options, Prompt, Recorder, Request
 from engine.sampling.scheduler import Scheduler
-from engine.sampling.sizing import Sizes, choose_sizes, room_now
+from engine.sampling.sizing import checked_sizes, room_now
 
 
 class Sampler:
@@ -88,13 +91,13 @@ class Sampler:
     def _run(self, passes: Passes, requests: Sequence[Request], recorder: Recorder) -> None:
         ranks = self._ranks
         layout = self._mode.layout
-        requests = sorted(requests, key=lambda request: (-request.longest, -len(request.ids)))
+        requests = sorted(requests, key=lambda request: (-request.demand.longest, -len(request.ids)))
         stages = len(layout.stages)
         replica = slice(ranks.rank // stages * stages, (ranks.rank // stages + 1) * stages)
         rooms = ranks.gather(room_now(self._plan.ranks[ranks.rank], ranks.device))[replica]
         job = self._plan.job
         sizes = ranks.on_each(
-            lambda: choose_sizes(job, self._plan.ranks[replica], rooms, requests) if requests else None
+            lambda: checked_sizes(job, self._plan.ranks[replica], rooms, requests) if requests else None
         )
 
         def run_passes() -> None:
@@ -124,8 +127,12 @@ class Sampler:
     ) -> Scheduler | GenericScheduler:
         if self._definition.spec.why_generic:
             return GenericScheduler(passes, requests, sizes, recorder)
-        is_streamed = self._plan.ranks[self._ranks.rank].placement.streamed > 0
-        return Scheduler(passes, requests, sizes, recorder, self._mode.allows_cuda_graphs and not is_streamed)
+        job = self._plan.job
+        plan = self._plan.ranks[self._ranks.rank]
+        graph_memory = None
+        if passes.device.type == "cuda" and decodes_in_graph(job, plan.placement):
+            graph_memory = GraphMemory(job, plan, sizes.cache.rows, passes.device)
+        return Scheduler(passes, requests, sizes, recorder, weights_stay(plan.placement), graph_memory)
 
     def _completion(self, answer: Answer, stop_ids: set[int]) -> Completion:
         ids = answer.token_ids

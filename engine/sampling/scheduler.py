@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from engine.layers.cache.passes import Prefill
 from engine.layers.cache.storage import Cache
 from engine.model.fused.decoder import FusedDecoder
+from engine.planner.sampling import Sizes
 from engine.sampling.decoding import Decoding, RowState
+from engine.sampling.graph_memory import GraphMemory
 from engine.sampling.passes import Passes
 from engine.sampling.requests import Answer, Recorder, Request
-from engine.sampling.sizing import Sizes
 
 # So many replays follow each other before the host looks for stop tokens. What comes after one is dropped.
 _STEPS_AT_A_TIME = 8
@@ -67,18 +68,22 @@ class _FreeSlots:
 
 class Scheduler:
     def __init__(
-        self, passes: Passes, requests: Sequence[Request], sizes: Sizes, recorder: Recorder, weights_stay: bool
+        self,
+        passes: Passes,
+        requests: Sequence[Request],
+        sizes: Sizes,
+        recorder: Recorder,
+        weights_stay: bool,
+        graph_memory: GraphMemory | None,
     ) -> None:
+        """Without `graph_memory`, no CUDA graph is recorded."""
         decoder = passes.decoder
         assert isinstance(decoder, FusedDecoder)
         self._passes = passes
         self._recorder = recorder
-        self._prefill_tokens = sizes.prefill_tokens
+        self._prefill_tokens = sizes.prefill.tokens
         self._cache = Cache(sizes.cache, decoder.device, weights_stay)
-        uses_graphs = (
-            weights_stay and decoder.device.type == "cuda" and decoder.spec.decodes_in_cuda_graph(decoder.context)
-        )
-        self._decoding = Decoding(passes, decoder, self._cache, uses_graphs)
+        self._decoding = Decoding(passes, decoder, self._cache, graph_memory)
         rows = sizes.cache.rows
         # A prompt with more answers than there are rows has a prefill for each part of them.
         self._waiting = deque(
@@ -115,7 +120,7 @@ class Scheduler:
             request = self._waiting[0]
             answers = len(request.answers)
             tokens += len(request.ids)
-            has_room = answers <= len(self._free_rows) and request.slots(answers) <= self._free_slots.count
+            has_room = answers <= len(self._free_rows) and request.demand.slots(answers) <= self._free_slots.count
             if not has_room or tokens > self._prefill_tokens:
                 break
             self._waiting.popleft()
@@ -135,7 +140,7 @@ class Scheduler:
         numbers = passes.tensor([row.number for row in rows])
         table = np.zeros((len(rows), self._cache.shape.longest), dtype=np.int32)
         for line, row in zip(table, rows, strict=True):
-            line[: row.prompt.request.longest] = np.concatenate([row.prompt.slots, row.slots])
+            line[: row.prompt.request.demand.longest] = np.concatenate([row.prompt.slots, row.slots])
         self._cache.table(None)[numbers] = passes.tensor(table, np.int32)
 
         batch = passes.batch_of([prompt.request.ids for prompt in prompts], answered)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine.sampling import sizing
+from engine.planner import sampling as sizes
 from tests.support import reference, tiny
 from tests.support.ranks import run_ranks
 from tests.support.sampling import (
@@ -20,7 +20,7 @@ from tests.support.zoo import FUSED, GENERIC
 
 @pytest.mark.parametrize("name", [*FUSED, "gpt2", "mamba", "scaled-relu", "capped-relu", "phi2"])
 def test_alone(zoo, name, monkeypatch):
-    monkeypatch.setattr(sizing, "MOST_ROWS", 3)  # so that rows and slots are used again
+    monkeypatch.setattr(sizes, "MOST_ROWS", 3)  # so that rows and slots are used again
     model = load(*zoo(name))
     assert_greedy_as_peft(model.generate(PROMPTS, max_new_tokens=NEW_TOKENS), *zoo(name))
     # Both stay within long RoPE's short rows, as `logprobs` gives a longer row other angles throughout.

@@ -7,7 +7,7 @@ import transformers
 
 import engine
 from engine.layers.cache.passes import Prefill
-from engine.sampling import sizing
+from engine.planner import sampling as sizes
 from engine.sampling.passes import Passes
 from engine.training.load import load_for_inference, model_settings
 from tests.support import tiny
@@ -88,7 +88,7 @@ def test_a_prompt_is_prefilled_once_and_takes_the_rows_of_answers_that_have_ende
         run(self, batch, *arguments)
 
     monkeypatch.setattr(Passes, "run", record)
-    monkeypatch.setattr(sizing, "MOST_ROWS", 8)
+    monkeypatch.setattr(sizes, "MOST_ROWS", 8)
     monkeypatch.setattr("engine.sampling.sampler.generation_config", lambda *_: {"eos_token_id": range(0, 320, 5)})
     results = model.generate(make_prompts([9] * 12), max_new_tokens=30, temperature=1.0, n=2)
     assert sum(tokens for is_prefill, tokens in passes if is_prefill) == 12 * 9

@@ -7,7 +7,7 @@ import torch
 
 import engine
 from engine.hardware.profile import GpuProfile
-from engine.sampling import sizing
+from engine.planner import sampling as sizes
 from engine.sampling.decoding import Decoding
 from tests.support import tiny
 from tests.support.other_gpu import load_as
@@ -40,6 +40,7 @@ def as_lists(results):
         ("qwen3", "bf16", "nf4", None),
         ("qwen3", "fp16", "none", "gtx1070"),
         ("qwen3.5", "bf16", "none", None),
+        ("qwen3.5", "fp16", "nf4", "t4"),
         ("gemma4", "bf16", "none", None),
         ("gpt-oss", "bf16", "none", None),
     ],
@@ -53,7 +54,7 @@ def test_replays_give_what_the_steps_do_and_are_as_accurate_as_training(
         pytest.skip("this GPU lacks bf16")
     # The other tests check the kernels, and the self-test would compile them again at other sizes.
     monkeypatch.setattr("engine.training.setup.kernel_checks.failed_kernels", lambda *_: {})
-    monkeypatch.setattr(sizing, "MOST_ROWS", 6)  # so that rows are used again, and some are padding
+    monkeypatch.setattr(sizes, "MOST_ROWS", 6)  # so that rows are used again, and some are padding
     base, adapter = zoo(name)
     model = load_as(gpu, base, init_adapter=adapter, dtype=dtype, quantize=quantize, max_length=64)
     results = model.generate(PROMPTS, **OPTIONS)
@@ -94,3 +95,10 @@ def test_sampling_between_steps_reads_the_live_adapter_and_keeps_no_memory(zoo, 
         < 0.1 * errors_against_logprobs(model, PROMPTS, first).mean()
     )
     assert model.forward_backward(rows).isfinite()
+
+    # Further calls record into the same pool, and leave what training has cached.
+    reserved = torch.cuda.memory_reserved()
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: pytest.fail("the allocator's cache was emptied"))
+    for _ in range(3):
+        assert as_lists(model.generate(PROMPTS, **OPTIONS)) == as_lists(later)
+    assert torch.cuda.memory_reserved() <= reserved + (4 << 20)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import engine
-from engine.sampling import sizing
+from engine.planner import sampling as sizes
 from engine.sampling.decoding import Decoding
 from tests.support import tiny
 from tests.support.ranks import run_ranks
@@ -85,9 +85,9 @@ def test_the_batch_and_the_caches_size_change_no_sample(often_stopping, name, mo
     expected = sampled(model)
     assert sampled(model, [[7] * 30, *PROMPTS[1:2]], n=2)[1] == expected[1][:2]
     assert sampled(model, PROMPTS[:2], seed=6) != expected[:2]
-    monkeypatch.setattr(sizing, "MOST_PREFILL_TOKENS", 1)
+    monkeypatch.setattr(sizes, "MOST_PREFILL_TOKENS", 1)
     for rows in (2, 7):  # too few for a prompt's answers, and no multiple of them
-        monkeypatch.setattr(sizing, "MOST_ROWS", rows)
+        monkeypatch.setattr(sizes, "MOST_ROWS", rows)
         assert sampled(model) == expected
 
 
@@ -103,7 +103,7 @@ def test_steps_that_run_on_beyond_a_stop_token_change_no_sample(often_stopping, 
 
     monkeypatch.setattr(Decoding, "__init__", start_with_graphs)
     monkeypatch.setattr(Decoding, "_step_and_record", lambda self, count: self._step(count, self._cache.shape.longest))
-    monkeypatch.setattr(sizing, "MOST_ROWS", 6)
+    monkeypatch.setattr(sizes, "MOST_ROWS", 6)
     assert sampled(model) == expected
 
 

@@ -9,13 +9,13 @@ import torch
 
 import engine
 from engine.layers.cache.storage import Cache, CacheCost
-from engine.layers.cost import BatchShape
-from engine.planner.memory import MemoryModel
+from engine.planner.memory import sampling_bytes
 from engine.planner.remedies import make_plan
+from engine.planner.sampling import MOST_ROWS
 from engine.planner.workload import Workload
 from engine.sampling import sampler, scheduler
 from engine.sampling.requests import Answer, Request
-from engine.sampling.sizing import MOST_ROWS, choose_sizes, planned_room
+from engine.sampling.sizing import checked_sizes, planned_room
 from tests.support.allocations import trace
 from tests.support.jobs import job_for
 from tests.support.sampling import load, make_prompts
@@ -27,7 +27,7 @@ def sizes_for(plan, prompts, length, new_tokens, n=1):
         for prompt in range(prompts)
     ]
     stages = plan.ranks[: len(plan.layout.stages)]
-    return choose_sizes(plan.job, stages, list(map(planned_room, stages)), requests)
+    return checked_sizes(plan.job, stages, list(map(planned_room, stages)), requests)
 
 
 def for_inference(job):
@@ -41,14 +41,12 @@ def test_a_call_takes_no_more_than_was_declared(zoo, name, monkeypatch):
     chosen = []
     caches = []
     monkeypatch.setattr(scheduler, "Cache", lambda *given: caches.append(Cache(*given)) or caches[0])
-    monkeypatch.setattr(sampler, "choose_sizes", lambda *given: chosen.append(choose_sizes(*given)) or chosen[0])
+    monkeypatch.setattr(sampler, "checked_sizes", lambda *given: chosen.append(checked_sizes(*given)) or chosen[0])
     model = load(*zoo(name))
     length = 40
     peak = trace(lambda: model.generate(make_prompts([length] * 6), max_new_tokens=2, temperature=1.0, n=8)).peak
-    ((cache, prefill_tokens),) = chosen
-    shape = BatchShape(prefill_tokens, cache.rows, length, length)
-    declared = MemoryModel(model.plan.job, model.plan.ranks[0].placement, shape).while_sampling(cache)
-    assert peak <= declared
+    ((cache, shape),) = chosen
+    assert peak <= sampling_bytes(model.plan.job, model.plan.ranks[0].placement, chosen[0])
     if caches:
         cost = reduce(CacheCost.plus, (layer.cache_cost(cache, shape) for layer in model.decoder.layers))
         held = sum(tensor.nbytes for tensor in (*caches[0]._tensors.values(), *caches[0]._tables.values()))
