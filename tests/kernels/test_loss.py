@@ -5,11 +5,15 @@ from tests.support.kernels import assert_accurate, every_version, inset, kernels
 
 
 @every_version
-@pytest.mark.parametrize(("vocab", "cap"), [(301, None), (40003, None), (301, 30.0)])
-def test_logprobs_and_gradient(kind, dtype, vocab, cap):
+@pytest.mark.parametrize(
+    ("vocab", "cap", "temperature"),
+    [(301, None, 1.0), (40003, None, 1.0), (301, 30.0, 1.0), (70003, None, 0.6), (301, 30.0, 2)],
+)
+def test_logprobs_and_gradient(kind, dtype, vocab, cap, temperature):
     def formula(logits):
         logits = logits.clone().requires_grad_()
-        picked = (cap * (logits / cap).tanh() if cap else logits).log_softmax(1).gather(1, targets[:, None])[:, 0]
+        capped = cap * (logits / cap).tanh() if cap else logits
+        picked = (capped / temperature).log_softmax(1).gather(1, targets[:, None])[:, 0]
         return picked, picked, torch.autograd.grad(picked, logits, weights.to(logits.dtype))[0]
 
     logits = random(9, vocab, dtype=dtype, scale=4) + 20
@@ -18,6 +22,6 @@ def test_logprobs_and_gradient(kind, dtype, vocab, cap):
     targets[:2] = torch.tensor([0, vocab - 1])
     loss = kernels(kind).loss
     gradient = inset(logits)
-    alone = loss.logprobs(gradient, targets, cap=cap)
+    alone = loss.logprobs(gradient, targets, cap=cap, temperature=temperature)
     assert torch.equal(gradient, logits)
-    assert_accurate([alone, loss.logprobs(gradient, targets, weights, cap), gradient], formula, logits)
+    assert_accurate([alone, loss.logprobs(gradient, targets, weights, cap, temperature), gradient], formula, logits)

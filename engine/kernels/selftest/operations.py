@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.kernels import Kernels
 from engine.kernels.attention.heads import HeadLayout, HeadNorms, Heads
+from engine.kernels.attention.prefixes import SharedPrefixes
 from engine.kernels.attention.segments import Segments
 from engine.kernels.attention.window import Window
 from engine.kernels.deltanet.convolution import Convolution
@@ -114,7 +115,8 @@ def _loss(kernels: Kernels, random: Random) -> list[Tensor]:
     logits = random(_TOKENS, _VOCAB)
     weights = random(_TOKENS).float()
     targets = torch.arange(_TOKENS, device=logits.device) * 15000
-    return [kernels.loss.logprobs(logits, targets), kernels.loss.logprobs(logits, targets, weights, 3.0), logits]
+    plain = kernels.loss.logprobs(logits, targets)
+    return [plain, kernels.loss.logprobs(logits, targets, weights, cap=3.0, temperature=0.7), logits]
 
 
 def _softcap(kernels: Kernels, random: Random) -> list[Tensor]:
@@ -231,6 +233,12 @@ def _gated_norm(kernels: Kernels, random: Random) -> list[Tensor]:
     return [out, x, gate, grad]
 
 
+def _repeats(kernels: Kernels, random: Random) -> list[Tensor]:
+    values = random(5, 2 * _HIDDEN)[:, :_HIDDEN]
+    prefixes = SharedPrefixes.of([3, 3, 2], [0, 2, 1], values.device)
+    return [prefixes.expand(values, kernels.repeats), prefixes.expand_backward(random(8, _HIDDEN), kernels.repeats)]
+
+
 _OPERATIONS = {
     "delta_rule": _delta_rule,
     "convolution": _convolution,
@@ -247,6 +255,7 @@ _OPERATIONS = {
     "attention_sinks": _attention_sinks,
     "wide_attention": _wide_attention,
     "window_attention": _window_attention,
+    "repeats": _repeats,
     "softcap": _softcap,
     "staging": _staging,
     **experts.OPERATIONS,
