@@ -28,6 +28,7 @@ KERNEL_NAMES = frozenset(
         "attention_sinks",
         "wide_attention",
         "window_attention",
+        "repeats",
         "softcap",
         "staging",
         "convolution",

@@ -16,6 +16,7 @@ from engine.errors import InputError
 from engine.hardware.profile import KERNEL_NAMES, GpuProfile
 from engine.kernels.attention.cached import TorchCachedAttention, TritonCachedAttention
 from engine.kernels.attention.gate import TorchAttentionGate, TritonAttentionGate
+from engine.kernels.attention.repeats import TorchRepeats, TritonRepeats
 from engine.kernels.attention.sinks import TorchAttentionSinks, TritonAttentionSinks
 from engine.kernels.attention.wide import TorchWideAttention, TritonWideAttention
 from engine.kernels.attention.window import TorchWindowAttention, TritonWindowAttention
@@ -57,6 +58,7 @@ class Kernels:
     attention_sinks: TritonAttentionSinks | TorchAttentionSinks
     wide_attention: TritonWideAttention | TorchWideAttention
     window_attention: TritonWindowAttention | TorchWindowAttention
+    repeats: TritonRepeats | TorchRepeats
     softcap: TritonSoftcap | TorchSoftcap
     staging: TritonStaging | TorchStaging
     convolution: TritonConvolution | TorchConvolution
@@ -108,6 +110,7 @@ def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels
         window_attention=(
             TritonWindowAttention() if "window_attention" in names else TorchWindowAttention(gpu.attention)
         ),
+        repeats=TritonRepeats() if "repeats" in names else TorchRepeats(),
         softcap=TritonSoftcap() if "softcap" in names else TorchSoftcap(),
         staging=TritonStaging() if "staging" in names else TorchStaging(),
         convolution=TritonConvolution() if "convolution" in names else TorchConvolution(),

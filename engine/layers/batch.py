@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engine.adapters.buffer import Adapters
 from engine.data.packing import MicroBatch
+from engine.kernels.attention.prefixes import SharedPrefixes
 from engine.kernels.attention.segments import Segments
 from engine.kernels.attention.split_rows import SplitRows
 from engine.layers.cache.passes import Decode, Past, Prefill
@@ -50,6 +51,8 @@ class DeviceBatch:
     balancing: BalancingLoss | None = None  # if the routers have that loss
     # If ranks share the rows. Then `segments` has the whole rows, and all else only this rank's tokens.
     split: SplitRows | None = None
+    # If rows share their beginnings. Then too `segments` has the whole rows, and all else has each token only once.
+    prefixes: SharedPrefixes | None = None
     members: tuple["DeviceBatch", ...] = ()  # as those of `micro_batch`
     sampling: Prefill | Decode | None = None  # in the sampler's passes through our layers
     past: Past | None = None  # and in those through transformers'

@@ -4,7 +4,7 @@ A cost is written beside the code that allocates, from shapes alone. tests/plann
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,14 +21,21 @@ class BatchShape(NamedTuple):
     attended: float  # the mean, over tokens, of their row's length
     other_tokens: int = 0  # of the micro-batches that share each fetch of the weights with it; none is larger
     context: int = 1  # ranks that share its rows
+    repeated: int = 0  # the tokens that its rows would have beside those of all these ranks, if they shared no prefixes
 
     @classmethod
-    def of(cls, lengths: Sequence[int], padded: bool = False) -> "BatchShape":
+    def of(cls, lengths: Sequence[int], padded: bool = False, repeated: int = 0) -> "BatchShape":
         longest = max(lengths)
         if padded:
             return cls(len(lengths) * longest, len(lengths), longest, longest)
         tokens = sum(lengths)
-        return cls(tokens, len(lengths), longest, sum(length * length for length in lengths) / tokens)
+        attended = sum(length * length for length in lengths) / tokens
+        return cls(tokens - repeated, len(lengths), longest, attended, repeated=repeated)
+
+    @classmethod
+    def covering(cls, shapes: Sequence["BatchShape"]) -> "BatchShape":
+        """None of them exceeds it in any respect."""
+        return cls(*map(max, zip(*shapes, strict=True)))
 
     @property
     def group_tokens(self) -> int:
@@ -44,6 +51,13 @@ class BatchShape(NamedTuple):
     def of_whole_rows(self) -> "BatchShape":
         """As a rank sees it while it has some heads of all the tokens."""
         return self._replace(tokens=self.tokens * self.context, context=1)
+
+    def without_sharing(self) -> "BatchShape":
+        """As a rank sees it while it has all the tokens, with each row's prefix repeated."""
+        return self._replace(tokens=self.tokens * self.context + self.repeated, context=1, repeated=0)
+
+
+HasRoom = Callable[[BatchShape], bool]
 
 
 @dataclass(frozen=True)

@@ -166,25 +166,30 @@ class DeltaNet(Part):
         inner_column = tokens * self._inner_dtype.itemsize
         version = TritonDeltaRule if self._is_in_triton else TorchDeltaRule
         ranks = shape.context
-        delta_rule = version.cost(
-            _share_of(heads, ranks), tokens * ranks, self._inner_dtype, context.gpu.has_tensor_cores
-        )
-        # Under context parallelism, the projection's columns and the output's gradient are there by heads too.
-        by_heads = column * (heads.qkv_width + 2 * heads.values) + inner_column * heads.value_width if ranks > 1 else 0
+        # The convolution and the delta rule run on this rank's heads of whole rows.
+        own_heads = _share_of(heads, ranks)
+        whole = shape.without_sharing().tokens
+        delta_rule = version.cost(own_heads, whole, self._inner_dtype, context.gpu.has_tensor_cores)
+        convolved = whole * own_heads.qkv_width * self._inner_dtype.itemsize
+        # Unless that is how the tokens lie anyway, the projection's columns and the output's gradient are copied.
+        copied = whole * (own_heads.qkv_width + 2 * own_heads.values) * context.dtype.itemsize
+        copied += whole * own_heads.value_width * self._inner_dtype.itemsize
+        copies = copied if ranks > 1 or shape.repeated else 0
+        by_heads = copied * tokens * ranks // whole if ranks > 1 else 0
 
         kept = self.project_in.output_bytes(tokens) + inner_column * heads.value_width + delta_rule.kept
         norm = gated_norm_scratch_bytes(context.in_triton, tokens, heads.value_width)
-        convolution = convolution_scratch_bytes(context.in_triton, tokens, heads.qkv_width, self._inner_dtype)
+        convolution = convolution_scratch_bytes(context.in_triton, whole, own_heads.qkv_width, self._inner_dtype)
         scratch = max(
             column * heads.value_width + max(norm, self.project_out.scratch_bytes(tokens)),
-            by_heads + delta_rule.gradient + max(inner_column * heads.qkv_width + delta_rule.scratch, convolution),
+            copies + delta_rule.gradient + max(convolved + delta_rule.scratch, convolution),
             column * self.spec.hidden + self.project_in.scratch_bytes(tokens),
         )
 
         matmuls = self.project_in.matmul_work(tokens) + self.project_out.matmul_work(tokens)
-        rest = Work(delta_rule.flops, _PASSES * inner_column * heads.qkv_width)
+        rest = Work(delta_rule.flops, _PASSES * convolved)
         kept += self.project_out.xa_bytes(tokens)
-        trade = Work(traffic=4 * by_heads, traded=by_heads * (ranks - 1) / ranks)
+        trade = Work(traffic=4 * copies, traded=by_heads * (ranks - 1) / ranks)
         return PartCost(kept, 0, scratch, matmuls * 2 + rest + trade * 3, matmuls + rest * 0.25 + trade, Work())
 
     def cache_cost(self, shape: CacheShape, prefill: BatchShape) -> CacheCost:
@@ -204,6 +209,8 @@ class DeltaNet(Part):
         if isinstance(batch.sampling, Decode):
             return self._decode(rows, batch, batch.sampling), []
         recalled, saved = self._delta_rule.forward(self._convolve(rows, batch))
+        if batch.prefixes:
+            recalled = batch.prefixes.select(recalled, self.context.kernels.repeats)
         return batch.split.to_tokens(recalled) if batch.split else recalled, saved
 
     def _prefill(self, rows: _Rows, batch: DeviceBatch, prefill: Prefill) -> Tensor:
@@ -251,6 +258,10 @@ class DeltaNet(Part):
             dt_bias = split.own_heads(dt_bias).clone()
             positions = split.positions
             heads = _share_of(heads, split.ranks.size)
+        if prefixes := batch.prefixes:
+            qkv = prefixes.expand(qkv, self.context.kernels.repeats)
+            gates = prefixes.expand(gates, self.context.kernels.repeats)
+            positions = prefixes.positions
         return _Rows(heads, qkv, gates, Convolution(taps, heads.keys, heads.key_dim), a_log, dt_bias, positions)
 
     def _convolve(self, rows: _Rows, batch: DeviceBatch) -> DeltaInputs:
@@ -261,17 +272,22 @@ class DeltaNet(Part):
     def _backward_to_projected(self, saved: _Saved, weights: StagedWeights, batch: DeviceBatch) -> None:
         """The projection's q, k, v and gates become their own gradients."""
         split = batch.split
+        prefixes = batch.prefixes
         rows = self._rows(saved.projected, weights, batch)
         d_recalled = split.to_heads(saved.recalled) if split else saved.recalled
+        if prefixes:
+            d_recalled = prefixes.select_backward(d_recalled)
         d_qkv = self._delta_rule.backward(self._convolve(rows, batch), d_recalled, saved.delta_rule)
         self.context.kernels.convolution.backward(rows.qkv, rows.convolution, rows.positions, d_qkv)
-        if split:
-            del d_qkv
-            qkv = _q_k_and_v(saved.projected[:, self._qkv_columns], self.spec.heads)
-            gates = saved.projected[:, self._gate_columns].chunk(2, dim=1)
-            gradients = (*_q_k_and_v(rows.qkv, rows.heads), *rows.gates.chunk(2, dim=1))
-            for out, gradient in zip((*qkv, *gates), gradients, strict=True):
-                out.copy_(split.to_tokens(gradient))
+        del d_qkv
+        if not split and not prefixes:
+            return
+        qkv = _q_k_and_v(saved.projected[:, self._qkv_columns], self.spec.heads)
+        gates = saved.projected[:, self._gate_columns].chunk(2, dim=1)
+        gradients = (*_q_k_and_v(rows.qkv, rows.heads), *rows.gates.chunk(2, dim=1))
+        for out, gradient in zip((*qkv, *gates), gradients, strict=True):
+            summed = prefixes.expand_backward(gradient, self.context.kernels.repeats) if prefixes else gradient
+            out.copy_(split.to_tokens(summed) if split else summed)
 
     def _backward_to_recalled(self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch) -> None:
         """`saved.recalled` and z become their own gradients."""

@@ -167,7 +167,7 @@ class Head:
 def _by_token(gradients: Tensor, hidden: Tensor, batch: DeviceBatch) -> Tensor:
     """Add up the targets' gradients for each token. One that rows share has a target in each of them."""
     result = torch.zeros_like(hidden)
-    if len(batch.ids) == sum(len(row) for row in batch.micro_batch.rows):  # no token is shared
+    if not batch.micro_batch.repeated:
         return result.index_copy_(0, batch.scored, gradients)
     # Each of these two adds in a fixed order only on its own kind of device.
     if result.is_cuda:

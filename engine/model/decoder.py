@@ -13,6 +13,7 @@ from engine.adapters.buffer import Adapters, FlatLayout, zero_gradient
 from engine.adapters.lora import adapter_shapes
 from engine.hardware.profile import GpuProfile
 from engine.layers.batch import DeviceBatch
+from engine.layers.cost import HasRoom
 from engine.layers.embedding import EmbeddingWeight, TrainedRows, embed
 from engine.layers.head import Head, TokenLoss
 from engine.layers.layer import DecoderLayer
@@ -83,8 +84,11 @@ class Decoder(nn.Module):
         """What a micro-batch has to bring for RoPE."""
         return {}
 
-    def use_graphs(self, most_tokens: int) -> None:
-        """Replay micro-batches of up to this many tokens from CUDA graphs, and forget any earlier graphs."""
+    def use_graphs(self, most_tokens: int, has_room: HasRoom | None = None) -> None:
+        """Replay micro-batches of up to this many tokens from CUDA graphs, and forget any earlier graphs.
+
+        Those that share prefixes take more memory, and are replayed only if `has_room` allows their shape.
+        """
 
     @property
     def graph_replays(self) -> int:

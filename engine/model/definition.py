@@ -50,6 +50,11 @@ class ModelDefinition:
     quantized_parameters: frozenset[str] | None  # of such a checkpoint, if its keys are known
     max_length: int
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """In training. Dropout gives each row masks of its own, and the balancing loss counts each row's tokens."""
+        return bool(self.spec.longest_sharing_row) and not self.lora.dropout and not self.balancing_coefficient
+
     @classmethod
     def from_settings(cls, settings: ModelSettings, needs_tokenizer: bool = True) -> "ModelDefinition":
         source = ModelSource.find(settings.model)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.data.example import IGNORED
 from engine.data.packing import FILLER, MicroBatch
+from engine.kernels.attention.prefixes import SharedPrefixes, token_sources
 from engine.kernels.attention.segments import Segments
 from engine.kernels.attention.split_rows import ContextRanks, SplitRows
 from engine.kernels.dropout import scramble
@@ -37,7 +38,7 @@ def to_device(
     balancing: BalancingLoss | None = None,
     context: ContextRanks = _ALONE,
 ) -> DeviceBatch:
-    chosen = choose_policies(_shape_of(micro_batch, decoder.spec.pads_rows).split_over(context.size))
+    chosen = choose_policies(shape_of(micro_batch, decoder.spec.pads_rows).split_over(context.size))
     policies = {layer.number: policy for layer, policy in zip(decoder.layers, chosen, strict=True)}
     members = [
         _move(member, decoder, policies, dropout_seed, balancing, context) for member in micro_batch.members_or_self
@@ -52,15 +53,15 @@ def own_targets(micro_batch: MicroBatch, context: ContextRanks) -> np.ndarray:
     for member in micro_batch.members_or_self:
         is_own = np.zeros(member.tokens, dtype=bool)
         is_own[context.own_tokens(member.tokens)] = True
-        by_member.append(is_own[_next_labels(member) != IGNORED])
+        by_member.append(is_own[_targets(member)[0]])
     return np.concatenate(by_member)
 
 
-def _shape_of(micro_batch: MicroBatch, padded: bool) -> BatchShape:
+def shape_of(micro_batch: MicroBatch, padded: bool = False) -> BatchShape:
     """No member of a group exceeds it in any respect."""
-    shapes = [BatchShape.of([len(row) for row in member.rows], padded) for member in micro_batch.members_or_self]
-    largest = BatchShape(*map(max, zip(*shapes, strict=True)))
-    return largest.in_group_of(sum(shape.tokens for shape in shapes))
+    members = micro_batch.members_or_self
+    shapes = [BatchShape.of([len(row) for row in member.rows], padded, member.repeated) for member in members]
+    return BatchShape.covering(shapes).in_group_of(sum(shape.tokens for shape in shapes))
 
 
 def _move(
@@ -78,13 +79,20 @@ def _move(
     device = decoder.device
     own = context.own_tokens(micro_batch.tokens)
     lengths = [len(row) for row in micro_batch.rows]
-    next_labels = _next_labels(micro_batch)[own]
-    scored = np.flatnonzero(next_labels != IGNORED)
+    scored, targets = _targets(micro_batch)
+    is_scored_here = (own.start <= scored) & (scored < own.stop)
     if balancing and balancing.is_counting:
-        scored = scored[:0]  # that pass needs no logits
+        is_scored_here[:] = False  # that pass needs no logits
 
-    positions = _indices(np.concatenate([np.arange(length) for length in lengths]), device)
-    angles = decoder.angles(positions, lengths)
+    prefixes = None
+    if micro_batch.shared:
+        assert dropout_seed is None, "each row has masks of its own"
+        prefixes = SharedPrefixes.of(lengths, micro_batch.shared, device)
+        positions = prefixes.positions[prefixes.own]
+        angles = _angles_of(prefixes.own, decoder.angles(prefixes.positions, lengths))
+    else:
+        positions = _indices(np.concatenate([np.arange(length) for length in lengths]), device)
+        angles = decoder.angles(positions, lengths)
     split = None
     if context.size > 1:
         split = SplitRows(context, positions)
@@ -97,7 +105,8 @@ def _move(
         row_numbers = _indices(np.repeat(micro_batch.row_numbers, lengths)[own], device)
         dropout_keys = scramble(scramble(row_numbers.int() ^ dropout_seed) + positions.int())
 
-    ids = np.concatenate([row.input_ids for row in micro_batch.rows])[own]
+    shared = micro_batch.shared or [0] * len(lengths)
+    ids = np.concatenate([row.input_ids[count:] for row, count in zip(micro_batch.rows, shared, strict=True)])[own]
     spec = decoder.spec
     if spec.ids_read_as_padding and spec.padding_id is not None:
         ids[np.isin(ids, spec.ids_read_as_padding)] = spec.padding_id
@@ -108,8 +117,8 @@ def _move(
         positions=positions,
         segments=Segments.of(lengths, device, decoder.definition.max_length),
         angles=angles,
-        scored=_indices(scored, device),
-        targets=_indices(next_labels[scored], device),
+        scored=_indices(scored[is_scored_here] - own.start, device),
+        targets=_indices(targets[is_scored_here], device),
         adapters=decoder.adapters,
         dropout_keys=dropout_keys,
         policies=policies,
@@ -117,6 +126,7 @@ def _move(
         # A filler's token is not one of the batch's.
         balancing=balancing if micro_batch.groups else None,
         split=split,
+        prefixes=prefixes,
     )
 
 
@@ -134,12 +144,22 @@ def _joined(members: Sequence[DeviceBatch], device: torch.device) -> DeviceBatch
         targets=torch.cat([member.targets for member in members]),
         dropout_keys=torch.cat(keys) if keys else None,
         split=None,
+        prefixes=None,
         members=tuple(members),
     )
 
 
-def _next_labels(micro_batch: MicroBatch) -> np.ndarray:
-    return np.concatenate([np.append(row.labels[1:], IGNORED) for row in micro_batch.rows])
+def _targets(micro_batch: MicroBatch) -> tuple[np.ndarray, np.ndarray]:
+    """Row by row, the indices of the scored tokens, and their targets. A prefix's last token is scored for each row."""
+    next_labels = np.concatenate([np.append(row.labels[1:], IGNORED) for row in micro_batch.rows])
+    scored = np.flatnonzero(next_labels != IGNORED)
+    if not micro_batch.shared:
+        return scored, next_labels[scored]
+    return token_sources([len(row) for row in micro_batch.rows], micro_batch.shared)[scored], next_labels[scored]
+
+
+def _angles_of(tokens: Tensor, angles: Mapping[str, Angles]) -> Mapping[str, Angles]:
+    return {rope: Angles(cos[tokens], sin[tokens]) for rope, (cos, sin) in angles.items()}
 
 
 def _indices(values: np.ndarray, device: torch.device) -> Tensor:

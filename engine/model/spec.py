@@ -23,6 +23,7 @@ class DecoderSpec(ModelSpec, ABC):
     why_generic: str | None = None
     pads_rows: bool = False  # a micro-batch's rows are padded to its longest, and not packed
     most_tokens_together: int | None = None  # in a micro-batch of several rows, if the model limits that
+    longest_sharing_row: float = 0  # longer ones share no prefix with other rows
     unsharded_values: int = 0  # in frozen tensors outside the units, which every rank holds whole
     ids_read_as_padding: tuple[int, ...] = ()  # the model looks the padding token up in their place
 

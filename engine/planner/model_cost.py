@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 from engine.adapters.lora import count_values
+from engine.kernels.attention.prefixes import PREFIX_INDEX_BYTES
 from engine.layers.cache.storage import CacheCost, CacheShape
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape, LayerCost
@@ -100,9 +101,11 @@ class ModelCost:
         tokens = shape.group_tokens
         # A group has its members' indices twice, and ranks that share rows have the positions of all.
         index_bytes = INDEX_BYTES_PER_TOKEN * (2 if shape.other_tokens else 1) + 8 * (shape.context - 1)
+        whole_tokens = shape.without_sharing().tokens * tokens // shape.tokens
+        prefixes = PREFIX_INDEX_BYTES * whole_tokens if shape.repeated else 0
         return PassCost(
             hidden=tokens * spec.hidden * self.context.stream_dtype.itemsize,
-            batch=tokens * index_bytes + spec.angle_bytes(shape),
+            batch=tokens * index_bytes + prefixes + spec.angle_bytes(shape),
             embedding=embed_kept_bytes(spec, self.context, tokens),
             head=head_bytes(spec, self.context, tokens, len(self.definition.vocabulary.trained)),
             layers=costs,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from engine.layers.batch import Policy
 from engine.layers.cost import BatchShape
-from engine.model.fused.graphs import MOST_ROWS, graph_bytes, padded_count, padded_rows
+from engine.model.fused.graphs import MOST_ROWS, graph_bytes, padded_count, padded_repeats, padded_rows
 from engine.parallel.layout import RankPlacement
 from engine.parallel.modes.registry import MODES
 from engine.planner.job import Job
@@ -67,12 +67,30 @@ def policies_for(job: Job, plan: RankPlan, shape: BatchShape, sharing: Iterable[
     return recompute._replace(kept=kept).policies(len(plan.placement.layers))
 
 
-def rows_for_memory_check(job: Job, plan: RankPlan) -> list[list[int]]:
-    """The row lengths of the micro-batches that take the rank to its planned peak."""
+def has_room(job: Job, plan: RankPlan, shape: BatchShape) -> bool:
+    """Whether a micro-batch stays within the planned peak. One that shares prefixes may not, even within the budget."""
+    worst = worst_shape(job, job.workload, plan.placement, plan.budget)
+    if shape.group_tokens > worst.group_tokens:
+        return False  # the buffers between stages and on the host are made for those
+    return _fits_within(job, plan, MemoryModel(job, plan.placement, shape), plan.peak_without_graphs)(plan.largest)
+
+
+def fits_graphs(job: Job, plan: RankPlan, shape: BatchShape) -> bool:
+    """Whether a micro-batch can be recorded in the memory that the plan has for CUDA graphs."""
+    return _graph_bytes(job, plan, shape) <= plan.graph_bytes
+
+
+def rows_for_memory_check(job: Job, plan: RankPlan) -> list[tuple[list[int], list[int]]]:
+    """The micro-batches that take the rank to its planned peak: their rows' lengths, and any tokens that they share."""
     workloads = [job.workload]
     if plan.usual != plan.largest:
         workloads.append(job.workload.without_outliers(plan.budget))
-    return [workload.worst_rows(plan.placement.group * plan.budget, job.spec.pads_rows) for workload in workloads]
+    budget = plan.placement.group * plan.budget
+    checks: list[tuple[list[int], list[int]]] = [
+        (each.worst_rows(budget, job.spec.pads_rows), []) for each in workloads
+    ]
+    lengths, shared = workloads[-1].worst_sharing(plan.budget)
+    return [*checks, (lengths, shared)] if any(shared) and job.definition.shares_prefixes else checks
 
 
 def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
@@ -87,10 +105,8 @@ def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
         return plan
     usual_tokens = sum(job.workload.without_outliers(plan.budget).worst(plan.budget))
     tokens = padded_count(min(python_bound_tokens(job, placement.gpu), usual_tokens))
-    small_recompute = Recompute(len(placement.layers)) if plan.by_micro_batch else plan.largest
     while True:
-        small = MemoryModel(job, placement, _largest_in_graph(job, tokens))
-        size = graph_bytes(small.peak_of_one_pass(small_recompute), small.passes.hidden)
+        size = _graph_bytes(job, plan, _largest_in_graph(job, tokens))
         beside = fit(job, with_room(placement, placement.gpu.memory - size), plan.budget)
         if not beside.shortfall and beside.usual == plan.usual:
             memory = beside.memory._replace(buffers=beside.memory.buffers + size)
@@ -103,6 +119,8 @@ def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
 def worst_shape(job: Job, workload: Workload, placement: RankPlacement, budget: int) -> BatchShape:
     """This rank's part of a micro-batch, and of its group, that no real one exceeds."""
     shape = workload.worst_shape(budget, job.spec.pads_rows)
+    if job.definition.shares_prefixes:
+        shape = workload.with_sharing(shape)
     if placement.group > 1:
         shape = shape.in_group_of(sum(workload.worst(placement.group * budget)))
     return shape.split_over(placement.context)
@@ -112,8 +130,17 @@ def with_room(placement: RankPlacement, room: int) -> RankPlacement:
     return replace(placement, gpu=replace(placement.gpu, memory=room))
 
 
+def _graph_bytes(job: Job, plan: RankPlan, shape: BatchShape) -> int:
+    model = MemoryModel(job, plan.placement, shape)
+    recompute = Recompute(len(plan.placement.layers)) if plan.by_micro_batch else plan.largest
+    return graph_bytes(model.peak_of_one_pass(recompute), model.passes.hidden)
+
+
 def _largest_in_graph(job: Job, tokens: int) -> BatchShape:
     shape = Workload.assumed(tokens, MOST_ROWS).worst_shape(tokens, job.spec.pads_rows)
+    if job.definition.shares_prefixes:
+        shape = job.workload.with_sharing(shape)
+        shape = shape._replace(repeated=padded_repeats(shape.repeated))
     known_rows = job.workload.known_rows_within(tokens)
     if not known_rows:
         return shape
@@ -135,17 +162,18 @@ def _recompute_for(job: Job, plan: RankPlan, shape: BatchShape) -> Recompute:
 
 def _recompute_within(job: Job, plan: RankPlan, model: MemoryModel, room: int) -> Recompute:
     """For a micro-batch other than the largest. It never recomputes or offloads more than that does."""
-    if plan.placement.stages == 1:
-        recompute = _least_recompute(model, lambda each: model.estimate(each).peak <= room)
-    else:
-        # Micro-batches of any sizes are in flight together, so each has to stay within the largest one's share.
-        largest = _model_of_worst(job, job.workload, plan.placement, plan.budget)
-        most_held = largest.held(plan.largest)
-        highest_peak = largest.peak_of_one_pass(plan.largest)
-        recompute = _least_recompute(
-            model, lambda each: model.held(each) <= most_held and model.peak_of_one_pass(each) <= highest_peak
-        )
+    recompute = _least_recompute(model, _fits_within(job, plan, model, room))
     return Recompute(max(recompute.kept, plan.largest.kept), min(recompute.offloaded, plan.largest.offloaded))
+
+
+def _fits_within(job: Job, plan: RankPlan, model: MemoryModel, room: int) -> Fits:
+    if plan.placement.stages == 1:
+        return lambda each: model.estimate(each).peak <= room
+    # Micro-batches of any sizes are in flight together, so each has to stay within the largest one's share.
+    largest = _model_of_worst(job, job.workload, plan.placement, plan.budget)
+    most_held = largest.held(plan.largest)
+    highest_peak = largest.peak_of_one_pass(plan.largest)
+    return lambda each: model.held(each) <= most_held and model.peak_of_one_pass(each) <= highest_peak
 
 
 def _least_recompute(model: MemoryModel, fits: Fits) -> Recompute:

@@ -1,6 +1,7 @@
 """What the planner needs to know of the rows: the largest that a micro-batch can get, and the usual."""
 
 import heapq
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from itertools import accumulate
 import numpy as np
 
 from engine.data.packing import MOST_PADDING
+from engine.data.prefixes import LEAST_SAVING, SHORTEST_PREFIX
 from engine.layers.cost import BatchShape
 
 # Enough to fill any token budget, for a program whose batches are not known.
@@ -33,6 +35,9 @@ class Workload:
     attended: float  # the mean, over tokens, of their row's length
     group: int = 1  # rows that stay together, as a preference pair does; the lengths above are of such groups
     shortest_rows: tuple[int, ...] = ()  # if the rows are known: as `longest`, but the shortest, rising
+    # The lengths above are of whole rows, since any batch may have to run without sharing.
+    prefix: float = 0.0  # the mean tokens that a pair's rows share, or a prompt's answers
+    answers: int = 1  # rows in a run that share one, and that may be cut over micro-batches
 
     @classmethod
     def of(cls, lengths: Sequence[int], batch_size: int, group: int = 1) -> "Workload":
@@ -60,13 +65,22 @@ class Workload:
     def unknown(cls, length: int, ranks: int) -> "Workload":
         return cls.assumed(length, max(ranks * -(-_ASSUMED_TOKENS_A_RANK // length), _ASSUMED_ROWS))
 
+    def sharing(self, prefix: float, answers: int = 1) -> "Workload":
+        """With so many shared tokens in each pair, or in each run of `answers` rows. Too few are not shared."""
+        saved = prefix if self.group > 1 else prefix * (answers - 1) / answers
+        if prefix < SHORTEST_PREFIX or saved < LEAST_SAVING * self.mean:
+            return self
+        return replace(self, prefix=prefix, answers=answers)
+
     @property
     def batch_size(self) -> int:
         return len(self.longest)
 
     def cut_to(self, length: int) -> "Workload":
         most = self.group * length
-        return replace(self._capped(most), mean=min(self.mean, most), attended=min(self.attended, length))
+        mean = min(self.mean, most)
+        prefix = self.prefix * mean / self.mean
+        return replace(self._capped(most), mean=mean, attended=min(self.attended, length), prefix=prefix)
 
     def including(self, length: int) -> "Workload":
         return replace(self, longest=(max(length, self.longest[0]), *self.longest[1:]))
@@ -104,6 +118,42 @@ class Workload:
         padding = MOST_PADDING if self.shortest < longest else 0
         return BatchShape(max(min(tokens + padding, budget), longest), rows, longest // self.group, self.attended)
 
+    def worst_sharing(self, tokens: int) -> tuple[list[int], list[int]]:
+        """The micro-batch of so many tokens that repeats the most: its rows' lengths, and what each of them shares.
+
+        Real rows may repeat more, if their answers are short. They then get smaller micro-batches.
+        """
+        # The leanest plan has room for the longest row or pair alone, and needs none for sharing.
+        if not self.prefix or tokens <= self.longest[0]:
+            return [], []
+        rows = self.group * self.answers
+        answer = max(round((self.mean - self.group * self.prefix) / self.group), 1)
+        longest_prefix = max(self.usual_longest // self.group - answer, 1)
+        options = [
+            _sharing_rows(prefix, answer, rows, self.group * self.batch_size, tokens)
+            for prefix in (math.ceil(self.prefix), longest_prefix)
+        ]
+        return max(options, key=lambda option: sum(option[1]))
+
+    def with_sharing(self, shape: BatchShape) -> BatchShape:
+        """It also covers the micro-batches of its tokens that share prefixes."""
+        lengths, shared = self.worst_sharing(shape.tokens)
+        return shape._replace(rows=max(shape.rows, len(lengths)), repeated=sum(shared)) if any(shared) else shape
+
+    def tokens_of(self, rows: float) -> float:
+        """Of a micro-batch of so many usual rows or pairs."""
+        return rows * (self.mean - self.prefix) + math.ceil(rows / self.answers) * self._prompt
+
+    def rows_in(self, tokens: float) -> float:
+        """The inverse of `tokens_of`."""
+        runs, rest = divmod(tokens, self.tokens_of(self.answers))
+        return runs * self.answers + max(rest - self._prompt, 0) / (self.mean - self.prefix)
+
+    def rows_within(self, budget: int) -> int:
+        """The usual rows or pairs of a full micro-batch. A prompt's answers stay together if they fit."""
+        rows = int(self.rows_in(budget))
+        return max(rows // self.answers * self.answers or rows, 1)
+
     def known_rows_within(self, tokens: int) -> int:
         """The most of the data's rows that a micro-batch of so many tokens can have."""
         return self.group * bisect_right(self._tokens_of_shortest, tokens)
@@ -120,7 +170,14 @@ class Workload:
 
     def usual_shape(self, tokens: float) -> BatchShape:
         """For the time that a micro-batch of so many tokens takes."""
-        return BatchShape(round(tokens), max(round(tokens / self.mean), 1), round(self.attended), self.attended)
+        rows = self.rows_in(tokens)
+        repeated = max(round(rows * self.mean - tokens), 0) if self.prefix else 0
+        return BatchShape(round(tokens), max(round(rows), 1), round(self.attended), self.attended, repeated=repeated)
+
+    @property
+    def _prompt(self) -> float:
+        """The tokens that a run has once, however few of its rows a micro-batch has."""
+        return self.prefix if self.answers > 1 else 0.0
 
     def _most_rows(self, tokens: int) -> int:
         assumed = min(self.batch_size, tokens // max(self.shortest, _SHORTEST_ROW_COUNTED) + 1)
@@ -138,3 +195,16 @@ class Workload:
             shortest=min(self.shortest, most),
             shortest_rows=tuple(min(length, most) for length in self.shortest_rows),
         )
+
+
+def _sharing_rows(prefix: int, answer: int, in_run: int, most_rows: int, tokens: int) -> tuple[list[int], list[int]]:
+    """Runs of rows up to so many tokens. The last row may be cut."""
+    lengths: list[int] = []
+    shared: list[int] = []
+    while tokens > 0 and len(lengths) < most_rows:
+        count = prefix if len(lengths) % in_run else 0
+        own = min(prefix + answer - count, tokens)
+        lengths.append(count + own)
+        shared.append(count)
+        tokens -= own
+    return lengths, shared

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from engine.config.values import PathLike
 from engine.data.example import Example
-from engine.data.packing import Group, MicroBatch, rows_of, subdivided, tokens_in
+from engine.data.packing import Group, MicroBatch, subdivided, tokens_in
 from engine.errors import InputError
 from engine.hardware.profile import dtype_name
 from engine.layers.batch import DeviceBatch
@@ -33,6 +33,7 @@ from engine.runs import adapter
 from engine.sampling.requests import Completion, OnToken, Options, Prompt
 from engine.sampling.sampler import Sampler
 from engine.training import user_batch
+from engine.training.micro_batches import split_batch
 from engine.training.recovery import Recovery
 from engine.training.setup.model_setup import ModelSetup
 from engine.training.token_losses import CrossEntropy, CustomLoss, LogprobCollector, checked_temperature
@@ -179,9 +180,9 @@ class Model:
         """Before the first step, run the largest micro-batches that the plan allows, and throw their gradient away."""
 
         def attempt(plan: RankPlan) -> None:
-            for lengths in rows_for_memory_check(self.plan.job, plan):
+            for lengths, shared in rows_for_memory_check(self.plan.job, plan):
                 rows = tuple(Example(np.zeros(length, dtype=np.int32)) for length in lengths)
-                largest = MicroBatch(rows, rows, tuple(range(len(rows))))
+                largest = MicroBatch(rows, rows, tuple(range(len(rows))), shared=tuple(shared))
                 if plan.placement.group > 1:
                     largest = subdivided(largest, plan.budget)
                 without_trades = functools.partial(self._to_device(), context=replace(self.mode.context, group=None))
@@ -214,20 +215,15 @@ class Model:
     ) -> None:
         """`start_over` undoes an attempt that has run out of memory."""
         groups = user_batch.groups_to_pack(batch)
-        lengths = [tokens_in(group) for group in groups]
-        largest_group = max((len(rows_of(group)) for group in groups), default=1)
+        # Scoring has neither dropout nor the balancing loss.
+        may_share = self.definition.shares_prefixes or isinstance(token_loss, LogprobCollector)
 
         def attempt(plan: RankPlan) -> None:
-            budget = plan.budget
-            if torch.is_grad_enabled():  # only backward's memory grows with the number of rows
-                budget = self.plan.job.workload.budget_for(lengths, largest_group, budget)
-            micro_batches = self.mode.split(groups, plan.placement.group * budget)
-            if plan.placement.group > 1:
-                micro_batches = [subdivided(micro_batch, budget) for micro_batch in micro_batches]
+            micro_batches = split_batch(groups, self.mode, self.plan, plan, may_share)
             self.mode.run(self.decoder, micro_batches, move, over_context_ranks(token_loss, self.mode.context))
 
         with torch.autocast(self.device.type, enabled=False):
-            self.recovery.run(attempt, max(lengths, default=1), start_over)
+            self.recovery.run(attempt, max(map(tokens_in, groups), default=1), start_over)
 
     def _to_device(self, balancing: BalancingLoss | None = None) -> functools.partial[DeviceBatch]:
         """For each of this batch's micro-batches."""

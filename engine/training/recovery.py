@@ -1,5 +1,6 @@
 """Keeping a rank within its memory: applying its plan, and taking a leaner one if memory runs out all the same."""
 
+import functools
 import gc
 import logging
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from engine.model.decoder import Decoder
 from engine.parallel.modes.mode import Mode
 from engine.planner.description import describe_recompute
 from engine.planner.leaner import leaner, leaner_together
-from engine.planner.rank_plan import RankPlan, policies_for
+from engine.planner.rank_plan import RankPlan, fits_graphs, policies_for
 from engine.planner.search import Plan
 
 log = logging.getLogger(__name__)
@@ -104,7 +105,7 @@ class Recovery:
 
     def _apply(self, plan: RankPlan) -> None:
         self.current = plan
-        self.decoder.use_graphs(plan.graph_tokens)
+        self.decoder.use_graphs(plan.graph_tokens, functools.partial(fits_graphs, self.plan.job, plan))
         self.decoder.pool.reserve(plan.memory.pinned)
 
     def _advice(self, cause: str, why: str = "its settings allow no leaner plan") -> str:

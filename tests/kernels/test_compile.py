@@ -16,6 +16,7 @@ FILES = {
     **{name: [f"experts/{name}"] for name in ("routing", "outer_products", "combine")},
     "cached_attention": ["attention/cached"],
     "recurrent_delta_rule": ["deltanet/recurrent"],
+    "repeats": ["attention/repeats"],
     "staging": ["lora/staging"],
     "attention_gate": ["attention/gate"],
     "attention_sinks": ["attention/sinks"],

@@ -17,6 +17,11 @@ def assert_16_bits_are_accurate(base, adapter, dtype, lengths, quantize="none", 
     settings = {"max_length": max(lengths)} | settings
     model = load_as(gpu, base, init_adapter=adapter, dtype=dtype, quantize=quantize, **settings)
     model.forward_backward(rows)
+    assert_gradients_are_accurate(model, base, adapter, rows, quantize)
+
+
+def assert_gradients_are_accurate(model, base, adapter, rows, quantize="none"):
+    """The model has just run these rows."""
     ours = engine_gradients(model)
 
     def peft_gradients(precision, scale):

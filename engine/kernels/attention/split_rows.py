@@ -49,11 +49,11 @@ class SplitRows:
 
     def to_heads(self, values: Tensor) -> Tensor:
         """From all heads of this rank's tokens to this rank's heads of all tokens."""
-        return _Trade.apply(values, self._to_heads, self._to_tokens)
+        return Rearrange.apply(values, self._to_heads, self._to_tokens)
 
     def to_tokens(self, values: Tensor) -> Tensor:
         """The way back."""
-        return _Trade.apply(values, self._to_tokens, self._to_heads)
+        return Rearrange.apply(values, self._to_tokens, self._to_heads)
 
     def _to_heads(self, values: Tensor) -> Tensor:
         size = self.ranks.size
@@ -75,7 +75,9 @@ class SplitRows:
         return received
 
 
-class _Trade(torch.autograd.Function):
+class Rearrange(torch.autograd.Function):
+    """Moves values with `there`, and their gradient with `back`."""
+
     @staticmethod
     def forward(
         ctx: Any, values: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]

@@ -2,28 +2,22 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 from torch import Tensor
 
 from engine.kernels.attention.heads import Heads
-from engine.layers.attention.operators import Operator
+from engine.layers.attention.operators import Operator, OperatorCost
+from engine.layers.attention.prefixes import attend_in_rows, cost_in_rows
 from engine.layers.batch import DeviceBatch
 from engine.layers.cost import BatchShape, Work
 from engine.layers.part import StagedWeights
-
-
-class OperatorCost(NamedTuple):
-    kept: int  # beside q, k, v and the result
-    backward: int  # beside the gradients of those
-    work: Work
 
 
 def attend(operator: Operator, heads: Heads, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
     """As `operator.attend`, whether or not the rows are split."""
     split = batch.split
     if split is None:
-        return operator.attend(heads, weights, batch)
+        return attend_in_rows(operator, heads, weights, batch)
     copies = _kv_copies(operator, split.ranks.size)
     own = Heads(
         split.to_heads(heads.q),
@@ -32,14 +26,14 @@ def attend(operator: Operator, heads: Heads, weights: StagedWeights, batch: Devi
     )
     # A copy is aligned, and outlives the fetch.
     sinks = {tensor.name: split.own_heads(weights.tensors[tensor.name]).clone() for tensor in operator.spec.tensors}
-    attended = operator.attend(own, weights._replace(tensors=sinks), replace(batch, positions=split.positions))
+    attended = attend_in_rows(operator, own, weights._replace(tensors=sinks), replace(batch, positions=split.positions))
     return split.to_tokens(attended)
 
 
 def operator_cost(operator: Operator, shape: BatchShape) -> OperatorCost:
     ranks = shape.context
     if ranks == 1:
-        return OperatorCost(operator.kept_bytes(shape), operator.backward_bytes(shape), Work(operator.flops(shape)))
+        return cost_in_rows(operator, shape)
     spec = operator.spec
     copies = _kv_copies(operator, ranks)
     own_spec = replace(spec, heads=spec.heads // ranks, kv_heads=copies * spec.kv_heads // ranks)

@@ -2,23 +2,29 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
 from engine.kernels.attention.capped import attend_capped, capped_backward_bytes
 from engine.kernels.attention.heads import Heads
-from engine.kernels.attention.packed import attend, attention_flops, backward_bytes, kept_bytes, takes_flash
+from engine.kernels.attention.packed import AddSinks, attend, attention_flops, backward_bytes, kept_bytes, takes_flash
 from engine.kernels.attention.wide import is_wide, wide_backward_bytes, wide_kept_bytes
 from engine.kernels.attention.window import Window, is_short_window, window_bytes
 from engine.kernels.attention.with_sinks import attend_with_sinks
 from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
-from engine.layers.cost import BatchShape
+from engine.layers.cost import BatchShape, Work
 from engine.layers.part import StagedWeights
 
 if TYPE_CHECKING:
     from engine.layers.attention.spec import AttentionSpec
+
+
+class OperatorCost(NamedTuple):
+    kept: int  # beside q, k, v and the result
+    backward: int  # beside the gradients of those
+    work: Work
 
 
 class Operator:
@@ -31,13 +37,29 @@ class Operator:
         self.context = context
 
     @property
+    def is_flash(self) -> bool:
+        """Whether rows of unequal lengths go to flash attention."""
+        return takes_flash(self.context.gpu.attention, self.context.dtype, self.spec.head_dim)
+
+    @property
     def fits_cuda_graph(self) -> bool:
         """Of torch's operators, only flash attention reads the rows' bounds on the device."""
-        return takes_flash(self.context.gpu.attention, self.context.dtype, self.spec.head_dim)
+        return self.is_flash
+
+    @property
+    def keeps_result(self) -> bool:
+        """Whether backward reads the very tensor that `attend` returns."""
+        return self.context.gpu.attention != "plain"
+
+    def add_sinks(self, weights: StagedWeights) -> AddSinks | None:
+        return None
 
     def attend(self, heads: Heads, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
         """The result is differentiable, and has q's shape."""
         return attend(*heads, batch.segments, self.spec.window, self.context.gpu.attention, self.spec.score_scale)
+
+    def cost(self, shape: BatchShape) -> OperatorCost:
+        return OperatorCost(self.kept_bytes(shape), self.backward_bytes(shape), Work(self.flops(shape)))
 
     def kept_bytes(self, shape: BatchShape) -> int:
         """Beside q, k, v and the result."""
@@ -69,11 +91,17 @@ class Operator:
 class SinksOperator(Operator):
     kernel_names = frozenset({"attention_sinks"})
 
+    @property
+    def keeps_result(self) -> bool:
+        return True
+
+    def add_sinks(self, weights: StagedWeights) -> AddSinks:
+        return partial(self.context.kernels.attention_sinks.add, sinks=self._sinks(weights))
+
     def attend(self, heads: Heads, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
         spec = self.spec
-        add_sinks = partial(self.context.kernels.attention_sinks.add, sinks=self._sinks(weights))
         return attend_with_sinks(
-            *heads, batch.segments, spec.window, self.context.gpu.attention, spec.score_scale, add_sinks
+            *heads, batch.segments, spec.window, self.context.gpu.attention, spec.score_scale, self.add_sinks(weights)
         )
 
     def kept_bytes(self, shape: BatchShape) -> int:
@@ -98,8 +126,12 @@ class WindowOperator(SinksOperator):
     kernel_names = SinksOperator.kernel_names | {"window_attention"}
 
     @property
+    def is_flash(self) -> bool:
+        return not self._in_triton and super().is_flash
+
+    @property
     def fits_cuda_graph(self) -> bool:
-        return self._in_triton or super().fits_cuda_graph
+        return self._in_triton or self.is_flash
 
     def attend(self, heads: Heads, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
         if not self._in_triton:
@@ -126,7 +158,11 @@ class CappedOperator(Operator):
     kernel_names = frozenset({"softcap"})
 
     @property
-    def fits_cuda_graph(self) -> bool:
+    def is_flash(self) -> bool:
+        return False
+
+    @property
+    def keeps_result(self) -> bool:
         return False
 
     def attend(self, heads: Heads, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
@@ -154,6 +190,10 @@ class WideOperator(Operator):
     @property
     def fits_cuda_graph(self) -> bool:
         return self._in_triton
+
+    @property
+    def keeps_result(self) -> bool:
+        return self._in_triton or super().keeps_result
 
     def attend(self, heads: Heads, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
         return self.context.kernels.wide_attention.attend(

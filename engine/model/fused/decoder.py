@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.layers.batch import DeviceBatch
+from engine.layers.cost import HasRoom
 from engine.layers.head import FinalNorm, Head, TokenLoss
 from engine.layers.rotary import Angles, Rotary
 from engine.model.decoder import Decoder, DecoderPlacement
@@ -40,9 +41,9 @@ class FusedDecoder(Decoder):
     def angles(self, positions: Tensor, lengths: Sequence[int]) -> Mapping[str, Angles]:
         return self.rotary.angles(positions, lengths)
 
-    def use_graphs(self, most_tokens: int) -> None:
+    def use_graphs(self, most_tokens: int, has_room: HasRoom | None = None) -> None:
         is_wanted = most_tokens > 0 and self.device.type == "cuda"
-        self.graphs = Graphs(self._run_layers, most_tokens, reads_ids=bool(self.spec.table)) if is_wanted else None
+        self.graphs = Graphs(self._run_layers, most_tokens, bool(self.spec.table), has_room) if is_wanted else None
 
     @property
     def graph_replays(self) -> int:

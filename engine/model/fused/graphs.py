@@ -5,6 +5,7 @@ LM head stay outside, so any loss works. All graphs share one pool of memory, as
 backward.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,8 +17,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from engine.errors import first_line, memory_shortage
+from engine.kernels.attention.prefixes import SharedPrefixes
 from engine.kernels.attention.segments import Segments
 from engine.layers.batch import DeviceBatch, Policy
+from engine.layers.cost import BatchShape, HasRoom
 from engine.layers.rotary import Angles
 from engine.weights.unit import round_up
 
@@ -25,6 +28,8 @@ log = logging.getLogger(__name__)
 
 _FEWEST_ROWS = 16
 MOST_ROWS = 256
+# Shared prefixes give a shape one more size to differ in, and each recording takes memory of its own.
+_MOST_SHARING_RECORDINGS = 32
 # Fitted to benchmarks/memory.py.
 _GAPS_IN_POOL = 0.2
 _GRAPHS_OWN_BYTES = 256 << 20
@@ -36,6 +41,11 @@ def padded_count(tokens: int) -> int:
     if tokens <= 2048:
         return round_up(tokens, 128)
     return round_up(tokens, 256 if tokens <= 4096 else 512)
+
+
+def padded_repeats(tokens: int) -> int:
+    """Of the tokens that sharing saves, by less than a quarter if they are many. They take little time."""
+    return round_up(tokens, max((1 << tokens.bit_length()) // 8, 128))
 
 
 def padded_rows(rows: int) -> int:
@@ -68,14 +78,21 @@ class _Shape(NamedTuple):
     rows: int
     is_dense: bool
     policies: tuple[Policy, ...]
+    repeated: int = 0  # further tokens of the whole rows, if they share prefixes
 
     @classmethod
     def of(cls, batch: DeviceBatch) -> "_Shape":
         rows = len(batch.segments.lengths)
         policies = tuple(batch.policies.values())
+        if batch.prefixes:
+            repeated = padded_repeats(batch.prefixes.repeated)
+            return cls(padded_count(len(batch.ids)), padded_rows(rows + 1), False, policies, repeated)
         if batch.segments.is_dense:
             return cls(len(batch.ids), rows, True, policies)
         return cls(padded_count(len(batch.ids)), padded_rows(rows), False, policies)
+
+    def for_costs(self) -> BatchShape:
+        return BatchShape(self.tokens, self.rows, self.tokens, self.tokens, repeated=self.repeated)
 
 
 @dataclass
@@ -99,12 +116,15 @@ class _Pool:
 
 
 class Graphs:
-    def __init__(self, layers: Layers, most_tokens: int, reads_ids: bool = False) -> None:
+    def __init__(
+        self, layers: Layers, most_tokens: int, reads_ids: bool = False, has_room: HasRoom | None = None
+    ) -> None:
         self.layers = layers
         self.reads_ids = reads_ids
         self.most_tokens = most_tokens
         self.recordings: dict[_Shape, _Recording] = {}
         self.replays = 0
+        self._has_room = functools.cache(has_room or (lambda _: False))
         self._pool: _Pool | None = None
 
     def run(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
@@ -115,8 +135,12 @@ class Graphs:
             return self.layers(hidden, batch)
         pool = self._pool_for(hidden, batch)
         if shape not in self.recordings:
-            # Nothing may compile in a recording. The first pass compiles our kernels, and each dense shape cuDNN's.
-            may_compile = shape.is_dense or not self.recordings
+            alike = [other for other in self.recordings if bool(other.repeated) == bool(shape.repeated)]
+            if shape.repeated and (len(alike) == _MOST_SHARING_RECORDINGS or not self._has_room(shape.for_costs())):
+                return self.layers(hidden, batch)
+            # Nothing may compile in a recording. The first pass compiles our kernels, the first with shared prefixes
+            # those for them, and each dense shape cuDNN's.
+            may_compile = shape.is_dense or not alike
             padded = _padded(batch, shape)
             out = self.layers(pad(hidden, (0, 0, 0, shape.tokens - len(hidden))), padded) if may_compile else None
             self.recordings[shape] = _Recording(padded)
@@ -172,7 +196,10 @@ def _padded(batch: DeviceBatch, shape: _Shape) -> DeviceBatch:
         return torch.cat([values, values.new_zeros(shape.tokens - len(values), *values.shape[1:])])
 
     segments = batch.segments
-    if not shape.is_dense:
+    prefixes = None
+    if batch.prefixes:
+        segments, prefixes = _padded_prefixes(segments, batch.prefixes, shape.tokens, shape.repeated, shape.rows)
+    elif not shape.is_dense:
         bounds = pad(segments.bounds, (0, shape.rows + 1 - len(segments.bounds)), value=shape.tokens)
         segments = Segments((), bounds, longest=shape.tokens, is_dense=False)
     return replace(
@@ -180,16 +207,44 @@ def _padded(batch: DeviceBatch, shape: _Shape) -> DeviceBatch:
         ids=longer(batch.ids),
         positions=longer(batch.positions),
         segments=segments,
+        prefixes=prefixes,
         angles={rope: Angles(longer(cos), longer(sin)) for rope, (cos, sin) in batch.angles.items()},
         dropout_keys=None if batch.dropout_keys is None else longer(batch.dropout_keys),
+    )
+
+
+def _padded_prefixes(
+    whole: Segments, prefixes: SharedPrefixes, tokens: int, repeated: int, rows: int
+) -> tuple[Segments, SharedPrefixes]:
+    """After the padding's row comes one without own tokens, which pads the repeats. Neither has a gradient."""
+
+    def filled(values: Tensor, length: int, value: int = 0) -> Tensor:
+        return torch.cat([values, values.new_full((length - len(values),), value)])
+
+    total = tokens + repeated
+    start = len(prefixes.sources)
+    end = start + tokens - len(prefixes.own)
+    bounds = filled(filled(whole.bounds, len(whole.bounds) + 1, end), rows + 1, total)
+    return Segments((), bounds, longest=max(tokens, repeated // 4), is_dense=False), SharedPrefixes(
+        sources=filled(prefixes.sources, total),
+        positions=filled(prefixes.positions, total),
+        own=torch.cat([prefixes.own, torch.arange(start, end, device=bounds.device)]),
+        copies=filled(prefixes.copies, total),
+        copy_bounds=filled(prefixes.copy_bounds, tokens + 1, start),
+        segments=Segments((), filled(prefixes.segments.bounds, rows + 1, tokens), longest=tokens, is_dense=False),
     )
 
 
 def _refill(recorded: DeviceBatch, batch: DeviceBatch) -> None:
     def read_by_layers(each: DeviceBatch) -> list[Any]:
         angles = [values for pair in each.angles.values() for values in pair]
-        return [each.segments.bounds, each.positions, each.dropout_keys, *angles]
+        indices = each.prefixes.tensors if each.prefixes else ()
+        return [each.segments.bounds, each.positions, each.dropout_keys, *angles, *indices]
 
+    if batch.prefixes and recorded.prefixes:
+        sizes = (len(recorded.ids), recorded.prefixes.repeated, len(recorded.segments.bounds) - 1)
+        segments, prefixes = _padded_prefixes(batch.segments, batch.prefixes, *sizes)
+        batch = replace(batch, segments=segments, prefixes=prefixes)
     recorded.segments.bounds.fill_(len(recorded.ids))
     for target, source in zip(read_by_layers(recorded), read_by_layers(batch), strict=True):
         if target is not None:

@@ -16,7 +16,7 @@ from engine.layers.branch import BranchSpec
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape
 from engine.layers.layer import Layer
-from engine.layers.rotary import angle_bytes
+from engine.layers.rotary import angle_bytes, longest_with_fixed_angles
 from engine.model.spec import DecoderSpec
 from engine.weights.multimodal import is_multimodal
 from engine.weights.skeleton import build_skeleton, module_name
@@ -53,7 +53,9 @@ class FusedSpec(DecoderSpec):
 
     @property
     def kernel_names(self) -> frozenset[str]:
-        return frozenset({"lora", "loss", "norm"}).union(*(branch.part.kernel_names for branch in self._branches()))
+        return frozenset({"lora", "loss", "norm", "repeats"}).union(
+            *(branch.part.kernel_names for branch in self._branches())
+        )
 
     def attention_name(self, gpu: GpuProfile) -> str:
         return gpu.attention
@@ -124,6 +126,8 @@ def fused_spec(config: Any) -> FusedSpec:
         padding_id=text.pad_token_id,
         ids_read_as_padding=tuple(id_ for id_ in placeholders if id_ is not None),
         active_experts=max(branch.part.active_experts for layer in layers for branch in layer.branches),
+        # Beyond that, a prefix's angles differ from row to row.
+        longest_sharing_row=longest_with_fixed_angles(text) or math.inf,
         lists_every_module=text is config,
         attention_width=sum(branch.part.attention_width for layer in layers for branch in layer.branches) / len(layers),
     )

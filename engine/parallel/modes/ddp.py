@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from engine.adapters.buffer import Adapters
-from engine.data.packing import Group, MicroBatch, plan_step
+from engine.data.packing import Group, MicroBatch, Sharing, plan_step
 from engine.layers.batch import DeviceBatch
 from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
@@ -39,16 +39,16 @@ class Ddp(Mode):
     def unload(self) -> None:
         pass
 
-    def split(self, batch: Sequence[Group], budget: int) -> list[MicroBatch]:
-        by_replica = plan_step(
+    def split_all(self, batch: Sequence[Group], budget: int, sharing: Sharing) -> list[list[MicroBatch]]:
+        return plan_step(
             batch,
             self.layout.speeds,
             min(budget, self.spec.most_tokens_together or budget),
             self.spec.attention_parity,
             equal_counts=self.layout.shards > 1,
             padded=self.spec.pads_rows,
+            sharing=sharing,
         )
-        return by_replica[self.replicas.index // self.layout.context]
 
     def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], to_device: ToDevice, loss: TokenLoss) -> None:
         for micro_batch in micro_batches:

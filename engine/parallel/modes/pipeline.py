@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from engine.data.packing import Group, MicroBatch, plan_step, tokens_in
+from engine.data.packing import Group, MicroBatch, Sharing, plan_step, tokens_in
 from engine.layers.batch import DeviceBatch
 from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
@@ -64,12 +64,14 @@ class Pipeline(Ddp):
             )
         )
 
-    def split(self, batch: Sequence[Group], budget: int) -> list[MicroBatch]:
+    def split_all(self, batch: Sequence[Group], budget: int, sharing: Sharing) -> list[list[MicroBatch]]:
         speeds = self.layout.speeds
         share = speeds[self.replicas.index] / sum(speeds)
         tokens = share * sum(map(tokens_in, batch))
         at_least = fewest_micro_batches(self.stages, share * len(batch), tokens, self.spec.has_experts)
-        return plan_step(batch, speeds, budget, self.spec.attention_parity, at_least)[self.replicas.index]
+        return plan_step(
+            batch, speeds, budget, self.spec.attention_parity, at_least, sharing=sharing, stages=self.stages
+        )
 
     def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], to_device: ToDevice, loss: TokenLoss) -> None:
         # torch's pipelining is slow to import, and most runs do without.

@@ -1,0 +1,97 @@
+"""Which tokens the rows of a batch can share, and where to cut a run of such rows so that the fewest are repeated."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from engine.data.example import IGNORED, Example
+
+# Sharing costs some passes over attention's keys, and cuDNN. So a batch must save this part of its tokens.
+LEAST_SAVING = 0.15
+SHORTEST_PREFIX = 32
+# Places to cut count as equally good if they repeat no more than this many times as many tokens as the best.
+_ALMOST_AS_GOOD = 1.25
+
+
+def common_prefix(before: Example, row: Example) -> int:
+    """How many of its first tokens `row` can take from the row before it.
+
+    They end before its first target. So it has an own token for each target, and the LM head no more work than tokens.
+    """
+    most = min(len(before), len(row) - 1)
+    first = slice(SHORTEST_PREFIX)
+    if most < SHORTEST_PREFIX or before.input_ids[first].tobytes() != row.input_ids[first].tobytes():
+        return 0
+    ends = before.input_ids[:most] != row.input_ids[:most]
+    ends[1:] |= row.labels[1:most] != IGNORED
+    count = int(np.argmax(ends)) if ends.any() else most
+    return count if count >= SHORTEST_PREFIX else 0
+
+
+def common_prefixes(rows: Sequence[Example], longest_row: float = math.inf) -> list[int]:
+    """That of each row with the one before it, or nothing if sharing would not pay. Longer rows share nothing."""
+    common = [0]
+    for before, row in pairwise(rows):
+        common.append(common_prefix(before, row) if max(len(before), len(row)) <= longest_row else 0)
+    return common if rows and sum(common) >= LEAST_SAVING * sum(map(len, rows)) else []
+
+
+class Runs:
+    """A batch's groups, as rising indices. In a run of them, each shares a prefix with the one before."""
+
+    def __init__(self, groups: Sequence[Sequence[Example]], common: Sequence[int]) -> None:
+        self._lengths = [len(row) for rows in groups for row in rows]
+        self._first_row = [0, *accumulate(map(len, groups))]
+        self._common = common
+
+    def row_numbers(self, items: Sequence[int]) -> list[int]:
+        return [number for item in items for number in range(self._first_row[item], self._first_row[item + 1])]
+
+    def shared(self, items: Sequence[int]) -> list[int]:
+        """For each of their rows, the tokens that it takes from the one before, if they are packed together."""
+        numbers = self.row_numbers(items)
+        return [0, *(self._between(*pair) for pair in pairwise(numbers))] if numbers else []
+
+    def cost(self, items: Sequence[int], attention_parity: float = math.inf) -> float:
+        """Their tokens if they are packed together. With a parity, attention's work is added as further tokens."""
+        lengths = (self._lengths[number] for number in self.row_numbers(items))
+        return sum(
+            (length - count) * (1 + (length + count) / attention_parity)
+            for length, count in zip(lengths, self.shared(items), strict=True)
+        )
+
+    def pieces(self, items: Sequence[int], most: float) -> list[list[int]]:
+        """The runs among the items, cut into pieces of up to `most` tokens. A longer group is a piece of its own."""
+        runs: list[list[int]] = []
+        for item in items:
+            if not runs or not self._link(runs[-1][-1], item):
+                runs.append([])
+            runs[-1].append(item)
+        return [piece for run in runs for piece in self._cut(run, most)]
+
+    def _cut(self, run: list[int], most: float) -> Iterator[list[int]]:
+        """In two, where the rows have least in common: between two prompts, before between a prompt's answers."""
+        tokens = self.cost(run)
+        if tokens <= most or len(run) == 1:
+            yield run
+            return
+        links = [self._link(*pair) for pair in pairwise(run)]
+        weakest = min(links)
+        # Each piece has those tokens again.
+        count = max(min(math.ceil((tokens - weakest) / max(most - weakest, 1)), len(run)), 2)
+        wanted = weakest + (tokens - weakest) * (count // 2) / count
+        own = (self.cost([item]) - link for item, link in zip(run, [0, *links], strict=True))
+        before = list(accumulate(own))
+        places = [place for place, link in enumerate(links) if link <= _ALMOST_AS_GOOD * weakest]
+        end = min(places, key=lambda place: abs(before[place] - wanted)) + 1
+        yield from self._cut(run[:end], most)
+        yield from self._cut(run[end:], most)
+
+    def _link(self, item: int, later: int) -> int:
+        return self._between(self._first_row[item + 1] - 1, self._first_row[later])
+
+    def _between(self, row: int, later: int) -> int:
+        """Two rows have in common what all the rows between them have."""
+        return min(self._common[row + 1 : later + 1])
