@@ -75,7 +75,8 @@ class Preparation:
         self.chosen_only = recipe.objective in ("sft", "pretrain")
         chat = ChatEncoder(tokenizer, recipe.chat_template_kwargs)
         parser = MessageParser(self.columns.renamed, recipe.system_prompt)
-        self.row_tokenizer = RowTokenizer(chat, parser, recipe.max_length, self.chosen_only)
+        aligns_sides = recipe.objective not in ("orpo", "simpo", "kto")  # TRL tokenizes each side alone for these
+        self.row_tokenizer = RowTokenizer(chat, parser, recipe.max_length, self.chosen_only, aligns_sides)
 
     def run(self, pack: Callable[[list[KeptRow]], T]) -> Iterator[T]:
         """Yield `pack(rows)` for each batch of rows, computed in the workers. `counts` is complete after the last."""

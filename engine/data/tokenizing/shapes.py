@@ -28,7 +28,11 @@ class TokenizedRow(NamedTuple):
 
 
 class RowTokenizer:
-    def __init__(self, chat: ChatEncoder, messages: MessageParser, max_length: int, chosen_only: bool) -> None:
+    def __init__(
+        self, chat: ChatEncoder, messages: MessageParser, max_length: int, chosen_only: bool, aligns_sides: bool = True
+    ) -> None:
+        """With `aligns_sides`, a pair's answers start at the same token, even if only one merges with the prompt."""
+        self.aligns_sides = aligns_sides
         self.chat = chat
         self.messages = messages
         self.max_length = max_length
@@ -92,7 +96,7 @@ class RowTokenizer:
         sides = [self.chat.encode(each, place, self.max_length, may_split) for each in conversations]
         parts = [piece for side in sides for piece in side.pieces]
         return TokenizedRow(
-            _align_first_labels(parts) if len(sides) > 1 else parts,
+            _align_first_labels(parts) if len(sides) > 1 and self.aligns_sides else parts,
             "chat",
             frozenset().union(*(side.needs for side in sides)),
             frozenset().union(*(side.notes for side in sides)),
@@ -135,10 +139,13 @@ class RowTokenizer:
         whole = [self.chat.encode_text(prompt + text_of(row, side, place), place) for side in sides]
         # The prompt's last token may have merged with an answer's first, and then counts as the answer's.
         if has_prompt:
-            shared = _common_prefix_length([*whole, self.chat.encode_text(prompt, place, end=False)])
+            prompt_ids = self.chat.encode_text(prompt, place, end=False)
+            starts = [_common_prefix_length([ids, prompt_ids]) for ids in whole]
         else:
-            shared = _common_prefix_length([ids[:-1] for ids in whole])
-        parts = [(ids, [IGNORED] * shared + ids[shared:]) for ids in whole]
+            starts = [_common_prefix_length([ids[:-1] for ids in whole])] * len(whole)
+        if self.aligns_sides:
+            starts = [min(starts)] * len(whole)
+        parts = [(ids, [IGNORED] * start + ids[start:]) for ids, start in zip(whole, starts, strict=True)]
         if not prompt:
             return TokenizedRow(parts)
         return TokenizedRow(parts, "chat" if self.chat.has_been_through_template(prompt) else "completion")
