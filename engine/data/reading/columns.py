@@ -158,7 +158,7 @@ class Columns:
                 values[RATING] = _is_good(row[key], key, place)
             elif needs_answer and _is_bad(row[key], layout.shape, RATING in self.renamed.values()):
                 raise InputError(
-                    f"{place}: {key} is {row[key]}, which marks a bad answer, and only KTO would not learn it. Set "
+                    f"{place}: {key} is {row[key]}, which marks a bad answer, and SFT would learn it. Set "
                     "objective: kto, remove such rows, or rename the column if it means something else."
                 )
         return layout.shape, values
