@@ -49,6 +49,11 @@ class Job:
         return self.settings.recompute == "auto" and not self.ran_out_of_memory
 
     @cached_property
+    def timed_workload(self) -> Workload:
+        """Rows that begin alike save no time if the model cannot share their prefix."""
+        return self.workload if self.definition.shares_prefixes else replace(self.workload, prefix=0.0, answers=1)
+
+    @cached_property
     def gpus(self) -> tuple[GpuProfile, ...]:
         return tuple(self._limited(rank, gpu) for rank, gpu in enumerate(self.found))
 

@@ -25,10 +25,10 @@ _NOT_HIDDEN = 0.1  # of work that runs beside other work
 
 def micro_batches(job: Job, rows: float, budget: int, stages: int) -> tuple[int, float]:
     """How many a replica makes of this many usual rows, and the tokens of each."""
-    tokens = rows * job.workload.mean
-    rows_in_each = max(budget // job.workload.mean, 1)
-    count = max(math.ceil(rows / rows_in_each), fewest_micro_batches(stages, rows, tokens, job.spec.has_experts))
-    return count, max(tokens / count, job.workload.mean)
+    workload = job.timed_workload
+    fewest = fewest_micro_batches(stages, rows, rows * workload.mean, job.spec.has_experts)
+    count = max(math.ceil(rows / workload.rows_within(budget)), fewest)
+    return count, workload.tokens_of(max(rows / count, 1))
 
 
 def python_bound_tokens(job: Job, gpu: GpuProfile) -> int:
@@ -44,8 +44,9 @@ def rank_seconds(job: Job, placement: RankPlacement, recompute: Recompute, token
     if not job.trains:
         return _next_token_seconds(job, placement)
     gpu = placement.gpu
-    members = micro_batches(job, round(tokens / job.workload.mean), budget, stages=1)[0] if placement.group > 1 else 1
-    shape = job.workload.usual_shape(tokens / members).in_group_of(round(tokens)).split_over(placement.context)
+    workload = job.timed_workload
+    members = micro_batches(job, round(workload.rows_in(tokens)), budget, stages=1)[0] if placement.group > 1 else 1
+    shape = workload.usual_shape(tokens / members).in_group_of(round(tokens)).split_over(placement.context)
     model = job.cost_on(gpu)
     costs = model.of_pass(shape).layers
     mode = mode_cost(job, placement, shape)
@@ -152,7 +153,7 @@ def _moving_seconds(job: Job, placement: RankPlacement) -> float:
 
 def _update_seconds(job: Job, placement: RankPlacement, tokens: float) -> float:
     """Of summing the gradient over the replicas, and of the optimizer's step."""
-    mode = mode_cost(job, placement, job.workload.usual_shape(tokens))
+    mode = mode_cost(job, placement, job.timed_workload.usual_shape(tokens))
     adapter_bytes = 4 * adapter_values(job, placement)
     row_bytes = 4 * len(job.definition.vocabulary.trained) * job.spec.hidden
     sent = (mode.adapter_transfers * adapter_bytes + 2 * row_bytes) * (placement.replicas - 1) / placement.replicas

@@ -112,6 +112,13 @@ def test_a_plan_without_room_for_one_answer_is_refused_with_remedies_that_fit():
     assert fits(sampling_job("llama-7b", "rtx4090", load._replace(longest_prompt=length, mean_prompt=length), **keys))
 
 
+def test_a_shared_prompt_shortens_the_training_pass_unless_dropout_forbids_sharing():
+    load = LOAD._replace(longest_prompt=2048, mean_prompt=2048, new_tokens=256)
+    shared, repeated = (make_plan(sampling_job("qwen3-1.7b", "h100", load, lora_dropout=share)) for share in (0, 0.1))
+    assert shared.ranks[0].budget >= 2048 + 8 * 256
+    assert repeated.training_seconds > 3 * shared.training_seconds
+
+
 def test_the_description_says_how_many_answers_run_at_once():
     plan = make_plan(sampling_job("qwen3-1.7b", "h100x2"))
     assert "Sampling: 32 of 32 answers at once on each of 2 replicas" in describe(plan)
