@@ -43,6 +43,8 @@ class Sharing(NamedTuple):
     common: Sequence[int] = ()  # of prefixes.py's `common_prefixes`, for the batch's rows
     # Without it nothing is shared, but each replica gets the same rows as with it. So a rank may choose alone.
     is_on: bool = True
+    # Where a micro-batch will be subdivided, its members' budget. Each member has its prefixes again.
+    member_budget: float = math.inf
 
 
 NO_SHARING = Sharing()
@@ -51,7 +53,7 @@ NO_SHARING = Sharing()
 MOST_PADDING = 1024
 
 # A pipeline tries pieces of a run that are smaller by this factor each time.
-_SMALLER_PIECES = 0.7
+_SMALLER_PIECES = 0.8
 
 # Stands in for work on a rank that has none but must take part in the others' collectives. It has no target.
 FILLER = MicroBatch((), (Example([0], place="filler"),), (0,))
@@ -109,7 +111,7 @@ def plan_step(
         if padded:
             return _pack_padded(share, groups, budget, fewest_bins)
         if is_sharing:
-            return _pack_runs(share, runs, budget, fewest_bins, stages)
+            return _pack_runs(share, runs, budget, sharing.member_budget, fewest_bins, stages)
         return _pack(share, tokens, budget, fewest_bins)
 
     if sharing.common:
@@ -185,11 +187,13 @@ def _spread_runs(items: Sequence[int], runs: Runs, speeds: Sequence[float], pari
     )
 
 
-def _pack_runs(items: Sequence[int], runs: Runs, budget: int, at_least: int, stages: int) -> list[list[int]]:
+def _pack_runs(
+    items: Sequence[int], runs: Runs, budget: int, member_budget: float, at_least: int, stages: int
+) -> list[list[int]]:
     """A pipeline may get fewer micro-batches than `at_least`, down to one a stage, if more would repeat too much."""
 
     def pack(most: float) -> list[list[int]]:
-        pieces = runs.pieces(items, most)
+        pieces = runs.pieces(items, min(most, member_budget))
         tokens = [round(runs.cost(piece)) for piece in pieces]
         fewest = at_least if stages == 1 else max(min(at_least, len(pieces)), stages)
         return _items_of(_pack(range(len(pieces)), tokens, budget, fewest), pieces)

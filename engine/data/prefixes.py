@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -64,33 +65,37 @@ class Runs:
 
     def pieces(self, items: Sequence[int], most: float) -> list[list[int]]:
         """The runs among the items, cut into pieces of up to `most` tokens. A longer group is a piece of its own."""
-        runs: list[list[int]] = []
-        for item in items:
-            if not runs or not self._link(runs[-1][-1], item):
-                runs.append([])
-            runs[-1].append(item)
-        return [piece for run in runs for piece in self._cut(run, most)]
+        if not items:
+            return []
+        first_row = self._first_row
+        links = [0, *(self._between(first_row[item + 1] - 1, first_row[later]) for item, later in pairwise(items))]
+        # Up to each item, if all were packed together.
+        totals = [0, *accumulate(self._tokens[item] - link for item, link in zip(items, links, strict=True))]
 
-    def _cut(self, run: list[int], most: float) -> Iterator[list[int]]:
-        """In two, where the rows have least in common: between two prompts, before between a prompt's answers."""
-        tokens = self.cost(run)
-        if tokens <= most or len(run) == 1:
-            yield run
-            return
-        links = [self._link(*pair) for pair in pairwise(run)]
-        weakest = min(links)
-        # Each piece has those tokens again.
-        count = max(min(math.ceil((tokens - weakest) / max(most - weakest, 1)), len(run)), 2)
-        wanted = weakest + (tokens - weakest) * (count // 2) / count
-        own = (self.cost([item]) - link for item, link in zip(run, [0, *links], strict=True))
-        before = list(accumulate(own))
-        places = [place for place, link in enumerate(links) if link <= _ALMOST_AS_GOOD * weakest]
-        end = min(places, key=lambda place: abs(before[place] - wanted)) + 1
-        yield from self._cut(run[:end], most)
-        yield from self._cut(run[end:], most)
+        def cut(start: int, stop: int) -> Iterator[list[int]]:
+            """In two, where the rows have least in common: sooner between two prompts than between two answers."""
+            before = totals[start] - links[start]
+            tokens = totals[stop] - before
+            if tokens <= most or stop - start == 1:
+                yield list(items[start:stop])
+                return
+            weakest = min(links[start + 1 : stop])
+            # Each piece has those tokens again.
+            count = max(min(math.ceil((tokens - weakest) / max(most - weakest, 1)), stop - start), 2)
+            wanted = before + weakest + (tokens - weakest) * (count // 2) / count
+            places = [place for place in range(start + 1, stop) if links[place] <= _ALMOST_AS_GOOD * weakest]
+            middle = min(places, key=lambda place: abs(totals[place] - wanted))
+            yield from cut(start, middle)
+            yield from cut(middle, stop)
 
-    def _link(self, item: int, later: int) -> int:
-        return self._between(self._first_row[item + 1] - 1, self._first_row[later])
+        starts = [place for place, link in enumerate(links) if not link]
+        return [piece for run in pairwise([*starts, len(items)]) for piece in cut(*run)]
+
+    @cached_property
+    def _tokens(self) -> list[int]:
+        """Of each group alone."""
+        spans = pairwise(self._first_row)
+        return [sum(self._lengths[first:end]) - sum(self._common[first + 1 : end]) for first, end in spans]
 
     def _between(self, row: int, later: int) -> int:
         """Two rows have in common what all the rows between them have."""

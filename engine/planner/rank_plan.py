@@ -76,8 +76,9 @@ def has_room(job: Job, plan: RankPlan, shape: BatchShape) -> bool:
 
 
 def fits_graphs(job: Job, plan: RankPlan, shape: BatchShape) -> bool:
-    """Whether a micro-batch can be recorded in the memory that the plan has for CUDA graphs."""
-    return _graph_bytes(job, plan, shape) <= plan.graph_bytes
+    """Whether a padded micro-batch can be recorded in the graphs' pool. Its indices and angles lie outside of that."""
+    outside = job.cost_on(plan.placement.gpu).of_pass(shape).batch
+    return _graph_bytes(job, plan, shape) - outside <= plan.graph_bytes
 
 
 def rows_for_memory_check(job: Job, plan: RankPlan) -> list[tuple[list[int], list[int]]]:
@@ -103,7 +104,7 @@ def with_graphs(job: Job, plan: RankPlan) -> RankPlan:
         return plan
     if job.definition.balancing_coefficient or placement.streamed or placement.group > 1 or placement.context > 1:
         return plan
-    usual_tokens = sum(job.workload.without_outliers(plan.budget).worst(plan.budget))
+    usual_tokens = worst_shape(job, job.workload.without_outliers(plan.budget), placement, plan.budget).tokens
     tokens = padded_count(min(python_bound_tokens(job, placement.gpu), usual_tokens))
     while True:
         size = _graph_bytes(job, plan, _largest_in_graph(job, tokens))
@@ -120,9 +121,12 @@ def worst_shape(job: Job, workload: Workload, placement: RankPlacement, budget: 
     """This rank's part of a micro-batch, and of its group, that no real one exceeds."""
     shape = workload.worst_shape(budget, job.spec.pads_rows)
     if job.definition.shares_prefixes:
-        shape = workload.with_sharing(shape)
+        shape = workload.with_sharing(shape, budget)
     if placement.group > 1:
-        shape = shape.in_group_of(sum(workload.worst(placement.group * budget)))
+        tokens = sum(workload.worst(placement.group * budget))
+        if shape.repeated:  # a budget holds more rows then, which fill it better
+            tokens = max(tokens, min(placement.group * shape.tokens, sum(workload.longest)))
+        shape = shape.in_group_of(tokens)
     return shape.split_over(placement.context)
 
 
@@ -139,7 +143,7 @@ def _graph_bytes(job: Job, plan: RankPlan, shape: BatchShape) -> int:
 def _largest_in_graph(job: Job, tokens: int) -> BatchShape:
     shape = Workload.assumed(tokens, MOST_ROWS).worst_shape(tokens, job.spec.pads_rows)
     if job.definition.shares_prefixes:
-        shape = job.workload.with_sharing(shape)
+        shape = job.workload.with_sharing(shape, tokens)
         shape = shape._replace(repeated=padded_repeats(shape.repeated))
     known_rows = job.workload.known_rows_within(tokens)
     if not known_rows:

@@ -135,10 +135,10 @@ class Workload:
         ]
         return max(options, key=lambda option: sum(option[1]))
 
-    def with_sharing(self, shape: BatchShape) -> BatchShape:
-        """It also covers the micro-batches of its tokens that share prefixes."""
-        lengths, shared = self.worst_sharing(shape.tokens)
-        return shape._replace(rows=max(shape.rows, len(lengths)), repeated=sum(shared)) if any(shared) else shape
+    def with_sharing(self, shape: BatchShape, budget: int) -> BatchShape:
+        """One that also covers the micro-batches that share prefixes."""
+        lengths, shared = self.worst_sharing(budget)
+        return BatchShape.covering([shape, BatchShape.of(lengths, repeated=sum(shared))]) if any(shared) else shape
 
     def tokens_of(self, rows: float) -> float:
         """Of a micro-batch of so many usual rows or pairs."""

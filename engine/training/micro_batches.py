@@ -7,9 +7,10 @@ import torch
 from engine.data.packing import Group, MicroBatch, Sharing, rows_of, subdivided, tokens_in
 from engine.data.prefixes import LEAST_SAVING, common_prefixes
 from engine.layers.cost import BatchShape
+from engine.model.fused.graphs import padded_with_prefixes
 from engine.model.micro_batch import shape_of
 from engine.parallel.modes.mode import Mode
-from engine.planner.rank_plan import RankPlan, has_room
+from engine.planner.rank_plan import RankPlan, fits_graphs, has_room
 from engine.planner.search import Plan
 
 # Micro-batches that share take more memory for their tokens. If the plan has no room, they get smaller by this factor.
@@ -39,7 +40,7 @@ def split_batch(groups: Sequence[Group], mode: Mode, plan: Plan, own: RankPlan, 
     common = common_prefixes(rows, mode.spec.longest_sharing_row) if may_share else []
     smaller = budget
     for _ in range(_MOST_TRIES if common else 0):
-        micro_batches, agreed = split(smaller, Sharing(common))
+        micro_batches, agreed = split(smaller, Sharing(common, member_budget=smaller))
         if not _saves_enough(agreed):
             break
         if _fit(agreed, plan, {own} if mode.can_retry else set(plan.ranks)):
@@ -72,4 +73,11 @@ def _fit(micro_batches: Sequence[MicroBatch], plan: Plan, ranks: set[RankPlan]) 
         return True
     group_tokens = max(shape.group_tokens for shape in shapes)
     shape = BatchShape.covering(shapes).in_group_of(group_tokens).split_over(plan.layout.context)
-    return all(has_room(plan.job, rank, shape) for rank in ranks)
+    return all(has_room(plan.job, rank, shape) and _keep_graphs(shapes, plan, rank) for rank in ranks)
+
+
+def _keep_graphs(shapes: Sequence[BatchShape], plan: Plan, rank: RankPlan) -> bool:
+    """Where Python is the limit, losing the CUDA graphs would cost more than sharing gains."""
+    padded = [padded_with_prefixes(shape.tokens, shape.rows, shape.repeated) for shape in shapes]
+    small = [shape for shape in padded if shape.tokens <= rank.graph_tokens]
+    return not small or fits_graphs(plan.job, rank, BatchShape.covering(small))

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.config.values import PathLike
-from engine.data.example import Example
+from engine.data.example import IGNORED, Example
 from engine.data.packing import Group, MicroBatch, subdivided, tokens_in
 from engine.errors import InputError
 from engine.hardware.profile import dtype_name
@@ -181,7 +182,10 @@ class Model:
 
         def attempt(plan: RankPlan) -> None:
             for lengths, shared in rows_for_memory_check(self.plan.job, plan):
-                rows = tuple(Example(np.zeros(length, dtype=np.int32)) for length in lengths)
+                rows = tuple(
+                    Example(np.zeros(length, dtype=np.int32), np.where(np.arange(length) < count, IGNORED, 0))
+                    for length, count in zip_longest(lengths, shared, fillvalue=0)
+                )
                 largest = MicroBatch(rows, rows, tuple(range(len(rows))), shared=tuple(shared))
                 if plan.placement.group > 1:
                     largest = subdivided(largest, plan.budget)

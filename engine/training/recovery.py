@@ -119,7 +119,7 @@ class Recovery:
             remedies.append(f"gpu_memory: {lower:.3g}, for a leaner plan")
         if job.definition.quantize != "nf4" and not job.definition.already_quantized:
             remedies.append("quantize: nf4")
-        remedies.append("a lower max_length")
+        remedies.append("a lower max_new_tokens" if job.sampling else "a lower max_length")
         return (
             f"Rank {self.ranks.rank} ({gpu.name}) ran out of memory ({cause}), and {why}. "
             f"Check that nothing else uses the GPU, then set {'; or '.join(remedies)}."

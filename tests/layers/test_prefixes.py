@@ -108,17 +108,13 @@ def test_a_few_template_tokens_are_not_shared(base, adapter, prompt, answer):
     assert run(load(base, adapter), answers_to(prompt, [answer] * 3))["tokens"] == [3 * (prompt + answer)]
 
 
-class PaddedAsInGraphs:
+class PaddedAsInGraphs(graphs.Graphs):
     """Runs the layers on what a CUDA graph would read: the tensors of the first micro-batch, filled in again."""
 
-    def __init__(self, layers):
-        self.layers = layers
-        self.recorded = {}
-
     def run(self, hidden, batch):
-        shape = graphs._Shape.of(batch)
-        recorded = self.recorded.setdefault(shape, graphs._padded(batch, shape))
-        graphs._refill(recorded, batch)
+        shape = self._shape_for_prefixes(batch)
+        recorded = self.recordings.setdefault(shape, graphs._padded(batch, shape))
+        graphs._refill(recorded, batch, shape)
         return self.layers(pad(hidden, (0, 0, 0, shape.tokens - len(hidden))), recorded)[: len(hidden)]
 
 
@@ -130,11 +126,15 @@ def test_the_calls_of_flash_attention_and_a_graphs_padding(zoo, name, is_padded,
     model = load(*zoo(name))
     with flash_on_the_cpu():
         if is_padded:
-            model.decoder.graphs = PaddedAsInGraphs(model.decoder._run_layers)
-            model.forward_backward(answers_to(50, [9, 30, 1, 20]), loss_fn)
+            # With room for only one recording, BATCH takes the larger one of these rows.
+            monkeypatch.setattr(graphs, "_MOST_SHARING_RECORDINGS", 1)
+            model.decoder.graphs = PaddedAsInGraphs(model.decoder._run_layers, 256, has_room=lambda _: True)
+            model.forward_backward(answers_to(90, [9, 30, 1, 20]), loss_fn)
             model.trainable.clear_gradient()
         result = run(model)
-    assert not is_padded or len(model.decoder.graphs.recorded) == 1
+    assert not is_padded or [(shape.tokens, shape.repeated) for shape in model.decoder.graphs.recordings] == [
+        (256, 384)
+    ]
     assert_as_peft([result], *zoo(name))
 
 

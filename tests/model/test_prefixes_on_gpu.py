@@ -8,7 +8,11 @@ import torch
 from engine.hardware.profile import GpuProfile
 from engine.kernels.attention.prefixes import FlashOverPrefixes, SharedPrefixes
 from engine.kernels.attention.segments import Segments
-from engine.model.fused.graphs import _padded_prefixes
+from engine.model.fused.graphs import _padded_prefixes, _Shape
+from engine.planner.data_workloads import of_answers
+from engine.training.load import fetch_weights, load_model, model_settings
+from engine.training.setup.model_setup import check_setup, plan_model
+from tests.support import tiny
 from tests.support.halves import assert_gradients_are_accurate
 from tests.support.kernels import assert_accurate, kernels, random
 from tests.support.other_gpu import load_as
@@ -43,7 +47,7 @@ def test_flash_attention(dtype, head_dim, window, has_sinks, is_padded):
         whole = Segments.of(LENGTHS, DEVICE)
         prefixes = rows
         if is_padded:
-            whole, prefixes = _padded_prefixes(whole, rows, tokens=1152, repeated=1024, rows=16)
+            whole, prefixes = _padded_prefixes(whole, rows, _Shape(1152, 16, False, (), repeated=1792, longest=560))
             heads = [torch.cat([each, each[: 1152 - tokens]]) for each in heads]
         add_sinks = partial(kernels("torch").attention_sinks.add, sinks=sinks) if has_sinks else None
         return FlashOverPrefixes.apply(*heads, prefixes, whole, kernels("triton").repeats, window, SCALE, add_sinks)
@@ -94,3 +98,21 @@ def test_gradients_err_at_most_twice_as_much_as_peft(zoo, name, dtype, like, rep
             assert_gradients_are_accurate(model, base, adapter, rows)
     assert repeated == [360, 300, 310]
     assert model.decoder.graph_replays == replays
+
+
+@pytest.mark.parametrize("like", [None, "t4"])
+def test_the_planned_peak_covers_the_operators_workspace(tmp_path, like):
+    """Attention outweighs all else in this model."""
+    base = tiny.write_model(tmp_path, num_attention_heads=16, num_key_value_heads=8, head_dim=128)
+    settings = model_settings(base, dtype="fp16", kernels="torch", micro_batch_tokens=4096, recompute="all")
+    setup = check_setup(settings, like and GpuProfile.named(like))
+    plan = plan_model(setup, of_answers([2048], 1, 8, 256, setup.definition.spec))
+    model = load_model(setup, plan, fetch_weights(setup))
+    model.decoder.use_graphs(0)
+    rows = answers_to(2048, [256] * 8)
+    model.forward_backward(rows)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model.forward_backward(rows)
+    peak = torch.cuda.max_memory_allocated() - before
+    assert peak <= plan.ranks[0].memory.activations <= 1.35 * peak

@@ -15,6 +15,7 @@ from engine.layers.cost import BatchShape
 from engine.layers.layer import Layer
 from engine.model.micro_batch import to_device
 from engine.model.streaming import BUFFERS
+from engine.planner.data_workloads import of_answers
 from engine.planner.workload import Workload
 from engine.training.load import fetch_weights, load_model
 from engine.training.setup.model_setup import check_setup, plan_model
@@ -24,6 +25,7 @@ from tests.support.jobs import llama_with_wide_layers
 from tests.support.layouts import in_groups
 from tests.support.ranks import run_ranks
 from tests.support.reference import error
+from tests.support.sharing import answers_to
 from tests.support.zoo import FUSED, GENERIC
 
 pytestmark = pytest.mark.skipif(
@@ -51,9 +53,10 @@ def wide(tmp_path_factory):
     return functools.cache(lambda name: tiny.write_model(tmp_path_factory.mktemp(name), **ZOO[name] | WIDE))
 
 
-def loaded(model, lengths=LENGTHS, **keys):
+def loaded(model, lengths=LENGTHS, workload_of=None, **keys):
     setup = check_setup(check(ModelSettings, {"model": model, "dtype": "fp32", "micro_batch_tokens": 1024, **keys}))
-    return load_model(setup, plan_model(setup, Workload.of(lengths, len(lengths))), fetch_weights(setup))
+    workload = workload_of(setup.definition.spec) if workload_of else Workload.of(lengths, len(lengths))
+    return load_model(setup, plan_model(setup, workload), fetch_weights(setup))
 
 
 def assert_covers(declared, traced, most_above=MOST_ABOVE):
@@ -294,3 +297,33 @@ def test_decoded_weights_wait_in_the_place_of_large_activations(wide, length, re
     model.forward_backward(batch)
     assert len(decoded) - first == share * first
     assert error(model.adapters.gradient, 2 * once) < 1e-5
+
+
+def trace_answers(base, workload_of, **keys):
+    """The planned and the traced peak for a prompt with eight answers, and the tokens that sharing has saved."""
+    model = loaded(base, workload_of=workload_of, micro_batch_tokens=512, **keys)
+    saved = []
+    model.decoder.register_forward_pre_hook(lambda _, inputs: saved.append(inputs[0].micro_batch.repeated))
+    memory = model.plan.ranks[model.ranks.rank].memory
+    traced = trace(lambda: model.forward_backward(answers_to(192, [40] * 8))).peak
+    return model, memory.activations + memory.buffers, traced, sum(saved)
+
+
+@pytest.mark.parametrize("recompute", ["none", "all"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt-oss", "qwen3.5", "sharing"])
+def test_shared_prefixes(wide, name, recompute, monkeypatch):
+    monkeypatch.setattr("engine.kernels.attention.capped._MOST_QUERIES", 128)
+    workload_of = functools.partial(of_answers, [192], 1, 8, 40)
+    model, planned, traced, saved = trace_answers(wide(name), workload_of, recompute=recompute)
+    assert saved == 7 * 192
+    assert_covers(planned, traced, most_above=1.06 if recompute == "none" else 1.2)
+    if name == "llama":
+        assert trace(model.check_memory).peak == pytest.approx(traced, rel=0.01)
+
+
+@pytest.mark.parametrize("recompute", ["none", "all"])
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_a_plan_without_data_shares_only_as_far_as_it_has_room(wide, name, recompute):
+    _, planned, traced, saved = trace_answers(wide(name), lambda _: Workload.unknown(232, 1), recompute=recompute)
+    assert 0 < saved < 7 * 192
+    assert traced <= planned

@@ -76,7 +76,7 @@ def _scores(q, k, v, q_bounds, k_bounds, longest_q, longest_k, scale, window_siz
     """Of flash attention's packed, causal form, whose mask ends with the last key. Also k and v for each q head."""
     assert (q_bounds[-1], k_bounds[-1]) == (len(q), len(k))
     assert q_bounds.diff().max() <= longest_q
-    assert k_bounds.diff().max() <= longest_k
+    assert k_bounds.diff()[q_bounds.diff() > 0].max() <= longest_k
     visible = torch.zeros(len(q), len(k), dtype=torch.bool)
     for queries, keys in zip(pairwise(q_bounds.tolist()), pairwise(k_bounds.tolist()), strict=True):
         row = visible[slice(*queries), slice(*keys)]

@@ -5,7 +5,7 @@ A row's *own* tokens are those after what it shares with the row before it. Acti
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ class SharedPrefixes:
     own: Tensor  # for each own token, its index among the whole rows' tokens
     copies: Tensor  # the indices of the whole rows' tokens, sorted by their sources
     copy_bounds: Tensor  # where each own token's copies start among those, and where the last one's end
-    segments: Segments  # of each row's own tokens
+    segments: Segments  # of each row's own tokens. Its `longest` holds for those rows whole too
 
     @classmethod
     def of(cls, lengths: Sequence[int], shared: Sequence[int], device: torch.device) -> "SharedPrefixes":
@@ -58,7 +58,7 @@ class SharedPrefixes:
         }
         tensors = {name: torch.from_numpy(each).to(device, non_blocking=True) for name, each in arrays.items()}
         own_lengths = [length - count for length, count in zip(lengths, shared, strict=True)]
-        return cls(**tensors, segments=Segments.of(own_lengths, device))
+        return cls(**tensors, segments=replace(Segments.of(own_lengths, device), longest=max(lengths)))
 
     @property
     def repeated(self) -> int:
@@ -105,8 +105,8 @@ class FlashOverPrefixes(torch.autograd.Function):
     ) -> Tensor:
         own = prefixes.segments
         is_causal = True
-        ctx.arguments = (own.bounds, whole.bounds, own.longest, whole.longest, NO_DROPOUT, is_causal)
-        ctx.options = {"scale": scale, **flash_window(window_in_effect(window, whole))}
+        ctx.arguments = (own.bounds, whole.bounds, own.longest, own.longest, NO_DROPOUT, is_causal)
+        ctx.options = {"scale": scale, **flash_window(window_in_effect(window, own))}
         out, logsumexp, *ctx.random_state, _ = torch.ops.aten._flash_attention_forward(
             q,
             prefixes.expand(k, kernel),

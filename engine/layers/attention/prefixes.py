@@ -47,9 +47,9 @@ def cost_in_rows(operator: Operator, shape: BatchShape) -> OperatorCost:
     whole = shape.without_sharing()
     q = whole.tokens * spec.q_width * itemsize
     k_and_v = 2 * whole.tokens * spec.kv_width * itemsize
+    # The own tokens' gradients, which the part declares, come only once the operator is done.
     if operator.is_flash:
         own = operator.cost(shape)
-        # The repeats and their gradients. Those of the own tokens come only once the operator is done.
         repeats = k_and_v + 2 * shape.repeated * spec.kv_width * itemsize
         for_each_q_head = 2 * shape.repeated * spec.q_width * itemsize if spec.kv_heads < spec.heads else 0
         traffic = _PASSES_OVER_REPEATS * k_and_v + 2 * for_each_q_head
@@ -58,6 +58,6 @@ def cost_in_rows(operator: Operator, shape: BatchShape) -> OperatorCost:
     result = q if operator.keeps_result else 0
     return OperatorCost(
         kept=inner.kept + q + k_and_v + result,
-        backward=inner.backward + 2 * q + k_and_v,
+        backward=inner.backward + q + shape.repeated * (spec.q_width + 2 * spec.kv_width) * itemsize,
         work=inner.work + Work(traffic=_PASSES_OVER_REPEATS * (2 * q + k_and_v)),
     )

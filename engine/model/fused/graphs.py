@@ -26,6 +26,7 @@ from engine.weights.unit import round_up
 
 log = logging.getLogger(__name__)
 
+_LARGEST_STEP = 512  # between two counts of tokens
 _FEWEST_ROWS = 16
 MOST_ROWS = 256
 # Shared prefixes give a shape one more size to differ in, and each recording takes memory of its own.
@@ -40,7 +41,7 @@ Layers = Callable[[Tensor, DeviceBatch], Tensor]
 def padded_count(tokens: int) -> int:
     if tokens <= 2048:
         return round_up(tokens, 128)
-    return round_up(tokens, 256 if tokens <= 4096 else 512)
+    return round_up(tokens, 256 if tokens <= 4096 else _LARGEST_STEP)
 
 
 def padded_repeats(tokens: int) -> int:
@@ -51,6 +52,12 @@ def padded_repeats(tokens: int) -> int:
 def padded_rows(rows: int) -> int:
     """The next power of two, which leaves room for the padding's row."""
     return max(1 << rows.bit_length(), _FEWEST_ROWS)
+
+
+def padded_with_prefixes(tokens: int, rows: int, repeated: int) -> BatchShape:
+    """The shape in which a micro-batch that shares prefixes is recorded. The repeats' padding is a further row."""
+    tokens = padded_count(tokens)
+    return BatchShape(tokens, padded_rows(rows + 1), tokens, tokens, repeated=padded_repeats(repeated))
 
 
 def graph_bytes(activations: int, hidden: int) -> int:
@@ -78,21 +85,39 @@ class _Shape(NamedTuple):
     rows: int
     is_dense: bool
     policies: tuple[Policy, ...]
-    repeated: int = 0  # further tokens of the whole rows, if they share prefixes
+    # If rows share prefixes: the further tokens of the whole rows, and a bound on the rows that have own tokens.
+    # Flash attention starts thread blocks for each row as if it were that long.
+    repeated: int = 0
+    longest: int = 0
 
     @classmethod
     def of(cls, batch: DeviceBatch) -> "_Shape":
         rows = len(batch.segments.lengths)
         policies = tuple(batch.policies.values())
         if batch.prefixes:
-            repeated = padded_repeats(batch.prefixes.repeated)
-            return cls(padded_count(len(batch.ids)), padded_rows(rows + 1), False, policies, repeated)
+            padded = padded_with_prefixes(len(batch.ids), rows, batch.prefixes.repeated)
+            longest = max(1 << (batch.segments.longest - 1).bit_length(), _LARGEST_STEP)
+            return cls(padded.tokens, padded.rows, False, policies, padded.repeated, min(longest, padded.tokens))
         if batch.segments.is_dense:
             return cls(len(batch.ids), rows, True, policies)
         return cls(padded_count(len(batch.ids)), padded_rows(rows), False, policies)
 
-    def for_costs(self) -> BatchShape:
-        return BatchShape(self.tokens, self.rows, self.tokens, self.tokens, repeated=self.repeated)
+    @property
+    def longest_whole_row(self) -> int:
+        """With the one that pads the repeats."""
+        return max(self.tokens, self.repeated // 4)
+
+    def holds(self, batch: DeviceBatch) -> bool:
+        """Whether a micro-batch that shares prefixes can be padded to it."""
+        assert batch.prefixes
+        own = _Shape.of(batch)
+        return (
+            self.policies == own.policies
+            and self.rows >= own.rows
+            and self.longest >= batch.segments.longest
+            and 0 <= self.tokens - len(batch.ids) <= self.longest
+            and 0 <= self.repeated - batch.prefixes.repeated <= self.longest_whole_row
+        )
 
 
 @dataclass
@@ -134,26 +159,38 @@ class Graphs:
         if is_too_large or "offload" in shape.policies or batch.balancing or not torch.is_grad_enabled():
             return self.layers(hidden, batch)
         pool = self._pool_for(hidden, batch)
-        if shape not in self.recordings:
-            alike = [other for other in self.recordings if bool(other.repeated) == bool(shape.repeated)]
-            if shape.repeated and (len(alike) == _MOST_SHARING_RECORDINGS or not self._has_room(shape.for_costs())):
+        if shape.repeated and shape not in self.recordings:
+            if (allowed := self._shape_for_prefixes(batch)) is None:
                 return self.layers(hidden, batch)
+            shape = allowed
+        if shape not in self.recordings:
             # Nothing may compile in a recording. The first pass compiles our kernels, the first with shared prefixes
             # those for them, and each dense shape cuDNN's.
-            may_compile = shape.is_dense or not alike
+            may_compile = shape.is_dense or all(
+                bool(other.repeated) != bool(shape.repeated) for other in self.recordings
+            )
             padded = _padded(batch, shape)
             out = self.layers(pad(hidden, (0, 0, 0, shape.tokens - len(hidden))), padded) if may_compile else None
             self.recordings[shape] = _Recording(padded)
             if out is not None:
                 return out[: len(hidden)]
         recording = self.recordings[shape]
-        _refill(recording.batch, batch)
+        _refill(recording.batch, batch, shape)
         if self.reads_ids:
             recording.batch.ids[: len(batch.ids)] = batch.ids
         if recording.backward is None and not self._record(recording, pool):
             return self.layers(hidden, batch)
         self.replays += 1
         return _Replay.apply(hidden, recording, pool.inputs[: shape.tokens], pool.results[: shape.tokens])
+
+    def _shape_for_prefixes(self, batch: DeviceBatch) -> _Shape | None:
+        """Its own while there is room for one more recording, and after that the smallest that it fits into."""
+        recorded = [other for other in self.recordings if other.repeated]
+        if len(recorded) == _MOST_SHARING_RECORDINGS:
+            return min((other for other in recorded if other.holds(batch)), default=None)
+        shape = _Shape.of(batch)
+        for_costs = BatchShape(shape.tokens, shape.rows, shape.tokens, shape.tokens, repeated=shape.repeated)
+        return shape if self._has_room(for_costs) else None
 
     def _pool_for(self, hidden: Tensor, batch: DeviceBatch) -> _Pool:
         """A graph holds the adapters' address, which changes when ZeRO gets an optimizer."""
@@ -198,7 +235,7 @@ def _padded(batch: DeviceBatch, shape: _Shape) -> DeviceBatch:
     segments = batch.segments
     prefixes = None
     if batch.prefixes:
-        segments, prefixes = _padded_prefixes(segments, batch.prefixes, shape.tokens, shape.repeated, shape.rows)
+        segments, prefixes = _padded_prefixes(segments, batch.prefixes, shape)
     elif not shape.is_dense:
         bounds = pad(segments.bounds, (0, shape.rows + 1 - len(segments.bounds)), value=shape.tokens)
         segments = Segments((), bounds, longest=shape.tokens, is_dense=False)
@@ -213,37 +250,35 @@ def _padded(batch: DeviceBatch, shape: _Shape) -> DeviceBatch:
     )
 
 
-def _padded_prefixes(
-    whole: Segments, prefixes: SharedPrefixes, tokens: int, repeated: int, rows: int
-) -> tuple[Segments, SharedPrefixes]:
+def _padded_prefixes(whole: Segments, prefixes: SharedPrefixes, shape: _Shape) -> tuple[Segments, SharedPrefixes]:
     """After the padding's row comes one without own tokens, which pads the repeats. Neither has a gradient."""
 
     def filled(values: Tensor, length: int, value: int = 0) -> Tensor:
         return torch.cat([values, values.new_full((length - len(values),), value)])
 
-    total = tokens + repeated
+    total = shape.tokens + shape.repeated
     start = len(prefixes.sources)
-    end = start + tokens - len(prefixes.own)
-    bounds = filled(filled(whole.bounds, len(whole.bounds) + 1, end), rows + 1, total)
-    return Segments((), bounds, longest=max(tokens, repeated // 4), is_dense=False), SharedPrefixes(
+    end = start + shape.tokens - len(prefixes.own)
+    bounds = filled(filled(whole.bounds, len(whole.bounds) + 1, end), shape.rows + 1, total)
+    own_bounds = filled(prefixes.segments.bounds, shape.rows + 1, shape.tokens)
+    return Segments((), bounds, shape.longest_whole_row, is_dense=False), SharedPrefixes(
         sources=filled(prefixes.sources, total),
         positions=filled(prefixes.positions, total),
         own=torch.cat([prefixes.own, torch.arange(start, end, device=bounds.device)]),
         copies=filled(prefixes.copies, total),
-        copy_bounds=filled(prefixes.copy_bounds, tokens + 1, start),
-        segments=Segments((), filled(prefixes.segments.bounds, rows + 1, tokens), longest=tokens, is_dense=False),
+        copy_bounds=filled(prefixes.copy_bounds, shape.tokens + 1, start),
+        segments=Segments((), own_bounds, shape.longest, is_dense=False),
     )
 
 
-def _refill(recorded: DeviceBatch, batch: DeviceBatch) -> None:
+def _refill(recorded: DeviceBatch, batch: DeviceBatch, shape: _Shape) -> None:
     def read_by_layers(each: DeviceBatch) -> list[Any]:
         angles = [values for pair in each.angles.values() for values in pair]
         indices = each.prefixes.tensors if each.prefixes else ()
         return [each.segments.bounds, each.positions, each.dropout_keys, *angles, *indices]
 
-    if batch.prefixes and recorded.prefixes:
-        sizes = (len(recorded.ids), recorded.prefixes.repeated, len(recorded.segments.bounds) - 1)
-        segments, prefixes = _padded_prefixes(batch.segments, batch.prefixes, *sizes)
+    if batch.prefixes:
+        segments, prefixes = _padded_prefixes(batch.segments, batch.prefixes, shape)
         batch = replace(batch, segments=segments, prefixes=prefixes)
     recorded.segments.bounds.fill_(len(recorded.ids))
     for target, source in zip(read_by_layers(recorded), read_by_layers(batch), strict=True):
