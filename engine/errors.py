@@ -13,6 +13,10 @@ class InputError(ValueError):
     """Something the user gave is wrong. The message names the cause, the place and the remedy."""
 
 
+class RewardError(InputError):
+    """A user's reward function has failed. The model is unharmed, so a run can save itself first."""
+
+
 class TrainingError(RuntimeError):
     """The run cannot go on, although its input was accepted."""
 

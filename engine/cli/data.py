@@ -74,6 +74,7 @@ def _read_and_print(config: Config, count: int, as_json: bool) -> None:
 def _print_json(rows: "Rows") -> None:
     from engine.data.example import Pair
     from engine.data.packing import rows_of
+    from engine.data.token_file import GOOD, StoredExample
 
     for group in rows:
         for number, row in enumerate(rows_of(group)):
@@ -82,6 +83,8 @@ def _print_json(rows: "Rows") -> None:
                 line["side"] = ("chosen", "rejected")[number]
             elif isinstance(group, tuple):
                 line["piece"] = number + 1
+            elif isinstance(group, StoredExample) and group.rating:
+                line["label"] = group.rating == GOOD
             print(json.dumps(line))
 
 
@@ -101,7 +104,10 @@ def _print_rows(data: "Dataset", tokenizer: Any, count: int) -> None:
     def marked(text: str) -> tuple[str, str]:
         return (text, "black on green") if has_colour else (f"[[{text}]]", "")
 
-    show(("The tokens that are trained on look ", ""), marked("like this"), (".\n", ""))
+    if data.train.are_prompts:
+        show(("The model samples answers to these prompts, and is trained on those.\n", ""))
+    else:
+        show(("The tokens that are trained on look ", ""), marked("like this"), (".\n", ""))
     for sample in preview.samples(data.train, tokenizer, count):
         show((sample.title, "bold"))
         show(*(marked(text) if is_trained else (text, "") for text, is_trained in sample.runs), ("\n", ""))

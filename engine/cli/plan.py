@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from engine.cli.arguments import add_config_file, add_option, read_nproc
 from engine.cli.rank import import_quickly, on_first_rank
@@ -58,12 +59,13 @@ def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> 
     import_quickly("engine.training.loop.train")
     from engine.hardware.profile import gpus_from
     from engine.model.definition import ModelDefinition
-    from engine.objectives.registry import objective_class
+    from engine.objectives.registry import choose_objective
     from engine.parallel.launch.accelerate import follow_accelerate
     from engine.parallel.ranks import join
     from engine.planner import description
     from engine.planner.job import Job
     from engine.planner.remedies import check_hardware_keys, make_plan
+    from engine.planner.sampling import SamplingLoad
     from engine.planner.workload import Workload
     from engine.runs.adapter import with_newest
     from engine.training.loop.dataset import Dataset, batch_size_on
@@ -73,20 +75,31 @@ def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> 
     gpus = cluster.gpus if cluster else gpus_from(gpu_names or "")
     hardware = follow_accelerate(settings)
 
-    def describe_run() -> tuple[ModelDefinition, Workload]:
+    def describe_run() -> tuple[ModelDefinition, Workload, SamplingLoad | None]:
         definition = ModelDefinition.from_settings(with_newest(settings), needs_tokenizer=settings.data is not None)
         check_hardware_keys(hardware, definition.spec, gpus)
         for note in definition.notes(settings):
             log.warning("%s", note)
-        if settings.data:
-            data = Dataset.read(settings, definition)
-            return definition, data.workload(data.resolve_deferred(settings, definition, len(gpus)), definition)
-        sides = 2 if objective_class(settings, has_pairs=False).needs_pairs else 1
-        return definition, Workload.assumed(definition.max_length, batch_size_on(len(gpus), settings), sides)
+        if not settings.data:
+            objective = choose_objective(settings, has_pairs=False)
+            work = objective.assumed_work(definition.max_length, batch_size_on(len(gpus), settings), definition.spec)
+            return objective.adapt_definition(definition), *work
+        data = Dataset.read(settings, definition)
+        objective = choose_objective(data.resolve_deferred(settings, definition, len(gpus)), data.has_pairs)
+        return (
+            objective.adapt_definition(definition),
+            objective.workload(data.train, data.held_out, definition.spec),
+            objective.sampling_load(data.train, data.held_out),
+        )
 
     if cluster:
-        plan = cluster.plan(cluster.job(hardware, *cluster.ranks.per_node_first(describe_run), settings.optimizer))
+        definition, workload, sampling = cluster.ranks.per_node_first(describe_run)
+        job = cluster.job(hardware, definition, workload, settings.optimizer)
+        plan = cluster.plan(replace(job, sampling=sampling))
     else:
-        plan = make_plan(Job(hardware, *describe_run(), tuple(gpus), len(gpus), settings.optimizer))
+        definition, workload, sampling = describe_run()
+        plan = make_plan(
+            Job(hardware, definition, workload, tuple(gpus), len(gpus), settings.optimizer, sampling=sampling)
+        )
     if not cluster or cluster.ranks.rank == 0:
         print(json.dumps(description.as_json(plan)) if as_json else description.describe(plan), flush=True)

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from engine.config.formats import Format
 from engine.config.schema import Settings
-from engine.config.values import Amount, ColumnMap, Count, Encoding, Location, Rewards, Seed, Sizes, Sources
+from engine.config.values import Amount, ColumnMap, Count, Encoding, Location, Rewards, Seed, Sizes, Sources, Weights
 
 
 class ResultSettings(Settings):
@@ -53,7 +53,8 @@ class GenerateSettings(InferenceSettings):
 class EvalSettings(InferenceSettings):
     data: Sources | None = Field(None, description="The rows to score on. By default, those that the run held out")
     reward: Rewards = Field((), description="Also score the answers with each FILE.py:FUNCTION, or exact_match")
+    reward_weights: Weights = Field((), description="One for each reward; else all are 1")
     max_length: Annotated[Count, Field(ge=2)] | None = Field(None, description="For --data, in place of the run's")
     max_new_tokens: Count | None = Field(
-        None, description="The longest answer. By default, enough for the rows' own answers and for reasoning"
+        None, description="The longest answer. By default a GRPO run's, or enough for the rows' answers and reasoning"
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from engine.config.formats import Format
 from engine.config.values import (
@@ -266,10 +266,10 @@ class RunSettings(OptimizerSettings, ModelSettings):
         "`early_stopping_patience`, the default is an epoch or a tenth of the run, whichever is shorter",
     )
     keep_best: bool = Field(
-        False, description="The result is [the step with the lowest held-out loss](checkpoints.md#the-best-step)"
+        False, description="The result is [the step with the best held-out score](checkpoints.md#the-best-step)"
     )
     early_stopping_patience: Annotated[int, Field(ge=0, le=MOST_COUNT)] = Field(
-        0, description="Stop after this many evaluations in a row without a lower held-out loss; 0 is off"
+        0, description="Stop after this many evaluations in a row without a better held-out score; 0 is off"
     )
     save_steps: Count | None = Field(None, description="Save a checkpoint this often; else every ten minutes")
     save_total_limit: Count | None = Field(
@@ -289,6 +289,13 @@ class RunSettings(OptimizerSettings, ModelSettings):
     report_project: Location = Field("lorafleet", description="The project in W&B, or the experiment in MLflow")
 
     _deferred: DeferredValues = DeferredValues()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reward_selects_grpo(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("reward") and values.get("objective", "auto") == "auto":
+            return values | {"objective": "grpo"}
+        return values
 
 
 class Config(RunSettings):

@@ -23,6 +23,7 @@ COLUMN_NAMES = (
     "input",
     "output",
     "system",
+    "label",
     "history",
     "messages",
     "tools",

@@ -15,6 +15,7 @@ from engine import chat, text
 from engine.data.reading.sources import DataSource
 from engine.data.token_file import TokenFile, write_token_file
 from engine.data.tokenizing.prepare import Preparation, Recipe
+from engine.data.tokenizing.prompt_rows import PromptPreparation
 from engine.errors import InputError, first_line
 from engine.hardware.host import cache_folder
 from engine.locks import file_lock
@@ -31,18 +32,19 @@ def cached_token_file(
 ) -> TokenFile:
     """The tokens of these sources: from the cache if they are there, and in a temporary file if it is unusable."""
     names = [source.name for sources in source_lists for source in sources]
+    preparation = PromptPreparation if recipe.reads_prompts else Preparation
     key = _key(source_lists, tokenizer, recipe)
     try:
         folder = Path(os.path.expanduser(cache_dir)) if cache_dir else cache_folder()
         path = folder / f"{_PREFIX}{key}.bin"
-        return _open(path, names) or _build(path, names, Preparation(source_lists, tokenizer, recipe))
+        return _open(path, names) or _build(path, names, preparation(source_lists, tokenizer, recipe))
     except OSError as error:
         log.warning(
             "The tokens cannot be cached (%s), so each start makes them anew. Set cache_dir.", first_line(error)
         )
     try:
         with tempfile.TemporaryFile() as file:
-            write_token_file(file, Preparation(source_lists, tokenizer, recipe))
+            write_token_file(file, preparation(source_lists, tokenizer, recipe))
             return TokenFile(file, Path(tempfile.gettempdir()), names)
     except OSError as error:
         raise InputError(

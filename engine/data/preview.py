@@ -29,7 +29,9 @@ def samples(rows: Rows, tokenizer: Any, count: int) -> list[Sample]:
     for group in rows[np.unique(positions)]:
         for row, part in zip(rows_of(group), _part_names(group), strict=True):
             place = f"{row.place}, {part}" if part else row.place
-            title = f"{printable(place)}: {len(row):,} tokens, {row.target_count:,} trained on"
+            title = f"{printable(place)}: {len(row):,} tokens"
+            if not rows.are_prompts:
+                title += f", {row.target_count:,} trained on"
             found.append(Sample(title, _runs(row, tokenizer)))
     return found
 
@@ -60,12 +62,12 @@ def summary(train: Rows, held_out: Rows) -> list[str]:
     targets = int(train.of_examples("targets").sum())
     lengths = train.of_rows("length", np.maximum)
     shapes = ", ".join(f"{count:,} {shape}" for shape, count in counts.shapes.items())
+    of_targets = "" if train.are_prompts else f", {targets:,} of them targets ({targets / tokens:.0%})"
     lines = [
         f"Read {counts.rows:,} rows from {listing(sources)}. By shape: {shapes}.",
         f"Cut short: {counts.cut:,}. Dropped: {counts.why_dropped(sources) or 'none'}.",
         *counts.remarks(sources),
-        f"{len(train):,} to train on, with {tokens:,} tokens, {targets:,} of them targets ({targets / tokens:.0%}). "
-        f"{len(held_out):,} held out.",
+        f"{len(train):,} to train on, with {tokens:,} tokens{of_targets}. {len(held_out):,} held out.",
         f"Lengths: median {np.median(lengths):,.0f}, longest {lengths.max():,}.",
     ]
     ratings = train.of_rows("rating")

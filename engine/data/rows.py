@@ -113,8 +113,11 @@ def read_rows(named_sources: NamedSources, settings: RunSettings, tokenizer: Any
     if not counts.rows:
         raise InputError(f"{title} has no rows. Give a file with one JSON object a line, or a table with a header.")
     if not len(token_file.index):
-        are_too_long = counts.dropped.keys() & {TRUNCATED, TOO_LONG}
-        remedy = "Raise max_length." if are_too_long else "Give rows with an answer or a text."
+        remedy = "Give rows with an answer or a text."
+        if recipe.reads_prompts:
+            remedy = "Give rows with a prompt, raise max_length, or lower max_new_tokens."
+        elif counts.dropped.keys() & {TRUNCATED, TOO_LONG}:
+            remedy = "Raise max_length."
         raise InputError(
             f"{title}: none of the {counts.rows:,} rows can be trained on: "
             f"{counts.why_dropped(token_file.sources)}. {remedy}"

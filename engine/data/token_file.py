@@ -2,7 +2,8 @@
 
 The file has four sections: the tokens, an index with an entry for each example, the `Counts` as JSON, and a trailer.
 Labels usually take no room: a token that is not trained on is stored as its bitwise complement, which is negative. Only
-an example whose labels differ from its tokens has them stored as well, after its tokens.
+an example whose labels differ from its tokens has them stored as well, after its tokens. GRPO's prompts are followed by
+an attachment of JSON.
 """
 
 import copy
@@ -39,6 +40,8 @@ _FIELDS = {
     "source": "i",  # the number of its file or data set
     "parts": "i",  # in a row's first example, the row's number of examples, or _PAIR; 0 in the row's other examples
     "rating": "b",  # GOOD or BAD if KTO has read a label for it, else 0
+    "attached": "i",  # the size of its attachment, in values of the tokens section
+    "attachment_digest": "q",
 }
 GOOD = 1
 BAD = -1
@@ -58,7 +61,8 @@ def write_token_file(file: IO[bytes], preparation: Preparation) -> None:
         file.write(tokens)
         index += entries
     index_view = np.frombuffer(index, _INDEX)
-    index_view["start"] = np.cumsum(index_view["stored"], dtype=np.int64) - index_view["stored"]
+    sizes = index_view["stored"].astype(np.int64) + index_view["attached"]
+    index_view["start"] = np.cumsum(sizes) - sizes
     counts = json.dumps(asdict(preparation.counts)).encode()
     trailer = _TRAILER.pack(file.tell(), len(index), len(counts), zlib.crc32(counts, zlib.crc32(index)))
     file.writelines([index, counts, trailer])
@@ -69,7 +73,10 @@ def _serialize(rows: list[KeptRow]) -> tuple[bytes, bytes]:
     """These rows' tokens and index entries as bytes. A worker cannot know their `start`, so it leaves that 0."""
     tokens = []
     entries = []
-    for (source, row, line), parts, is_pair, is_good in rows:
+    for (source, row, line), parts, is_pair, is_good, attachment in rows:
+        # Read as ids, four printable characters are far above any token's, so `token_ids` passes over them.
+        attachment += b" " * (-len(attachment) % 4)
+        of_attachment = (len(attachment) // 4, _attachment_digest(attachment))
         rating = _RATINGS[is_good]
         for number, part in enumerate(parts):
             ids, labels = (np.array(values, dtype="<i4") for values in part)
@@ -87,10 +94,9 @@ def _serialize(rows: list[KeptRow]) -> tuple[bytes, bytes]:
             digest = _short_digest(ids, labels)
             targets = np.count_nonzero(is_target[1:])
             largest = max(ids.max(), labels.max())
-            tokens.append(stored.tobytes())
-            entries.append(
-                _ENTRY.pack(0, row, line, digest, len(ids), len(stored), targets, largest, source, parts_field, rating)
-            )
+            tokens.append(stored.tobytes() + attachment)
+            fields = (0, row, line, digest, len(ids), len(stored), targets, largest, source, parts_field, rating)
+            entries.append(_ENTRY.pack(*fields, *of_attachment))
     return b"".join(tokens), b"".join(entries)
 
 
@@ -122,7 +128,7 @@ class TokenFile:
 
     def read(self, at: int) -> tuple[NDArray[np.int32], NDArray[np.int32], str]:
         """An example's ids, its labels, and its place in the data for messages."""
-        start, row, line, digest, length, size, _, _, source, _, _ = self.index[at].item()
+        start, row, line, digest, length, size, _, _, source, *_ = self.index[at].item()
         stored = self.tokens[start : start + size]
         if size > length:
             ids = stored[:length].copy()
@@ -131,8 +137,19 @@ class TokenFile:
             ids = np.where(stored < 0, ~stored, stored)
             labels = np.where(stored < 0, IGNORED, stored)
         if _short_digest(ids, labels) != digest:
-            raise InputError(f"{self.path}: the cached tokens are damaged. Remove that file, and run again.")
+            raise self._damaged()
         return ids, labels, place_of(self.sources[source], row, line)
+
+    def read_attachment(self, at: int) -> bytes:
+        entry = self.index[at]
+        start = entry["start"] + entry["stored"]
+        attachment = self.tokens[start : start + entry["attached"]].tobytes()
+        if _attachment_digest(attachment) != entry["attachment_digest"]:
+            raise self._damaged()
+        return attachment
+
+    def _damaged(self) -> InputError:
+        return InputError(f"{self.path}: the cached tokens are damaged. Remove that file, and run again.")
 
 
 class Position(NamedTuple):
@@ -158,6 +175,10 @@ class StoredExample(Example):
     @property
     def rating(self) -> int:
         return int(self._token_file.index["rating"][self._at])
+
+    @property
+    def attachment(self) -> bytes:
+        return self._token_file.read_attachment(self._at)
 
     def __getattr__(self, name: str) -> Any:
         if name not in Example.__slots__:
@@ -205,6 +226,11 @@ class Rows(Sequence[Group]):
     def __iter__(self) -> Iterator[Group]:
         return map(self.__getitem__, range(len(self)))
 
+    @property
+    def are_prompts(self) -> bool:
+        """Whether they were read for GRPO. Then all of them were."""
+        return bool(self.token_file.index["attached"][:1].any())
+
     def with_source_names(self, sources: Sequence[str]) -> "Rows":
         """The same rows, with other names for the files that they come from."""
         token_file = copy.copy(self.token_file)
@@ -224,13 +250,17 @@ class Rows(Sequence[Group]):
         """A hash of these rows. Checkpoints store it, so the formula must never change."""
         first = self.token_file.index["digest"][self.firsts]
         others = self.of_rows("digest") - first
-        ratings = self.of_rows("rating")
-        columns = [first, others, ratings] if ratings.any() else [first, others]
+        optional = map(self.of_rows, ("rating", "attachment_digest"))
+        columns = [first, others, *(column for column in optional if column.any())]
         return hashlib.sha256(np.stack(columns, axis=1).astype("<i8").tobytes()).hexdigest()
 
     def _starts(self) -> NDArray[np.int64]:
         """Where each row's examples start in the result of `of_examples`."""
         return np.cumsum(self.sizes) - self.sizes
+
+
+def _attachment_digest(attachment: bytes) -> int:
+    return int(hashlib.sha256(attachment).hexdigest()[:15], 16) if attachment else 0
 
 
 def _short_digest(ids: NDArray[np.int32], labels: NDArray[np.int32]) -> int:

@@ -5,20 +5,24 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
+
+from transformers import TrainerState
 
 from engine.config.result_settings import EvalSettings
 from engine.data.example import Pair
 from engine.data.packing import Group, rows_of
-from engine.data.prompts import PromptReader, PromptRow
+from engine.data.prompts import PromptReader, PromptRow, Question
+from engine.data.rated import is_bad
+from engine.data.reading.columns import RATING
 from engine.data.rows import read_rows
 from engine.errors import InputError
 from engine.export.inference import RunOrModel, as_base, prints_on_stderr
 from engine.export.run_data import RunData, given_data, held_out_data
-from engine.objectives.rewards import Answer, Reward, exact_match, load_rewards
+from engine.objectives.grading import Grader
+from engine.objectives.rewards import exact_match
 from engine.objectives.sft import Sft
 from engine.parallel.ranks import join
-from engine.sampling.prompts import generation_config
 from engine.sampling.requests import Completion
 from engine.text import printable
 from engine.training.model import Model
@@ -34,14 +38,6 @@ _SPARE_TOKENS = 16
 Scores = dict[str, Any]
 
 
-class _Question(NamedTuple):
-    """A row that the model answers."""
-
-    row: PromptRow
-    ids: list[int]
-    expected_ids: list[int]  # empty if the row has no answer
-
-
 def print_scores(name: str, settings: EvalSettings, as_json: bool) -> None:
     """Every rank calls it, and rank 0 prints."""
     with prints_on_stderr():
@@ -53,8 +49,7 @@ def print_scores(name: str, settings: EvalSettings, as_json: bool) -> None:
 def evaluate(name: str, settings: EvalSettings) -> dict[str, Scores]:
     """The scores of the `base`, and of the `adapter` if there is one."""
     ranks = join()
-    rewards = ranks.on_each(lambda: load_rewards(settings.reward if ranks.rank == 0 else ()))
-    evaluation = ranks.per_node_first(lambda: _Evaluation(RunOrModel.open(name, settings), settings, rewards))
+    evaluation = ranks.per_node_first(lambda: _Evaluation(RunOrModel.open(name, settings), settings, ranks.rank == 0))
     model = evaluation.load()
     with as_base(model):
         scores = {"base": evaluation.score(model, "base")}
@@ -64,20 +59,23 @@ def evaluate(name: str, settings: EvalSettings) -> dict[str, Scores]:
 
 
 class _Evaluation:
-    def __init__(self, opened: RunOrModel, settings: EvalSettings, rewards: list[Reward]) -> None:
-        """It reads and checks the rows. Only rank 0 has `rewards`."""
+    def __init__(self, opened: RunOrModel, settings: EvalSettings, grades: bool) -> None:
+        """It reads and checks the rows. Only the rank that `grades` runs the reward functions' files."""
         self._opened = opened
         self._settings = settings
-        self._rewards = rewards
-        self._stop_ids = generation_config(opened.definition, opened.tokenizer)["eos_token_id"] or []
         self._data = given_data(opened) if settings.data else held_out_data(opened)
+        self._grader = Grader(settings.reward, settings.reward_weights, opened.definition) if grades else None
         reader, rows = self._data.read_prompts(opened.tokenizer)
         self._chat = reader.chat
+        self._is_of_grpo = reader.recipe.reads_prompts
         if self._data.held_out is not None:
             places = {rows_of(group)[0].place for group in self._data.held_out}
             rows = [row for row in rows if row.place in places]
+        if not settings.reward:
+            rows = [row for row in rows if row.values.get(RATING) is not False]
         has_targets = any(row.shape == "text" or reader.has_answer(row) for row in rows)
-        self._loss_rows = _rows_for_loss(self._data, opened) if has_targets or not settings.reward else []
+        has_loss = (has_targets or not settings.reward) and not self._is_of_grpo
+        self._loss_rows = _rows_for_loss(self._data, opened) if has_loss else []
         self._questions = self._questions_of(reader, rows)
         self._max_new_tokens = settings.max_new_tokens or self._enough_new_tokens()
 
@@ -104,42 +102,30 @@ class _Evaluation:
         return scores | model.ranks.on_first(lambda: self._score_answers(completions))
 
     def _score_answers(self, completions: Sequence[Completion]) -> Scores:
-        answers = [self._as_answer(*each) for each in zip(self._questions, completions, strict=True)]
+        assert self._grader
+        answers = self._grader.answers(self._questions, [[completion] for completion in completions])
         scores: Scores = {"exact_match": _mean(exact_match(answers))}
-        by_name = {reward.name: reward.score(answers) for reward in self._rewards}
-        if by_name:
-            of_rows = [[value for value in row if value is not None] for row in zip(*by_name.values(), strict=True)]
-            scores["reward"] = _mean(sum(values) if values else None for values in of_rows)
-        if len(by_name) > 1:
-            scores["rewards"] = {name: _mean(values) for name, values in by_name.items()}
+        if not self._settings.reward:
+            return scores
+        grades = self._grader.grade(answers, TrainerState())
+        scores["reward"] = _mean(grades.total)
+        if len(grades.by_reward) > 1:
+            scores["rewards"] = {name: _mean(values) for name, values in grades.by_reward.items()}
         return scores
 
-    def _as_answer(self, question: _Question, completion: Completion) -> Answer:
-        row = question.row
-        prompt = self._decoded(question.ids) if row.prompt is None else row.prompt
-        expected = None
-        if ids := question.expected_ids:
-            expected = self._chat.final_text(self._decoded(ids[:-1] if ids[-1] in self._stop_ids else ids))
-        final_text = self._chat.final_text(completion.text)
-        return Answer(row.place, prompt, completion.text, completion.token_ids, final_text, expected, row.cells)
-
-    def _decoded(self, ids: list[int]) -> str:
-        return self._opened.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-    def _questions_of(self, reader: PromptReader, rows: list[PromptRow]) -> list[_Question]:
+    def _questions_of(self, reader: PromptReader, rows: list[PromptRow]) -> list[Question]:
         questions = []
         left_out = []
         for row in rows:
-            ids: list[int] = []
-            expected_ids: list[int] = []
-            if row.has_prompt and reader.has_answer(row):
-                ids, expected_ids = reader.as_trained(row)
-            elif row.has_prompt and self._settings.reward:
-                ids = reader.prompt_ids(row)
-            if 0 < len(ids) < self._data.settings.max_length:
-                questions.append(_Question(row, ids, expected_ids))
+            question = self._question_of(reader, row) if row.has_prompt else None
+            if question and 0 < len(question.ids) < self._data.settings.max_length:
+                questions.append(question)
             else:
                 left_out.append(row.place)
+        if self._is_of_grpo and not self._settings.reward and not questions:
+            raise InputError(
+                "The rows have no answers to compare with. Pass --reward FILE.py:FUNCTION, as in training."
+            )
         if self._settings.reward and not questions:
             raise InputError(
                 "reward: no row has a prompt within max_length, so there are no answers to score. Give rows with "
@@ -156,8 +142,17 @@ class _Evaluation:
             )
         return questions
 
+    def _question_of(self, reader: PromptReader, row: PromptRow) -> Question | None:
+        """None if nothing could score its answer."""
+        if reader.has_answer(row) and not self._is_of_grpo:
+            ids, expected_ids = reader.as_trained(row)
+            return Question(row.place, ids, row.prompt, expected_ids, row.cells)
+        return reader.question_of(row) if self._settings.reward or reader.has_answer(row) else None
+
     def _enough_new_tokens(self) -> int:
         """An answer that is much longer than any of the rows' cannot match, so it need not be finished."""
+        if self._is_of_grpo:
+            return self._data.settings.max_new_tokens
         longest = max((len(question.expected_ids) for question in self._questions), default=0)
         enough = longest + longest // 4 + _SPARE_TOKENS
         if self._chat.invites_reasoning():
@@ -166,15 +161,19 @@ class _Evaluation:
 
 
 def _rows_for_loss(data: RunData, opened: RunOrModel) -> list[Group]:
-    """Of a pair, only the chosen side counts. Each piece of a split conversation is a row of its own here."""
+    """Of a pair, only the chosen side counts, and of rated answers the good ones.
+
+    Each piece of a split conversation is a row of its own here.
+    """
     rows = data.held_out
     if rows is None:
         rows = read_rows(data.sources, data.settings, opened.tokenizer, data.settings.max_length)
-    return [row for group in rows for row in (group[:1] if isinstance(group, Pair) else rows_of(group))]
+    good = (group for group in rows if not is_bad(group))
+    return [row for group in good for row in (group[:1] if isinstance(group, Pair) else rows_of(group))]
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
+    known = [value for value in values if value is not None and not math.isnan(value)]
     return fmean(known) if known else None
 
 

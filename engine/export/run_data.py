@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 _FLAGS_FOR_DATA = ("prompt_format", "answer_format", "columns", "encoding", "max_length", "max_rows")
 # These decide a row's loss. Older runs also have their `columns` and `encoding` only in their config.
-_KEYS_OF_THE_RUN = ("max_length", "long_rows", "train_on_inputs", "columns", "encoding")
+_KEYS_OF_THE_RUN = ("max_length", "long_rows", "train_on_inputs", "columns", "encoding", "max_new_tokens")
+_READ_IN_THEIR_OWN_WAY = ("pretrain", "kto", "grpo")
 # A row with one of these columns has a prompt that needs no format.
 _FINISHED_PROMPTS = {"prompt", "instruction", "messages", "conversations", "input_ids"}
 
@@ -61,7 +62,8 @@ def given_data(opened: RunOrModel) -> RunData:
     saved |= saved_settings(opened.tokenizer).model_dump(exclude_defaults=True)
     given = flags.model_dump(include=flags.model_fields_set.intersection(_FLAGS_FOR_DATA))
     values = _without_unfitting(saved, given, sources[0][1][0]) | given
-    values["objective"] = "pretrain" if of_run.get("objective") == "pretrain" else "sft"
+    objective = of_run.get("objective")
+    values["objective"] = objective if objective in _READ_IN_THEIR_OWN_WAY else "sft"
     if flags.system is not None:
         values["system_prompt"] = flags.system
     return RunData(sources, _within_positions(check(RunSettings, values | {"model": "-"}), opened))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -16,7 +16,9 @@ from engine.model.definition import ModelDefinition
 from engine.model.spec import DecoderSpec
 from engine.parallel.ranks import Ranks
 from engine.planner import data_workloads
+from engine.planner.sampling import SamplingLoad
 from engine.planner.workload import Workload
+from engine.sampling.requests import Completion, Prompt
 
 # Takes a row's log-probabilities and the row, or a tuple of each for a group of rows, and returns a sum.
 LossFunction = Callable[[Any, Any], Tensor]
@@ -31,12 +33,39 @@ class TrainedModel(Protocol):
     ranks: Ranks
 
     def forward_backward(
-        self, batch: Sequence[Group], loss_fn: LossFunction | None = None, divisor: float | None = None
+        self,
+        batch: Sequence[Group],
+        loss_fn: LossFunction | None = None,
+        divisor: float | None = None,
+        temperature: float = 1.0,
     ) -> Tensor: ...
 
-    def logprobs(self, batch: Sequence[Group]) -> list: ...
+    def logprobs(self, batch: Sequence[Group], temperature: float = 1.0) -> list: ...
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        max_new_tokens: int = ...,
+        temperature: float = ...,
+        top_p: float = ...,
+        n: int = ...,
+        seed: int = ...,
+    ) -> list[list[Completion]]: ...
 
     def adapters_disabled(self) -> AbstractContextManager[None]: ...
+
+
+# Inside the context that it returns, the model is as before step 1.
+AsBeforeTraining = Callable[[], AbstractContextManager[None]]
+
+
+class Standing(NamedTuple):
+    """Where the run stands."""
+
+    steps_done: int = 0
+    total_steps: int = 0
+    steps_per_epoch: int = 1
 
 
 class Objective(ABC):
@@ -52,6 +81,21 @@ class Objective(ABC):
 
     def __init__(self, settings: RunSettings) -> None:
         self.settings = settings
+        self.standing = Standing()  # the loop keeps it up to date
+
+    @property
+    def needs_start(self) -> bool:
+        """Whether the run has to keep a host copy of the weights that it starts with."""
+        return False
+
+    def own_settings(self) -> dict[str, Any]:
+        """The values of `keys`, as a checkpoint records them."""
+        values = self.settings.model_dump(mode="json", include=set(self.keys))
+        return {key: values[key] for key in self.keys}
+
+    def plots(self) -> dict[str, tuple[str, str]]:
+        """As `curves`, but all of them. The report shows the first one large."""
+        return {"loss": ("loss", "Loss"), **self.curves}
 
     def check_rows(self, splits: Sequence[Rows]) -> None:
         """Raise InputError for rows that it cannot train on."""
@@ -61,9 +105,21 @@ class Objective(ABC):
         """What its micro-batches can hold, for the planner."""
         return data_workloads.of_rows(train, held_out, self.settings.global_batch_size)
 
+    def sampling_load(self, train: Rows, held_out: Rows) -> SamplingLoad | None:
+        """What it samples, for the planner."""
+        return None
+
+    def assumed_work(self, max_length: int, batch_size: int, spec: DecoderSpec) -> tuple[Workload, SamplingLoad | None]:
+        """As `workload` and `sampling_load`, for a plan without data."""
+        return Workload.assumed(max_length, batch_size, 2 if self.needs_pairs else 1), None
+
     def adapt_definition(self, definition: ModelDefinition) -> ModelDefinition:
         """The model as this objective trains it. It is called before the weights load, and may refuse the model."""
         return definition
+
+    def load(self, ranks: Ranks, definition: ModelDefinition) -> None:
+        """Load what else it needs for training, before the weights are."""
+        return None
 
     def prepare(self, model: TrainedModel, upcoming: Iterable[Sequence[Group]], checkpoint: Path | None) -> None:
         """Called once, with every batch that the run will train or evaluate on.
@@ -76,6 +132,18 @@ class Objective(ABC):
         """Add what `prepare` has worked out to a checkpoint. Only rank 0 calls it."""
         return None
 
+    def saver(self, steps_done: int) -> Callable[[Path], None]:
+        """What writes its files into the checkpoint of this step. A thread calls that, while the run goes on."""
+        return self.save
+
+    def progress(self) -> int:
+        """A count that rises while it works outside the model, so that the other ranks do not give up waiting."""
+        return 0
+
+    def rows_for(self, model: TrainedModel, batch: Sequence[Group], as_before: AsBeforeTraining) -> Sequence[Group]:
+        """The rows of a step that has this batch of the data. It may call `as_before` only if it `needs_start`."""
+        return batch
+
     @abstractmethod
     def forward_backward(self, model: TrainedModel, batch: Sequence[Group]) -> Tensor:
         """Add the batch's gradient to the model's, and return its loss."""
@@ -86,11 +154,11 @@ class Objective(ABC):
 
     @abstractmethod
     def evaluate(self, model: TrainedModel, held_out: Sequence[Group]) -> dict[str, float]:
-        """The `loss` on the held-out rows, and any other metrics."""
+        """The `loss` on the held-out rows, or else their `reward`, and any other metrics."""
 
-    @abstractmethod
     def row_losses(self, model: TrainedModel, held_out: Sequence[Group]) -> list[float]:
-        """Each held-out row's own loss, by which the report finds the worst."""
+        """Each held-out row's own loss, by which the report finds the worst. Prompts have none."""
+        return []
 
     def describe_metrics(self, metrics: Mapping[str, float]) -> list[str]:
         """The phrases that the progress line shows for the result of `step_metrics`."""

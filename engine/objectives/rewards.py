@@ -6,15 +6,18 @@ import importlib.util
 import inspect
 import math
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from transformers import TrainerState
+
 from engine.chat.fallbacks import Message
-from engine.errors import InputError, first_line, suggest
+from engine.errors import InputError, RewardError, first_line, suggest
 from engine.text import no_such_file
 
 EXACT_MATCH = "exact_match"
@@ -35,20 +38,31 @@ class Answer(NamedTuple):
     cells: dict[str, Any]  # the row's columns
 
 
-def exact_match(answers: Sequence[Answer]) -> Scores:
+@dataclass
+class Call:
+    """What the functions get beside the answers."""
+
+    state: TrainerState = field(default_factory=TrainerState)
+    logged: dict[str, list[float]] = field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.logged.setdefault(str(name), []).append(float(value))
+
+
+def exact_match(answers: Sequence[Answer], call: Call | None = None) -> Scores:
     return [None if each.expected is None else float(each.final_text == each.expected) for each in answers]
 
 
 class Reward(NamedTuple):
     name: str  # as the user gave it
-    score: Callable[[Sequence[Answer]], Scores]  # raises InputError if the user's function fails
+    score: Callable[[Sequence[Answer], Call], Scores]  # raises RewardError if the user's function fails
 
 
 def load_rewards(names: Sequence[str]) -> list[Reward]:
     """Each name is `exact_match` or FILE.py:FUNCTION. This runs those files, each once."""
     modules: dict[Path, ModuleType] = {}
     rewards = []
-    for name in dict.fromkeys(names):
+    for name in names:
         if name == EXACT_MATCH:
             rewards.append(Reward(name, exact_match))
             continue
@@ -90,38 +104,41 @@ class _UserFunction:
     path: Path
     function: Callable[..., Any]
 
-    def score(self, answers: Sequence[Answer]) -> Scores:
+    def score(self, answers: Sequence[Answer], call: Call) -> Scores:
         try:
-            values = self._call(answers)
+            values = self._call(answers, call)
         except (Exception, SystemExit) as error:
-            raise InputError(
-                f"reward: {self.name} raised {_described(error, self.path)}{self._failing_row(answers)}. It gets "
+            raise RewardError(
+                f"reward: {self.name} raised {_described(error, self.path)}{self._failing_row(answers, call)}. It gets "
                 "prompts, completions, completion_ids and the row's columns as keywords, each a list. Fix the function."
             ) from None
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(answers):
             found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
-            raise InputError(
-                f"reward: {self.name} returned {found} for {len(answers)} answers. Return a list with one for each."
+            raise RewardError(
+                f"reward: {self.name} returned {found} for the {len(answers)} answers to {_places(answers)}. "
+                "Return a list with one for each."
             )
         return [self._number(value, answer) for value, answer in zip(values, answers, strict=True)]
 
-    def _call(self, answers: Sequence[Answer]) -> Any:
-        keywords = _keywords(answers)
+    def _call(self, answers: Sequence[Answer], call: Call) -> Any:
+        keywords = _keywords(answers, call)
         parameters = inspect.signature(self.function).parameters
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             keywords = {name: value for name, value in keywords.items() if name in parameters}
         values = self.function(**keywords)
-        return _event_loop().run_until_complete(values) if inspect.isawaitable(values) else values
+        if not inspect.isawaitable(values):
+            return values
+        return asyncio.run_coroutine_threadsafe(_awaited(values), _event_loop()).result()
 
-    def _failing_row(self, answers: Sequence[Answer]) -> str:
+    def _failing_row(self, answers: Sequence[Answer], call: Call) -> str:
         """The function takes all rows at once, so only trying each alone shows which one it fails on."""
         for answer in answers:
             try:
-                self._call([answer])
+                self._call([answer], call)
             except (Exception, SystemExit):
                 return f", first for {answer.place}"
-        return ""
+        return f", for the answers to {_places(answers)}"
 
     def _number(self, value: Any, answer: Answer) -> float | None:
         if value is None:
@@ -131,14 +148,14 @@ class _UserFunction:
         except (TypeError, ValueError, OverflowError, RuntimeError):
             number = math.nan
         if not math.isfinite(number):
-            raise InputError(
+            raise RewardError(
                 f"reward: {self.name} returned {repr(value)[:40]} for {answer.place}. Return a finite number, or None "
-                "to leave the row out."
+                "to abstain."
             )
         return number
 
 
-def _keywords(answers: Sequence[Answer]) -> dict[str, Any]:
+def _keywords(answers: Sequence[Answer], call: Call) -> dict[str, Any]:
     """A prompt that is a list of messages has its completion in that form too."""
     names = dict.fromkeys(name for answer in answers for name in answer.cells)
     columns = {name: [answer.cells.get(name) for answer in answers] for name in names}
@@ -149,10 +166,15 @@ def _keywords(answers: Sequence[Answer]) -> dict[str, Any]:
             for answer in answers
         ],
         "completion_ids": [list(answer.token_ids) for answer in answers],
-        "trainer_state": None,
+        "trainer_state": call.state,
         "log_extra": _ignore,
-        "log_metric": _ignore,
+        "log_metric": call.log_metric,
     }
+
+
+def _places(answers: Sequence[Answer]) -> str:
+    first, *others = dict.fromkeys(answer.place for answer in answers)
+    return f"{first} and {len(others)} more rows" if others else first
 
 
 def _ignore(*arguments: Any, **keywords: Any) -> None:
@@ -161,8 +183,20 @@ def _ignore(*arguments: Any, **keywords: Any) -> None:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a client or a semaphore that a user's file keeps is bound to the first that used it."""
-    return asyncio.new_event_loop()
+    """One for all calls, since a client or a semaphore that a user's file keeps is bound to the first that used it.
+
+    It has a thread of its own, because in a notebook the main thread is running another.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+async def _awaited(values: Awaitable[Any]) -> Any:
+    try:
+        return await values
+    except SystemExit as error:  # which would end the loop, and leave its caller waiting
+        raise RuntimeError(f"it called sys.exit({error})").with_traceback(error.__traceback__) from None
 
 
 def _described(error: BaseException, path: Path) -> str:

@@ -24,6 +24,12 @@ def last_step(history: Sequence[Metrics]) -> int:
     return int(history[-1]["step"]) if history else 0
 
 
+def held_out_score(line: Metrics) -> Score | None:
+    """None if the line's step has not been evaluated."""
+    metrics = {key.removeprefix("eval_"): value for key, value in line.items() if key.startswith("eval_")}
+    return Score(int(line["step"]), metrics) if metrics else None
+
+
 def eval_metrics(score: Score, prefix: str = "") -> Metrics:
     return {f"{prefix}eval_{name}": value for name, value in score.metrics.items()}
 
@@ -64,7 +70,7 @@ def read_history(saved: Saved) -> list[Metrics]:
     # A checkpoint that a signal wrote in the middle of an evaluation gets that score later, in checkpoint.json only.
     scores = Scores.of(saved)
     score = scores.at(saved.step) if scores else None
-    if score and "eval_loss" not in history[-1]:
+    if score and not held_out_score(history[-1]):
         history[-1] |= eval_metrics(score)
     return history
 

@@ -21,12 +21,12 @@ def describe_status(step: int, total_steps: int, result_step: int | None) -> str
 
 
 def score_facts(scores: Scores, result_step: int | None) -> list[Fact]:
-    facts = [Fact("Held-out loss", _loss(scores.before), "before training")]
+    facts = [Fact(f"Held-out {scores.before.name}", _value(scores.before), "before training")]
     if scores.best:
         label = "Best so far" if result_step is None else "Best"
-        facts.append(Fact(label, _loss(scores.best), _note(scores.best, result_step)))
+        facts.append(Fact(label, _value(scores.best), _note(scores.best, result_step)))
     if scores.last and (not scores.best or scores.last.step != scores.best.step):
-        facts.append(Fact("Last", _loss(scores.last), _note(scores.last, result_step)))
+        facts.append(Fact("Last", _value(scores.last), _note(scores.last, result_step)))
     return facts
 
 
@@ -35,8 +35,8 @@ def caution(scores: Scores, result_step: int | None) -> str:
     if result_step is None:
         return ""
     if scores.best is None:
-        return "No evaluation gave a finite loss, so the adapter is probably broken."
-    if scores.best.loss >= scores.before.loss:
+        return f"No evaluation gave a finite {scores.before.name}, so the adapter is probably broken."
+    if not scores.best.beats(scores.before):
         return "No evaluated step is better than the model that the run started with."
     if scores.at(result_step) and not scores.is_best(result_step):
         return f"The result is not the best. With keep_best it would be checkpoint-{scores.best.step}."
@@ -50,8 +50,8 @@ def as_duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
-def _loss(score: Score) -> str:
-    return f"{score.loss:.4f}" if math.isfinite(score.loss) else "not finite"
+def _value(score: Score) -> str:
+    return f"{score.value:.4f}" if math.isfinite(score.value) else "not finite"
 
 
 def _note(score: Score, result_step: int | None) -> str:

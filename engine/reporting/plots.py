@@ -29,9 +29,9 @@ def metric_plot(lines: Sequence[Metrics], key: str, title: str, checkpoints: Seq
     has_legend = key == "loss" or len(traces) > 1
     if checkpoints:
         traces.append(_checkpoint_marks(checkpoints))
-    if best and key == "loss":
+    if best and key == best.name:
         marker = {"symbol": "star", "size": 15, "color": _BEST_COLOR, "line": {"color": "white", "width": 1}}
-        traces.append({"name": "best", "mode": "markers", "marker": marker, "x": [best.step], "y": [best.loss]})
+        traces.append({"name": "best", "mode": "markers", "marker": marker, "x": [best.step], "y": [best.value]})
     plot = _plot(title, "step", traces)
     plot["layout"]["showlegend"] = has_legend
     # The checkpoints' marks have an axis of their own, so that they lie at the bottom whatever the metric's range is.

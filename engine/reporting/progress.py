@@ -10,7 +10,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from engine.reporting.metrics import Metrics
+from engine.reporting.metrics import Metrics, held_out_score
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +60,8 @@ class ProgressDisplay:
         status = "  ".join(phrases)
         self._bar.update(self._task, completed=step, description=status)
         log_line_is_due = now - self._last_log_time >= _SECONDS_BETWEEN_LOG_LINES or step == self._total_steps
-        if "eval_loss" in metrics:
-            log.info("step %d/%d  %s  eval loss %.4f", step, self._total_steps, status, metrics["eval_loss"])
+        if score := held_out_score(metrics):
+            log.info("step %d/%d  %s  eval %s %.4f", step, self._total_steps, status, score.name, score.value)
         elif log_line_is_due and not self._has_bar:
             log.info("step %d/%d  %s", step, self._total_steps, status)
             self._last_log_time = now

@@ -57,7 +57,7 @@ class Report:
         objective_curves: Mapping[str, tuple[str, str]],
         seconds_so_far: Callable[[], float],
     ) -> None:
-        """`objective_curves` are the objective's own plots: for each HTML id, a metric's key and a title."""
+        """`objective_curves` has a metric's key and a title for each plot's HTML id. The first plot is large."""
         self._path = output / REPORT_FILE
         self._total_steps = total_steps
         self._plan = plan
@@ -67,7 +67,6 @@ class Report:
         self._last_write_time = -math.inf
         self._has_warned = False
         self._curves = {
-            "loss": ("loss", "Loss"),
             **objective_curves,
             "learning_rate": ("learning_rate", "Learning rate"),
             "grad_norm": ("grad_norm", "Gradient norm, before clipping"),
@@ -81,6 +80,7 @@ class Report:
             "layout": describe(plan),
             "settings": yaml.safe_dump(_shown_settings(settings), sort_keys=False, allow_unicode=True),
             "has_held_out": len(held_out) > 0,
+            "has_targets": not train.are_prompts,
             "summary": preview.summary(rows, held_out),
             "samples": preview.samples(rows, plan.job.definition.tokenizer, settings["report_rows"]),
         }
@@ -136,6 +136,7 @@ def _shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
     for key in ("init_adapter", "output_dir", "cache_dir", "resume"):
         if settings[key]:
             shown[key] = Path(settings[key]).name
+    shown["reward"] = [Path(name).name for name in settings["reward"]]
     for key in ("data", "eval_data"):
         if settings[key]:
             shown[key] = [without_folders(name) for name in source_names(settings[key])]

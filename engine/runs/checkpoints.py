@@ -45,7 +45,7 @@ class Saved:
 
     @property
     def best_step(self) -> int | None:
-        """The step with the lowest held-out loss, up to this one."""
+        """The step with the best held-out score, up to this one."""
         best = (self.record.get("scores") or {}).get("best")
         return best["step"] if best else None
 

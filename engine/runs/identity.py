@@ -25,7 +25,7 @@ _SLICE_VALUES = 4096
 _IGNORED_CONFIG_KEYS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
 _OPTIONAL = ("weights", "dpo_reference")  # older checkpoints lack these
 # Older checkpoints lack these too, but their values are known.
-_IN_OLDER_RUNS: dict[str, Any] = {"lora_target_parameters": "none", "lora_patterns": None}
+_IN_OLDER_RUNS: dict[str, Any] = {"lora_target_parameters": "none", "lora_patterns": None, "num_iterations": 1}
 # The fields that hold a hash, and what to say if it differs.
 _DIGESTS = {
     "model": "model: its weights differ",
@@ -35,8 +35,8 @@ _DIGESTS = {
     "lora_patterns": "some adapters have another rank or alpha, as rank_pattern and alpha_pattern give them",
     "add_tokens": "add_tokens: the tokens differ",
     "init_adapter": "init_adapter: it is another adapter",
-    "data": "data: its tokens differ, through the file, val_size, max_length, the tokenizer or the template, "
-    "or system_prompt, prompt_format or answer_format",
+    "data": "data: its tokens differ, or what else is read of the rows, through the file, val_size, max_length, "
+    "the tokenizer or the template, or system_prompt, prompt_format or answer_format",
 }
 
 

@@ -1,4 +1,4 @@
-"""A run's held-out scores: before step 1, at its best step, and at its last evaluation. Lower losses are better."""
+"""A run's held-out scores: before step 1, at its best step, and at its last evaluation."""
 
 import math
 from collections.abc import Mapping
@@ -14,8 +14,16 @@ class Score:
     metrics: Mapping[str, float]  # what the objective's `evaluate` has returned
 
     @property
-    def loss(self) -> float:
-        return self.metrics["loss"]
+    def name(self) -> str:
+        """The metric that steps are ranked by."""
+        return "loss" if "loss" in self.metrics else "reward"
+
+    @property
+    def value(self) -> float:
+        return self.metrics[self.name]
+
+    def beats(self, other: "Score") -> bool:
+        return self.value < other.value if self.name == "loss" else self.value > other.value
 
     def to_record(self) -> dict[str, Any]:
         """JSON has no NaN or infinity, so those become null."""
@@ -32,7 +40,7 @@ class Score:
 class Scores:
     """Every checkpoint holds them, so that a resumed run decides as an unbroken one would."""
 
-    basis: str  # a hash of the held-out rows, and of the keys that change their loss
+    basis: str  # a hash of the held-out rows, and of the keys that change their score
     # It is never the best: it has no checkpoint, and an adapter that changes nothing would be no use as a result.
     before: Score
     best: Score | None = None
@@ -40,8 +48,8 @@ class Scores:
     evaluations_without_gain: int = 0
 
     def after(self, score: Score) -> "Scores":
-        """With one more evaluation. A tie is no gain, and neither is a loss that is not finite."""
-        if math.isfinite(score.loss) and (self.best is None or score.loss < self.best.loss):
+        """With one more evaluation. A tie is no gain, and neither is a score that is not finite."""
+        if math.isfinite(score.value) and (self.best is None or score.beats(self.best)):
             return replace(self, best=score, last=score, evaluations_without_gain=0)
         return replace(self, last=score, evaluations_without_gain=self.evaluations_without_gain + 1)
 
@@ -51,7 +59,7 @@ class Scores:
     def is_best(self, step: int) -> bool:
         """Whether no other step has scored better than this one."""
         score = self.at(step)
-        return self.best is None or (score is not None and score.loss == self.best.loss)
+        return self.best is None or (score is not None and score.value == self.best.value)
 
     def has_run_out_of(self, patience: int) -> bool:
         """A patience of 0 never runs out."""

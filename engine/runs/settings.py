@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 # These belong to the machine or to the command, and not to the run. `dtype: auto` follows the checkpoint anyway.
 _NOT_INHERITED = {
+    "reward",  # only the user names code to run, and never a checkpoint
     "model",
     "data",
     "output_dir",
@@ -45,7 +46,7 @@ def recorded(saved: Saved) -> dict[str, Any]:
     """The settings of a checkpoint's run. An older one holds only some, and the rest are in lorafleet.yaml."""
     record = saved.record
     if "config" in record:
-        return record["config"]
+        return to_record(record["config"])
     if "settings" not in record:
         return {}  # saved by a custom loop, which is refused later
     beside = saved.folder.parent / CONFIG_FILE

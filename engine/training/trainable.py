@@ -24,6 +24,8 @@ class TrainableState:
         self._scaler = LossScaler(dynamic=setup.dtype == torch.float16)
         self._batches_seen = 0
         self._gradient_is_clear = True
+        # Host copies of `live_values`, while the model computes with other weights than the trained ones.
+        self.set_aside: list[Tensor] | None = None
         stored = setup.definition.stored
         self.adapters = decoder.adapters
         self.adapters.initialize(setup.settings.seed, stored.read if stored else None)
@@ -104,11 +106,15 @@ class TrainableState:
         finally:
             values.copy_(kept)
 
+    def live_values(self) -> list[Tensor]:
+        return [self.adapters.flat.data, self.rows.data]
+
     def local_slices(self) -> list[LocalSlice]:
         """This rank's part of the trained weights."""
+        adapters, rows = self.set_aside or self.live_values()
         return [
-            LocalSlice(self.adapters.names, self._mode.replicas, self.adapters.flat.data),
-            LocalSlice(self._decoder.row_names, self._mode.row_sharding, self.rows.data),
+            LocalSlice(self.adapters.names, self._mode.replicas, adapters),
+            LocalSlice(self._decoder.row_names, self._mode.row_sharding, rows),
         ]
 
     def restore_weights(self, tensors: Iterable[tuple[str, Tensor]], source: str) -> None:

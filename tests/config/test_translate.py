@@ -188,7 +188,7 @@ def test_a_flag_wins_over_the_file_under_any_name(tmp_path):
         ("neftune_noise_alpha: 5", "would change the result"),
         ("moe_aux_loss_coef: 0.01", "router_aux_loss_coef in the model's config.json"),
         ("finetuning_type: full", "Only LoRA"),
-        ("rl: orpo", "orpo is not supported"),
+        ("rl: orpo", "orpo is not translated"),
         ("plugins: [my.Plugin]", "plugins cannot run"),
         ("cutoff_len: 5\nsequence_len: 6", "max_length.*Keep one"),
         ("bf16: true\nfp16: true", "dtype.*Keep one"),

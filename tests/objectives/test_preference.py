@@ -1,5 +1,6 @@
 """ORPO, SimPO and KTO: against TRL's trainers, on several ranks, and across a stop."""
 
+import json
 import math
 from typing import NamedTuple
 
@@ -7,8 +8,11 @@ import pytest
 import torch
 
 import engine
+from engine.cli import data as data_command
+from engine.config.result_settings import EvalSettings
 from engine.config.schema import RunSettings
 from engine.data.example import Example
+from engine.export.evaluate import evaluate
 from engine.objectives import orpo
 from engine.objectives.registry import OBJECTIVES
 from tests.objectives.test_dpo import PAIRS, RATE, WORDS, update
@@ -213,6 +217,27 @@ def test_the_default_learning_rate_the_report_and_the_model_card(configs, name, 
     report = (tmp_path / "report.html").read_text()
     assert all(f'<div id="{html_id}">' in report for html_id in objective.curves)
     assert f"{line['eval_loss']:.4f}" in report.partition("Worst held-out rows")[2], "the one row's loss is the mean"
+
+
+def test_eval_and_the_report_expect_only_good_answers(configs, tokenizer, tmp_path):
+    config = configs["kto"]
+    engine.train(config | {"output_dir": tmp_path, "max_steps": 1, "report_rows": 2})
+    model = reference.load(config["model"], tmp_path)
+    for flags, rows in [({}, RATED[-2:]), ({"data": config["data"]}, RATED)]:
+        good = engine.read_examples([row for row in rows if row["label"]], tokenizer)
+        scores = evaluate(str(tmp_path), EvalSettings(dtype="fp32", max_new_tokens=1, **flags))
+        assert scores["adapter"]["loss"] == pytest.approx(reference.loss(model, good).item(), rel=1e-4)
+    answers, _, worst = (tmp_path / "report.html").read_text().partition("Worst held-out rows")
+    assert "row 9" in answers
+    assert "row 8" not in answers
+    assert "row 8, bad" in worst
+
+
+def test_the_data_command_prints_the_labels(configs, capsys):
+    config = configs["kto"]
+    data_command.run(["--model", str(config["model"]), "--data", str(config["data"]), "--objective", "kto", "--json"])
+    lines = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [line["label"] for line in lines] == [row["label"] for row in RATED]
 
 
 def test_orpo_stays_finite_when_an_answer_is_certain():

@@ -6,7 +6,7 @@ import pytest
 
 import engine
 from engine.chat.encoder import ChatEncoder
-from engine.objectives.rewards import Answer, exact_match, load_rewards
+from engine.objectives.rewards import Answer, Call, exact_match, load_rewards
 
 ANSWERS = [Answer(f"row {number}", "ask", "1", [number], "1", None, {"want": number}) for number in (1, 0)]
 
@@ -14,7 +14,7 @@ ANSWERS = [Answer(f"row {number}", "ask", "1", [number], "1", None, {"want": num
 def score(tmp_path, source):
     (tmp_path / "mine.py").write_text(source)
     (reward,) = load_rewards([f"{tmp_path}/mine.py:reward"])
-    return reward.score(ANSWERS)
+    return reward.score(ANSWERS, Call())
 
 
 @pytest.mark.parametrize(
@@ -59,8 +59,8 @@ def test_functions_are_called_as_trl_calls_them(tmp_path, monkeypatch, source):
         ("\nimport no_such_module", "raised ModuleNotFoundError in line 2"),
         ("def reward(want): return [1 / each for each in want]", "ZeroDivisionError in line 1 .* first for row 0"),
         ("def reward(solution): pass", "missing 1 required .* 'solution'"),
-        ("def reward(): return [1]", "returned 1 values for 2 answers"),
-        ("def reward(): return 1", "returned a int for 2 answers"),
+        ("def reward(): return [1]", "returned 1 values for the 2 answers to row 1"),
+        ("def reward(): return 1", "returned a int for the 2 answers"),
         ("def reward(): return [1, float('nan')]", "mine.py:reward returned nan for row 0"),
         ("def reward(): return ['1', '0']", "returned '1' for row 1"),
     ],

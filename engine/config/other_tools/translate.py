@@ -70,7 +70,9 @@ def _translate_objective(draft: ConfigDraft) -> None:
         if word in _OBJECTIVES:
             draft.set("objective", _OBJECTIVES[word], key)
         elif word not in _OFF:
-            raise draft.refusal(key, f"{word[:40]} is not supported. The objectives are sft, pretrain and dpo")
+            raise draft.refusal(
+                key, f"{word[:40]} is not translated. For orpo, simpo, kto or grpo, set objective in a lorafleet config"
+            )
 
 
 def _translate_quantize(draft: ConfigDraft) -> None:

@@ -35,6 +35,7 @@ class KeptRow(NamedTuple):
     parts: Sequence[Tokens]  # one example, a pair's two sides, or a split conversation's pieces
     is_pair: bool = False
     is_good: bool | None = None  # its label, under KTO
+    attachment: bytes = b""  # JSON in ASCII, under GRPO
 
 
 @dataclass(frozen=True)
@@ -52,20 +53,29 @@ class Recipe:
     system_prompt: str | None
     prompt_format: str | None
     answer_format: str | None
+    max_new_tokens: int
+
+    @property
+    def reads_prompts(self) -> bool:
+        """Whether rows are prompts alone, which the model answers in training."""
+        return self.objective == "grpo"
 
     def make_columns(self) -> Columns:
         is_pretraining = self.objective == "pretrain"
         return Columns(self.columns, is_pretraining, self.prompt_format, self.answer_format, self.objective == "kto")
 
 
-class _Row(NamedTuple):
+class SourceRow(NamedTuple):
     origin: Origin
     place: str
     shape: str
-    values: dict[str, Any]
+    values: dict[str, Any]  # under the standard names
+    cells: dict[str, Any]  # under the file's own; empty if the rows have answers, since nothing reads them then
 
 
 class Preparation:
+    needs_answers = True
+
     def __init__(self, source_lists: Sequence[Sequence[DataSource]], tokenizer: Any, recipe: Recipe) -> None:
         """`source_lists` has a list of sources for each name that the user gave. `max_rows` applies to each list."""
         self.source_lists = source_lists
@@ -81,9 +91,9 @@ class Preparation:
     def run(self, pack: Callable[[list[KeptRow]], T]) -> Iterator[T]:
         """Yield `pack(rows)` for each batch of rows, computed in the workers. `counts` is complete after the last."""
 
-        def work(batch: list[_Row]) -> tuple[T, Counts]:
+        def work(batch: list[SourceRow]) -> tuple[T, Counts]:
             counts = Counts(self.recipe.max_length, rows=len(batch))
-            return pack([kept for row in batch for kept in self._examples_of(row, counts)]), counts
+            return pack([kept for row in batch for kept in self.examples_of(row, counts)]), counts
 
         last_log = time.monotonic()
         for packed, counts in parallel_map(work, self._batches()):
@@ -93,29 +103,36 @@ class Preparation:
                 log.info("Tokenizing: %s rows so far.", f"{self.counts.rows:,}")
                 last_log = time.monotonic()
         if self.counts.rows:
-            self.columns.check_all_found(self.source_lists[0][0].name)
+            self.columns.check_all_found(self.source_lists[0][0].name, self.needs_answers)
         self.counts.file_notes = sorted(self.columns.notes)
-        if unused := [name for name, is_used in self.columns.seen.items() if not is_used]:
+        unused = [name for name, is_used in self.columns.seen.items() if not is_used]
+        if unused and self.needs_answers:  # reward functions get all columns
             self.counts.file_notes.append(f"Columns that are not used: {listing(unused)}.")
         for sources in self.source_lists:
             for source in sources:
                 source.check_unchanged()
 
-    def _rows(self, sources: Sequence[DataSource], first_source: int) -> Iterator[_Row]:
-        for source_number, source in enumerate(sources, start=first_source):
-            for row, line, values in source.records(self.recipe.encoding, self.columns):
-                if not all(map(is_blank, values.values())):
-                    place = place_of(source.name, row, line)
-                    yield _Row((source_number, row, line), place, *self.columns.shape_of(values, place))
+    def shape_of(self, cells: dict[str, Any], place: str) -> tuple[str, dict[str, Any]]:
+        return self.columns.shape_of(cells, place)
 
-    def _batches(self) -> Iterator[list[_Row]]:
-        batch: list[_Row] = []
+    def _rows(self, sources: Sequence[DataSource], first_source: int) -> Iterator[SourceRow]:
+        for source_number, source in enumerate(sources, start=first_source):
+            for row, line, cells in source.records(self.recipe.encoding, self.columns):
+                if not all(map(is_blank, cells.values())):
+                    place = place_of(source.name, row, line)
+                    shape, values = self.shape_of(cells, place)
+                    yield SourceRow(
+                        (source_number, row, line), place, shape, values, {} if self.needs_answers else cells
+                    )
+
+    def _batches(self) -> Iterator[list[SourceRow]]:
+        batch: list[SourceRow] = []
         characters = 0
         first_source = 0
         for sources in self.source_lists:
             for row in islice(self._rows(sources, first_source), self.recipe.max_rows):
                 batch.append(row)
-                characters += len(str(row.values))
+                characters += len(str(row.cells or row.values))
                 if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
                     yield batch
                     batch = []
@@ -123,7 +140,7 @@ class Preparation:
             first_source += len(sources)
         yield batch
 
-    def _examples_of(self, row: _Row, counts: Counts) -> list[KeptRow]:
+    def examples_of(self, row: SourceRow, counts: Counts) -> list[KeptRow]:
         """Tokenize one row of the data. It may be dropped, or become several rows."""
         if blank := _blank_column(row.shape, row.values):
             if row_format := self.columns.formats.get(blank):

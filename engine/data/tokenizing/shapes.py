@@ -164,7 +164,7 @@ def _sides_of(shape: str) -> tuple[str, ...]:
 
 
 def _with_json_decoded(row: RowValues, sides: Sequence[str], place: str) -> RowValues:
-    return row | {key: _as_messages_if_json(row[key], place, key) for key in ("prompt", *sides) if key in row}
+    return row | {key: as_messages_if_json(row[key], place, key) for key in ("prompt", *sides) if key in row}
 
 
 def _is_chat(row: RowValues, sides: Sequence[str], place: str) -> bool:
@@ -204,7 +204,7 @@ def _variables_of(row: RowValues, place: str) -> dict[str, Any]:
         raise InputError(f"{place}: chat_template_kwargs: {error}.") from None
 
 
-def _as_messages_if_json(value: Any, place: str, key: str) -> Any:
+def as_messages_if_json(value: Any, place: str, key: str) -> Any:
     """Decode text that is a JSON list of messages. Any other text stays text, even if it is valid JSON."""
     is_json = isinstance(value, str) and value.lstrip("[ \n").startswith(('{"role":', '{"from":', '{"content":'))
     return structure_of(value, place, key) if is_json and value.startswith("[") else value

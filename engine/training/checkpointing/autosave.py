@@ -156,6 +156,7 @@ class Autosaver:
     def _start_save(self, ranks: Ranks, history: list[Metrics], scores: Scores | None) -> None:
         """The write before it must have finished, so that the host never holds two snapshots."""
         snapshot = Snapshot.take(self._model, self._optimizer, ranks, self._host_copy)
+        add_objective_files = self._objective.saver(self._optimizer.steps)
         history = list(history)  # the run adds to the original while the thread writes
         record = self._record | {
             "scores": scores.to_record() if scores else None,
@@ -170,7 +171,7 @@ class Autosaver:
 
         def add_files(folder: Path) -> None:
             (folder / METRICS_FILE).write_text(as_json_lines(history), encoding="utf-8")
-            self._objective.save(folder)
+            add_objective_files(folder)
 
         def write() -> Saved:
             saved = snapshot.write(self._folder, record, add_files)

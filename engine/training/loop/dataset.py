@@ -1,4 +1,4 @@
-"""A run's rows: those that it trains on, those that it holds out, and what they ask of the planner."""
+"""A run's rows: those that it trains on, and those that it holds out."""
 
 import logging
 import math
@@ -19,7 +19,6 @@ from engine.errors import InputError
 from engine.model.definition import ModelDefinition
 from engine.objectives.registry import choose_objective
 from engine.parallel.modes.registry import requested_stages
-from engine.planner.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +64,7 @@ class Dataset:
         return bool(self.train.is_pair[0])
 
     def steps(self, config: RunSettings) -> int:
-        steps = config.max_steps or _share_of(self._steps_per_epoch(config), config.epochs)
+        steps = config.max_steps or _share_of(self.steps_per_epoch(config), config.epochs)
         if steps > MOST_COUNT:
             raise InputError(f"epochs: that makes {steps:,} steps, over the limit of {MOST_COUNT:,}. Lower it.")
         return steps
@@ -85,7 +84,7 @@ class Dataset:
 
         step_counts = {}
         for key, share in deferred.share_of_epoch.items():
-            step_counts[key] = _share_of(self._steps_per_epoch(config), min(share, _LARGEST_SHARE))
+            step_counts[key] = _share_of(self.steps_per_epoch(config), min(share, _LARGEST_SHARE))
         total_steps = self.steps(config)
         for key, share in deferred.share_of_run.items():
             step_counts[key] = _share_of(total_steps, min(share, _LARGEST_SHARE))
@@ -96,11 +95,8 @@ class Dataset:
         config._deferred = DeferredValues()
         return config
 
-    def workload(self, config: RunSettings, definition: ModelDefinition) -> Workload:
-        return choose_objective(config, self.has_pairs).workload(self.train, self.held_out, definition.spec)
-
-    def _steps_per_epoch(self, config: RunSettings) -> int:
-        return math.ceil(len(self.train) / config.global_batch_size)
+    def steps_per_epoch(self, config: RunSettings) -> int:
+        return math.ceil(len(self.train) / config.global_batch_size) * config.num_iterations
 
 
 def batch_size_on(ranks: int, config: RunSettings) -> int:
@@ -140,7 +136,7 @@ def _check_not_trained_on(
     if shared or is_trained_on.all():
         name = shared[0] if shared else held_out_sources[0][0]
         raise InputError(
-            f"eval_data: {name} is also trained on, so the held-out loss would be the training loss. "
+            f"eval_data: {name} is also trained on, so the held-out score would say nothing of new rows. "
             "Give other rows, or hold some out with val_size in place of eval_data."
         )
     if is_trained_on.any():

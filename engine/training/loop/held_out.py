@@ -7,8 +7,7 @@ from dataclasses import replace
 from engine.config.schema import Config
 from engine.errors import InputError
 from engine.objectives.interface import Objective
-from engine.objectives.registry import objective_class
-from engine.reporting.metrics import Metrics
+from engine.reporting.metrics import Metrics, held_out_score
 from engine.runs import checkpoints
 from engine.runs.checkpoints import Saved
 from engine.runs.scores import Score, Scores
@@ -28,24 +27,23 @@ def with_eval_steps(config: Config, data: Dataset) -> Config:
     key, off = ("keep_best", "false") if config.keep_best else ("early_stopping_patience", "0")
     if not data.held_out:
         raise InputError(
-            f"{key} goes by the loss on held-out rows, and there are none. Set val_size or eval_data, or {key}: {off}."
+            f"{key} goes by the score on held-out rows, and there are none. Set val_size or eval_data, or {key}: {off}."
         )
     if config.eval_steps:
         return config
-    steps_per_epoch = math.ceil(len(data.train) / config.global_batch_size)
-    eval_steps = min(steps_per_epoch, max(data.steps(config) // _FEWEST_EVALUATIONS_BY_DEFAULT, 1))
+    eval_steps = min(data.steps_per_epoch(config), max(data.steps(config) // _FEWEST_EVALUATIONS_BY_DEFAULT, 1))
     log.info("%s needs evaluations, so eval_steps is %d.", key, eval_steps)
     return config.model_copy(update={"eval_steps": eval_steps})
 
 
-def basis_of(config: Config, data: Dataset) -> str:
-    """Held-out losses can be compared only if this is the same."""
-    own_values = [getattr(config, key) for key in objective_class(config, data.has_pairs).keys]
-    return checkpoints.digest([data.held_out.digest(), config.dpo_beta, *own_values])
+def basis_of(config: Config, data: Dataset, objective: Objective) -> str:
+    """Held-out scores can be compared only if this is the same."""
+    return checkpoints.digest([data.held_out.digest(), config.dpo_beta, *objective.own_settings().values()])
 
 
 def evaluate(model: Model, objective: Objective, data: Dataset, step: int) -> Score:
     """Every rank gets rank 0's numbers. Were they to round differently, one might stop or save alone."""
+    objective.standing = objective.standing._replace(steps_done=step)
     metrics = objective.evaluate(model, data.held_out)
     return Score(step, model.ranks.gather(metrics)[0])
 
@@ -57,20 +55,20 @@ def starting_scores(
     stored = Scores.of(saved)
     if not data.held_out:
         return stored  # so that the best checkpoint stays
-    basis = basis_of(config, data)
+    basis = basis_of(config, data, objective)
     if saved and stored and stored.basis == basis:
         model.ranks.on_first(lambda: _warn_if_best_is_missing(saved))
         return stored
 
     if stored:
-        log.info("The held-out rows or dpo_beta have changed, so the earlier scores are measured again.")
+        log.info("The held-out rows or the objective's keys have changed, so the earlier scores are measured again.")
     scores = Scores(basis, evaluate(model, objective, data, 0))
-    log.info("Before training: eval loss %.4f", scores.before.loss)
+    log.info("Before training: eval %s %.4f", scores.before.name, scores.before.value)
     if saved:
         for candidate in model.ranks.on_first(lambda: _candidates_for_best(saved, history)):
             load_weights(candidate.folder, model)
             score = evaluate(model, objective, data, candidate.step)
-            log.info("At step %d: eval loss %.4f", score.step, score.loss)
+            log.info("At step %d: eval %s %.4f", score.step, score.name, score.value)
             scores = scores.after(score)
     return replace(scores, evaluations_without_gain=0)
 
@@ -87,7 +85,7 @@ def _candidates_for_best(saved: Saved, history: list[Metrics]) -> list[Saved]:
         best_step = int(min(scored, key=lambda line: line["eval_loss"])["step"]) if scored else None
     best = checkpoints.of_same_run(saved, best_step)
     candidates = [best] if best else []
-    if "eval_loss" in history[-1] and best_step != saved.step:
+    if held_out_score(history[-1]) and best_step != saved.step:
         candidates.append(saved)
     return candidates
 

@@ -12,7 +12,8 @@ from engine.config.values import without_folders
 from engine.data import preview
 from engine.data.example import Pair, last_answer
 from engine.data.packing import Group, rows_of
-from engine.data.token_file import Rows
+from engine.data.questions import stored_question
+from engine.data.token_file import BAD, Rows
 from engine.errors import InputError, TrainingError, first_line
 from engine.objectives.interface import Objective
 from engine.reporting.rows import Answer, RowFindings, WorstRow
@@ -21,6 +22,7 @@ from engine.text import printable
 from engine.training.checkpointing.snapshot import load_weights
 from engine.training.loop.dataset import Dataset
 from engine.training.model import Model
+from engine.training.starting_weights import StartingWeights
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +44,23 @@ class _Question(NamedTuple):
 class RowReporter:
     """Every rank makes the same calls."""
 
-    def __init__(self, config: Config, data: Dataset, model: Model, objective: Objective, output: Path) -> None:
-        """Make it while the model is as before step 1. With init_adapter or new tokens, that is not the base."""
+    def __init__(
+        self,
+        config: Config,
+        data: Dataset,
+        model: Model,
+        objective: Objective,
+        starting_weights: StartingWeights | None,
+        output: Path,
+    ) -> None:
+        """It needs `starting_weights` if report_rows is set."""
+        self._config = config
         self._count = config.report_rows
         self._data = data
         self._model = model
         self._objective = objective
+        self._starting_weights = starting_weights
         self._output = output
-        slices = model.trainable.local_slices() if self._count else []
-        self._first_weights = [each.values.to("cpu", copy=True) for each in slices]
 
     def examine(self) -> RowFindings:
         """Call it once the result is at the top of output_dir. It changes the model's weights."""
@@ -76,13 +86,15 @@ class RowReporter:
     def _answers(self) -> list[Answer]:
         model = self._model
         rows = _without_paths(self._data.held_out or self._data.train)
+        rows = rows[rows.of_rows("rating") != BAD]  # whose answer is not the one to expect
+        if not rows:
+            return []
         positions = np.linspace(0, len(rows) - 1, min(self._count, len(rows))).astype(int)
         questions = [_question_of(group) for group in rows[positions]]
         log.info("Sampling answers for the report, before and after training.")
 
-        for each, values in zip(model.trainable.local_slices(), self._first_weights, strict=True):
-            each.values.copy_(values)
-        model.trainable.refresh_rows()
+        assert self._starting_weights
+        self._starting_weights.load()
         before = self._sample(questions)
         load_weights(self._output, model)
         after = self._sample(questions)
@@ -90,7 +102,7 @@ class RowReporter:
         stop_ids = generation_config(model.definition, model.tokenizer)["eos_token_id"] or ()
         answers = []
         for (place, prompt_ids, answer_ids), before_text, after_text in zip(questions, before, after, strict=True):
-            if answer_ids[-1] in stop_ids:
+            if answer_ids and answer_ids[-1] in stop_ids:
                 answer_ids = answer_ids[:-1]
             texts = (self._decode(prompt_ids), self._decode(answer_ids), before_text, after_text)
             answers.append(Answer(printable(place), *map(_shown, texts)))
@@ -99,6 +111,8 @@ class RowReporter:
     def _sample(self, questions: list[_Question]) -> list[str]:
         longest = max(len(question.answer_ids) for question in questions)
         new_tokens = min(max(2 * longest, _FEWEST_NEW_TOKENS), _MOST_NEW_TOKENS)
+        if self._data.train.are_prompts:
+            new_tokens = self._config.max_new_tokens
         results = self._model.generate([question.prompt_ids for question in questions], max_new_tokens=new_tokens)
         return [completion.text if completion.stopped else completion.text + _CUT_MARK for (completion,) in results]
 
@@ -122,6 +136,8 @@ class RowReporter:
 def _question_of(group: Group) -> _Question:
     """A row's last answer, or a pair's chosen one. A row without a prompt is continued from its middle."""
     row = group[0] if isinstance(group, Pair) else rows_of(group)[-1]
+    if question := stored_question(row):
+        return _Question(row.place, question.ids, question.expected_ids)
     prompt_ids, answer_ids = last_answer(row)
     if not prompt_ids:
         ids = row.input_ids.tolist()

@@ -21,7 +21,7 @@ from engine.weights.prequantized.config import as_quantize_key
 _LABELS_VERSION = 2
 _TARGETS = "lora_target_modules"
 # A run that differs in one of these keys is another run.
-_IDENTITY_KEYS = {"global_batch_size", "shuffle", "seed", "dpo_reference"}
+_IDENTITY_KEYS = {"global_batch_size", "shuffle", "seed", "dpo_reference", "num_iterations"}
 # These change the numbers but leave a checkpoint usable, so they may differ in a new output_dir.
 _TUNABLE_KEYS = {*OptimizerSettings.model_fields, "lora_dropout", "dpo_beta"} - {"optimizer"}
 
@@ -70,7 +70,7 @@ def run_record(config: Config, setup: ModelSetup, data: Dataset, objective: Obje
     }
     return {
         "identity": identity.of_adapter(setup.definition) | run_identity,
-        "settings": config.model_dump(include={*_TUNABLE_KEYS, *objective.keys}),
+        "settings": config.model_dump(include=_TUNABLE_KEYS) | objective.own_settings(),
         "config": settings.to_record(resolved_config(config, setup, data)),
         "labels": _LABELS_VERSION,
         "resumed_from": config.resume,

@@ -4,7 +4,8 @@ import math
 import resource
 import time
 from collections.abc import Callable, Iterator
-from itertools import islice
+from contextlib import AbstractContextManager
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +14,11 @@ import torch
 from engine.config.schema import Config
 from engine.data.example import batches
 from engine.data.packing import Group, tokens_in
-from engine.errors import TrainingError
+from engine.errors import InputError, RewardError, TrainingError
 from engine.hardware.profile import GIB
 from engine.objectives.interface import Objective
 from engine.parallel.ranks import Ranks
-from engine.reporting.metrics import INITIAL, Metrics, as_json_lines, eval_metrics, last_step
+from engine.reporting.metrics import INITIAL, Metrics, as_json_lines, eval_metrics, held_out_score, last_step
 from engine.reporting.recorder import Recorder
 from engine.reporting.rows import RowFindings
 from engine.runs.checkpoints import Saved
@@ -30,6 +31,7 @@ from engine.training.loop.stop_watcher import StopWatcher
 from engine.training.loop.summary import Ending
 from engine.training.model import Model
 from engine.training.optimizer import Optimizer
+from engine.training.starting_weights import StartingWeights
 
 _MOST_CONSECUTIVE_FAILURES = 3
 
@@ -42,12 +44,13 @@ class _PeakMemory(NamedTuple):
 def training_batches(config: Config, data: Dataset, epochs: int) -> Iterator[list[Group]]:
     """The run's batches from its first step on, for at most this many epochs."""
     all_batches = batches(data.train, config.global_batch_size, config.seed, config.shuffle, epochs)
-    return islice(all_batches, data.steps(config))
+    for_each_step = chain.from_iterable(repeat(batch, config.num_iterations) for batch in all_batches)
+    return islice(for_each_step, data.steps(config))
 
 
 def awaits_evaluation(config: Config, data: Dataset, history: list[Metrics]) -> bool:
     """Whether the last step is one to evaluate, and has not been. A run may have stopped in between."""
-    if not data.held_out or not history or "eval_loss" in history[-1]:
+    if not data.held_out or not history or held_out_score(history[-1]):
         return False
     step = last_step(history)
     if config.eval_steps and step % config.eval_steps == 0:
@@ -69,6 +72,7 @@ class StepLoop:
         model: Model,
         optimizer: Optimizer,
         objective: Objective,
+        starting_weights: StartingWeights | None,
         autosaver: Autosaver,
         recorder: Recorder | None,
         history: list[Metrics],
@@ -80,13 +84,14 @@ class StepLoop:
         self._model = model
         self._optimizer = optimizer
         self._objective = objective
+        self._starting_weights = starting_weights
         self._autosaver = autosaver
         self._recorder = recorder
         self._history = list(history)
         self._scores = scores
         self._output = Path(config.output_dir).expanduser()
         self._total_steps = data.steps(config)
-        self._watcher = StopWatcher(model.ranks, model.decoder.passes_run, self._save_and_stop)
+        self._watcher = StopWatcher(model.ranks, self._progress, self._save_and_stop)
         self._is_published = False
         self._is_finished = False
 
@@ -99,7 +104,13 @@ class StepLoop:
                 if self._recorder:
                     self._recorder.note_scores(self._scores)
                     self._recorder.open()
-                self._take_remaining_steps()
+                try:
+                    self._take_remaining_steps()
+                except RewardError as error:
+                    # Every rank has raised it, between two steps.
+                    with self._watcher.changing_state():
+                        where_it_stands = self._save_unfinished(self._model.ranks)
+                    raise InputError(f"{error} {where_it_stands}") from None
                 ending = self._publish(publish)
                 if self._config.report_rows:
                     self._complete_report(report_on_rows)
@@ -136,10 +147,12 @@ class StepLoop:
         learning_rate = self._optimizer.learning_rate
         # An fp16 gradient that overflows is routine, as long as the loss scale can still be lowered.
         may_overflow = model.trainable.can_lower_loss_scale
-        loss = self._objective.forward_backward(model, batch).item()
+        self._objective.standing = self._objective.standing._replace(steps_done=self._optimizer.steps)
+        rows = self._objective.rows_for(model, batch, self._as_before_training)
+        loss = self._objective.forward_backward(model, rows).item()
         with self._watcher.changing_state():
             grad_norm = self._optimizer.step()
-            tokens = sum(map(tokens_in, batch))
+            tokens = sum(map(tokens_in, rows))
             if model.device.type == "cuda":
                 # A stop reads the updated state through another stream.
                 torch.cuda.current_stream(model.device).synchronize()
@@ -161,6 +174,13 @@ class StepLoop:
                 metrics |= eval_metrics(self._scores.before, INITIAL)
             self._history.append(metrics)
         return math.isfinite(loss) and (math.isfinite(grad_norm) or may_overflow)
+
+    def _as_before_training(self) -> AbstractContextManager[None]:
+        assert self._starting_weights
+        return self._starting_weights.in_use(self._watcher.changing_state)
+
+    def _progress(self) -> int:
+        return self._model.decoder.passes_run() + self._objective.progress()
 
     def _ends_without_update(self) -> bool:
         is_last_step = self._optimizer.steps == self._total_steps
@@ -214,11 +234,17 @@ class StepLoop:
                 self._recorder.close(self._history)
             ranks.wait()
             return f"The adapter is saved in {self._output}. Run the same command to add its answers to the report."
+        where_it_stands = self._save_unfinished(ranks)
+        if self._recorder:
+            self._recorder.close(self._history)
+        ranks.wait()
+        return where_it_stands
+
+    def _save_unfinished(self, ranks: Ranks) -> str:
+        """Returns where the run stands."""
         saved = self._autosaver.save_now(ranks, self._history, self._scores)
         if self._recorder:
             replace_text(self._output / METRICS_FILE, as_json_lines(self._history))
-            self._recorder.close(self._history)
-        ranks.wait()
         return f"Run the same command to go on from {saved.folder}." if saved else "No step had been completed."
 
 

@@ -9,7 +9,7 @@ from engine.config.schema import Config
 from engine.config.values import source_names, without_folders
 from engine.hardware.profile import dtype_name
 from engine.objectives.interface import Objective
-from engine.reporting.metrics import Metrics, last_step
+from engine.reporting.metrics import Metrics, held_out_score, last_step
 from engine.reporting.model_card import write_model_card
 from engine.runs import adapter, checkpoints
 from engine.runs.checkpoints import Saved
@@ -54,12 +54,16 @@ def log_ending(ending: Ending, opening: str) -> None:
     sentences = [problem or opening]
     scores = ending.scores
     result = ending.result_score
-    if ending.result_step != last_step(ending.history):
-        sentences.append(f"The adapter is that of step {ending.result_step}, which has the best held-out loss.")
+    if result and ending.result_step != last_step(ending.history):
+        sentences.append(
+            f"The adapter is that of step {ending.result_step}, which has the best held-out {result.name}."
+        )
     is_no_gain = False
     if scores and result and not problem:
-        sentences.append(f"Held-out loss: {scores.before.loss:.4f} before training, {result.loss:.4f} after.")
-        is_no_gain = scores.best is not None and scores.best.loss >= scores.before.loss
+        sentences.append(
+            f"Held-out {result.name}: {scores.before.value:.4f} before training, {result.value:.4f} after."
+        )
+        is_no_gain = scores.best is not None and not scores.best.beats(scores.before)
     if is_no_gain:
         sentences.append("No evaluated step is better than the model that the run started with.")
     better = _where_the_best_is(ending)
@@ -74,8 +78,8 @@ def _where_the_best_is(ending: Ending) -> str | None:
         return None
     if ending.result_score is None:
         folder = checkpoints.folder_of(ending.output, scores.best.step)
-        return f"The last step has not been evaluated. The best that has is {folder}, with {scores.best.loss:.4f}."
-    fact = f"The result is not the best: step {scores.best.step} had {scores.best.loss:.4f}"
+        return f"The last step has not been evaluated. The best that has is {folder}, with {scores.best.value:.4f}."
+    fact = f"The result is not the best: step {scores.best.step} had {scores.best.value:.4f}"
     if ending.better_folder:
         return f"{fact}, and is in {ending.better_folder}. Run again with --keep_best to make it the result."
     return f"{fact}, but {checkpoints.folder_of(ending.output, scores.best.step)} is missing or damaged."
@@ -90,6 +94,11 @@ def _why_useless(ending: Ending) -> str | None:
             "Lower learning_rate, or use an earlier checkpoint."
         )
     has_every_step = len(history) == last_step(history)
+    if has_every_step and all(line.get("no_signal_share") == 1 for line in history):
+        return (
+            f"The adapter in {ending.output} has learned nothing: all answers to a prompt always had the same reward. "
+            "Give partial rewards, or raise max_new_tokens if the answers were cut off."
+        )
     if has_every_step and not any(
         line["learning_rate"] and line["grad_norm"] for line in history[: ending.result_step]
     ):
@@ -117,11 +126,12 @@ def write_run_model_card(
         "Learning rate": f"{config.learning_rate:g}, {config.lr_scheduler}",
         "Computed in": dtype_name(setup.dtype),
     }
-    if line:
+    if "reward" in line:
+        facts["Last reward"] = f"{line['reward']:.4f}"
+    elif line:
         facts["Last loss"] = f"{line['loss']:.4f}"
     if ending.scores and ending.result_score:
-        facts["Held-out loss before training"] = f"{ending.scores.before.loss:.4f}"
-        facts["Held-out loss"] = f"{ending.result_score.loss:.4f}"
-    elif "eval_loss" in line:
-        facts["Held-out loss"] = f"{line['eval_loss']:.4f}"
+        facts[f"Held-out {ending.result_score.name} before training"] = f"{ending.scores.before.value:.4f}"
+    if score := ending.result_score or held_out_score(line):
+        facts[f"Held-out {score.name}"] = f"{score.value:.4f}"
     write_model_card(ending.output, setup.definition, facts)

@@ -17,7 +17,7 @@ from engine.config.schema import Config, OptimizerSettings
 from engine.config.values import PathLike
 from engine.errors import InputError
 from engine.hardware.profile import GpuProfile
-from engine.objectives.interface import Objective, eval_batches
+from engine.objectives.interface import Objective, Standing, eval_batches
 from engine.objectives.registry import choose_objective
 from engine.parallel.launch.launchers import find_launch, is_restart
 from engine.parallel.ranks import join
@@ -50,6 +50,7 @@ from engine.training.model import Model
 from engine.training.optimizer import Optimizer
 from engine.training.setup.model_setup import ModelSetup, check_setup, plan_model
 from engine.training.setup.rank_checks import SAME_FILES_REMEDY
+from engine.training.starting_weights import StartingWeights
 
 log = logging.getLogger(__name__)
 
@@ -117,6 +118,7 @@ def run(config: Config, assumed_gpu: GpuProfile | None = None) -> RunResult:
         if objective.learning_rate and "learning_rate" not in config.model_fields_set:
             config = config.model_copy(update={"learning_rate": objective.learning_rate})
         setup = replace(setup, definition=objective.adapt_definition(setup.definition))
+        objective.load(ranks, setup.definition)
         return _Run(config, data, objective, output, start, start_time).execute(setup)
 
 
@@ -142,6 +144,7 @@ class _Run:
         self.start = start
         self.start_time = start_time
         self.total_steps = data.steps(config)
+        objective.standing = Standing(0, self.total_steps, data.steps_per_epoch(config))
 
     def execute(self, setup: ModelSetup) -> RunResult:
         ranks = self.ranks
@@ -153,7 +156,9 @@ class _Run:
             setup = setup.with_checkpoint_dtype(saved.record["dtype"])
             setup = replace(setup, definition=setup.definition.with_unlearned_rows(saved.record.get("unlearned", ())))
             history = ranks.on_first(lambda: read_history(saved))
-        plan = plan_model(setup, self.data.workload(self.config, setup.definition), self.config.optimizer)
+        splits = (self.data.train, self.data.held_out)
+        workload = self.objective.workload(*splits, setup.definition.spec)
+        plan = plan_model(setup, workload, self.config.optimizer, self.objective.sampling_load(*splits))
 
         fingerprint = fetch_weights(setup)
         record["identity"] |= ranks.on_first(lambda: identity.of_base(setup.definition))
@@ -185,7 +190,7 @@ class _Run:
         if saved.record.get("reported_rows", 0) != config.report_rows:
             return False
         goes_by_scores = config.keep_best or config.early_stopping_patience
-        if goes_by_scores and (not scores or scores.basis != basis_of(config, self.data)):
+        if goes_by_scores and (not scores or scores.basis != basis_of(config, self.data, self.objective)):
             return False
         is_at_end = saved.step == self.total_steps or stops_early(config, scores)
         return is_at_end and not awaits_evaluation(config, self.data, history)
@@ -211,7 +216,7 @@ class _Run:
         step = last_step(ending.history)
         if step < self.total_steps:
             log.info(
-                "Stopped early at step %d of %d, as the held-out loss has stopped improving. "
+                "Stopped early at step %d of %d, as the held-out score has stopped improving. "
                 "To go on, raise early_stopping_patience, or set it to 0.",
                 step,
                 self.total_steps,
@@ -232,7 +237,7 @@ class _Run:
         # A step that awaits its evaluation gets its line in metrics.jsonl after that.
         recorded = history[:-1] if awaits_evaluation(config, data, history) else history
         self.ranks.on_first(lambda: self._begin_output(model.setup, recorded))
-        row_reporter = RowReporter(config, data, model, self.objective, self.output)
+        starting_weights = StartingWeights(model) if config.report_rows or self.objective.needs_start else None
         scores = self._prepare_and_restore(model, optimizer, record, history)
         earlier_seconds = seconds_before(self.start.saved, history)
 
@@ -241,7 +246,10 @@ class _Run:
 
         recorder = self._make_recorder(model, optimizer, recorded, seconds_so_far) if self.ranks.rank == 0 else None
         autosaver = Autosaver(config, model, optimizer, self.objective, record, self.start, seconds_so_far)
-        loop = StepLoop(config, data, model, optimizer, self.objective, autosaver, recorder, history, scores)
+        loop = StepLoop(
+            config, data, model, optimizer, self.objective, starting_weights, autosaver, recorder, history, scores
+        )
+        row_reporter = RowReporter(config, data, model, self.objective, starting_weights, self.output)
         ending = loop.run(functools.partial(self._publish, model.setup), row_reporter.examine)
         self._log_early_stop(ending)
         log_ending(ending, f"Saved the adapter to {self.output}, with {folder.REPORT_FILE}.")
@@ -280,7 +288,7 @@ class _Run:
             self.data.train,
             self.data.held_out,
             resolved_config(self.config, model.setup, self.data),
-            self.objective.curves,
+            self.objective.plots(),
             seconds_so_far,
         )
         trackers = Trackers(self.config, optimizer.run_id, last_step(recorded))
