@@ -59,7 +59,9 @@ def with_cache(job: Job, stages: Sequence[RankPlan]) -> list[RankPlan]:
     """One replica's plans, with the memory that sampling can use: for a step of the longest prompts, if it is there."""
     both = [_sizes_in_all_room(job, stages, all_longest) for all_longest in (False, True)]
     needs = [max(sampling_bytes(job, stage.placement, sizes) for sizes in both) for stage in stages]
-    return [replace(stage, memory=stage.memory.with_sampling(need)) for stage, need in zip(stages, needs, strict=True)]
+    return [
+        replace(stage, memory=stage.memory._replace(sampling=need)) for stage, need in zip(stages, needs, strict=True)
+    ]
 
 
 def _sizes_in_all_room(job: Job, stages: Sequence[RankPlan], all_longest: bool) -> Sizes:

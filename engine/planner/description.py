@@ -186,7 +186,7 @@ def _sampling_lines(plan: Plan) -> Iterator[str]:
     cache = max(rank.memory.sampling for rank in plan.ranks)
     yield (
         f"Sampling: {plan.answers_at_once:,} of {load.answers_for(replicas):,} answers at once{where}, "
-        f"in {_gib(cache)} GiB of `activations`. It takes about {plan.sampling_seconds / plan.seconds:.0%} of the time."
+        f"in {_gib(cache)} GiB. It takes about {plan.sampling_seconds / plan.seconds:.0%} of the time."
     )
     if plan.fetches_weights:
         yield "Weights cross the links for every sampled token. A layout that keeps them in place samples much faster."

@@ -70,7 +70,7 @@ def _fit(job: Job, placement: RankPlacement, size: _Size) -> RankPlan:
 
 def _less_than(memory: Memory) -> int:
     """Training has run out, so what only the sampler takes does not count."""
-    return int(memory.with_sampling(0).peak - (1 - _LEANER) * memory.activations)
+    return int(memory._replace(sampling=0).peak - (1 - _LEANER) * memory.activations)
 
 
 def _is_leaner(plan: RankPlan, failed: RankPlan) -> bool:

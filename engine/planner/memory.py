@@ -26,8 +26,10 @@ _STATE_PER_VALUE = {"adamw": 8.0, "adamw_8bit": 2.04, "sgd": 0.0}  # bytes
 _FIXED_SLACK = 96 * _MIB  # cuBLAS's workspaces and the allocator's pages
 _SLACK_OF_LASTING = 0.01  # gaps between tensors that stay
 _SLACK_OF_PASSING = 0.055  # and between those that come and go
-_DECODING_GRAPH_SLACK = 64 * _MIB  # the workspace and the pages of the stream that records it
 _HOST_PROCESS = 1664 * _MIB  # with torch, CUDA and NCCL, without shared libraries
+# Assumed.
+_SLACK_OF_CACHE = 0.02  # the sampler's tensors are few and large
+_DECODING_GRAPH_SLACK = 64 * _MIB  # the workspace and the pages of the stream that records it
 _ONE_TOKEN = BatchShape.of([1])
 
 
@@ -62,24 +64,26 @@ class Memory(NamedTuple):
     pinned: int  # the part of `host` that is for the layers' inputs
     host_state: int = 0  # and that for the optimizer's state
     sampling: int = 0  # the cache and the sampler's passes, in a run that samples between its steps
+    transfers: int = 0  # the part of `buffers` that a pipeline holds only during a training pass
 
     @property
     def passing(self) -> int:
-        """Training's activations and the sampler take turns in it."""
-        return max(self.activations, self.sampling)
+        """Training's activations, and what the sampler takes beyond them. The two take turns."""
+        return self.activations + max(int((1 + _SLACK_OF_CACHE) * self.sampling) - self._freed_by_training, 0)
 
     @property
     def peak(self) -> int:
         """On the GPU, without the context."""
         return self.weights + self.training + self.passing + self.buffers + self.slack
 
-    def with_sampling(self, size: int) -> "Memory":
-        before, after = (int(_SLACK_OF_PASSING * max(self.activations, each)) for each in (self.sampling, size))
-        return self._replace(sampling=size, slack=self.slack + after - before)
-
     def room_for_sampling(self, limit: int) -> int:
-        """The most that the sampler can have, with its slack, if the peak may rise to `limit`."""
-        return self.passing + int((limit - self.peak) / (1 + _SLACK_OF_PASSING))
+        """The most that the sampler can have if the peak may be `limit`."""
+        spare = limit - self._replace(sampling=0).peak
+        return int((self._freed_by_training + spare) / (1 + _SLACK_OF_CACHE))
+
+    @property
+    def _freed_by_training(self) -> int:
+        return int((1 + _SLACK_OF_PASSING) * self.activations) + self.transfers
 
 
 def adapter_values(job: Job, placement: RankPlacement) -> int:
@@ -131,7 +135,7 @@ def decodes_in_graph(job: Job, placement: RankPlacement) -> bool:
 
 def decoding_graph_bytes(job: Job, placement: RankPlacement, rows: int) -> int:
     """The graph has a pool of its own."""
-    return MemoryModel(job, placement, BatchShape.of([1] * rows)).in_decoding(rows) + _DECODING_GRAPH_SLACK
+    return MemoryModel(job, placement, _ONE_TOKEN).in_decoding(rows) + _DECODING_GRAPH_SLACK
 
 
 def host_room(job: Job, placement: RankPlacement) -> int:
@@ -211,7 +215,10 @@ class MemoryModel:
         host_loading = self.model.embedding + 8 * self._row_values if self._embeddings else 0
         host = _HOST_PROCESS + max(host_loading, pinned + self._host_state)
         memory = Memory(self._weights, self._training, activations, buffers, int(slack), host, pinned, self._host_state)
-        return memory.with_sampling(self._least_for_sampling) if self.job.sampling else memory
+        if not self.job.sampling:
+            return memory
+        transfers = self.mode.buffers if self.placement.stages > 1 else 0
+        return memory._replace(sampling=self._least_for_sampling, transfers=transfers)
 
     def held(self, recompute: Recompute) -> int:
         """What a micro-batch holds between its forward and its backward."""
@@ -242,7 +249,9 @@ class MemoryModel:
         return self.model.cache_bytes(self.layers, cache, self.shape) + passes
 
     def in_decoding(self, rows: int) -> int:
-        return self._in_sampling_pass(self.model.of_pass(BatchShape.of([1] * rows)), rows)
+        """Our layers attend to the cache, without the workspace that training's attention has for each row."""
+        shape = BatchShape(rows, rows if self.job.spec.why_generic else 1, longest_row=1, attended=1)
+        return self._in_sampling_pass(self.model.of_pass(shape), rows)
 
     def _in_sampling_pass(self, passes: PassCost, rows: int) -> int:
         context = self.model.context

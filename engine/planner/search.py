@@ -168,7 +168,7 @@ def _meshes(job: Job) -> list[Mesh]:
 def _with_graphs_beside_cache(job: Job, rank: RankPlan) -> RankPlan:
     """Training's CUDA graphs keep their memory while the sampler runs, so they get none that its cache can use."""
     graphed = with_graphs(job, rank)
-    graphed = replace(graphed, memory=graphed.memory.with_sampling(rank.memory.sampling))
+    graphed = replace(graphed, memory=graphed.memory._replace(sampling=rank.memory.sampling))
     return rank if graphed.shortfall else graphed
 
 

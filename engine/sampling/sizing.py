@@ -21,12 +21,17 @@ _USABLE = 0.97
 def room_beside_model(plan: RankPlan) -> int:
     """Activations and the cache take turns in it."""
     memory = plan.memory
-    return memory.passing + max(plan.placement.gpu.memory - memory.peak, 0)
+    if memory.sampling:
+        return max(memory.sampling, memory.room_for_sampling(plan.placement.gpu.memory))
+    return memory.activations + plan.placement.gpu.memory - memory.peak
 
 
 def planned_room(plan: RankPlan) -> float:
     """If the plan has counted on sampling, the sampler keeps to its peak. Otherwise it may take what is spare too."""
-    return plan.memory.passing if plan.memory.sampling else _USABLE * room_beside_model(plan)
+    memory = plan.memory
+    if memory.sampling:
+        return max(memory.sampling, memory.room_for_sampling(memory.peak))
+    return _USABLE * room_beside_model(plan)
 
 
 def room_now(plan: RankPlan, device: torch.device) -> float:
