@@ -38,13 +38,20 @@ LARGEST_RATIO = 1.10
 RANK_MODULE = "benchmarks.shared_gpu"
 _ON_EXPERTS = f"--lora_target_parameters {','.join(EXPERTS)}"
 _ONE_ROW = "--quantize nf4 --global_batch_size 1"
+_GRPO = "--objective grpo --num_generations 8 --max_new_tokens 1024"
+PROMPT_TOKENS = 256
+# A prompt's answers must differ in their rewards, or they are not trained on.
+_REWARD = """
+def even_tokens(completion_ids, **_):
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+"""
 
 
 class Case(NamedTuple):
     shape: str
     gpus: str
     arguments: str
-    rows: str = "full"  # "full": all of max_length; "mixed": random lengths up to it; or "alpaca"
+    rows: str = "full"  # "full": all of max_length; "mixed": random lengths up to it; "alpaca"; or "prompts"
     steps: int = 3
 
 
@@ -103,6 +110,8 @@ CASES = {
         "llama-3-8b", "rtx3090x2", f"{_ONE_ROW} --host_memory 0 --context_parallel 2 --max_length 73216", steps=1
     ),
     "1b-fsdp-groups": Case("llama-3.2-1b", "rtx3060x2", "--parallel fsdp --micro_batch_tokens 2048", "mixed", 2),
+    "grpo-t4": Case("qwen3.5-4b", "t4", f"{_GRPO} --quantize nf4 --global_batch_size 4", "prompts", 1),
+    "grpo-five-1070": Case("llama-7b", "gtx1070x5", f"{_GRPO} --global_batch_size 2", "prompts", 1),
     "generic": Case("pythia-1.4b", "rtx3060", "--global_batch_size 8", "mixed"),
 }
 
@@ -129,7 +138,7 @@ def checkpoint(shape, folder):
 
 def write_rows(case, settings, options, path):
     vocab = SHAPES[case.shape]["vocab_size"]
-    length = settings.max_length
+    length = PROMPT_TOKENS if case.rows == "prompts" else settings.max_length
     generator = random.Random(0)
     if case.rows == "alpaca" and options.alpaca:
         # Real lengths and labels. The ids are folded into this shape's vocabulary.
@@ -145,7 +154,7 @@ def write_rows(case, settings, options, path):
         ]
     else:
         count = settings.global_batch_size * case.steps
-        if case.rows == "full":
+        if case.rows in ("full", "prompts"):
             lengths = [length] * count
         else:
             lengths = [length, *(generator.randint(8, length) for _ in range(count - 1))]
@@ -157,6 +166,9 @@ def write_rows(case, settings, options, path):
 def command_for(name, options, flags, folder):
     case = CASES[name]
     arguments = [*case.arguments.split(), f"--model={checkpoint(case.shape, options.models)}", *flags]
+    if case.rows == "prompts":
+        (folder / "reward.py").write_text(_REWARD)
+        arguments.append(f"--reward={folder}/reward.py:even_tokens")
     parsed = train.parser().parse(arguments)
     write_rows(case, from_file(RunSettings, parsed.config, parsed.keys), options, folder / "rows.jsonl")
     arguments += [f"--data={folder}/rows.jsonl", f"--output_dir={folder}/run", f"--max_steps={case.steps}", *flags]
@@ -249,6 +261,9 @@ def holds(name, result):
     if result is None or any(rank["retried"] for rank in result["ranks"]):
         return False
     if not all(loss is not None and math.isfinite(loss) for loss in losses_of(result)):
+        return False
+    # GRPO's loss is about 0 whether or not anything was trained on.
+    if CASES[name].rows == "prompts" and not any(line.get("grad_norm") for line in result["metrics"]):
         return False
     # The memory of transformers' own layers is only estimated, on the high side.
     largest_ratio = math.inf if name == "generic" else LARGEST_RATIO
