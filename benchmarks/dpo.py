@@ -1,7 +1,8 @@
 """Times configs/dpo.yaml on preference pairs, beside TRL's and Unsloth's DPOTrainer on the same token ids.
 
 lorafleet trains on the whole file, held to 12 GiB. The peers have the whole GPU, and try several settings. Speeds are
-over the same few steps after the first, count no padding, and include the reference model's pass.
+over the same few steps after the first, count no padding, and include the reference model's pass. They count a pair's
+prompt twice for every trainer, although lorafleet computes it once.
 """
 
 import argparse

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -64,7 +65,7 @@ def peer_step(job, model):
 
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-4, weight_decay=0.0, fused=True)
-    facts = {"trained_parameters": _trained_parameters(model), "rows_at_once": job["rows"]}
+    facts = {"trained_parameters": trained_parameters(model), "rows_at_once": job["rows"]}
 
     def accumulate(ids):
         optimizer.zero_grad()
@@ -91,12 +92,12 @@ def peer_step(job, model):
     return step, facts
 
 
-def _trained_parameters(model):
+def trained_parameters(model):
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 def peer_model(job):
-    return _unsloth_model(job) if job["trainer"] == "unsloth" else _peft_model(job)
+    return _unsloth_model(job) if job["trainer"].startswith("unsloth") else _peft_model(job)
 
 
 def _unsloth_model(job):
@@ -234,6 +235,14 @@ def kernel_times(work, repeats):
     return {event.key: event.device_time_total / 1000 / repeats for event in events}
 
 
+def print_kernels(milliseconds):
+    """The longest of those that `kernel_times` gives."""
+    for name, own in Counter(milliseconds).most_common(16):
+        print(f"  {own:8.2f} ms  {name[:100]}")
+    if milliseconds:
+        print(f"  {sum(milliseconds.values()):8.2f} ms  in all", flush=True)
+
+
 def lorafleet_run(job):
     """`engine.train` on a file of token ids. The clock watches metrics.jsonl, so it counts all that the loop does."""
     import safetensors
@@ -304,7 +313,7 @@ def unsloth_run(job):
         rows = datasets.Dataset.from_list([json.loads(line) for line in Path(job["data"]).read_text().splitlines()])
         tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
         model = _unsloth_model(job)
-        facts = {"trained_parameters": _trained_parameters(model)}
+        facts = {"trained_parameters": trained_parameters(model)}
         trainer = InOrder(
             model=model,
             args=settings,

@@ -6,13 +6,15 @@ import pytest
 import torch
 
 import engine
+from engine.data.prefixes import SHORTEST_PREFIX
 from tests.support import reference, tiny
 from tests.support.ranks import run_ranks
 from tests.support.reference import assert_same, engine_gradients, error
 
 ROWS = tiny.make_rows([3, 9])
 TEMPERATURE = 0.6
-ANSWERS = tuple(engine.Example([7, 8, 9, first, 5], [-100, -100, -100, first, 5]) for first in range(10, 50))
+PROMPT = list(range(100, 100 + SHORTEST_PREFIX))
+ANSWERS = tuple(engine.Example([*PROMPT, first, 5], [-100] * len(PROMPT) + [first, 5]) for first in range(10, 50))
 
 
 def squared(logprobs, row):
