@@ -202,7 +202,9 @@ def main():
     parser.add_argument("--new", type=int, default=256, help="tokens of each answer")
     parser.add_argument("--trl-path", help="a folder with a newer TRL than Unsloth takes, for TRL's own jobs")
     parser.add_argument("--timeout", type=float, default=400, help="seconds after which a job is given up")
-    parser.add_argument("--profile", action="store_true", help="also print the kernels of our sampling")
+    parser.add_argument(
+        "--profile", action="store_true", help="also print the kernels of a short call of ours to sample"
+    )
     parser.add_argument("--logs", type=Path, help="a folder for each trainer's output")
     with tempfile.TemporaryDirectory() as folder:
         run(parser.parse_args(), Path(folder))

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from benchmarks import trainers, workers
 
 LEARNING_RATE = 1e-5
+PROFILED_TOKENS = 16  # the profiler is slow to go through many kernels
 _IMPORTS = {
     "lorafleet": ["engine.training.loop.train"],
     "trl": ["trl.trainer.grpo_trainer", "peft"],
@@ -96,14 +97,14 @@ def lorafleet(job, clock):
 
     prompts = [row["prompt"] for row in _rows(job)[: job["prompts"]]]
 
-    def sample():
-        model.generate(prompts, max_new_tokens=job["new"], temperature=1.0, n=job["answers"])
+    def sample(new):
+        model.generate(prompts, max_new_tokens=new, temperature=1.0, n=job["answers"])
 
     start = time.perf_counter()
-    sample()
+    sample(job["new"])
     result["sampling"] = [time.perf_counter() - start]
     if job["profile"]:
-        result["kernels"] = trainers.kernel_times(sample, 1)
+        result["kernels"] = trainers.kernel_times(lambda: sample(min(job["new"], PROFILED_TOKENS)), 1)
     plan = model.recovery.current
     return result | {
         "trained_parameters": sum(parameter.numel() for parameter in model.adapter_parameters().values()),
