@@ -79,6 +79,7 @@ class Case:
             dropout_keys=None,
             sampling=None,
             split=None,
+            prefixes=None,
             shared=self.shared,
         )
         self.x = self.part.first_linear.input_buffer(self.angles).normal_()
