@@ -133,7 +133,8 @@ def grpo_trainer(job, clock):
             inputs = super()._prepare_inputs(batch)
             order = inputs["prompt_ids"].unique(dim=0, return_inverse=True)[1].argsort()
             by_row = [key for key, value in inputs.items() if torch.is_tensor(value) and value.shape[:1] == order.shape]
-            return inputs | {key: inputs[key][order] for key in by_row}
+            # Some of them are on the host.
+            return inputs | {key: inputs[key][order.to(inputs[key].device)] for key in by_row}
 
     is_unsloth = job["trainer"] == "unsloth"
     model = trainers.peer_model(job)

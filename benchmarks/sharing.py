@@ -1,4 +1,4 @@
-"""Times the training pass with shared prompts and without, on the same rows, and compares the two gradients.
+"""Times the training pass with shared prompts and without, on the same rows, and holds both gradients to fp32's.
 
 Only rows that stand next to each other share. So the side without sharing has the rows in another order, in which
 neighbours have different prompts. Each side has the plan that `train` would make for such rows. DPO's reference is the
@@ -87,12 +87,11 @@ def dpo_case(options, spec):
     return Case(title, Side(pairs, workload.sharing(options.pair_prompt)), Side(crossed, workload), loss)
 
 
-def measure(setup, side, loss, is_profiled):
+def prepare(setup, side, loss):
+    """The model with a random adapter, and what runs its training pass."""
     model = load_model(setup, plan_model(setup, side.workload), fetch_weights(setup))
-    optimizer = engine.Optimizer(model, learning_rate=0.0)
-    parameters = model.adapter_parameters()
     torch.manual_seed(0)
-    for name, parameter in parameters.items():
+    for name, parameter in model.adapter_parameters().items():
         if "lora_B" in name:
             parameter.data.normal_(0, 0.01)
     before = {}
@@ -103,6 +102,23 @@ def measure(setup, side, loss, is_profiled):
     def training_pass():
         model.forward_backward(side.batch, lambda logprobs, group: loss(logprobs, group, before))
 
+    return model, training_pass
+
+
+def gradient_of(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.adapter_parameters().values()]).cpu()
+
+
+def fp32_gradient(setup, case):
+    in_fp32 = check_setup(setup.settings.model_copy(update={"dtype": "fp32"}))
+    model, training_pass = prepare(in_fp32, case.repeated, case.loss)
+    training_pass()
+    return gradient_of(model)
+
+
+def measure(setup, side, loss, is_profiled):
+    model, training_pass = prepare(setup, side, loss)
+    optimizer = engine.Optimizer(model, learning_rate=0.0)
     for _ in range(WARM_UP_PASSES):
         training_pass()
         optimizer.step()
@@ -111,7 +127,7 @@ def measure(setup, side, loss, is_profiled):
     with model.decoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0].ids))):
         seconds = statistics.median(seconds_of(training_pass)[0] for _ in range(REPEATS))
     replays = model.decoder.graph_replays - replays
-    gradient = torch.cat([parameter.grad.flatten() for parameter in parameters.values()]).cpu()
+    gradient = gradient_of(model) / REPEATS
     scoring_seconds, _ = seconds_of(lambda: model.logprobs(side.batch))
     print(
         f"  {sum(sizes) // REPEATS:,} tokens: training pass {seconds:.3f} s, logprobs {scoring_seconds:.3f} s",
@@ -128,13 +144,14 @@ def compare(setup, case, is_profiled):
     print(case.title)
     repeated = then_free(measure(setup, case.repeated, case.loss, is_profiled=False))
     shared = then_free(measure(setup, case.shared, case.loss, is_profiled))
-    difference = ((shared.gradient - repeated.gradient).norm() / repeated.gradient.norm()).item()
     print(
         f"  Sharing makes the training pass {repeated.seconds / shared.seconds:.2f}x as fast, and logprobs",
-        f"{repeated.scoring_seconds / shared.scoring_seconds:.2f}x. The gradients differ by {difference:.1e} of their",
-        f"norm, in {setup.dtype}.",
+        f"{repeated.scoring_seconds / shared.scoring_seconds:.2f}x.",
         flush=True,
     )
+    exact = then_free(fp32_gradient(setup, case))
+    errors = [((side.gradient - exact).norm() / exact.norm()).item() for side in (shared, repeated)]
+    print("  Against fp32 without sharing, the gradient errs by {:.1e} with it, and {:.1e} without.".format(*errors))
 
 
 def main():

@@ -17,9 +17,10 @@ def test_sharing_is_compared_with_the_same_rows_repeated(short_base, monkeypatch
     assert (repeated_rows, repeated_pairs) == (6 * 44, 6 * 40)
     assert shared_rows < repeated_rows - 3 * 40
     assert shared_pairs < repeated_pairs - 2 * 36
-    differences = [float(each) for each in re.findall(r"differ by (\S+)", printed)]
-    assert len(differences) == 2
-    assert max(differences) < (1e-4 if "float32" in printed else 0.05)
+    errors = re.findall(r"errs by (\S+) with it, and (\S+) without", printed)
+    assert len(errors) == 2
+    for shared, repeated in errors:
+        assert float(shared) <= max(2 * float(repeated), 1e-4)
 
 
 def test_grpos_trainers_time_equal_steps(short_base, tmp_path, monkeypatch):

@@ -256,7 +256,7 @@ def test_a_checkpoint_without_scores_gets_them(tmp_path):
 
 @pytest.mark.parametrize("keys", [{"keep_best": True}, {"early_stopping_patience": 50}])
 def test_the_keys_need_held_out_rows_and_bring_their_own_eval_steps(config, script, keys):
-    with pytest.raises(engine.InputError, match=f"{next(iter(keys))} goes by the loss on held-out rows"):
+    with pytest.raises(engine.InputError, match=f"{next(iter(keys))} goes by the score on held-out rows"):
         engine.train(config | keys | {"val_size": 0})
     script([1] * 23)
     config |= keys | {"eval_steps": None}

@@ -117,7 +117,7 @@ class Columns:
         except InputError:
             if needs_answer or "output" in map(plain_name, row):
                 raise
-        return self._shape_of(row | {"output": None}, place, needs_answer)
+        return self._shape_of(row | {"output": ""}, place, needs_answer)
 
     def _formatted(self, row: dict[str, Any], place: str, needs_answer: bool) -> dict[str, Any]:
         """What the formats make of the row, with those of its other columns that still have a meaning."""
