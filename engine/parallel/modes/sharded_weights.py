@@ -72,3 +72,6 @@ def _pass_on(parts: Sequence[Tensor], shards: Sequence[Tensor], group: dist.Proc
             received = shard if me == owner else discarded[: len(shard)]
             part = parts[owner] if me == reader else received
             dist.broadcast(part, members[reader], group)
+    # gloo's thread may still refer to it while the next unit is read.
+    if discarded.is_cpu:
+        discarded.untyped_storage().resize_(0)
