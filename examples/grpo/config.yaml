@@ -7,5 +7,5 @@ reward_weights: [0.8, 0.2]
 global_batch_size: 4
 max_new_tokens: 8
 learning_rate: 5e-4
-max_steps: 30
+max_steps: 50
 output_dir: outputs/grpo
