@@ -15,10 +15,10 @@ PROMPTS = 4
 ANSWERS = 8
 
 
-def reward(text, numbers):
-    """1 if the first number in the answer is the larger one."""
-    first = re.search(r"\d+", text)
-    return float(first is not None and int(first[0]) == max(numbers))
+def reward(answer, numbers):
+    """1 if the answer ends in time, and its last number is the sum."""
+    found = re.findall(r"\d+", answer.text)
+    return float(answer.stopped and found[-1:] == [str(sum(numbers))])
 
 
 def policy_loss(logprobs, row):
@@ -36,16 +36,16 @@ model = engine.load(arguments.model, parallel=arguments.parallel, max_length=128
 optimizer = engine.Optimizer(model, learning_rate=5e-4)
 tasks = random.Random(0)  # the same on every rank
 for step in range(arguments.steps):
-    pairs = [tasks.sample(range(10, 100), 2) for _ in range(PROMPTS)]
-    chats = [[{"role": "user", "content": f"Which is larger: {a} or {b}?"}] for a, b in pairs]
+    pairs = [tasks.sample(range(1, 10), 2) for _ in range(PROMPTS)]
+    chats = [[{"role": "user", "content": f"What is {a} + {b}?"}] for a, b in pairs]
     prompts = model.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
-    samples = model.generate(prompts, max_new_tokens=8, temperature=1.0, n=ANSWERS, seed=step)
+    samples = model.generate(prompts, max_new_tokens=12, temperature=1.0, n=ANSWERS, seed=step)
 
     # A prompt's answers stand next to each other, so the prompt is computed only once.
     advantages = {}
     total_reward = 0.0
     for prompt, numbers, answers in zip(prompts, pairs, samples, strict=True):
-        rewards = [reward(answer.text, numbers) for answer in answers]
+        rewards = [reward(answer, numbers) for answer in answers]
         total_reward += sum(rewards)
         for answer, own in zip(answers, rewards, strict=True):
             row = engine.Example(prompt + answer.token_ids, [-100] * len(prompt) + answer.token_ids)
