@@ -41,7 +41,7 @@ def test_capabilities_61_70_and_86_agree_on_fp16_and_say_which_kernels_they_run(
     loss, gradients = reference.gradients(reference.load(base, adapter), SHORT_BATCHES[0])
     common = {"attention_gate", "glu", "loss", "norm", "quant", "rope", "softcap", "staging"}
     common |= {"attention_sinks", "convolution", "gated_norm", "routing", "expert_activation", "combine"}
-    common |= {"cached_attention", "recurrent_delta_rule", "sampling"}
+    common |= {"cached_attention", "recurrent_delta_rule", "sampling", "repeats"}
     assert [result["kernels"] for result in results] == [
         common,
         common,
@@ -50,8 +50,8 @@ def test_capabilities_61_70_and_86_agree_on_fp16_and_say_which_kernels_they_run(
     for result in results:
         assert result["dtype"] == "torch.float16"
         assert result["loss"] == pytest.approx(loss, rel=2e-3)
-        assert "Ranks 0-1: Triton kernels: glu, loss, norm, rope. PyTorch fallbacks: lora." in result["said"]
-        assert "Rank 2: Triton kernels: glu, lora, loss, norm, rope. PyTorch fallbacks: none." in result["said"]
+        assert "Ranks 0-1: Triton kernels: glu, loss, norm, repeats, rope. PyTorch fallbacks: lora." in result["said"]
+        assert "Rank 2: Triton kernels: glu, lora, loss, norm, repeats, rope. PyTorch fallbacks: none." in result["said"]
     reference.assert_same(merged(result["grads"] for result in results), gradients, tolerance=0.02)
 
 
