@@ -50,8 +50,9 @@ def test_capabilities_61_70_and_86_agree_on_fp16_and_say_which_kernels_they_run(
     for result in results:
         assert result["dtype"] == "torch.float16"
         assert result["loss"] == pytest.approx(loss, rel=2e-3)
-        assert "Ranks 0-1: Triton kernels: glu, loss, norm, repeats, rope. PyTorch fallbacks: lora." in result["said"]
-        assert "Rank 2: Triton kernels: glu, lora, loss, norm, repeats, rope. PyTorch fallbacks: none." in result["said"]
+        said = result["said"]
+        assert "Ranks 0-1: Triton kernels: glu, loss, norm, repeats, rope. PyTorch fallbacks: lora." in said
+        assert "Rank 2: Triton kernels: glu, lora, loss, norm, repeats, rope. PyTorch fallbacks: none." in said
     reference.assert_same(merged(result["grads"] for result in results), gradients, tolerance=0.02)
 
 
