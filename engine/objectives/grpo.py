@@ -100,10 +100,19 @@ class Grpo(Objective):
         if EXACT_MATCH not in self.settings.reward:
             return
         for rows in filter(None, splits):
-            if not any(_question(row).expected_ids for row in rows):
+            places = [question.place for question in map(_question, rows) if not question.expected_ids]
+            if len(places) == len(rows):
                 raise InputError(
-                    f"{_question(rows[0]).place}: no row has an answer for {EXACT_MATCH} to compare with. Name its "
-                    "column with --columns output=YOURS, or --answer_format '{YOURS}'."
+                    f"{places[0]}: no row has an answer for {EXACT_MATCH} to compare with. Name its column with "
+                    "--columns output=YOURS, or --answer_format '{YOURS}'."
+                )
+            if places:
+                log.warning(
+                    "%s gives no reward for %d of %d rows, whose answer is missing or is not text (first %s).",
+                    EXACT_MATCH,
+                    len(places),
+                    len(rows),
+                    places[0],
                 )
 
     def workload(self, train: Rows, held_out: Rows, spec: DecoderSpec) -> Workload:

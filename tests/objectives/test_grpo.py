@@ -289,6 +289,14 @@ def test_equal_rewards_change_nothing_and_the_last_line_says_why(config, tmp_pat
     assert "all answers to a prompt always had the same reward" in said.text
 
 
+def test_rows_that_exact_match_cannot_score_are_counted(config, tmp_path, said):
+    rows = [{"prompt": "say hello", "answer": answer} for answer in ("hello", ["a", "b"], "", "one " * 200)]
+    keys = {"data": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "max_length": 100, "max_steps": 1}
+    engine.train(config | keys | {"reward": "exact_match", "reward_weights": None, "output_dir": tmp_path / "run"})
+    assert "exact_match gives no reward for 2 of 4 rows" in said.text
+    assert f"(first {tmp_path}/rows.jsonl, row 2)" in said.text
+
+
 def test_the_learning_rate_has_a_default_of_its_own(config, tmp_path):
     (line,) = engine.train(config | {"learning_rate": None, "max_steps": 1, "output_dir": tmp_path})
     assert line["learning_rate"] == 2e-5
