@@ -3,14 +3,55 @@
 import difflib
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 # The driver, cuBLAS and Triton allocate outside torch, and report it in their own words.
 _OUT_OF_MEMORY = re.compile("out of memory|_STATUS_ALLOC_FAILED|can't allocate memory")
+_MOST_PROBLEMS_SHOWN = 40
+# difflib's own 0.6 pairs words that only share some letters, such as fused_attn_kernel and hf_use_auth_token.
+_LEAST_SIMILARITY = 0.75
 
 
 class InputError(ValueError):
     """Something the user gave is wrong. The message names the cause, the place and the remedy."""
+
+
+class _SeveralProblems(InputError):
+    """Its arguments are the problems' messages."""
+
+    def __str__(self) -> str:
+        lines = list(self.args[:_MOST_PROBLEMS_SHOWN])
+        if len(self.args) > len(lines):
+            lines.append(f"And {len(self.args) - len(lines):,} more.")
+        return f"There are {len(self.args):,} problems:" + "".join(f"\n  {line}" for line in lines)
+
+
+class Problems:
+    """Gathers InputErrors, so that the user can fix all of them at once."""
+
+    def __init__(self) -> None:
+        self._messages: dict[str, None] = {}  # each once, in order
+
+    def __bool__(self) -> bool:
+        return bool(self._messages)
+
+    def add(self, error: InputError) -> None:
+        self._messages |= dict.fromkeys(error.args if isinstance(error, _SeveralProblems) else [str(error)])
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        """An InputError ends only the block."""
+        try:
+            yield
+        except InputError as error:
+            self.add(error)
+
+    def raise_any(self) -> None:
+        if len(self._messages) > 1:
+            raise _SeveralProblems(*self._messages)
+        if self._messages:
+            raise InputError(*self._messages)
 
 
 class RewardError(InputError):
@@ -39,9 +80,10 @@ class VitalThread(threading.Thread):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, or nothing."""
-    close = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean '{close[0]}'?" if close else ""
+    """A sentence that offers a close choice, or nothing. Pass only choices that would be accepted."""
+    by_lower_case = {choice.lower(): choice for choice in choices if choice != word}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=_LEAST_SIMILARITY)
+    return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""
 
 
 def first_line(error: BaseException) -> str:

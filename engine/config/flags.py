@@ -10,23 +10,25 @@ from engine.config.manual import describe_keys
 from engine.config.other_tools.data import DATA_KEYS
 from engine.config.other_tools.keys import COMPUTED, RENAMED
 from engine.config.schema import Settings
-from engine.config.values import as_list, listed, tokens_to_add
-from engine.errors import InputError
+from engine.config.values import TARGET_KEYS, as_list, as_target_list, listed, tokens_to_add
+from engine.errors import InputError, Problems
 
 log = logging.getLogger(__name__)
 
 # The keys that take several values, by how the values are joined.
 _TOKEN_LISTS = {"add_tokens", *RENAMED["add_tokens"].split()}
-_WORD_LISTS = {
-    "gpu_memory",
-    "report_to",
-    "lora_target_modules",
-    "lora_target_parameters",
-    *RENAMED["lora_target_modules"].split(),
-    *COMPUTED["train_embeddings"].split(),
+_TARGET_LISTS = {name for key in TARGET_KEYS for name in (key, *RENAMED.get(key, "").split())}
+_WORD_LISTS = {"gpu_memory", "report_to", *COMPUTED["train_embeddings"].split()}
+_ITEM_LISTS = {
+    "sweep",
+    "columns",
+    "chat_template_kwargs",
+    "reward",
+    *DATA_KEYS,
+    *DATA_KEYS["data"],
+    *DATA_KEYS["eval_data"],
 }
-_ITEM_LISTS = {"columns", "chat_template_kwargs", "reward", *DATA_KEYS, *DATA_KEYS["data"], *DATA_KEYS["eval_data"]}
-_LISTS = _TOKEN_LISTS | _WORD_LISTS | _ITEM_LISTS
+_LISTS = _TOKEN_LISTS | _TARGET_LISTS | _WORD_LISTS | _ITEM_LISTS
 _TRUE_WITHOUT_VALUE = ("recompute", "resume")  # besides the keys of type bool
 
 
@@ -61,7 +63,11 @@ class FlagParser(argparse.ArgumentParser):
         options, unexpected = self.parse_known_args(_split_list_flags(arguments), argparse.Namespace(keys={}))
         if unexpected:
             self.error(f"{unexpected[0]}: unexpected argument")
-        options.keys = {key: self._value(key, occurrences) for key, occurrences in options.keys.items()}
+        problems = Problems()
+        for key, occurrences in options.keys.items():
+            with problems.collect():
+                options.keys[key] = self._value(key, occurrences)
+        problems.raise_any()
         return options
 
     def error(self, message: str) -> NoReturn:
@@ -78,6 +84,8 @@ class FlagParser(argparse.ArgumentParser):
             return last_value(f"--{key}", values)
         if key in _TOKEN_LISTS:
             return [token for value in values for token in tokens_to_add(value)]
+        if key in _TARGET_LISTS:
+            return [name for value in values for name in as_target_list(value)]
         if key in _WORD_LISTS:
             return " ".join(word for value in values for word in as_list(value))
         return [item for value in values for item in listed(value)]
@@ -94,6 +102,11 @@ class FlagParser(argparse.ArgumentParser):
             return words[0]
         if field and key not in _LISTS:
             raise InputError(f"--{key}: got {len(words)} values. Give one, in quotes if it has spaces.")
+        if key in _TARGET_LISTS:
+            joined = " ".join(words)  # the shell has split a list such as [a, b]
+            return (
+                as_list(joined) if joined.startswith("[") else [name for word in words for name in as_target_list(word)]
+            )
         return " ".join(words) if key in _WORD_LISTS else words
 
 

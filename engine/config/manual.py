@@ -50,7 +50,7 @@ def key_table() -> str:
 def _as_written(default: Any) -> str:
     if default is None:
         return ""
-    if isinstance(default, tuple):
+    if isinstance(default, tuple | dict):
         return ",".join(default)
     return str(default).lower().removesuffix(".0")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
@@ -14,6 +15,7 @@ from engine.config.values import (
     ColumnMap,
     Count,
     Encoding,
+    Grid,
     HostSize,
     Location,
     OffloadedLayers,
@@ -30,7 +32,7 @@ from engine.config.values import (
     Variables,
     Weights,
 )
-from engine.errors import InputError, suggest
+from engine.errors import InputError, Problems, suggest
 
 
 class Settings(BaseModel):
@@ -52,6 +54,9 @@ M = TypeVar("M", bound="ModelSettings")
 
 class ModelSettings(Settings):
     model: Location = Field(description="A model folder, or a name on the Hugging Face Hub")
+    revision: Location | None = Field(
+        None, description="The model's branch, tag or commit on the Hub. Saved with the adapter"
+    )
     max_length: Annotated[Count, Field(ge=2)] = Field(2048, description="Longer rows are cut, and longer texts split")
     seed: Seed = Field(0, description="Seeds the adapters, the row order and dropout")
     lora_r: Count = Field(16, description="The adapters' rank")
@@ -66,14 +71,17 @@ class ModelSettings(Settings):
         (ALL_LINEAR,),
         description="Modules such as `q_proj`, `mlp.down_proj`, `embed_tokens` or `lm_head`. `all-linear` is every "
         "projection that feeds or lies in the layers, without experts. Where PEFT takes `gate_proj`, `up_proj` and "
-        "`down_proj` to mean the experts too, they do so here. `none` leaves only `lora_target_parameters`. A name "
-        "that matches nothing is refused",
+        "`down_proj` to mean the experts too, they do so here. `none` leaves only `lora_target_parameters`. A "
+        "[regular expression](models.md#targets) must match a whole name. What matches nothing is refused",
+    )
+    lora_exclude_modules: Targets = Field(
+        (), description="Modules that get no adapter although `lora_target_modules` means them, written as those are"
     )
     use_rslora: bool = Field(False, description="Scale by alpha / sqrt(r)")
     init_adapter: Location | None = Field(
         None,
         description="A PEFT folder to start from. Its r, alpha, rsLoRA and targets win. Its chat template, end "
-        "token, `system_prompt` and `quantize` apply unless those keys are set",
+        "token, `system_prompt`, `revision` and `quantize` apply unless those keys are set",
     )
     add_tokens: tuple[str, ...] | Location = Field(
         (), description="New tokens: a list, or a file with one a line. Their rows start at the mean of the old"
@@ -153,6 +161,13 @@ class OptimizerSettings(Settings):
         2e-4, description="The peak learning rate. `orpo`, `simpo`, `kto` and `grpo` have defaults of their own"
     )
     embedding_learning_rate: Amount | None = Field(None, description="For trained embedding rows; else `learning_rate`")
+    loraplus_lr_ratio: Annotated[Amount, Field(gt=0)] | None = Field(
+        None, description="LoRA+: the B matrices learn at this multiple of `learning_rate`"
+    )
+    loraplus_lr_embedding: Amount = Field(1e-6, description="Under LoRA+, the rate of an adapter on the embedding")
+    adam_beta1: Rate = Field(0.9, description="The decay of AdamW's mean of gradients")
+    adam_beta2: Rate = Field(0.999, description="The decay of AdamW's mean of squared gradients")
+    adam_epsilon: Annotated[Amount, Field(ge=1e-30)] = Field(1e-8, description="Added to AdamW's denominator")
     lr_scheduler: Schedule = Field("linear", description="As in transformers, except that `constant` honours a warm-up")
     warmup_steps: Annotated[Amount, Field(le=MOST_COUNT)] = Field(
         0, description="A count, or below 1 a fraction of all steps"
@@ -172,6 +187,14 @@ class DeferredValues:
     bos_token: str | None = None
     has_default_warmup: bool = False  # Axolotl's, which depends on the steps
     defaults: frozenset[str] = frozenset()  # keys that hold the other tool's default, and so count as unset
+
+
+class WrittenConfig(NamedTuple):
+    """A config before other tools' keys in it are translated."""
+
+    values: Mapping[str, Any]
+    places: Mapping[str, str]
+    folder: Path
 
 
 class RunSettings(OptimizerSettings, ModelSettings):
@@ -201,6 +224,9 @@ class RunSettings(OptimizerSettings, ModelSettings):
         description="The encoding of text data files that are not UTF-8 and have no byte-order mark, such as `cp1252`",
     )
     long_rows: Literal["cut", "drop"] = Field("cut", description="What becomes of a row that is over `max_length`")
+    drop_duplicates: bool = Field(
+        False, description="Keep only the first of rows that have the same tokens, and train on none that is held out"
+    )
     max_rows: Count | None = Field(None, description="Take only the first rows of each source")
     cache_dir: Location | None = Field(None, description="Where tokenized rows are kept; else ~/.cache/lorafleet")
     output_dir: Location = Field(
@@ -287,8 +313,16 @@ class RunSettings(OptimizerSettings, ModelSettings):
     )
     report_to: Trackers = Field((), description="Also send the metrics to any of `tensorboard`, `wandb` and `mlflow`")
     report_project: Location = Field("lorafleet", description="The project in W&B, or the experiment in MLflow")
+    # It is left out of dumps, which describe one run.
+    sweep: Grid = Field(
+        {},
+        exclude=True,
+        description="Keys with lists of values, such as `learning_rate=1e-4,3e-4`. [Each combination](sweeps.md) "
+        "becomes a run folder inside `output_dir`",
+    )
 
     _deferred: DeferredValues = DeferredValues()
+    _written: WrittenConfig | None = None  # only under `sweep`
 
     @model_validator(mode="before")
     @classmethod
@@ -305,32 +339,53 @@ class Config(RunSettings):
 
 
 S = TypeVar("S", bound=Settings)
+RunSettingsT = TypeVar("RunSettingsT", bound=RunSettings)
 
 
-def check(schema: type[S], values: Mapping[str, Any], places: Mapping[str, str] | None = None) -> S:
-    """Build the settings, or raise one InputError. None means unset; `places` says where each key was written."""
+def check(
+    schema: type[S],
+    values: Mapping[str, Any],
+    places: Mapping[str, str] | None = None,
+    problems: Problems | None = None,
+) -> S:
+    """Build the settings, or raise one InputError with all of their problems, after the earlier `problems`.
 
-    def place(key: str) -> str:
-        return (places or {}).get(key, key)
-
-    for key in values.keys() - schema.model_fields.keys():
-        raise unknown_key(place(key), str(key), schema.model_fields)
+    None means unset. `places` says where each key was written.
+    """
+    places = places or {}
+    problems = problems or Problems()
+    for key in values:
+        if key not in schema.model_fields:
+            problems.add(unknown_key(places.get(key, key), str(key), schema.model_fields))
+    known = {key: value for key, value in values.items() if key in schema.model_fields and value is not None}
+    # A key that is refused may be the one that was meant to give the missing value.
+    reports_missing = not problems
     try:
-        return schema.model_validate({key: value for key, value in values.items() if value is not None})
+        settings = schema.model_validate(known)
     except ValidationError as error:
-        problems = error.errors()
-    key = str(problems[0]["loc"][0])
-    kind = problems[0]["type"]
-    if kind == "missing":
-        about = schema.model_fields[key].description
-        where = " or put it in the config" if issubclass(schema, ModelSettings) else ""
-        raise InputError(f"{key} is not set. Pass --{key}{where}: {about}.")
-    if kind == "value_error":
-        raise InputError(f"{place(key)}: {problems[0]['ctx']['error']}.")
-    # A union type has one problem for each of its members.
-    expected = [problem["msg"].removeprefix("Input should be ") for problem in problems if problem["loc"][0] == key]
-    wanted = " or ".join(dict.fromkeys(expected))
-    raise InputError(f"{place(key)}: got {str(values[key])[:80]!r}. It should be {wanted}.")
+        by_key: dict[str, list[Any]] = {}
+        for details in error.errors():
+            by_key.setdefault(str(details["loc"][0]), []).append(details)
+        for key, value in known.items():
+            if key in by_key:
+                problems.add(_bad_value(places.get(key, key), value, by_key.pop(key)))
+        for key in by_key if reports_missing else ():
+            problems.add(_missing_key(schema, key))
+    problems.raise_any()
+    return settings
+
+
+def _bad_value(place: str, value: Any, errors: list[Any]) -> InputError:
+    """`errors` are pydantic's. A union type has one for each of its members."""
+    if errors[0]["type"] == "value_error":
+        return InputError(f"{place}: {errors[0]['ctx']['error']}.")
+    wanted = " or ".join(dict.fromkeys(error["msg"].removeprefix("Input should be ") for error in errors))
+    return InputError(f"{place}: got {str(value)[:80]!r}. It should be {wanted}.")
+
+
+def _missing_key(schema: type[Settings], key: str) -> InputError:
+    where = " or put it in the config" if issubclass(schema, ModelSettings) else ""
+    return InputError(f"{key} is not set. Pass --{key}{where}: {schema.model_fields[key].description}.")
 
 
 def unknown_key(place: str, key: str, known: Iterable[str]) -> InputError:

@@ -43,6 +43,7 @@ COLUMN_NAMES = (
     "chat_template_kwargs",
 )
 MESSAGE_NAMES = ("role", "content", "user", "assistant", "tool", "function_call")
+TARGET_KEYS = ("lora_target_modules", "lora_target_parameters", "lora_exclude_modules")
 _COLUMN_SYNONYMS = {"question": "instruction", "answer": "output", "response": "output", "conversations": "messages"}
 
 
@@ -53,8 +54,22 @@ def as_list(value: Any) -> Any:
     return value
 
 
+def is_regex(target: str) -> bool:
+    """Whether it has a character that no module's name has, and that has a meaning in regular expressions."""
+    return any(character in target for character in "\\|()[]{}*+?^$")
+
+
+def as_target_list(value: Any) -> Any:
+    """`as_list`, except that a regular expression stays whole, whatever commas and brackets it has."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    is_bracketed = text.startswith("[") and text.endswith("]")
+    return [text] if is_regex(text[1:-1] if is_bracketed else text) else as_list(text)
+
+
 def _as_targets(value: Any) -> Any:
-    names = as_list(value)
+    names = as_target_list(value)
     if not isinstance(names, list | tuple | set | frozenset):
         return names
     if list(names) == ["none"]:
@@ -170,6 +185,42 @@ def as_variables(value: Any) -> Any:
     return {name: _typed(each) for name, each in value.items()}
 
 
+def as_grid(value: Any) -> Any:
+    """A mapping of keys to their values, or items such as lora_r=8,32."""
+    if isinstance(value, Mapping):
+        pairs = [(str(key), values) for key, values in value.items()]
+    else:
+        pairs = []
+        for item in listed(value):
+            key, equals, text = str(item).partition("=")
+            if not isinstance(item, str) or not equals:
+                raise ValueError(f"got {str(item)[:80]!r}. Write KEY=VALUE,VALUE, such as lora_r=8,32")
+            pairs.append((key.strip().replace("-", "_"), text))
+    grid = {}
+    for key, values in pairs:
+        if key in grid:
+            raise ValueError(f"{key[:100]} is given twice. List its values once")
+        if isinstance(values, str):
+            values = _target_lists(key, values) if key in TARGET_KEYS else as_list(values)
+        elif hasattr(values, "tolist"):  # such as numpy.logspace's result
+            values = values.tolist()
+        grid[key] = tuple(values if isinstance(values, range) else listed(values))
+    return grid
+
+
+def _target_lists(key: str, text: str) -> list[str]:
+    """Each of a sweep's values is a list itself, so commas alone could mean one run or several."""
+    bracketed = r"\s*\[[^\[\]]*\]\s*"
+    if re.fullmatch(f"{bracketed}(,{bracketed})+", text):
+        return re.findall(bracketed, text)
+    if "," in text or is_regex(text):
+        raise ValueError(
+            f"got {text[:80]!r} for {key}, whose values are lists themselves. Put each run's names in brackets, as in "
+            f"'{key}=[q_proj,v_proj],[all-linear]', or list the values in a config file"
+        )
+    return [text]
+
+
 def _parse_mapping(text: str) -> Any:
     """Returns the text itself if it cannot be parsed."""
     try:
@@ -276,6 +327,7 @@ Rewards = Annotated[tuple[Location, ...], BeforeValidator(lambda value: source_n
 Resume = Annotated[Location, BeforeValidator(_as_resume)]
 Encoding = Annotated[Location, AfterValidator(_known_encoding)]
 Variables = Annotated[dict[str, Any], BeforeValidator(as_variables)]
+Grid = Annotated[dict[str, tuple], BeforeValidator(as_grid)]
 Count = Annotated[int, Field(ge=1, le=MOST_COUNT), BeforeValidator(_refuse_bool)]
 Amount = Annotated[float, Field(ge=0, le=1e30), BeforeValidator(_refuse_bool)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

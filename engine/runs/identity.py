@@ -25,7 +25,16 @@ _SLICE_VALUES = 4096
 _IGNORED_CONFIG_KEYS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
 _OPTIONAL = ("weights", "dpo_reference")  # older checkpoints lack these
 # Older checkpoints lack these too, but their values are known.
-_IN_OLDER_RUNS: dict[str, Any] = {"lora_target_parameters": "none", "lora_patterns": None, "num_iterations": 1}
+_IN_OLDER_RUNS: dict[str, Any] = {
+    "lora_target_parameters": "none",
+    "lora_patterns": None,
+    "num_iterations": 1,
+    "loraplus_lr_ratio": None,
+    "loraplus_lr_embedding": 1e-6,
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.999,
+    "adam_epsilon": 1e-8,
+}
 # The fields that hold a hash, and what to say if it differs.
 _DIGESTS = {
     "model": "model: its weights differ",

@@ -85,6 +85,11 @@ def _move_state(piece: Piece, memory: HostMemory) -> None:
 def _make_torch_optimizer(settings: OptimizerSettings, values: nn.Parameter) -> torch.optim.Optimizer:
     if settings.optimizer == "sgd":
         return torch.optim.SGD([values], weight_decay=settings.weight_decay, foreach=False)
+    options: dict[str, Any] = {
+        "betas": (settings.adam_beta1, settings.adam_beta2),
+        "eps": settings.adam_epsilon,
+        "weight_decay": settings.weight_decay,
+    }
     if settings.optimizer == "adamw":
-        return torch.optim.AdamW([values], weight_decay=settings.weight_decay, fused=True)
-    return import_bitsandbytes().optim.AdamW8bit([values], weight_decay=settings.weight_decay)
+        return torch.optim.AdamW([values], fused=True, **options)
+    return import_bitsandbytes().optim.AdamW8bit([values], **options)
