@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,19 +43,49 @@ def zero_gradient(size: int, device: torch.device, trains: bool) -> Tensor:
     return torch.zeros(1, dtype=torch.float32, device=device).expand(size)
 
 
+class AdapterKind(NamedTuple):
+    """What the layers are built for. Runs that differ only in their optimizer or their seed are of one kind."""
+
+    lora: Lora
+    modules: frozenset[str]  # those with an adapter, in the whole model
+
+
+_NO_ROWS = FlatLayout({}, 1)
+
+
 class Adapters:
-    """This rank's As and Bs. They are whole, fp32 and backed by real storage at all times, in every mode."""
+    """One run's As and Bs on this rank. They are whole, fp32 and backed by real storage at all times, in every mode."""
 
     BYTES_PER_VALUE = 8  # itself and its gradient
 
-    def __init__(self, lora: Lora, names: FlatLayout, device: torch.device, trains: bool = True) -> None:
+    def __init__(
+        self,
+        lora: Lora,
+        names: FlatLayout,
+        device: torch.device,
+        trains: bool = True,
+        kind: int = 0,
+        row_names: FlatLayout = _NO_ROWS,
+        row_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """`kind` counts among those that the layers are built for."""
         self.lora = lora
+        self.kind = kind
         self.names = names
         self.flat = nn.Parameter(torch.zeros(names.size, dtype=torch.float32, device=device))
         self.gradient = zero_gradient(names.size, device, trains)
         self.gradients = names.views(self.gradient)
         self.parameters = {name: nn.Parameter(view) for name, view in names.views(self.flat.data).items()}
         self.attach_gradients()
+        # The run's trained embedding rows, in the compute type. They are refreshed from an fp32 copy after each step.
+        self.row_values = torch.zeros(row_names.size, dtype=row_dtype, device=device)
+        self.row_gradient = zero_gradient(row_names.size, device, trains)
+        self.rows = row_names.views(self.row_values)
+        self.row_gradients = row_names.views(self.row_gradient)
+
+    @staticmethod
+    def bytes_per_row_value(dtype: torch.dtype) -> int:
+        return dtype.itemsize + 4
 
     def __contains__(self, module: str) -> bool:
         return a_name(module) in self.parameters or a_name(module, embedding=True) in self.parameters

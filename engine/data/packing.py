@@ -131,10 +131,16 @@ def subdivided(micro_batch: MicroBatch, budget: int) -> MicroBatch:
         return micro_batch
     # Attention's cost only matters between replicas.
     (members,) = plan_step(micro_batch.groups, [1.0], budget, math.inf, sharing=Sharing(micro_batch.shared))
-    members = [
-        replace(member, row_numbers=tuple(micro_batch.row_numbers[row] for row in member.row_numbers))
-        for member in members
-    ]
+    return joined(
+        [
+            replace(member, row_numbers=tuple(micro_batch.row_numbers[row] for row in member.row_numbers))
+            for member in members
+        ]
+    )
+
+
+def joined(members: Sequence[MicroBatch]) -> MicroBatch:
+    """One that stands for these, which go through a layer for one fetch of its weights."""
     shared = tuple(count for member in members for count in member.shared or [0] * len(member.rows))
     return MicroBatch(
         groups=tuple(group for member in members for group in member.groups),

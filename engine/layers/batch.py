@@ -1,6 +1,6 @@
 """A micro-batch on the device. It carries all that varies from one pass to the next, so layers hold none of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
@@ -32,6 +32,17 @@ class InputStack(Protocol):
     def pop(self) -> Tensor: ...
 
 
+class TokenLoss(Protocol):
+    """A loss, as a function of one micro-batch's per-token log-probabilities."""
+
+    # The derivative by every log-probability, if it is known ahead. Then one pass over the logits is enough.
+    uniform_weight: float | None
+    temperature: float  # divides the logits, after any soft cap
+
+    def observe(self, logprobs: Tensor, micro_batch: MicroBatch) -> Tensor | None:
+        """Take the log-probabilities. Return the derivative by each to ask for a second pass."""
+
+
 @dataclass(frozen=True, eq=False)
 class DeviceBatch:
     """Rows are packed one after another with no padding, so activations are `[tokens, features]`."""
@@ -47,6 +58,7 @@ class DeviceBatch:
     dropout_keys: Tensor | None  # one for each token, if LoRA's dropout is on
     policies: Mapping[int, Policy]  # by the layer's number in the model
     offloaded: InputStack
+    loss: TokenLoss | None = None  # the sampler has none, and gets logits
     shared: Shared = NOTHING_SHARED  # a layer that reads or writes any gives its parts a copy with its own
     balancing: BalancingLoss | None = None  # if the routers have that loss
     # If ranks share the rows. Then `segments` has the whole rows, and all else only this rank's tokens.
@@ -54,16 +66,19 @@ class DeviceBatch:
     # If rows share their beginnings. Then too `segments` has the whole rows, and all else has each token only once.
     prefixes: SharedPrefixes | None = None
     members: tuple["DeviceBatch", ...] = ()  # as those of `micro_batch`
+    # If the members are of several adapters: each one's part, which alone has the right adapters, loss and dropout.
+    by_adapter: tuple["DeviceBatch", ...] = ()
     sampling: Prefill | Decode | None = None  # in the sampler's passes through our layers
     past: Past | None = None  # and in those through transformers'
 
     def each_member(self) -> Iterator[tuple[slice, "DeviceBatch"]]:
         """Each with its tokens among the group's, and with its part of the shared tensors."""
-        start = 0
-        for member in self.members:
-            tokens = slice(start, start + len(member.ids))
+        for tokens, member in _with_tokens(self.members):
             yield tokens, replace(member, shared=self.shared.of_member(tokens))
-            start = tokens.stop
+
+    def each_adapter(self) -> Iterator[tuple[slice, "DeviceBatch"]]:
+        """The parts that the embedding and the LM head take as one micro-batch, each with its tokens."""
+        return _with_tokens(self.by_adapter or (self,))
 
     def chunk(self, tokens: slice) -> "DeviceBatch":
         """For a part that treats each token alone, and so reads nothing of a token but what is cut here."""
@@ -71,3 +86,10 @@ class DeviceBatch:
         if self.shared is NOTHING_SHARED or tokens.stop - tokens.start >= len(self.ids):
             return chunk
         return replace(chunk, ids=self.ids[tokens], shared=self.shared.chunk(tokens))
+
+
+def _with_tokens(parts: Sequence[DeviceBatch]) -> Iterator[tuple[slice, DeviceBatch]]:
+    start = 0
+    for part in parts:
+        yield slice(start, start + len(part.ids)), part
+        start += len(part.ids)

@@ -1,10 +1,11 @@
 """What all the layers of one rank are built with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
+from engine.adapters.buffer import AdapterKind
 from engine.adapters.lora import Lora
 from engine.hardware.profile import GpuProfile
 from engine.kernels import Kernels, select_kernels, wanted_in_triton
@@ -21,6 +22,12 @@ class LayerContext:
     stream_dtype: torch.dtype  # of the residual stream
     lora: Lora
     adapted: frozenset[str]  # the modules that have an adapter
+    kinds: tuple[AdapterKind, ...] = ()  # in a sweep, of all the adapters that take turns on the layers
+
+    @cached_property
+    def of_each_kind(self) -> list["LayerContext"]:
+        """In the order that `Adapters.kind` counts in."""
+        return [replace(self, lora=lora, adapted=modules, kinds=()) for lora, modules in self.kinds] or [self]
 
     @property
     def dtype(self) -> torch.dtype:

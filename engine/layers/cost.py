@@ -99,3 +99,15 @@ class LayerCost(NamedTuple):
     held_weights: int  # decoded weights that take the place of `kept` from backward to the next forward
     work: Work
     recompute_work: Work
+
+    @classmethod
+    def covering(cls, costs: Sequence["LayerCost"]) -> "LayerCost":
+        """The most memory of any, in each respect, and the work of the one with the most."""
+        if len(costs) == 1:
+            return costs[0]
+        return max(costs, key=lambda cost: cost.work.flops)._replace(
+            kept=max(cost.kept for cost in costs),
+            always_kept=max(cost.always_kept for cost in costs),
+            backward=max(cost.backward for cost in costs),
+            recomputed_backward=max(cost.recomputed_backward for cost in costs),
+        )

@@ -3,17 +3,16 @@
 The gradient is complete when forward returns, so backward never needs the head's weight.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.data.packing import MicroBatch
 from engine.kernels.norm import norm_scratch_bytes
 from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
 from engine.layers.cost import Work
-from engine.layers.embedding import EmbeddingWeight
+from engine.layers.embedding import EmbeddingWeight, concatenated
 from engine.layers.linear import Linear, Operands
 from engine.weights.formats import DENSE
 from engine.weights.spec import LinearSpec, ModelSpec
@@ -22,17 +21,6 @@ from engine.weights.unit import round_up
 
 _LOGIT_CHUNK_BYTES = 512 << 20
 _MOST_LOSS_FALLBACK_BYTES = 192 << 20
-
-
-class TokenLoss(Protocol):
-    """A loss, as a function of one micro-batch's per-token log-probabilities."""
-
-    # The derivative by every log-probability, if it is known ahead. Then one pass over the logits is enough.
-    uniform_weight: float | None
-    temperature: float  # divides the logits, after any soft cap
-
-    def observe(self, logprobs: Tensor, micro_batch: MicroBatch) -> Tensor | None:
-        """Take the log-probabilities. Return the derivative by each to ask for a second pass."""
 
 
 class FinalNorm(NamedTuple):
@@ -83,25 +71,34 @@ class Head:
         self.logit_cap = logit_cap
         self.kernels = context.kernels
         linear = LinearSpec(spec.hidden, {spec.head: spec.vocab})
-        self.linear = Linear("", linear, DENSE, spec.dropout_streams[spec.head], context)
+        self._vocab = spec.vocab
+        stream = spec.dropout_streams[spec.head]
+        self._linears = [Linear("", linear, DENSE, stream, own) for own in context.of_each_kind]
         self.chunk_rows = _rows_in_chunk(spec.vocab, context.dtype.itemsize)
 
-    def score(self, hidden: Tensor, batch: DeviceBatch, loss: TokenLoss) -> Tensor:
+    def score(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
         """Returns a scalar whose backward sends the loss's gradient into `hidden`."""
         with torch.no_grad():
-            grad = self.weight(lambda matrix: self._hidden_gradient(hidden, matrix, batch, loss))
-        return _SendGradient.apply(hidden, grad)
+            grads = self.weight(lambda matrix, tokens, part: self._hidden_gradient(hidden[tokens], matrix, part), batch)
+        if all(grad is None for grad in grads):
+            return _SendGradient.apply(hidden, None)
+        filled = [
+            torch.zeros_like(hidden[tokens]) if grad is None else grad
+            for grad, (tokens, _) in zip(grads, batch.each_adapter(), strict=True)
+        ]
+        return _SendGradient.apply(hidden, concatenated(filled))
 
     def logits(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
         """Of the scored tokens, before any soft cap. They have no gradient."""
 
-        def multiply(matrix: Tensor) -> Tensor:
-            w = self.linear.stage(Weight(matrix, self.bias), batch.adapters)
-            normed, _ = self._normalize(hidden[batch.scored], matrix.dtype)
-            out = self._logits_buffer(normed, len(normed))[:, : self.linear.outputs]
-            return self.linear.forward(normed, w, None, out=out)[0]
+        def multiply(matrix: Tensor, tokens: slice, part: DeviceBatch) -> Tensor:
+            linear = self._linears[part.adapters.kind]
+            w = linear.stage(Weight(matrix, self.bias), part.adapters)
+            normed, _ = self._normalize(hidden[tokens][part.scored], matrix.dtype)
+            out = self._logits_buffer(normed, len(normed))[:, : self._vocab]
+            return linear.forward(normed, w, None, out=out)[0]
 
-        return self.weight(multiply)
+        return concatenated(self.weight(multiply, batch))
 
     def _normalize(self, scored: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         """Also returns the norm's 1 / RMS."""
@@ -112,14 +109,16 @@ class Head:
 
     def _logits_buffer(self, like: Tensor, rows: int) -> Tensor:
         """An odd row stride would send cuBLAS to its slow kernels."""
-        return like.new_empty(rows, round_up(self.linear.outputs, 64))
+        return like.new_empty(rows, round_up(self._vocab, 64))
 
-    def _hidden_gradient(self, hidden: Tensor, matrix: Tensor, batch: DeviceBatch, loss: TokenLoss) -> Tensor | None:
+    def _hidden_gradient(self, hidden: Tensor, matrix: Tensor, batch: DeviceBatch) -> Tensor | None:
+        loss = batch.loss
+        assert loss
         count = len(batch.targets)
         if count == 0:
             loss.observe(hidden.new_empty(0, dtype=torch.float32), batch.micro_batch)
             return None
-        w = self.linear.stage(Weight(matrix, self.bias), batch.adapters)
+        w = self._linears[batch.adapters.kind].stage(Weight(matrix, self.bias), batch.adapters)
         scored = hidden[batch.scored]
         normed, rstd = self._normalize(scored, matrix.dtype)
 
@@ -144,7 +143,7 @@ class Head:
         self, normed: Tensor, w: Operands, batch: DeviceBatch, temperature: float, derivatives: Tensor | None
     ) -> Tensor:
         """Of the targets. Given the loss's derivatives by them, `normed` is replaced by its gradient."""
-        vocab = self.linear.outputs
+        linear = self._linears[batch.adapters.kind]
         buffer = self._logits_buffer(normed, min(self.chunk_rows, len(normed)))
         all_keys = None if batch.dropout_keys is None else batch.dropout_keys[batch.scored]
         logprobs = []
@@ -152,15 +151,15 @@ class Head:
             rows = slice(start, start + self.chunk_rows)
             x = normed[rows]
             keys = None if all_keys is None else all_keys[rows]
-            logits, xa = self.linear.forward(x, w, keys, out=buffer[: len(x), :vocab])
+            logits, xa = linear.forward(x, w, keys, out=buffer[: len(x), : self._vocab])
             weights = None if derivatives is None else derivatives[rows]
             targets = batch.targets[rows]
             logprobs.append(self.kernels.loss.logprobs(logits, targets, weights, self.logit_cap, temperature))
             if weights is None:
                 continue
             # The kernel has turned the logits into their gradient.
-            self.weight.add_matmul_gradient(logits, x)
-            x.copy_(self.linear.backward(logits, x, xa, w, keys))
+            self.weight.add_matmul_gradient(batch.adapters, logits, x)
+            x.copy_(linear.backward(logits, x, xa, w, keys))
         return torch.cat(logprobs)
 
 

@@ -1,19 +1,22 @@
 """A decoder layer: its branches in turn, as one node of the autograd graph.
 
 Adapter gradients are added straight into the flat gradient buffer, so autograd only carries the residual stream,
-and any tensors that the layer shares with others.
+and any tensors that the layer shares with others. A `Layer` has the frozen weights, and `_Branches` for each kind of
+adapter that runs on them.
 """
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from engine.adapters.buffer import Adapters
 from engine.layers.batch import DeviceBatch
 from engine.layers.branch import Branch, SavedBranch, Stream
 from engine.layers.branch_pair import BranchPair
@@ -26,7 +29,7 @@ from engine.layers.part import StagedWeights
 from engine.layers.per_layer_input import InputProjection, SavedProjection
 from engine.layers.shared import Shared
 from engine.weights.spec import ModelSpec
-from engine.weights.store import LayerStore
+from engine.weights.store import LayerStore, LayerWeights
 from engine.weights.unit import FrozenUnit
 
 # The MLP's activations are the widest. A layer that does not keep them computes them this many tokens at a time.
@@ -70,25 +73,16 @@ class _SavedLayer:
 
 class Layer(DecoderLayer):
     def __init__(self, spec: LayerSpec, model: ModelSpec, number: int, context: LayerContext, needs_dx: bool) -> None:
-        linears = _make_linears(model, number, context)
-        spare_columns = {name: linear.spare_columns for name, linear in linears.items()}
+        linears = [_make_linears(model, number, own) for own in context.of_each_kind]
+        spare_columns = {name: max(own[name].spare_columns for own in linears) for name in linears[0]}
         super().__init__(number, LayerStore(model, number, spare_columns, context.storage), context)
-        self.linears = linears
-        self.projection = InputProjection(spec.projection, linears) if spec.projection else None
-        branches = [
-            Branch(branch, branch.part.build(linears, self.store.stacks, context), context) for branch in spec.branches
+        self._kinds = [
+            _Branches(spec, own_linears, self.store, model.hidden, own, needs_dx)
+            for own_linears, own in zip(linears, context.of_each_kind, strict=True)
         ]
-        self._parts = [branch.part for branch in branches]
-        ends_in_pair = len(branches) > 2 and branches[-2].is_tokenwise and branches[-1].is_tokenwise
-        self.earlier = branches[:-2] if ends_in_pair else branches[:-1]
-        self.last = BranchPair(*branches[-2:]) if ends_in_pair else branches[-1]
         self.needs_dx = needs_dx
         self.reads = tuple(spec.reads)
         self.writes = tuple(spec.writes)
-        self._hidden = model.hidden
-        self._read_width = sum(spec.reads.values())
-        self._written_width = sum(spec.all_writes.values())
-        self._keeps_stream = [index > 0 and bool(branch.norm_before) for index, branch in enumerate(spec.branches)]
 
     def forward(self, x: Tensor, batch: DeviceBatch, *read: Tensor) -> tuple[Tensor, ...]:
         if torch.is_grad_enabled():
@@ -106,25 +100,29 @@ class Layer(DecoderLayer):
 
     def run_forward(self, x: Tensor, batch: DeviceBatch, keep: bool) -> tuple[Tensor, list[_SavedLayer]]:
         """The weights are fetched once for all the members of a group."""
-        weights = self._fetch_for_forward(batch)
         if not batch.members:
-            out, saved = self._forward(x, weights, batch, keep)
+            out, saved = self._kinds[batch.adapters.kind].forward(x, self._staged_for_forward(batch), batch, keep)
             return out, [saved]
+        fetched = self.store.fetch(self.weights(), self.context.kernels)
         out = x.new_empty(x.shape)
-        members = list(batch.each_member())
-        by_member = [self._forward(x[tokens], weights, member, keep, out[tokens])[1] for tokens, member in members]
+        members = []
+        by_member = []
+        for tokens, member, branches, weights in self._each_member(batch, fetched, for_forward=True):
+            members.append(member)
+            by_member.append(branches.forward(x[tokens], weights, member, keep, out[tokens])[1])
         for name in self.writes:
-            batch.shared.write(name, torch.cat([member.shared.read(name) for _, member in members]))
+            batch.shared.write(name, torch.cat([member.shared.read(name) for member in members]))
         return out, by_member
 
     def run_backward(self, grad: Tensor, x: Tensor, saved: list[_SavedLayer], batch: DeviceBatch) -> Tensor | None:
-        stored = self.weights(in_backward=True)
-        weights = self._fetch(stored, batch, for_forward=not saved[0].is_kept, hold=self.holds_weights(batch))
+        fetched = self.store.fetch(self.weights(in_backward=True), self.context.kernels, self.holds_weights(batch))
+        recomputes = not saved[0].is_kept
         if not batch.members:
-            return self._backward(grad, x, saved.pop(), weights, batch)
+            branches = self._kinds[batch.adapters.kind]
+            return branches.backward(grad, x, saved.pop(), branches.stage(fetched, batch.adapters, recomputes), batch)
         dx = x.new_empty(x.shape) if self.needs_dx else None
-        for tokens, member in batch.each_member():
-            own_dx = self._backward(grad[tokens], x[tokens], saved.pop(0), weights, member)
+        for tokens, member, branches, weights in self._each_member(batch, fetched, for_forward=recomputes):
+            own_dx = branches.backward(grad[tokens], x[tokens], saved.pop(0), weights, member)
             if dx is not None and own_dx is not None:
                 dx[tokens] = own_dx
             for name in self.reads:
@@ -137,12 +135,115 @@ class Layer(DecoderLayer):
         return batch.policies[self.number] == "keep" and len(batch.ids) >= self._fewest_tokens_to_hold
 
     def cost(self, shape: BatchShape) -> LayerCost:
+        """No kind of adapter exceeds it."""
+        held_weights = self.store.decoded_bytes if shape.group_tokens >= self._fewest_tokens_to_hold else 0
+        return LayerCost.covering([branches.cost(shape) for branches in self._kinds])._replace(
+            held_weights=held_weights
+        )
+
+    def cache_cost(self, shape: CacheShape, prefill: BatchShape) -> CacheCost:
+        return reduce(CacheCost.plus, (part.cache_cost(shape, prefill) for part in self._kinds[0].parts))
+
+    @cached_property
+    def _fewest_tokens_to_hold(self) -> float:
+        # Of many tokens, since a part may keep some things only once for hundreds of them.
+        many = BatchShape(tokens=CHUNK_TOKENS, rows=1, longest_row=1, attended=1)
+        kept = max(sum(branches.kept_bytes(many)) for branches in self._kinds)
+        return self.store.decoded_bytes * many.tokens / kept
+
+    def _staged_for_forward(self, batch: DeviceBatch) -> StagedWeights:
+        """The adapters do not change while the sampler runs, so copies beside weights that stay are made only once."""
+        branches = self._kinds[batch.adapters.kind]
+        staged = batch.sampling.cache.staged if batch.sampling and branches.stages_in_place else None
+        if staged is not None and self.number in staged:
+            return staged[self.number]
+        fetched = self.store.fetch(self.weights(), self.context.kernels)
+        weights = branches.stage(fetched, batch.adapters, for_forward=True)
+        if staged is not None:
+            staged[self.number] = weights
+        return weights
+
+    def _each_member(
+        self, batch: DeviceBatch, fetched: LayerWeights, for_forward: bool
+    ) -> Iterator[tuple[slice, DeviceBatch, "_Branches", StagedWeights]]:
+        """Adapters take turns in the weights' spare columns, so a member has to be done before the next is taken."""
+        for adapters, members in groupby(batch.each_member(), lambda each: each[1].adapters):
+            branches = self._kinds[adapters.kind]
+            weights = branches.stage(fetched, adapters, for_forward)
+            for tokens, member in members:
+                yield tokens, member, branches, weights
+
+
+class _Branches:
+    """A layer's forward and backward for one micro-batch, with adapters of one kind. It holds no tensor."""
+
+    def __init__(
+        self,
+        spec: LayerSpec,
+        linears: dict[str, Linear],
+        store: LayerStore,
+        hidden: int,
+        context: LayerContext,
+        needs_dx: bool,
+    ) -> None:
+        self.linears = linears
+        self.store = store
+        self.context = context
+        self.projection = InputProjection(spec.projection, linears) if spec.projection else None
+        branches = [
+            Branch(branch, branch.part.build(linears, store.stacks, context), context) for branch in spec.branches
+        ]
+        self.parts = [branch.part for branch in branches]
+        ends_in_pair = len(branches) > 2 and branches[-2].is_tokenwise and branches[-1].is_tokenwise
+        self.earlier = branches[:-2] if ends_in_pair else branches[:-1]
+        self.last = BranchPair(*branches[-2:]) if ends_in_pair else branches[-1]
+        self.needs_dx = needs_dx
+        self.stages_in_place = not store.decoded_bytes and not any(each.staged_bytes() for each in linears.values())
+        self._hidden = hidden
+        self._read_width = sum(spec.reads.values())
+        self._written_width = sum(spec.all_writes.values())
+        self._keeps_stream = [index > 0 and bool(branch.norm_before) for index, branch in enumerate(spec.branches)]
+
+    def stage(self, fetched: LayerWeights, adapters: Adapters, for_forward: bool) -> StagedWeights:
+        operands = {}
+        for name, weight in fetched.linears.items():
+            linear = self.linears[name]
+            rows = linear.outputs + linear.spare_columns
+            if len(weight.matrix) > rows:  # the room is for another kind of adapter
+                weight = weight._replace(matrix=weight.matrix[:rows, : linear.inputs + linear.spare_columns])
+            operands[name] = linear.stage(weight, adapters, for_forward)
+        return StagedWeights(fetched.norms, fetched.tensors, operands, fetched.stacks)
+
+    def forward(
+        self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, keep: bool, out: Tensor | None = None
+    ) -> tuple[Tensor, _SavedLayer]:
+        projection = self.projection.forward(x, weights, batch) if self.projection else None
+        stream, earlier = self._run_earlier_branches(x, weights, batch, keep)
+        if out is None:
+            out = x.new_empty(x.shape)
+        last = [
+            self.last.forward_into(out[tokens], stream.chunk(tokens), weights, batch.chunk(tokens), keep)
+            for tokens in self._chunks(len(x), keep)
+        ]
+        return out, _SavedLayer(keep, earlier, last, projection)
+
+    def backward(
+        self, grad: Tensor, x: Tensor, saved: _SavedLayer, weights: StagedWeights, batch: DeviceBatch
+    ) -> Tensor | None:
+        if self.projection is None or saved.projection is None:
+            return self._backward_branches(grad, x, saved, weights, batch)
+        self.projection.restore(saved.projection, batch)
+        dx = self._backward_branches(grad, x, saved, weights, batch)
+        self.projection.backward(x, saved.projection, weights, batch, dx)
+        return dx
+
+    def cost(self, shape: BatchShape) -> LayerCost:
+        """Without the weights that the layer holds."""
         one = self._cost_of_one(shape)
         count = shape.group_tokens / shape.tokens
         work = one.work * count + Work(traffic=2 * self.store.traffic)
-        held_weights = self.store.decoded_bytes if shape.group_tokens >= self._fewest_tokens_to_hold else 0
         if not shape.other_tokens:
-            return one._replace(work=work, held_weights=held_weights)
+            return one._replace(work=work)
         column = shape.group_tokens * self.context.dtype.itemsize
         # The group's two gradients of the stream. Those of shared tensors are there by member, and joined.
         beside = 2 * self._stream_bytes(shape.group_tokens) + 2 * column * self._read_width
@@ -153,19 +254,24 @@ class Layer(DecoderLayer):
             always_kept=math.ceil(one.always_kept * count) + (written if self.projection else 0),
             backward=one.backward + beside,
             recomputed_backward=one.recomputed_backward + beside,
-            held_weights=held_weights,
+            held_weights=0,
             work=work,
             recompute_work=one.recompute_work * count,
         )
 
-    def cache_cost(self, shape: CacheShape, prefill: BatchShape) -> CacheCost:
-        return reduce(CacheCost.plus, (part.cache_cost(shape, prefill) for part in self._parts))
+    def kept_bytes(self, shape: BatchShape) -> list[int]:
+        """By branch. A norm before a branch keeps the stream, which for the first is the layer's input."""
+        kept = [cost.kept for cost in self._branch_costs(shape)]
+        for index in range(len(kept)):
+            if self._keeps_stream[index]:
+                kept[index] += self._stream_bytes(shape.tokens)
+        return kept
 
     def _cost_of_one(self, shape: BatchShape) -> LayerCost:
         """Without the fetch."""
         *earlier, last = self._branch_costs(shape)
         stream = self._stream_bytes(shape.tokens)
-        kept = self._kept_bytes(shape)
+        kept = self.kept_bytes(shape)
         # The incoming gradient, its copy with spare columns, and the one that is being written.
         gradients = stream + 2 * max(branch.gradient_bytes(shape.tokens) for branch in (*self.earlier, self.last))
         throughout = gradients + sum(linear.staged_bytes() for linear in self.linears.values())
@@ -198,67 +304,12 @@ class Layer(DecoderLayer):
     def _stream_bytes(self, tokens: int) -> int:
         return tokens * self._hidden * self.context.stream_dtype.itemsize
 
-    def _kept_bytes(self, shape: BatchShape) -> list[int]:
-        """By branch. A norm before a branch keeps the stream, which for the first is the layer's input."""
-        kept = [cost.kept for cost in self._branch_costs(shape)]
-        for index in range(len(kept)):
-            if self._keeps_stream[index]:
-                kept[index] += self._stream_bytes(shape.tokens)
-        return kept
-
-    @cached_property
-    def _fewest_tokens_to_hold(self) -> float:
-        # Of many tokens, since a part may keep some things only once for hundreds of them.
-        many = BatchShape(tokens=CHUNK_TOKENS, rows=1, longest_row=1, attended=1)
-        return self.store.decoded_bytes * many.tokens / sum(self._kept_bytes(many))
-
     def _chunk_size(self, tokens: int, keep: bool) -> int:
         return min(tokens, CHUNK_TOKENS * self.last.chunk_multiple) if self.last.is_tokenwise and not keep else tokens
 
     def _chunks(self, tokens: int, keep: bool) -> list[slice]:
         size = self._chunk_size(tokens, keep)
         return [slice(start, start + size) for start in range(0, tokens, size)]
-
-    def _fetch_for_forward(self, batch: DeviceBatch) -> StagedWeights:
-        """The adapters do not change while the sampler runs, so copies beside weights that stay are made only once."""
-        staged = batch.sampling.cache.staged if batch.sampling and self._stages_in_place else None
-        if staged is None:
-            return self._fetch(self.weights(), batch, for_forward=True)
-        if self.number not in staged:
-            staged[self.number] = self._fetch(self.weights(), batch, for_forward=True)
-        return staged[self.number]
-
-    @cached_property
-    def _stages_in_place(self) -> bool:
-        return not self.store.decoded_bytes and not any(linear.staged_bytes() for linear in self.linears.values())
-
-    def _fetch(self, stored: Tensor, batch: DeviceBatch, for_forward: bool, hold: bool = False) -> StagedWeights:
-        norms, tensors, weights, stacks = self.store.fetch(stored, self.context.kernels, hold)
-        operands = {name: self.linears[name].stage(weights[name], batch.adapters, for_forward) for name in weights}
-        return StagedWeights(norms, tensors, operands, stacks)
-
-    def _forward(
-        self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, keep: bool, out: Tensor | None = None
-    ) -> tuple[Tensor, _SavedLayer]:
-        projection = self.projection.forward(x, weights, batch) if self.projection else None
-        stream, earlier = self._run_earlier_branches(x, weights, batch, keep)
-        if out is None:
-            out = x.new_empty(x.shape)
-        last = [
-            self.last.forward_into(out[tokens], stream.chunk(tokens), weights, batch.chunk(tokens), keep)
-            for tokens in self._chunks(len(x), keep)
-        ]
-        return out, _SavedLayer(keep, earlier, last, projection)
-
-    def _backward(
-        self, grad: Tensor, x: Tensor, saved: _SavedLayer, weights: StagedWeights, batch: DeviceBatch
-    ) -> Tensor | None:
-        if self.projection is None or saved.projection is None:
-            return self._backward_branches(grad, x, saved, weights, batch)
-        self.projection.restore(saved.projection, batch)
-        dx = self._backward_branches(grad, x, saved, weights, batch)
-        self.projection.backward(x, saved.projection, weights, batch, dx)
-        return dx
 
     def _run_earlier_branches(
         self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, keep: bool

@@ -4,18 +4,19 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from engine.adapters.buffer import Adapters, FlatLayout, zero_gradient
+from engine.adapters.buffer import AdapterKind, Adapters, FlatLayout
 from engine.adapters.lora import adapter_shapes
 from engine.hardware.profile import GpuProfile
 from engine.layers.batch import DeviceBatch
 from engine.layers.cost import HasRoom
-from engine.layers.embedding import EmbeddingWeight, TrainedRows, embed
-from engine.layers.head import Head, TokenLoss
+from engine.layers.embedding import EmbeddingWeight, embed
+from engine.layers.head import Head
 from engine.layers.layer import DecoderLayer
 from engine.layers.rotary import Angles
 from engine.model.definition import ModelDefinition
@@ -25,6 +26,10 @@ from engine.weights.base import BaseWeights
 from engine.weights.store import check_layer
 from engine.weights.table import read_table
 from engine.weights.unit import FrozenUnit
+
+
+def kind_of(definition: ModelDefinition) -> AdapterKind:
+    return AdapterKind(definition.lora, frozenset(definition.modules))
 
 
 class DecoderPlacement(NamedTuple):
@@ -37,12 +42,18 @@ class DecoderPlacement(NamedTuple):
     kernel_setting: str
     dtype: torch.dtype
     trains: bool = True
+    kinds: tuple[AdapterKind, ...] = ()  # of a sweep's adapters
 
 
 class Decoder(nn.Module):
-    """Its units come without storage: a parallel mode allocates and shards them, and fills them with `read_weights`."""
+    """Its units come without storage: a parallel mode allocates and shards them, and fills them with `read_weights`.
+
+    It holds nothing that trains. Each micro-batch brings adapters that `make_adapters` has made.
+    """
 
     head: Head | None  # if it ends the model
+    row_values: Tensor
+    row_gradient: Tensor
 
     def __init__(self, definition: ModelDefinition, placement: DecoderPlacement, skeleton: Any) -> None:
         super().__init__()
@@ -54,31 +65,36 @@ class Decoder(nn.Module):
         self.is_first = placement.layers.start == 0
         self.is_last = placement.layers.stop == spec.layers
         self.base = BaseWeights(definition.source.folder, skeleton)
-        self.context = layer_context(definition, placement.gpu, placement.kernel_setting, self.dtype, self.base)
+        context = layer_context(definition, placement.gpu, placement.kernel_setting, self.dtype, self.base)
+        self.context = replace(context, kinds=placement.kinds)
         self.pool = HostPool(self.device)
         self.sampling_passes = 0
+        self._placement = placement
         self._readers: dict[FrozenUnit, Callable[[Tensor], None]] = {}
 
         ends = spec.embeddings_of(self.is_first, self.is_last)
-        own = {*ends, *(module for layer in placement.layers for module in spec.targets_in(layer))}
-        shapes = adapter_shapes(spec, [module for module in definition.modules if module in own], definition.lora)
-        self.adapters = Adapters(definition.lora, FlatLayout(shapes, placement.ranks), self.device, placement.trains)
-
+        self._own_modules = {*ends, *(module for layer in placement.layers for module in spec.targets_in(layer))}
         self._embedding_owners = list(dict.fromkeys(map(spec.owner_of, ends)))
         self.row_names = FlatLayout(self._trained_row_shapes(), placement.ranks)
-        self.row_values = torch.zeros(self.row_names.size, dtype=self.dtype, device=self.device)
-        self.row_gradient = zero_gradient(self.row_names.size, self.device, placement.trains)
         self.embeddings = nn.ModuleList(map(self._make_embedding_weight, self._embedding_owners))
 
         self.layers = cast(Sequence[DecoderLayer], nn.ModuleList(map(self._make_layer, placement.layers)))
 
     @abstractmethod
-    def forward(self, batch: DeviceBatch, loss: TokenLoss | None, hidden: Tensor | None = None) -> Tensor:
+    def forward(self, batch: DeviceBatch, hidden: Tensor | None = None) -> Tensor:
         """Returns what the next stage takes as `hidden`, or at the model's end a scalar to call backward on.
 
         That is the residual stream, with any shared tensors that later stages read beside it.
-        Without a loss, the model's end returns the scored tokens' logits.
+        If the micro-batch has no loss, the model's end returns the scored tokens' logits.
         """
+
+    def make_adapters(self, definition: ModelDefinition) -> Adapters:
+        """This rank's part of a run's adapters, all zero. They must be of a kind that the layers are built for."""
+        placement = self._placement
+        modules = [module for module in definition.modules if module in self._own_modules]
+        names = FlatLayout(adapter_shapes(self.spec, modules, definition.lora), placement.ranks)
+        kind = placement.kinds.index(kind_of(definition)) if placement.kinds else 0
+        return Adapters(definition.lora, names, self.device, placement.trains, kind, self.row_names, self.dtype)
 
     def angles(self, positions: Tensor, lengths: Sequence[int]) -> Mapping[str, Angles]:
         """What a micro-batch has to bring for RoPE."""
@@ -144,8 +160,8 @@ class Decoder(nn.Module):
         assert isinstance(weight, EmbeddingWeight)
         return weight
 
-    def embed(self, ids: Tensor, adapters: Adapters) -> Tensor:
-        return embed(ids, self.embedding_weight(self.spec.embedding), self.spec, adapters, self.context.stream_dtype)
+    def embed(self, batch: DeviceBatch) -> Tensor:
+        return embed(batch, self.embedding_weight(self.spec.embedding), self.spec, self.context.stream_dtype)
 
     def _trained_row_shapes(self) -> dict[str, tuple[int, int]]:
         vocabulary = self.definition.vocabulary
@@ -155,20 +171,15 @@ class Decoder(nn.Module):
         return {vocabulary.rows_name(module): shape for module in self._embedding_owners}
 
     def _make_embedding_weight(self, module: str) -> EmbeddingWeight:
-        vocabulary = self.definition.vocabulary
-        trained = None
-        if vocabulary.trained:
-            name = vocabulary.rows_name(module)
-            values = self.row_names.views(self.row_values)[name]
-            trained = TrainedRows(values, gradient=self.row_names.views(self.row_gradient)[name])
-        weight = EmbeddingWeight(self.spec, vocabulary, self.dtype, trained)
+        weight = EmbeddingWeight(module, self.spec, self.definition.vocabulary, self.dtype, self.device)
         read_stored = self.definition.embedding_reader(self.base, module)
         self._readers[weight] = lambda buffer: weight.write(read_stored(), buffer)
         return weight
 
     def _make_layer(self, number: int) -> DecoderLayer:
         check_layer(self.base, self.spec, number)
-        embedding_trains = bool(self.definition.vocabulary.trained) or self.spec.embedding in self.adapters
+        is_adapted = any(self.spec.embedding in own.adapted for own in self.context.of_each_kind)
+        embedding_trains = is_adapted or bool(self.definition.vocabulary.trained)
         layer = self.spec.build_layer(number, self.context, needs_dx=number > 0 or embedding_trains)
         self._readers[layer] = functools.partial(layer.store.read, self.base)
         return layer

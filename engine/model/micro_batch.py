@@ -3,18 +3,20 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from engine.adapters.buffer import Adapters
 from engine.data.example import IGNORED
-from engine.data.packing import FILLER, MicroBatch
+from engine.data.packing import FILLER, MicroBatch, joined
 from engine.kernels.attention.prefixes import SharedPrefixes, token_sources
 from engine.kernels.attention.segments import Segments
 from engine.kernels.attention.split_rows import ContextRanks, SplitRows
 from engine.kernels.dropout import scramble
-from engine.layers.batch import DeviceBatch, Policy
+from engine.layers.batch import DeviceBatch, Policy, TokenLoss
 from engine.layers.cost import BatchShape
 from engine.layers.experts.balance import BalancingLoss
 from engine.layers.rotary import Angles
@@ -30,21 +32,41 @@ ChoosePolicies = Callable[[BatchShape], Sequence[Policy]]
 _ALONE = ContextRanks()
 
 
+class Task(NamedTuple):
+    """What all the micro-batches of one batch are run with."""
+
+    adapters: Adapters
+    loss: TokenLoss | None = None
+    dropout_seed: int | None = None
+    balancing: BalancingLoss | None = None
+
+
+# What goes through the decoder in one call: a micro-batch, or those of several adapters that share each fetch.
+FetchGroup = Sequence[tuple[Task, MicroBatch]]
+
+
 def to_device(
-    micro_batch: MicroBatch,
-    decoder: Decoder,
-    choose_policies: ChoosePolicies,
-    dropout_seed: int | None,
-    balancing: BalancingLoss | None = None,
-    context: ContextRanks = _ALONE,
+    group: FetchGroup, decoder: Decoder, choose_policies: ChoosePolicies, context: ContextRanks = _ALONE
 ) -> DeviceBatch:
-    chosen = choose_policies(shape_of(micro_batch, decoder.spec.pads_rows).split_over(context.size))
+    whole = as_one([micro_batch for _, micro_batch in group])
+    chosen = choose_policies(shape_of(whole, decoder.spec.pads_rows).split_over(context.size))
     policies = {layer.number: policy for layer, policy in zip(decoder.layers, chosen, strict=True)}
-    members = [
-        _move(member, decoder, policies, dropout_seed, balancing, context) for member in micro_batch.members_or_self
-    ]
-    batch = members[0] if len(members) == 1 else _joined(members, decoder.device)
-    return replace(batch, micro_batch=micro_batch)
+    parts = []
+    for task, micro_batch in group:
+        members = [_move(member, task, decoder, policies, context) for member in micro_batch.members_or_self]
+        part = members[0] if len(members) == 1 else _joined(members, decoder.device)
+        parts.append(replace(part, micro_batch=micro_batch))
+    if len(parts) == 1:
+        return parts[0]
+    members = [member for part in parts for member in part.members or (part,)]
+    return replace(_joined(members, decoder.device), micro_batch=whole, by_adapter=tuple(parts))
+
+
+def as_one(micro_batches: Sequence[MicroBatch]) -> MicroBatch:
+    """Those of a fetch group's adapters, as the layers see them."""
+    if len(micro_batches) == 1:
+        return micro_batches[0]
+    return joined([member for micro_batch in micro_batches for member in micro_batch.members_or_self])
 
 
 def own_targets(micro_batch: MicroBatch, context: ContextRanks) -> np.ndarray:
@@ -65,14 +87,10 @@ def shape_of(micro_batch: MicroBatch, padded: bool = False) -> BatchShape:
 
 
 def _move(
-    micro_batch: MicroBatch,
-    decoder: Decoder,
-    policies: Mapping[int, Policy],
-    dropout_seed: int | None,
-    balancing: BalancingLoss | None,
-    context: ContextRanks,
+    micro_batch: MicroBatch, task: Task, decoder: Decoder, policies: Mapping[int, Policy], context: ContextRanks
 ) -> DeviceBatch:
     """This rank's tokens of one micro-batch."""
+    adapters, loss, dropout_seed, balancing = task
     if not context.splits(micro_batch.tokens):
         micro_batch = micro_batch if context.index == 0 else FILLER
         context = _ALONE
@@ -119,10 +137,11 @@ def _move(
         angles=angles,
         scored=_indices(scored[is_scored_here] - own.start, device),
         targets=_indices(targets[is_scored_here], device),
-        adapters=decoder.adapters,
+        adapters=adapters,
         dropout_keys=dropout_keys,
         policies=policies,
         offloaded=OffloadedInputs(decoder.pool),
+        loss=loss,
         # A filler's token is not one of the batch's.
         balancing=balancing if micro_batch.groups else None,
         split=split,
@@ -131,7 +150,7 @@ def _move(
 
 
 def _joined(members: Sequence[DeviceBatch], device: torch.device) -> DeviceBatch:
-    """The embedding and the LM head take a group as one micro-batch. Only the layers go through its members."""
+    """The embedding and the LM head take one adapter's members as one micro-batch. Only layers go through them."""
     starts = accumulate((len(member.ids) for member in members), initial=0)
     keys = [member.dropout_keys for member in members if member.dropout_keys is not None]
     return replace(
@@ -142,7 +161,7 @@ def _joined(members: Sequence[DeviceBatch], device: torch.device) -> DeviceBatch
         angles={},
         scored=torch.cat([member.scored + start for member, start in zip(members, starts, strict=False)]),
         targets=torch.cat([member.targets for member in members]),
-        dropout_keys=torch.cat(keys) if keys else None,
+        dropout_keys=torch.cat(keys) if len(keys) == len(members) else None,
         split=None,
         prefixes=None,
         members=tuple(members),

@@ -10,7 +10,6 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from transformers import TrainerState
 
 from engine.config.schema import RunSettings
@@ -24,7 +23,7 @@ from engine.model.spec import DecoderSpec
 from engine.objectives.advantages import group_advantages, has_signal
 from engine.objectives.grading import Grader, Grades, short_names
 from engine.objectives.grpo_loss import GrpoLoss
-from engine.objectives.interface import AsBeforeTraining, Objective, TrainedModel
+from engine.objectives.interface import AsBeforeTraining, BatchLoss, Objective, TrainedModel
 from engine.objectives.rewards import EXACT_MATCH
 from engine.objectives.samples import Sample, Samples
 from engine.parallel.ranks import Ranks
@@ -163,10 +162,10 @@ class Grpo(Objective):
             self._samples = self._sample(model, list(map(_question, batch)), number, origin, as_before)
         return self._samples.rows
 
-    def forward_backward(self, model: TrainedModel, batch: Sequence[Group]) -> Tensor:
+    def loss_of(self, model: TrainedModel, batch: Sequence[Group]) -> BatchLoss:
         assert self._samples
         self._loss = GrpoLoss(self.settings, self._samples.rows)
-        return self._loss.forward_backward(model, self._has_balancing_loss)
+        return self._loss.of_batch(self._has_balancing_loss)
 
     def step_metrics(self, model: TrainedModel) -> dict[str, float]:
         assert self._samples

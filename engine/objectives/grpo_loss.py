@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.config.schema import RunSettings
-from engine.objectives.interface import TrainedModel
+from engine.objectives.interface import BatchLoss, TrainedModel
 from engine.objectives.samples import Sample
 
 
@@ -26,7 +26,7 @@ class GrpoLoss:
         self._kl: dict[Sample, Tensor] = {}
         self._clipped: dict[Sample, Tensor] = {}
 
-    def forward_backward(self, model: TrainedModel, needs_all_rows: bool) -> Tensor:
+    def of_batch(self, needs_all_rows: bool) -> BatchLoss:
         """Samples that add nothing to the gradient are left out, unless the model `needs_all_rows` for its own loss."""
         settings = self._settings
         rows = [sample for sample in self._unmasked if sample.advantage or settings.grpo_beta or needs_all_rows]
@@ -37,7 +37,7 @@ class GrpoLoss:
         }
         # Every step has a backward pass, which some modes need.
         rows = rows or [self._samples[0]]
-        return model.forward_backward(rows, self._of_sample, divisors[settings.grpo_loss], settings.temperature)
+        return BatchLoss(rows, self._of_sample, divisors[settings.grpo_loss], settings.temperature)
 
     def metrics(self, model: TrainedModel) -> dict[str, float]:
         """Means over the tokens that are trained on."""

@@ -27,18 +27,19 @@ LossFunction = Callable[[Any, Any], Tensor]
 _EVAL_BATCH_ROWS = 1024
 
 
+class BatchLoss(NamedTuple):
+    """A step's rows and its loss, as the arguments of `Model.forward_backward`."""
+
+    batch: Sequence[Group]
+    loss_fn: LossFunction | None = None
+    divisor: float | None = None
+    temperature: float = 1.0
+
+
 class TrainedModel(Protocol):
     """The part of `engine.training.model.Model` that objectives use."""
 
     ranks: Ranks
-
-    def forward_backward(
-        self,
-        batch: Sequence[Group],
-        loss_fn: LossFunction | None = None,
-        divisor: float | None = None,
-        temperature: float = 1.0,
-    ) -> Tensor: ...
 
     def logprobs(self, batch: Sequence[Group], temperature: float = 1.0) -> list: ...
 
@@ -145,11 +146,11 @@ class Objective(ABC):
         return batch
 
     @abstractmethod
-    def forward_backward(self, model: TrainedModel, batch: Sequence[Group]) -> Tensor:
-        """Add the batch's gradient to the model's, and return its loss."""
+    def loss_of(self, model: TrainedModel, batch: Sequence[Group]) -> BatchLoss:
+        """What to take the gradient of. The loop runs it, perhaps together with other adapters' steps."""
 
     def step_metrics(self, model: TrainedModel) -> dict[str, float]:
-        """What the last `forward_backward` has measured, beside its loss."""
+        """What the last step has measured, beside its loss."""
         return {}
 
     @abstractmethod

@@ -29,7 +29,7 @@ from engine.data.rated import (
 from engine.data.token_file import Rows
 from engine.errors import InputError
 from engine.model.spec import DecoderSpec
-from engine.objectives.interface import TrainedModel, eval_batches
+from engine.objectives.interface import BatchLoss, TrainedModel, eval_batches
 from engine.objectives.preference import PreferenceObjective, Terms, total
 from engine.objectives.reference_scores import ReferenceScores
 from engine.planner.workload import Workload
@@ -88,9 +88,9 @@ class Kto(PreferenceObjective):
     def save(self, checkpoint: Path) -> None:
         self._reference.save(checkpoint)
 
-    def forward_backward(self, model: TrainedModel, batch: Sequence[Group]) -> Tensor:
+    def loss_of(self, model: TrainedModel, batch: Sequence[Group]) -> BatchLoss:
         self._set_baseline(model, [self._mismatched.of(batch)])
-        return super().forward_backward(model, rated_answers(batch))
+        return super().loss_of(model, rated_answers(batch))
 
     def step_metrics(self, model: TrainedModel) -> dict[str, float]:
         return super().step_metrics(model) | {"kl": self._baseline}

@@ -15,7 +15,7 @@ from torch.nn.functional import logsigmoid
 
 from engine.data.example import IGNORED, Example, Pair
 from engine.data.packing import Group, rows_of
-from engine.objectives.interface import TrainedModel, eval_batches
+from engine.objectives.interface import BatchLoss, TrainedModel, eval_batches
 from engine.objectives.pairs import PairObjective
 from engine.objectives.preference import Terms, total
 
@@ -40,9 +40,9 @@ class Orpo(PairObjective):
     keys = ("orpo_beta",)
     learning_rate = 5e-5
 
-    def forward_backward(self, model: TrainedModel, batch: Sequence[Group]) -> Tensor:
+    def loss_of(self, model: TrainedModel, batch: Sequence[Group]) -> BatchLoss:
         divisor = _mean_tokens(batch)
-        return super().forward_backward(model, [_with_prompt(pair, divisor) for pair in batch])
+        return super().loss_of(model, [_with_prompt(pair, divisor) for pair in batch])
 
     def held_out_terms(self, model: TrainedModel, held_out: Sequence[Group]) -> Iterator[Terms]:
         divisor = _mean_tokens(held_out)

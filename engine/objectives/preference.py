@@ -13,7 +13,7 @@ from engine.config.schema import RunSettings
 from engine.data.packing import Group
 from engine.errors import InputError
 from engine.model.definition import ModelDefinition
-from engine.objectives.interface import Objective, TrainedModel
+from engine.objectives.interface import BatchLoss, Objective, TrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class PreferenceObjective(Objective):
         log.warning("lora_dropout is off under %s, as in TRL: it would add noise to the margins.", self.title)
         return replace(definition, lora=replace(definition.lora, dropout=0.0))
 
-    def forward_backward(self, model: TrainedModel, batch: Sequence[Group]) -> Tensor:
+    def loss_of(self, model: TrainedModel, batch: Sequence[Group]) -> BatchLoss:
         def loss_fn(logprobs: Any, group: Group) -> Tensor:
             loss, margin = self.terms(logprobs, group)
             # Stored by group, so that a step that is redone after running out of memory counts each once.
@@ -55,7 +55,7 @@ class PreferenceObjective(Objective):
             return loss
 
         self._margins.clear()
-        return model.forward_backward(batch, loss_fn, divisor=len(batch))
+        return BatchLoss(batch, loss_fn, divisor=len(batch))
 
     def step_metrics(self, model: TrainedModel) -> dict[str, float]:
         own_margins = torch.stack(list(self._margins.values())).tolist() if self._margins else []

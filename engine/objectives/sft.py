@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from engine.data.packing import Group
-from engine.objectives.interface import Objective, TrainedModel, eval_batches
+from engine.objectives.interface import BatchLoss, Objective, TrainedModel, eval_batches
 
 
 class Sft(Objective):
     name = "sft"
     title = "next token"
 
-    def forward_backward(self, model: TrainedModel, batch: Sequence[Group]) -> Tensor:
-        return model.forward_backward(batch)
+    def loss_of(self, model: TrainedModel, batch: Sequence[Group]) -> BatchLoss:
+        return BatchLoss(batch)
 
     def evaluate(self, model: TrainedModel, held_out: Sequence[Group]) -> dict[str, float]:
         row_sums = []

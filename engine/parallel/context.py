@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.data.packing import MicroBatch
 from engine.kernels.attention.split_rows import ContextRanks
-from engine.layers.head import TokenLoss
+from engine.layers.batch import TokenLoss
 from engine.model.micro_batch import own_targets
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from engine.hardware.profile import GpuProfile
 
-# For each stage. Stages idle for (stages - 1) micro-batches of each wave, so more are better, until they get too
+# For each stage. Stages idle for (stages - 1) micro-batches of each step, so more are better, until they get too
 # small to fill a GPU.
 _WANTED_MICRO_BATCHES = 4
 _FEWEST_TOKENS = 512
@@ -19,7 +19,6 @@ class ParallelLayout:
     stages: tuple[range, ...]  # each one's layers; outside a pipeline, one stage has them all
     speeds: tuple[float, ...]  # of each run of consecutive ranks that has rows of its own
     shards: int = 1  # ranks that hold one copy of a frozen weight between them
-    wave: int = 1  # the most micro-batches that a pipeline has buffers for
     context: int = 1  # consecutive ranks that share each row
     streamed: tuple[int, ...] = ()  # for each rank, how many layers' weights stay in host memory
 
@@ -35,7 +34,6 @@ class RankPlacement:
     stages: int = 1
     replicas: int = 1
     shards: int = 1
-    wave: int = 1
     context: int = 1
     group: int = 1  # micro-batches that go through a layer for one fetch of its weights
     streamed: int = 0  # layers whose weights stay in host memory; with any, so do the embedding and the LM head
@@ -111,7 +109,7 @@ class Groups:
 
 
 def fewest_micro_batches(stages: int, rows: float, tokens: float, has_experts: bool) -> int:
-    """For one pipeline's rows. 1F1B needs as many as it has stages; those that no row is left for are fillers.
+    """For one pipeline's rows. With fewer than it has stages, 1F1B never has them all at work.
 
     Each micro-batch reads all experts, which can cost more than idle stages do. There only the token budget decides.
     """

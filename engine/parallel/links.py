@@ -29,8 +29,6 @@ _SECONDS_PER_RANK = 0.25
 _TARGET_SECONDS = 0.15
 _FIRST_BYTES = 1 << 18
 _MOST_BYTES = {"cuda": 64 << 20, "cpu": 8 << 20}
-# From 2.12, torch's pipeline schedules also use unbatched sends, for which NCCL opens a communicator per neighbour.
-_PIPELINES_SEND_UNBATCHED = torch.__version__ >= "2.12"
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class LinkTest:
         return LinkSpeeds(collective, tuple(rates))
 
     def try_pairs(self, pairs: Sequence[Pair]) -> None:
-        self._on_all(lambda: self._try_sends(pairs, None, unbatched=False))
+        self._on_all(lambda: self._try_sends(pairs, None))
 
     def open(self, groups: Groups) -> None:
         """Use every communicator of a layout once, in each way that a run does. NCCL allocates its buffers then."""
@@ -86,9 +84,7 @@ class LinkTest:
         pairs = [pair for pipeline in groups.pipelines() for pair in pairwise(pipeline)]
         if pairs:
             group = self.ranks.own_group(groups.pipelines())
-            self._on_all(lambda: self._try_sends(pairs, group, unbatched=False))
-            if _PIPELINES_SEND_UNBATCHED:
-                self._on_all(lambda: self._try_sends(pairs, group, unbatched=True))
+            self._on_all(lambda: self._try_sends(pairs, group))
 
     def _try_collectives(self, members: Sequence[int], group: Any) -> None:
         if not members:
@@ -112,7 +108,7 @@ class LinkTest:
         for sender, values in zip(members, received.chunk(len(members)), strict=True):
             self._check(values, sender)
 
-    def _try_sends(self, pairs: Sequence[Pair], group: Any, unbatched: bool) -> None:
+    def _try_sends(self, pairs: Sequence[Pair], group: Any) -> None:
         """All ranks take the pairs in one order, so none waits for a partner that waits for it."""
         received = {}
         mine = self._pattern(self.ranks.rank)
@@ -120,21 +116,15 @@ class LinkTest:
             if self.ranks.rank in pair:
                 partner = sum(pair) - self.ranks.rank
                 received[partner] = torch.zeros_like(mine)
-                self._swap(mine, received[partner], partner, group, unbatched)
+                self._swap(mine, received[partner], partner, group)
         for sender, values in received.items():
             self._check(values, sender)
 
-    def _swap(self, mine: Tensor, theirs: Tensor, partner: int, group: Any, unbatched: bool) -> None:
+    def _swap(self, mine: Tensor, theirs: Tensor, partner: int, group: Any) -> None:
         self._awaited = self.names[partner]
         operations = [dist.P2POp(dist.isend, mine, partner, group), dist.P2POp(dist.irecv, theirs, partner, group)]
-        if unbatched:
-            if self.ranks.rank > partner:
-                operations.reverse()  # one of the two must receive first
-            for operation in operations:
-                operation.op(operation.tensor, partner, group).wait()
-        else:
-            for work in dist.batch_isend_irecv(operations):
-                work.wait()
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
         self._synchronize()
         self._awaited = "the others"
 

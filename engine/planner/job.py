@@ -38,6 +38,7 @@ class Job:
     trains: bool = True  # if not, the model only scores rows and samples
     sampling: SamplingLoad | None = None  # of a run that samples between its training passes
     fewest_at_once: int = 1  # of those answers, for which each replica must have room
+    at_once: int = 1  # how many of a sweep's adapters train together
 
     @property
     def spec(self) -> DecoderSpec:

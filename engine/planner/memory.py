@@ -9,7 +9,6 @@ from engine.kernels.sampling import sampling_scratch_bytes
 from engine.layers.batch import Policy
 from engine.layers.cache.storage import CacheShape
 from engine.layers.cost import BatchShape
-from engine.layers.embedding import TrainedRows
 from engine.layers.head import logits_bytes
 from engine.model import offload, streaming
 from engine.model.fused.spec import FusedSpec
@@ -320,6 +319,6 @@ class MemoryModel:
         """Of the adapters and the trained embedding rows, with their gradients."""
         adapters = adapter_values(self.job, self.placement)
         fp32_copy = 4 / self.mode.row_shards
-        rows = (TrainedRows.bytes_per_value(self.job.dtype) + fp32_copy) * self._row_values
+        rows = (Adapters.bytes_per_row_value(self.job.dtype) + fp32_copy) * self._row_values
         absent_gradients = 0 if self.job.trains else 4 * (adapters + self._row_values)
         return int(Adapters.BYTES_PER_VALUE * adapters + rows - absent_gradients)

@@ -137,7 +137,7 @@ def with_room(placement: RankPlacement, room: int) -> RankPlacement:
 def _graph_bytes(job: Job, plan: RankPlan, shape: BatchShape) -> int:
     model = MemoryModel(job, plan.placement, shape)
     recompute = Recompute(len(plan.placement.layers)) if plan.by_micro_batch else plan.largest
-    return graph_bytes(model.peak_of_one_pass(recompute), model.passes.hidden)
+    return graph_bytes(model.peak_of_one_pass(recompute), model.passes.hidden, 1)
 
 
 def _largest_in_graph(job: Job, tokens: int) -> BatchShape:

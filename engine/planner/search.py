@@ -31,7 +31,6 @@ _HOST_MEMORY_GAIN = 1.03
 _LINK_GAIN = 1.25
 _FEWEST_SHARED_TOKENS = 2048  # of the longest row for each rank, before sharing it is tried unasked
 _GROUPS = (2, 4, 8, 16, 32, 64)  # micro-batches for each fetch
-_LONGEST_WAVE = 8  # micro-batches for each stage
 _LOWEST_SPEED = 1e-3  # of a replica, against the fastest
 
 
@@ -228,16 +227,14 @@ def _lay_out(job: Job, mesh: Mesh, budget: int, may_use_host: bool, group: int =
     rank_count = len(job.gpus)
     replicas = rank_count // stages
     batch_size = job.workload.batch_size
-    usual_count, usual_tokens = micro_batches(job, math.ceil(batch_size * context / replicas), group * budget, stages)
-    # Waves are of equal length, so with room for two pipelines' worth, none is too short for 1F1B.
-    wave = min(max(math.ceil(1.25 * usual_count), 2 * stages), _LONGEST_WAVE * stages, max(batch_size, stages))
+    _, usual_tokens = micro_batches(job, math.ceil(batch_size * context / replicas), group * budget, stages)
     groups = job.groups(stages, shards, context)
     gpus = [job.gpu_in(mode, groups, rank) for rank in range(rank_count)]
     gpus_by_stage = [set(gpus[stage::stages]) for stage in range(stages)]
 
     @functools.cache
     def plan_for(gpu: GpuProfile, stage: int, layers: range) -> RankPlan:
-        placement = RankPlacement(gpu, mode, layers, stage, stages, replicas, shards, wave, context, group)
+        placement = RankPlacement(gpu, mode, layers, stage, stages, replicas, shards, context, group)
         if may_use_host:
             return fit_with_host(job, placement, budget)
         return fit(job, with_requested_streaming(job, placement), budget)
@@ -260,5 +257,5 @@ def _lay_out(job: Job, mesh: Mesh, budget: int, may_use_host: bool, group: int =
     # Rows that do not divide evenly go to the fastest replicas.
     rows = [math.ceil(share) if speed == 1 else share for share, speed in zip(shares, speeds, strict=True)]
     streamed = tuple(rank.placement.streamed for rank in ranks)
-    layout = ParallelLayout(mode, split, speeds, shards, wave, context, streamed)
+    layout = ParallelLayout(mode, split, speeds, shards, context, streamed)
     return Plan(job, layout, ranks, max(map(seconds, by_replica(ranks), rows)))

@@ -89,9 +89,8 @@ def replica_seconds(
     first = placements[0]
     count, tokens = micro_batches(job, rows, first.group * budget, len(placements))
     stages = [rank_seconds(job, *rank, tokens, budget) for rank in zip(placements, recompute, strict=True)]
-    # Each wave fills the pipeline and drains it. In between, the slowest stage sets the pace.
-    waves = math.ceil(count / first.wave)
-    passes = waves * sum(stages) + (count - waves) * max(stages)
+    # A step fills the pipeline and drains it. In between, the slowest stage sets the pace.
+    passes = sum(stages) + (count - 1) * max(stages)
     return passes + _update_seconds(job, first, tokens)
 
 

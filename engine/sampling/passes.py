@@ -9,12 +9,13 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from engine.adapters.buffer import Adapters
 from engine.data.example import IGNORED, Example
 from engine.data.packing import MicroBatch
 from engine.kernels.sampling import Distribution
 from engine.layers.batch import DeviceBatch
 from engine.model.decoder import Decoder
-from engine.model.micro_batch import to_device
+from engine.model.micro_batch import Task, to_device
 from engine.parallel.modes.mode import Mode
 from engine.sampling.requests import Options
 
@@ -31,9 +32,10 @@ class NextTokens(NamedTuple):
 
 
 class Passes:
-    def __init__(self, decoder: Decoder, mode: Mode, options: Options) -> None:
+    def __init__(self, decoder: Decoder, adapters: Adapters, mode: Mode, options: Options) -> None:
         self.decoder = decoder
         self.device = decoder.device
+        self._task = Task(adapters)
         self._mode = mode
         cap = decoder.head.logit_cap if decoder.head else None
         self._distribution = Distribution(options.temperature, options.top_p, cap)
@@ -46,7 +48,7 @@ class Passes:
         examples = tuple(Example(ids, np.full(len(ids), IGNORED)) for ids in rows)
         micro_batch = MicroBatch(examples, examples, tuple(range(len(rows))))
         layers = len(self.decoder.layers)
-        batch = to_device(micro_batch, self.decoder, lambda _: ["recompute"] * layers, dropout_seed=None)
+        batch = to_device([(self._task, micro_batch)], self.decoder, lambda _: ["recompute"] * layers)
         ends = np.cumsum([len(ids) for ids in rows])
         return replace(batch, scored=self.tensor(ends[np.asarray(answered)] - 1))
 

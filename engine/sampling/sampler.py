@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from engine.adapters.buffer import Adapters
 from engine.errors import InputError, TrainingError, memory_shortage
 from engine.layers.rotary import longest_with_short_angles
 from engine.model.decoder import Decoder
@@ -31,8 +32,9 @@ from engine.sampling.sizing import checked_sizes, room_now
 class Sampler:
     """Every rank makes the same calls."""
 
-    def __init__(self, decoder: Decoder, mode: Mode, plan: Plan) -> None:
+    def __init__(self, decoder: Decoder, adapters: Adapters, mode: Mode, plan: Plan) -> None:
         self._decoder = decoder
+        self._adapters = adapters
         self._definition = decoder.definition
         self._mode = mode
         self._ranks = mode.ranks
@@ -43,8 +45,9 @@ class Sampler:
     ) -> list[list[Completion]]:
         encoded, options, stop_ids = self._checked(prompts, options)
         requests = self._own_requests(encoded, options)
-        passes = Passes(self._decoder, self._mode, options)
+        passes = Passes(self._decoder, self._adapters, self._mode, options)
         recorder = Recorder(stop_ids, on_token if self._ranks.rank == 0 else None)
+        self._mode.flush()  # the cache takes the memory of other adapters' activations too
         self._decoder.drop_held_weights()
         with torch.no_grad(), torch.autocast(self._decoder.device.type, enabled=False):
             if limit := longest_with_short_angles(self._definition.config.get_text_config()):

@@ -23,11 +23,10 @@ from engine.parallel.modes.registry import start_mode
 from engine.planner.description import describe
 from engine.planner.search import Plan
 from engine.planner.workload import Workload
+from engine.training.loaded_base import LoadedBase
 from engine.training.model import Model
-from engine.training.recovery import Recovery
 from engine.training.setup.model_setup import ModelSetup, check_setup, plan_model
 from engine.training.setup.rank_checks import check_same_weights
-from engine.training.trainable import TrainableState
 
 log = logging.getLogger(__name__)
 
@@ -178,13 +177,10 @@ def _build_model(setup: ModelSetup, plan: Plan, fingerprint: str, refused_tokens
         mode.layers, ranks.size, ranks.device, gpu, setup.settings.kernels, setup.dtype, plan.job.trains
     )
     decoder = ranks.on_each(lambda: build_decoder(setup.definition, placement))
-    trainable = ranks.on_each(lambda: TrainableState(setup, mode, decoder))
     mode.load(decoder)
     ranks.wait()
-    trainable.refresh_rows()
     torch.cuda.empty_cache()
-    recovery = Recovery(plan, mode, decoder)
-    return Model(setup, mode, decoder, trainable, recovery, fingerprint, refused_tokens)
+    return Model(setup, LoadedBase(plan, mode, decoder, fingerprint), refused_tokens)
 
 
 def _overflows(model: Model, sample: Sequence[Group]) -> bool:

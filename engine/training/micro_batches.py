@@ -1,6 +1,8 @@
-"""A batch's micro-batches for this rank. Rows share their prefixes as far as the plan has room for it."""
+"""Batches' micro-batches for this rank. As far as the plan has room, rows share prefixes and adapters share fetches."""
 
+import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch
 
@@ -8,7 +10,7 @@ from engine.data.packing import Group, MicroBatch, Sharing, rows_of, subdivided,
 from engine.data.prefixes import LEAST_SAVING, common_prefixes
 from engine.layers.cost import BatchShape
 from engine.model.fused.graphs import padded_with_prefixes
-from engine.model.micro_batch import shape_of
+from engine.model.micro_batch import FetchGroup, Task, as_one, shape_of
 from engine.parallel.modes.mode import Mode
 from engine.planner.rank_plan import RankPlan, fits_graphs, has_room
 from engine.planner.search import Plan
@@ -18,36 +20,80 @@ _SMALLER = 0.85
 _MOST_TRIES = 10
 
 
-def split_batch(groups: Sequence[Group], mode: Mode, plan: Plan, own: RankPlan, may_share: bool) -> list[MicroBatch]:
-    """`own` is this rank's plan, which is leaner than that in `plan` once it has run out of memory alone."""
+# One batch's micro-batches, for each replica that this rank has to agree with. Its own come first.
+_Split = list[list[MicroBatch]]
+
+
+def fetch_groups(
+    batches: Sequence[tuple[Task, Sequence[Group], bool]], mode: Mode, plan: Plan, own: RankPlan
+) -> list[FetchGroup]:
+    """Each batch comes with whether its rows may share prefixes. The earlier batches end no later than the others.
+
+    `own` is this rank's plan, which is leaner than that in `plan` once it has run out of memory alone.
+    """
+    ranks = {own} if mode.can_retry else set(plan.ranks)
+    # Of batches whose first micro-batches share a fetch, and whose second ones do, and so on.
+    teams: list[dict[int, _Split]] = []
+    for index, (_, groups, may_share) in enumerate(batches):
+        split = _split_batch(groups, mode, plan, own, ranks, may_share)
+        if teams and _can_share_fetches([*teams[-1].values(), split], plan, own, ranks):
+            teams[-1][index] = split
+        else:
+            teams.append({index: split})
+    return [
+        [(batches[index][0], micro_batch) for index, micro_batch in zip(team, together, strict=True) if micro_batch]
+        for team in teams
+        for together in zip_longest(*(split[0] for split in team.values()))
+    ]
+
+
+def _can_share_fetches(splits: Sequence[_Split], plan: Plan, own: RankPlan, ranks: set[RankPlan]) -> bool:
+    if own.placement.group == 1:
+        return False
+    groups = [
+        [micro_batch for micro_batch in together if micro_batch]
+        for of_replica in zip(*splits, strict=True)
+        for together in zip_longest(*of_replica)
+    ]
+    if any(sum(math.ceil(each.tokens / own.budget) for each in group) > own.placement.group for group in groups):
+        return False
+    with_prefixes = [as_one(group) for group in groups if any(each.shared for each in group)]
+    return _fit(with_prefixes, plan, ranks)
+
+
+def _split_batch(
+    groups: Sequence[Group], mode: Mode, plan: Plan, own: RankPlan, ranks: set[RankPlan], may_share: bool
+) -> _Split:
     budget = own.budget
     if torch.is_grad_enabled():  # only backward's memory grows with the number of rows
         largest_group = max((len(rows_of(group)) for group in groups), default=1)
         budget = plan.job.workload.budget_for([tokens_in(group) for group in groups], largest_group, budget)
 
-    def split(budget: int, sharing: Sharing) -> tuple[list[MicroBatch], list[MicroBatch]]:
-        """This rank's, and all that it has to agree on with other ranks."""
+    def split(budget: int, sharing: Sharing) -> _Split:
         group = own.placement.group
         by_replica = mode.split_all(groups, group * budget, sharing)
+        first = by_replica.pop(mode.replica)
         # Ranks that gather each other's weights run equally many.
-        replicas = range(len(by_replica)) if sharing.common and mode.layout.shards > 1 else [mode.replica]
+        agreed = [first, *by_replica] if mode.layout.shards > 1 else [first]
         if group > 1:
-            for replica in replicas:
-                by_replica[replica] = [subdivided(micro_batch, budget) for micro_batch in by_replica[replica]]
-        return by_replica[mode.replica], [micro_batch for replica in replicas for micro_batch in by_replica[replica]]
+            # Only repeated prefixes make the members' tokens differ from the whole's.
+            count = len(agreed) if sharing.common else 1
+            agreed[:count] = [[subdivided(micro_batch, budget) for micro_batch in each] for each in agreed[:count]]
+        return agreed
 
     rows = [row for group in groups for row in rows_of(group)]
     common = common_prefixes(rows, mode.spec.longest_sharing_row) if may_share else []
     smaller = budget
     for _ in range(_MOST_TRIES if common else 0):
-        micro_batches, agreed = split(smaller, Sharing(common, member_budget=smaller))
+        by_replica = split(smaller, Sharing(common, member_budget=smaller))
+        agreed = [micro_batch for each in by_replica for micro_batch in each]
         if not _saves_enough(agreed):
             break
-        if _fit(agreed, plan, {own} if mode.can_retry else set(plan.ranks)):
-            return micro_batches
+        if _fit(agreed, plan, ranks):
+            return by_replica
         largest = max(member.tokens for micro_batch in agreed for member in micro_batch.members_or_self)
         smaller = max(int(_SMALLER * min(smaller, largest)), 1)
-    return split(budget, Sharing(common, is_on=False))[0]
+    return split(budget, Sharing(common, is_on=False))
 
 
 def _saves_enough(micro_batches: Sequence[MicroBatch]) -> bool:

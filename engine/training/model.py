@@ -1,10 +1,9 @@
 """The model as users see it: a few verbs that are the same in every parallel mode."""
 
-import functools
+import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -15,17 +14,14 @@ from torch import Tensor, nn
 
 from engine.config.values import PathLike
 from engine.data.example import IGNORED, Example
-from engine.data.packing import Group, MicroBatch, subdivided, tokens_in
+from engine.data.packing import Group, MicroBatch, subdivided
 from engine.errors import InputError
 from engine.hardware.profile import dtype_name
-from engine.layers.batch import DeviceBatch
+from engine.layers.batch import TokenLoss
 from engine.layers.experts.balance import BalancingLoss
-from engine.layers.head import TokenLoss
-from engine.model.decoder import Decoder
-from engine.model.micro_batch import to_device
-from engine.objectives.interface import LossFunction
+from engine.model.micro_batch import Task
+from engine.objectives.interface import BatchLoss, LossFunction
 from engine.parallel.context import over_context_ranks
-from engine.parallel.modes.mode import Mode, ToDevice
 from engine.parallel.named_tensors import gather_named
 from engine.planner.rank_plan import RankPlan, rows_for_memory_check
 from engine.planner.search import Plan
@@ -34,40 +30,33 @@ from engine.runs import adapter
 from engine.sampling.requests import Completion, OnToken, Options, Prompt
 from engine.sampling.sampler import Sampler
 from engine.training import user_batch
-from engine.training.micro_batches import split_batch
-from engine.training.recovery import Recovery
+from engine.training.loaded_base import LoadedBase, Work
 from engine.training.setup.model_setup import ModelSetup
 from engine.training.token_losses import CrossEntropy, CustomLoss, LogprobCollector, checked_temperature
 from engine.training.trainable import TrainableState
 
 
 class Model:
-    """Made by `engine.load`. Every rank makes the same calls. Only what docs/library.md lists is public."""
+    """One adapter on a base. Every rank makes the same calls. Only what docs/library.md lists is public."""
 
-    def __init__(
-        self,
-        setup: ModelSetup,
-        mode: Mode,
-        decoder: Decoder,
-        trainable: TrainableState,
-        recovery: Recovery,
-        fingerprint: str,
-        refused_tokens: Sequence[int],
-    ) -> None:
+    def __init__(self, setup: ModelSetup, base: LoadedBase, refused_tokens: Sequence[int] = ()) -> None:
+        """Makes the adapter, with its first values."""
         self.setup = setup
         self.ranks = setup.ranks
         self.device = setup.ranks.device
         self.dtype = setup.dtype
-        self.kernels = decoder.context.kernels
         self.definition = setup.definition
         self.tokenizer = setup.definition.tokenizer
-        self.mode = mode
-        self.decoder = decoder
-        self.adapters = decoder.adapters
-        self.trainable = trainable
-        self.recovery = recovery
-        self.fingerprint = fingerprint  # of the base's weights
-        self._refused_tokens = refused_tokens  # the base has never learned them, and their rows do not train
+        self.base = base
+        self.mode = base.mode
+        self.decoder = base.decoder
+        self.kernels = base.decoder.context.kernels
+        self.recovery = base.recovery
+        self.fingerprint = base.fingerprint
+        self.trainable = self.ranks.on_each(lambda: TrainableState(setup, base.mode, base.decoder))
+        self.trainable.refresh_rows()
+        self.adapters = self.trainable.adapters
+        self.refused_tokens = refused_tokens  # the base has never learned them, and their rows do not train
 
     @property
     def plan(self) -> Plan:
@@ -89,41 +78,16 @@ class Model:
         Where config.json asks for the routers' balancing loss, that of this batch is added after the division.
         If the call raises, the gradient is as it was.
         """
-        assert self.plan.job.trains, "the model was loaded without room for gradients"
-        temperature = checked_temperature(temperature)
-        rows = user_batch.checked_rows(batch, self.definition.spec, self.ranks)
-        user_batch.refuse_unlearned_tokens(rows, self._refused_tokens, self.definition)
-        if loss_fn is None:
-            user_batch.refuse_pairs(batch)
-        if divisor is None:
-            divisor = max(sum(row.target_count for row in rows), 1)
-        if not divisor > 0:
-            raise InputError(f"divisor: got {divisor}. It should be above 0.")
-        weight = self.trainable.loss_weight(divisor)
-        token_loss = (
-            CustomLoss(self.device, weight, loss_fn, temperature)
-            if loss_fn
-            else CrossEntropy(self.device, weight, temperature)
-        )
-        with self.trainable.accumulating(divisor) as reset_gradient, torch.enable_grad():
-
-            def start_over() -> None:
-                reset_gradient()
-                token_loss.reset()
-
-            balancing = self._count_routing(batch)
-            balancing_loss = balancing.finish_counting(weight * divisor) if balancing else 0.0
-            self._run_batch(batch, token_loss, self._to_device(balancing), start_over)
-            if isinstance(token_loss, CustomLoss):
-                self.ranks.on_each(token_loss.raise_failure)
-        return (self.ranks.sum(token_loss.total) / divisor + balancing_loss).float()
+        pending = PendingBatch(self, BatchLoss(batch, loss_fn, divisor, temperature))
+        start_batches([pending])
+        return pending.finish()
 
     def logprobs(self, batch: Sequence[Group], temperature: float = 1.0) -> list:
         """For each row, the log-probabilities of the tokens that are trained on, on the host. No dropout."""
         user_batch.checked_rows(batch, self.definition.spec, self.ranks)
         collector = LogprobCollector(checked_temperature(temperature))
         with torch.no_grad():
-            self._run_batch(batch, collector, self._to_device(), collector.reset)
+            self.base.run(self.work(batch, collector, collector.reset))
         by_row_number: dict[int, Tensor] = {}
         for rank_rows in self.ranks.gather(collector.by_row_number):
             by_row_number |= rank_rows
@@ -144,11 +108,11 @@ class Model:
         A prompt is a list of messages, a text, or token ids. A temperature of 0 takes the likeliest tokens.
         """
         options = Options(max_new_tokens, temperature, top_p, n, seed)
-        return Sampler(self.decoder, self.mode, self.plan).generate(prompts, options)
+        return self._sampler().generate(prompts, options)
 
     def stream(self, prompt: Prompt, on_token: OnToken, **options: Any) -> Completion:
         """As `generate` for one answer. Rank 0 calls `on_token` with each token id but a stop token, as it comes."""
-        return Sampler(self.decoder, self.mode, self.plan).generate([prompt], Options(**options), on_token)[0][0]
+        return self._sampler().generate([prompt], Options(**options), on_token)[0][0]
 
     def adapter_parameters(self) -> dict[str, nn.Parameter]:
         """The live fp32 As and Bs of the layers that this rank runs, whole, by their names in PEFT's files."""
@@ -187,10 +151,13 @@ class Model:
                     for length, count in zip_longest(lengths, shared, fillvalue=0)
                 )
                 largest = MicroBatch(rows, rows, tuple(range(len(rows))), shared=tuple(shared))
-                if plan.placement.group > 1:
+                group = plan.placement.group
+                if group > 1:
                     largest = subdivided(largest, plan.budget)
-                without_trades = functools.partial(self._to_device(), context=replace(self.mode.context, group=None))
-                self.mode.run_alone(self.decoder, largest, without_trades, CrossEntropy(self.device, 1.0))
+                # As many as a sweep's adapters would put into one fetch group.
+                copies = min(self.plan.job.at_once, max(group // math.ceil(largest.tokens / plan.budget), 1))
+                task = Task(self.adapters, CrossEntropy(self.device, 1.0), self.dropout_seed())
+                self.mode.run_alone(self.decoder, self.base.queued([(task, largest)] * copies, trades=False))
 
         with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
             if self.mode.can_retry:
@@ -200,48 +167,99 @@ class Model:
         self.trainable.clear_gradient()
         self.ranks.wait()
 
-    def _count_routing(self, batch: Sequence[Group]) -> BalancingLoss | None:
-        """The first pass of the balancing loss, if the model has one."""
-        coefficient = self.definition.balancing_coefficient
-        if not coefficient:
-            return None
-        experts = max(stack.experts for layer in self.definition.spec.stacks for stack in layer.values())
-        balancing = BalancingLoss(coefficient, experts, self.device)
-        # It is made while gradients are enabled, so that it has the dropout masks of the pass that follows.
-        with_dropout = self._to_device(balancing)
-        with torch.no_grad():
-            self._run_batch(batch, CrossEntropy(self.device, 0.0), with_dropout, balancing.reset)
-        self.ranks.sum(balancing.sums)
-        return balancing
-
-    def _run_batch(
-        self, batch: Sequence[Group], token_loss: TokenLoss, move: ToDevice, start_over: Callable[[], None]
-    ) -> None:
-        """`start_over` undoes an attempt that has run out of memory."""
-        groups = user_batch.groups_to_pack(batch)
+    def work(
+        self,
+        batch: Sequence[Group],
+        loss: TokenLoss,
+        start_over: Callable[[], None],
+        dropout_seed: int | None = None,
+        balancing: BalancingLoss | None = None,
+    ) -> Work:
+        """A pass of this adapter, for the base to run."""
+        task = Task(self.adapters, over_context_ranks(loss, self.mode.context), dropout_seed, balancing)
         # Scoring has neither dropout nor the balancing loss.
-        may_share = self.definition.shares_prefixes or isinstance(token_loss, LogprobCollector)
+        may_share = self.definition.shares_prefixes or isinstance(loss, LogprobCollector)
+        return Work(task, user_batch.groups_to_pack(batch), may_share, start_over)
 
-        def attempt(plan: RankPlan) -> None:
-            micro_batches = split_batch(groups, self.mode, self.plan, plan, may_share)
-            self.mode.run(self.decoder, micro_batches, move, over_context_ranks(token_loss, self.mode.context))
-
-        with torch.autocast(self.device.type, enabled=False):
-            self.recovery.run(attempt, max(map(tokens_in, groups), default=1), start_over)
-
-    def _to_device(self, balancing: BalancingLoss | None = None) -> functools.partial[DeviceBatch]:
-        """For each of this batch's micro-batches."""
-        return functools.partial(
-            to_device,
-            decoder=self.decoder,
-            choose_policies=self.recovery.policies_for,
-            dropout_seed=self._dropout_seed(),
-            balancing=balancing,
-            context=self.mode.context,
-        )
-
-    def _dropout_seed(self) -> int | None:
+    def dropout_seed(self) -> int | None:
         """An int32 that depends only on the run's seed and the batch's number, or None if nothing is dropped."""
-        if not torch.is_grad_enabled() or self.definition.lora.dropout == 0:
+        if self.definition.lora.dropout == 0:
             return None
         return zlib.crc32(f"{self.setup.settings.seed} {self.trainable.batches_seen}".encode()) - 2**31
+
+    def _sampler(self) -> Sampler:
+        return Sampler(self.decoder, self.adapters, self.mode, self.plan)
+
+
+class PendingBatch:
+    """`Model.forward_backward` in three parts, of which adapters share the second: this, `start_batches`, `finish`."""
+
+    def __init__(self, model: Model, batch_loss: BatchLoss) -> None:
+        assert model.plan.job.trains, "the model was loaded without room for gradients"
+        batch, loss_fn, divisor, temperature = batch_loss
+        temperature = checked_temperature(temperature)
+        rows = user_batch.checked_rows(batch, model.definition.spec, model.ranks)
+        user_batch.refuse_unlearned_tokens(rows, model.refused_tokens, model.definition)
+        if loss_fn is None:
+            user_batch.refuse_pairs(batch)
+        if divisor is None:
+            divisor = max(sum(row.target_count for row in rows), 1)
+        if not divisor > 0:
+            raise InputError(f"divisor: got {divisor}. It should be above 0.")
+        weight = model.trainable.loss_weight(divisor)
+        self.model = model
+        self._divisor = divisor
+        self._loss = (
+            CustomLoss(model.device, weight, loss_fn, temperature)
+            if loss_fn
+            else CrossEntropy(model.device, weight, temperature)
+        )
+        self._accumulating = ExitStack()
+        reset_gradient = self._accumulating.enter_context(model.trainable.accumulating(divisor))
+        with self.undone_by_errors(), torch.enable_grad():
+            balancing = _count_routing(model, batch)
+            self._balancing_loss = balancing.finish_counting(weight * divisor) if balancing else 0.0
+            token_loss = self._loss
+
+            def start_over() -> None:
+                reset_gradient()
+                token_loss.reset()
+
+            self.work = model.work(batch, token_loss, start_over, model.dropout_seed(), balancing)
+
+    @contextmanager
+    def undone_by_errors(self) -> Iterator[None]:
+        with self._accumulating:
+            yield
+            self._accumulating = self._accumulating.pop_all()
+
+    def finish(self) -> Tensor:
+        """Returns the loss. The gradient is complete after it."""
+        ranks = self.model.ranks
+        with self._accumulating:
+            self.model.base.finish(self.work)
+            if isinstance(self._loss, CustomLoss):
+                ranks.on_each(self._loss.raise_failure)
+        return (ranks.sum(self._loss.total) / self._divisor + self._balancing_loss).float()
+
+
+def start_batches(batches: Sequence[PendingBatch]) -> None:
+    """They are of different adapters on one base."""
+    with ExitStack() as stack, torch.enable_grad():
+        for batch in batches:
+            stack.enter_context(batch.undone_by_errors())
+        batches[0].model.base.start([batch.work for batch in batches])
+
+
+def _count_routing(model: Model, batch: Sequence[Group]) -> BalancingLoss | None:
+    """The first pass of the balancing loss, if the model has one. It has the dropout masks of the pass that follows."""
+    coefficient = model.definition.balancing_coefficient
+    if not coefficient:
+        return None
+    experts = max(stack.experts for layer in model.definition.spec.stacks for stack in layer.values())
+    balancing = BalancingLoss(coefficient, experts, model.device)
+    no_loss = CrossEntropy(model.device, 0.0)
+    with torch.no_grad():
+        model.base.run(model.work(batch, no_loss, balancing.reset, model.dropout_seed(), balancing))
+    model.ranks.sum(balancing.sums)
+    return balancing

@@ -42,7 +42,7 @@ class Recovery:
         """Call `attempt` until it fits, if this rank can do so alone. `start_over` undoes one that has failed."""
         while cause := self._shortage_in(attempt):
             if not self.mode.can_retry:
-                raise TrainingError(self._advice(cause, f"{self._layout_name} cannot redo a step"))
+                raise self._cannot_redo(cause)
             plan = leaner(self.plan.job, self.current, longest_row)
             if plan is None:
                 raise TrainingError(self._advice(cause))
@@ -51,6 +51,11 @@ class Recovery:
             self._apply(plan)
             # As an error, because only rank 0 shows warnings.
             log.error("Rank %d ran out of memory. It redoes its part with %s.", self.ranks.rank, _described(plan))
+
+    def run_once(self, attempt: Attempt) -> None:
+        """For the end of a pipeline's passes, which cannot be redone."""
+        if cause := self._shortage_in(attempt):
+            raise self._cannot_redo(cause)
 
     def run_together(self, attempt: Attempt) -> None:
         """The same for ranks that must share one token budget. `attempt` may have no collective."""
@@ -73,9 +78,13 @@ class Recovery:
                 described = _described(plan.ranks[rank])
                 log.warning("Rank %d ran out of memory. All plan again, and it takes %s.", rank, described)
 
-    @property
-    def _layout_name(self) -> str:
-        return "context_parallel" if self.mode.allows_retry else self.mode.name
+    def forget_graphs(self) -> None:
+        """They keep the adapters alive that they were recorded for."""
+        self._apply(self.current)
+
+    def _cannot_redo(self, cause: str) -> TrainingError:
+        layout = "context_parallel" if self.mode.allows_retry else self.mode.name
+        return TrainingError(self._advice(cause, f"{layout} cannot redo a step"))
 
     def _shortage_in(self, attempt: Attempt) -> str | None:
         """Only once this has returned does the traceback let go of the attempt's tensors."""

@@ -27,9 +27,10 @@ class TrainableState:
         # Host copies of `live_values`, while the model computes with other weights than the trained ones.
         self.set_aside: list[Tensor] | None = None
         stored = setup.definition.stored
-        self.adapters = decoder.adapters
+        self.adapters = decoder.make_adapters(setup.definition)
+        decoder.row_values, decoder.row_gradient = self.adapters.row_values, self.adapters.row_gradient
         self.adapters.initialize(setup.settings.seed, stored.read if stored else None)
-        # This rank's part of the trained embedding rows, in fp32. The decoder computes with a whole copy in `dtype`.
+        # This rank's part of the trained embedding rows, in fp32. The adapters have a whole copy in `dtype`.
         own_rows = mode.row_sharding.part(decoder.first_rows())
         self.rows = nn.Parameter(own_rows.to(setup.ranks.device, copy=True))
 
@@ -92,9 +93,9 @@ class TrainableState:
         self._scaler.update(gradient_was_finite)
 
     def refresh_rows(self) -> None:
-        """Bring the decoder's copy of the trained embedding rows up to date. Every rank calls it."""
+        """Bring the adapters' copy of the trained embedding rows up to date. Every rank calls it."""
         if self._decoder.row_names.shapes:
-            self._mode.row_sharding.whole(self.rows.data.to(self._dtype), out=self._decoder.row_values)
+            self._mode.row_sharding.whole(self.rows.data.to(self._dtype), out=self.adapters.row_values)
 
     @contextmanager
     def adapters_zeroed(self) -> Iterator[None]:
@@ -132,7 +133,7 @@ class TrainableState:
         self._scaler.restore(counters)
 
     def _gradients(self) -> list[Tensor]:
-        return [self.adapters.gradient, self._decoder.row_gradient]
+        return [self.adapters.gradient, self.adapters.row_gradient]
 
     def _copy_gradients(self) -> list[Tensor | None]:
         """Host copies, with None for one that is zero. They are zero unless the user accumulates over calls."""

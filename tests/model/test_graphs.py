@@ -42,7 +42,7 @@ def test_replays_give_the_same_gradients(base, adapter, zoo, name, settings):
         for model, optimizer in zip((graphed, plain, exact), optimizers, strict=True):
             model.forward_backward(batch)
             flat = [gradient.flatten() for gradient in engine_gradients(model).values()]
-            found.append(torch.cat([*flat, model.decoder.row_gradient.cpu()]))
+            found.append(torch.cat([*flat, model.adapters.row_gradient.cpu()]))
             optimizer.step()
         assert error(found[0], found[2]) <= 2 * error(found[1], found[2])
     assert (graphed.decoder.graphs.replays, len(graphed.decoder.graphs.recordings)) == (8, 3)

@@ -139,7 +139,7 @@ def many_micro_batches(base, adapter, rows):
     return reference.engine_gradients(model)
 
 
-def test_a_pipeline_takes_more_micro_batches_than_one_wave_holds(base, adapter):
+def test_a_pipeline_takes_many_micro_batches_of_any_lengths(base, adapter):
     rows = tiny.make_rows([1 + number * 7 % 23 for number in range(35)])
     gradients = merged(run_ranks(2, many_micro_batches, base, adapter, rows))
     reference.assert_same(gradients, reference.gradients(reference.load(base, adapter), rows)[1])

@@ -13,7 +13,7 @@ from engine.data.packing import MicroBatch, subdivided
 from engine.families.registry import FAMILIES
 from engine.layers.cost import BatchShape
 from engine.layers.layer import Layer
-from engine.model.micro_batch import to_device
+from engine.model.micro_batch import Task, to_device
 from engine.model.streaming import BUFFERS
 from engine.planner.data_workloads import of_answers
 from engine.planner.workload import Workload
@@ -74,7 +74,7 @@ def assert_layer_costs(model, layer):
         policies = ["keep" if keep else "recompute"] * len(model.decoder.layers)
         micro_batch = MicroBatch(tuple(ROWS), tuple(ROWS), (0, 1))
         seed = 0 if model.definition.lora.dropout else None
-        batch = to_device(micro_batch, model.decoder, lambda _, policies=policies: policies, seed)
+        batch = to_device([(Task(model.adapters, None, seed), micro_batch)], model.decoder, lambda _, own=policies: own)
 
         def forward(batch=batch, keep=keep):
             batch = layer.with_shared(batch, read)
@@ -118,7 +118,7 @@ def test_each_family(wide, name):
     assert_plan_covers_a_step(model, MOST_ABOVE_IF_GENERIC if name in GENERIC else MOST_ABOVE)
     # In the zoo, the last two layers differ wherever a family's layers can.
     for layer in model.decoder.layers:
-        if isinstance(layer, Layer) and (layer.number > 0 or layer.projection):
+        if isinstance(layer, Layer) and (layer.number > 0 or model.definition.spec.architecture.layers[0].projection):
             assert_layer_costs(model, layer)
 
 
@@ -139,8 +139,8 @@ def test_each_storage_format_and_kind_of_adapter(wide, keys):
     assert_plan_covers_a_step(model)
     assert_layer_costs(model, model.decoder.layers[1])
     model = loaded(wide("deep"), **keys)
-    decoder = model.decoder
-    trained = [decoder.adapters.flat, decoder.adapters.gradient, decoder.row_values, decoder.row_gradient]
+    adapters = model.adapters
+    trained = [adapters.flat, adapters.gradient, adapters.row_values, adapters.row_gradient]
     trained += [model.trainable.rows, *engine.Optimizer(model).state_dict().values()]
     assert model.plan.ranks[0].memory.training == pytest.approx(sum(each.nbytes for each in trained), rel=0.005)
 
@@ -187,8 +187,6 @@ def test_tensors_that_layers_share(wide, keys, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 def test_shared_tensors_that_cross_stages(wide, dtype):
-    if torch.__version__ < "2.8":
-        pytest.skip("over gloo, and not over NCCL, this torch holds every sent tensor until the wave ends")
     for declared, traced in run_ranks(3, trace_a_step, wide("sharing"), "pipeline", dtype):
         assert_covers(declared, traced)
 
@@ -211,8 +209,6 @@ def trace_a_step(base, mode, dtype="fp32"):
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp", "pipeline", "zero2", "zero3"])
 def test_each_mode(wide, mode):
-    if mode == "pipeline" and torch.__version__ < "2.8":
-        pytest.skip("over gloo, and not over NCCL, this torch holds every sent tensor until the wave ends")
     for declared, traced in run_ranks(2, trace_a_step, wide("deep"), mode):
         # DeepSpeed's cost is that on a GPU, where its gathers stay in the memory of their own streams.
         assert_covers(declared, traced, most_above=2 if mode.startswith("zero") else MOST_ABOVE)
@@ -232,7 +228,9 @@ def test_a_layer_with_a_large_group(wide, name, number):
     layer = model.decoder.layers[number]
     rows = (engine.Example([5] * 64),) * 16
     group = subdivided(MicroBatch(rows, rows, tuple(range(16))), 64)
-    batch = to_device(group, model.decoder, lambda _: ["recompute"] * len(model.decoder.layers), None)
+    batch = to_device(
+        [(Task(model.adapters), group)], model.decoder, lambda _: ["recompute"] * len(model.decoder.layers)
+    )
     layer_spec = model.definition.spec.architecture.layers[number]
     x = torch.randn(group.tokens, model.definition.spec.hidden)
     read = [torch.randn(len(x), width) for width in layer_spec.reads.values()]

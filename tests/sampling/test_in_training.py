@@ -39,7 +39,7 @@ def step_with_and_without_sampling(base, adapter, settings):
             answers += [model.generate(PROMPTS, **OPTIONS)] if samples else []
             model.forward_backward(rows)
         optimizer.step()
-        return model, answers, [model.adapters.flat.data, model.decoder.row_values], optimizer.counters()
+        return model, answers, [model.adapters.flat.data, model.adapters.row_values], optimizer.counters()
 
     _, _, expected, counters = step(samples=False)
     model, (before, _), weights, counters_with_sampling = step(samples=True)

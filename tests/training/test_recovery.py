@@ -57,7 +57,7 @@ def test_a_retry_keeps_earlier_calls_gradients_and_the_dropout_masks(base, adapt
         settings = {"dtype": "fp32", "lora": engine.Lora(dropout=0.2), "add_tokens": ["<new>"]} | keys
         model = engine.load(base, init_adapter=adapter, **settings)
         losses = [model.forward_backward(batch).item() for batch in BATCHES[:2]]
-        return losses, reference.engine_gradients(model) | {"rows": model.decoder.row_gradient}
+        return losses, reference.engine_gradients(model) | {"rows": model.adapters.row_gradient}
 
     expected = accumulate()
     monkeypatch.setattr(Layer, "run_backward", failing_backward({5}, DRIVER_ERROR))

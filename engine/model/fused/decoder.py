@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.layers.batch import DeviceBatch
 from engine.layers.cost import HasRoom
-from engine.layers.head import FinalNorm, Head, TokenLoss
+from engine.layers.head import FinalNorm, Head
 from engine.layers.rotary import Angles, Rotary
 from engine.model.decoder import Decoder, DecoderPlacement
 from engine.model.definition import ModelDefinition
@@ -29,14 +29,14 @@ class FusedDecoder(Decoder):
         self._received = self.spec.shared_before(placement.layers.start)
         self._sent = self.spec.shared_before(placement.layers.stop)
 
-    def forward(self, batch: DeviceBatch, loss: TokenLoss | None, hidden: Tensor | None = None) -> Tensor:
+    def forward(self, batch: DeviceBatch, hidden: Tensor | None = None) -> Tensor:
         self._drop_weights_without_room(batch)
         if hidden is None:
-            hidden = self.embed(batch.ids, batch.adapters)
+            hidden = self.embed(batch)
         hidden = self.graphs.run(hidden, batch) if self.graphs else self._run_layers(hidden, batch)
         if self.head is None:
             return hidden
-        return self.head.logits(hidden, batch) if loss is None else self.head.score(hidden, batch, loss)
+        return self.head.logits(hidden, batch) if batch.loss is None else self.head.score(hidden, batch)
 
     def angles(self, positions: Tensor, lengths: Sequence[int]) -> Mapping[str, Angles]:
         return self.rotary.angles(positions, lengths)

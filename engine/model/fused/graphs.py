@@ -2,7 +2,7 @@
 
 A graph has fixed shapes, so tokens are padded to one of a few counts by a row without targets. The embedding and the
 LM head stay outside, so any loss works. All graphs share one pool of memory, as each forward is followed by its own
-backward.
+backward. A graph holds its adapters' address, so each of a sweep's adapters has recordings of its own.
 """
 
 import functools
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from engine.adapters.buffer import Adapters
 from engine.errors import first_line, memory_shortage
 from engine.kernels.attention.prefixes import SharedPrefixes
 from engine.kernels.attention.segments import Segments
@@ -60,9 +61,9 @@ def padded_with_prefixes(tokens: int, rows: int, repeated: int) -> BatchShape:
     return BatchShape(tokens, padded_rows(rows + 1), tokens, tokens, repeated=padded_repeats(repeated))
 
 
-def graph_bytes(activations: int, hidden: int) -> int:
+def graph_bytes(activations: int, hidden: int, adapters: int) -> int:
     """Given those of the largest micro-batch to replay: the pool, the tensors at its two ends, and the graphs."""
-    return int((1 + _GAPS_IN_POOL) * activations) + 2 * hidden + _GRAPHS_OWN_BYTES
+    return int((1 + _GAPS_IN_POOL) * activations) + 2 * hidden + adapters * _GRAPHS_OWN_BYTES
 
 
 @contextmanager
@@ -81,6 +82,7 @@ def capture(stream: torch.cuda.Stream, pool: Any) -> Iterator[Any]:
 class _Shape(NamedTuple):
     """Micro-batches that agree in this share a recording."""
 
+    adapters: Adapters
     tokens: int
     rows: int
     is_dense: bool
@@ -97,10 +99,11 @@ class _Shape(NamedTuple):
         if batch.prefixes:
             padded = padded_with_prefixes(len(batch.ids), rows, batch.prefixes.repeated)
             longest = max(1 << (batch.segments.longest - 1).bit_length(), _LARGEST_STEP)
-            return cls(padded.tokens, padded.rows, False, policies, padded.repeated, min(longest, padded.tokens))
+            longest = min(longest, padded.tokens)
+            return cls(batch.adapters, padded.tokens, padded.rows, False, policies, padded.repeated, longest)
         if batch.segments.is_dense:
-            return cls(len(batch.ids), rows, True, policies)
-        return cls(padded_count(len(batch.ids)), padded_rows(rows), False, policies)
+            return cls(batch.adapters, len(batch.ids), rows, True, policies)
+        return cls(batch.adapters, padded_count(len(batch.ids)), padded_rows(rows), False, policies)
 
     @property
     def longest_whole_row(self) -> int:
@@ -129,10 +132,10 @@ class _Recording:
 
 
 class _Pool:
-    """What the recordings for one flat buffer of adapters share."""
+    """What the recordings share."""
 
-    def __init__(self, like: Tensor, most_tokens: int, adapters_address: int) -> None:
-        self.adapters_address = adapters_address
+    def __init__(self, like: Tensor, most_tokens: int) -> None:
+        self.addresses: dict[Adapters, int] = {}  # as the graphs hold them
         self.handle = torch.cuda.graph_pool_handle()
         self.stream = torch.cuda.Stream(like.device)
         self.inputs = like.new_zeros(most_tokens, like.shape[1])
@@ -164,10 +167,10 @@ class Graphs:
                 return self.layers(hidden, batch)
             shape = allowed
         if shape not in self.recordings:
-            # Nothing may compile in a recording. The first pass compiles our kernels, the first with shared prefixes
-            # those for them, and each dense shape cuDNN's.
+            # Nothing may compile in a recording. An adapter's first pass compiles our kernels, its first with shared
+            # prefixes those for them, and each dense shape cuDNN's.
             may_compile = shape.is_dense or all(
-                bool(other.repeated) != bool(shape.repeated) for other in self.recordings
+                bool(other.repeated) != bool(shape.repeated) for other in self._recorded_for(batch.adapters)
             )
             padded = _padded(batch, shape)
             out = self.layers(pad(hidden, (0, 0, 0, shape.tokens - len(hidden))), padded) if may_compile else None
@@ -185,19 +188,23 @@ class Graphs:
 
     def _shape_for_prefixes(self, batch: DeviceBatch) -> _Shape | None:
         """Its own while there is room for one more recording, and after that the smallest that it fits into."""
-        recorded = [other for other in self.recordings if other.repeated]
+        recorded = [other for other in self._recorded_for(batch.adapters) if other.repeated]
         if len(recorded) == _MOST_SHARING_RECORDINGS:
             return min((other for other in recorded if other.holds(batch)), default=None)
         shape = _Shape.of(batch)
         for_costs = BatchShape(shape.tokens, shape.rows, shape.tokens, shape.tokens, repeated=shape.repeated)
         return shape if self._has_room(for_costs) else None
 
+    def _recorded_for(self, adapters: Adapters) -> list[_Shape]:
+        return [shape for shape in self.recordings if shape.adapters is adapters]
+
     def _pool_for(self, hidden: Tensor, batch: DeviceBatch) -> _Pool:
         """A graph holds the adapters' address, which changes when ZeRO gets an optimizer."""
         address = batch.adapters.flat.data_ptr()
-        if self._pool is None or self._pool.adapters_address != address:
+        if self._pool is None or self._pool.addresses.get(batch.adapters, address) != address:
             self.recordings = {}
-            self._pool = _Pool(hidden, self.most_tokens, address)
+            self._pool = _Pool(hidden, self.most_tokens)
+        self._pool.addresses[batch.adapters] = address
         return self._pool
 
     def _record(self, recording: _Recording, pool: _Pool) -> bool:

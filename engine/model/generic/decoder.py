@@ -15,7 +15,7 @@ from engine.adapters.lora import a_name, b_name
 from engine.kernels.dropout import Dropout
 from engine.kernels.functions import add_update, project
 from engine.layers.batch import DeviceBatch
-from engine.layers.head import Head, TokenLoss
+from engine.layers.head import Head
 from engine.model.decoder import Decoder, DecoderPlacement
 from engine.model.definition import ModelDefinition
 from engine.model.generic.layer import GenericLayer, set_tensor
@@ -59,7 +59,7 @@ class GenericDecoder(Decoder):
         model.get_submodule(spec.embedding).forward = self._embed_rows
         for layer, module in zip(layers, modules, strict=True):
             layer.take_over(module, self.inner.current_batch)
-        for name in definition.modules:
+        for name in {name for own in self.context.of_each_kind for name in own.adapted}:
             if name not in spec.embeddings:
                 model.get_submodule(name).register_forward_hook(functools.partial(self._add_lora, name))
         self._length_aware_rotaries = []
@@ -68,7 +68,7 @@ class GenericDecoder(Decoder):
                 module for module in model.modules() if hasattr(module, "max_seq_len_cached")
             ]
 
-    def forward(self, batch: DeviceBatch, loss: TokenLoss | None, hidden: Tensor | None = None) -> Tensor:
+    def forward(self, batch: DeviceBatch, hidden: Tensor | None = None) -> Tensor:
         rows = len(batch.segments.lengths)
         length = batch.segments.longest
         row_of_token = (batch.positions == 0).cumsum(0) - 1
@@ -86,19 +86,21 @@ class GenericDecoder(Decoder):
         hidden = hidden.flatten(0, -2)[padded_index]
         if self.logit_scale != 1:
             hidden = hidden * self.logit_scale
-        if loss is not None:
-            return self.head.score(hidden, batch, loss)
+        if batch.loss is not None:
+            return self.head.score(hidden, batch)
         self.inner.batch = None  # there is no backward, and it would keep the sampler's cache alive
         return self.head.logits(hidden, batch)
 
     def _embed_rows(self, ids: Tensor) -> Tensor:
-        hidden = self.embed(ids.flatten(), self.inner.current_batch().adapters)
+        hidden = self.embed(replace(self.inner.current_batch(), ids=ids.flatten()))
         # A copy, as some models change it in place.
         return hidden.unflatten(0, ids.shape).clone()
 
     def _add_lora(self, module: str, _: nn.Module, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
         batch = self.inner.current_batch()
         adapters = batch.adapters
+        if module not in adapters:
+            return y
         x = inputs[0].to(y.dtype)
         tokens = x.numel() // x.shape[-1]
         if not tokens:

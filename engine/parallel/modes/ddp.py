@@ -9,11 +9,10 @@ from torch import Tensor
 from engine.adapters.buffer import Adapters
 from engine.data.packing import Group, MicroBatch, Sharing, plan_step
 from engine.layers.batch import DeviceBatch
-from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
 from engine.parallel.host_weights import load_to_host
 from engine.parallel.layout import RankPlacement
-from engine.parallel.modes.mode import Choose, Mode, ModeCost, RankSizes, ToDevice
+from engine.parallel.modes.mode import Choose, Mode, ModeCost, Queued, RankSizes
 
 
 class Ddp(Mode):
@@ -50,17 +49,19 @@ class Ddp(Mode):
             sharing=sharing,
         )
 
-    def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], to_device: ToDevice, loss: TokenLoss) -> None:
-        for micro_batch in micro_batches:
-            end = decoder(to_device(micro_batch), loss)
-            if torch.is_grad_enabled():
-                end.backward()
+    def run(self, decoder: Decoder, micro_batch: Queued) -> None:
+        end = decoder(micro_batch())
+        if torch.is_grad_enabled():
+            end.backward()
 
-    def run_alone(self, decoder: Decoder, largest: MicroBatch, to_device: ToDevice, loss: TokenLoss) -> None:
-        self.run(decoder, [largest], to_device, loss)
+    def flush(self, leaving: int = 0) -> None:
+        pass
+
+    def run_alone(self, decoder: Decoder, largest: Queued) -> None:
+        self.run(decoder, largest)
 
     def next_tokens(self, decoder: Decoder, batch: DeviceBatch, choose: Choose, results: Sequence[Tensor]) -> None:
-        choose(decoder(batch, None))
+        choose(decoder(batch))
 
     def open_gradient(self, adapters: Adapters) -> None:
         if self.replicas.index != 0:
@@ -76,3 +77,6 @@ class Ddp(Mode):
             optimizer.step()
 
         return step
+
+    def release(self, adapters: Adapters) -> None:
+        pass

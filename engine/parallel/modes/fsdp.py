@@ -14,14 +14,12 @@ import torch
 from torch import nn
 
 from engine.adapters.buffer import Adapters
-from engine.data.packing import MicroBatch
-from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
 from engine.model.spec import DecoderSpec
 from engine.parallel.layout import Groups, ParallelLayout, RankPlacement
 from engine.parallel.modes import sharded_weights
 from engine.parallel.modes.ddp import Ddp
-from engine.parallel.modes.mode import Mesh, ModeCost, RankSizes, ToDevice
+from engine.parallel.modes.mode import Mesh, ModeCost, Queued, RankSizes
 from engine.parallel.ranks import Ranks
 
 
@@ -79,8 +77,8 @@ class Fsdp(Ddp):
         # Left alone, the first layer would fetch the embedding, which backward does not need.
         layers[0].set_modules_to_backward_prefetch([layers[0]])
 
-    def run_alone(self, decoder: Decoder, largest: MicroBatch, to_device: ToDevice, loss: TokenLoss) -> None:
-        sharded_weights.run_without_gathering(decoder, to_device(largest), loss, self.layout.shards)
+    def run_alone(self, decoder: Decoder, largest: Queued) -> None:
+        sharded_weights.run_without_gathering(decoder, largest(), self.layout.shards)
 
     def adopt(self, optimizer: torch.optim.Optimizer, adapters: Adapters) -> Callable[[], None]:
         sharding = self.adapter_sharding

@@ -11,14 +11,14 @@ from engine.adapters.buffer import Adapters
 from engine.data.packing import NO_SHARING, Group, MicroBatch, Sharing
 from engine.kernels.attention.split_rows import ContextRanks
 from engine.layers.batch import DeviceBatch
-from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
 from engine.model.spec import DecoderSpec
 from engine.parallel.buffer_sharding import BufferSharding
 from engine.parallel.layout import Groups, ParallelLayout, RankPlacement
 from engine.parallel.ranks import Ranks
 
-ToDevice = Callable[[MicroBatch], DeviceBatch]
+# A micro-batch that still waits on the host. Calling it moves it to the device.
+Queued = Callable[[], DeviceBatch]
 Choose = Callable[[Tensor], None]
 
 
@@ -88,6 +88,11 @@ class Mode(ABC):
         return self.allows_retry and self.layout.context == 1
 
     @property
+    def lag(self) -> int:
+        """How many micro-batches may still be under way when `run` returns."""
+        return len(self.layout.stages) - 1
+
+    @property
     def replica(self) -> int:
         """Which share of a batch's rows this rank works on. Ranks that share rows have the same."""
         return self.replicas.index // self.layout.context
@@ -126,11 +131,15 @@ class Mode(ABC):
         """Each replica's micro-batches."""
 
     @abstractmethod
-    def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], to_device: ToDevice, loss: TokenLoss) -> None:
-        """Forward, and backward too if gradients are enabled."""
+    def run(self, decoder: Decoder, micro_batch: Queued) -> None:
+        """Forward, and backward too if gradients are enabled. It is done once `lag` more have run, or after `flush`."""
 
     @abstractmethod
-    def run_alone(self, decoder: Decoder, largest: MicroBatch, to_device: ToDevice, loss: TokenLoss) -> None:
+    def flush(self, leaving: int = 0) -> None:
+        """Finish all the micro-batches that `run` has got, but for the last few."""
+
+    @abstractmethod
+    def run_alone(self, decoder: Decoder, largest: Queued) -> None:
         """Take this rank to its peak of memory without a collective, so that no other waits if it runs out."""
 
     @abstractmethod
@@ -151,3 +160,7 @@ class Mode(ABC):
 
         It leaves the optimizer with this rank's part under `adapter_sharding`, as a view of the adapters.
         """
+
+    @abstractmethod
+    def release(self, adapters: Adapters) -> None:
+        """Let go of whatever `adopt` has made for them."""

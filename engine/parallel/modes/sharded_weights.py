@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from engine.layers.batch import DeviceBatch
-from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
 from engine.parallel.modes.mode import RankSizes
 
@@ -45,7 +44,7 @@ def fill_shards(decoder: Decoder, shards: Sequence[Tensor], group: dist.ProcessG
     decoder.read_table(shards, me)
 
 
-def run_without_gathering(decoder: Decoder, batch: DeviceBatch, loss: TokenLoss, shards: int) -> None:
+def run_without_gathering(decoder: Decoder, batch: DeviceBatch, shards: int) -> None:
     """Zeros stand in for the unit in use, and for the next two, which may be on their way."""
     sizes = []
     if shards > 1:
@@ -55,7 +54,7 @@ def run_without_gathering(decoder: Decoder, batch: DeviceBatch, loss: TokenLoss,
         ]
     on_their_way = [torch.empty(size, dtype=torch.uint8, device=decoder.device) for size in sizes]
     with decoder.without_weights():
-        decoder.forward(batch, loss).backward()
+        decoder.forward(batch).backward()
     del on_their_way
 
 

@@ -1,6 +1,6 @@
 """DeepSpeed's ZeRO, as two engines, so that A and B are never partitioned.
 
-One engine, of stage 1 or 2, takes the flat adapter parameter: those stages keep parameters whole, and split the
+One engine, of stage 1 or 2, takes a run's flat adapter parameter: those stages keep parameters whole, and split the
 summed gradient and the optimizer's state. It gets a step's gradient once, however many micro-batches each rank ran.
 zero3 adds an engine of stage 3 with no optimizer, which partitions and gathers the frozen weights.
 """
@@ -19,15 +19,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from engine.adapters.buffer import Adapters
-from engine.data.packing import MicroBatch
 from engine.layers.batch import DeviceBatch
-from engine.layers.head import TokenLoss
 from engine.model.decoder import Decoder
 from engine.model.spec import DecoderSpec
 from engine.parallel.layout import ParallelLayout, RankPlacement
 from engine.parallel.modes import sharded_weights
 from engine.parallel.modes.ddp import Ddp
-from engine.parallel.modes.mode import Choose, Mesh, ModeCost, RankSizes, ToDevice
+from engine.parallel.modes.mode import Choose, Mesh, ModeCost, Queued, RankSizes
 from engine.parallel.ranks import Ranks
 
 # To send each rank only its part of the sum, DeepSpeed copies the whole gradient. A gradient above this size is
@@ -45,7 +43,7 @@ class Zero1(Ddp):
         ranks.start_alone()
         self.adapter_sharding = replace(self.replicas, split=True)
         self.row_sharding = self.adapter_sharding
-        self.adapter_engine: Any = None
+        self._adapter_engines: dict[Adapters, Any] = {}
 
     @classmethod
     def missing_package(cls) -> str | None:
@@ -63,24 +61,23 @@ class Zero1(Ddp):
             adapter_transfers=2 if is_copied else 3,
         )
 
-    def run(self, decoder: Decoder, micro_batches: Sequence[MicroBatch], to_device: ToDevice, loss: TokenLoss) -> None:
+    def run(self, decoder: Decoder, micro_batch: Queued) -> None:
         with self._deepspeed():
-            super().run(decoder, micro_batches, to_device, loss)
+            super().run(decoder, micro_batch)
 
     # Until an optimizer is adopted, gradients are summed as in ddp, so that the user's own optimizer works too.
 
     def open_gradient(self, adapters: Adapters) -> None:
-        if self.adapter_engine is None:
+        if adapters not in self._adapter_engines:
             super().open_gradient(adapters)
 
     def close_gradient(self, adapters: Adapters) -> None:
-        if self.adapter_engine is None:
+        if adapters not in self._adapter_engines:
             super().close_gradient(adapters)
 
     def adopt(self, optimizer: torch.optim.Optimizer, adapters: Adapters) -> Callable[[], None]:
         self.open_gradient(adapters)
-        if self.adapter_engine is not None:
-            self.adapter_engine.destroy()
+        self.release(adapters)
         config = _config(
             stage=self.adapter_stage,
             contiguous_gradients=_copies_gradient(len(adapters.flat)),
@@ -93,7 +90,7 @@ class Zero1(Ddp):
         )
         with self._deepspeed() as deepspeed:
             engine, *_ = deepspeed.initialize(model=_KnownGradient(adapters.flat), optimizer=optimizer, config=config)
-        self.adapter_engine = engine
+        self._adapter_engines[adapters] = engine
         adapters.follow_flat()
         # DeepSpeed has made an fp32 copy of this rank's part to update, but the adapters are fp32 themselves. It keeps
         # a view of that copy for its own checkpoints, which we never ask for, so the memory has to be freed by hand.
@@ -108,6 +105,10 @@ class Zero1(Ddp):
             engine.step()
 
         return step
+
+    def release(self, adapters: Adapters) -> None:
+        if adapters in self._adapter_engines:
+            self._adapter_engines.pop(adapters).destroy()
 
     @contextmanager
     def _deepspeed(self) -> Iterator[Any]:
@@ -182,8 +183,8 @@ class Zero3(Zero2):
     def unload(self) -> None:
         self.weight_engine.destroy()
 
-    def run_alone(self, decoder: Decoder, largest: MicroBatch, to_device: ToDevice, loss: TokenLoss) -> None:
-        sharded_weights.run_without_gathering(decoder, to_device(largest), loss, self.layout.shards)
+    def run_alone(self, decoder: Decoder, largest: Queued) -> None:
+        sharded_weights.run_without_gathering(decoder, largest(), self.layout.shards)
 
     def next_tokens(self, decoder: Decoder, batch: DeviceBatch, choose: Choose, results: Sequence[Tensor]) -> None:
         with self._deepspeed():

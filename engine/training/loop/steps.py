@@ -149,7 +149,7 @@ class StepLoop:
         may_overflow = model.trainable.can_lower_loss_scale
         self._objective.standing = self._objective.standing._replace(steps_done=self._optimizer.steps)
         rows = self._objective.rows_for(model, batch, self._as_before_training)
-        loss = self._objective.forward_backward(model, rows).item()
+        loss = model.forward_backward(*self._objective.loss_of(model, rows)).item()
         with self._watcher.changing_state():
             grad_norm = self._optimizer.step()
             tokens = sum(map(tokens_in, rows))
