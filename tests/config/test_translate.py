@@ -184,11 +184,10 @@ def test_a_flag_wins_over_the_file_under_any_name(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("use_dora: true", "line 1, use_dora: true is not supported, and ignoring it would change the result"),
+        ("use_dora: true", "line 1, use_dora: lorafleet has no DoRA, and ignoring the key would change the result"),
         ("neftune_noise_alpha: 5", "would change the result"),
-        ("moe_aux_loss_coef: 0.01", "router_aux_loss_coef in the model's config.json"),
-        ("finetuning_type: full", "Only LoRA"),
-        ("rl: orpo", "orpo is not translated"),
+        ("finetuning_type: full", "no method other than LoRA"),
+        ("rl: ipo", "lorafleet has no IPO loss"),
         ("plugins: [my.Plugin]", "plugins cannot run"),
         ("cutoff_len: 5\nsequence_len: 6", "max_length.*Keep one"),
         ("bf16: true\nfp16: true", "dtype.*Keep one"),

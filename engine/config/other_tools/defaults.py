@@ -2,12 +2,8 @@
 
 from typing import Any
 
-from engine.config.other_tools.draft import ConfigDraft, as_number, canonical
+from engine.config.other_tools.draft import AXOLOTL, LLAMA_FACTORY, TRL, ConfigDraft, as_number, canonical
 from engine.config.schema import Config
-
-AXOLOTL = "Axolotl"
-LLAMA_FACTORY = "LLaMA-Factory"
-TRL = "TRL"
 
 # Our defaults for these keys affect the result, so they are printed if they fill a gap in another tool's config.
 _PRINTED = (
@@ -28,18 +24,9 @@ _PRINTED = (
 _BATCH_KEYS = {"batch_size", "global_batch_size", "micro_batch_size", "per_device_train_batch_size"}
 
 
-def find_tool(draft: ConfigDraft) -> str | None:
-    """The tool that the config was written for, recognised by keys that only that tool has."""
-    keys = draft.foreign.keys()
-    if keys & {"finetuning_type", "stage"} or keys >= {"dataset", "template", "cutoff_len"}:
-        return LLAMA_FACTORY
-    if "adapter" in keys or keys >= {"base_model", "sequence_len"}:
-        return AXOLOTL
-    return TRL if "use_peft" in keys else None
-
-
-def fill_defaults(draft: ConfigDraft, tool: str | None) -> None:
+def fill_defaults(draft: ConfigDraft) -> None:
     """Call this once the keys have our names."""
+    tool = draft.tool
     if tool is None:
         return
     # The tool's defaults for row length and batch size apply only if its keys also describe the data.
@@ -48,8 +35,6 @@ def fill_defaults(draft: ConfigDraft, tool: str | None) -> None:
     if tool == LLAMA_FACTORY:
         rank = as_number(draft.ours.get("lora_r", 8)) or 1
         defaults = {"lora_r": 8, "lora_alpha": canonical(2 * rank), "learning_rate": 5e-5, "epochs": 3}
-        if draft.ours.get("objective") == "dpo" and "init_adapter" in draft.ours:
-            defaults["dpo_reference"] = "base"
     elif tool == AXOLOTL:
         defaults = {"lr_scheduler": "cosine"}
         if draft.ours.get("lora_target_parameters"):
@@ -64,7 +49,7 @@ def fill_defaults(draft: ConfigDraft, tool: str | None) -> None:
     if "max_steps" in draft.ours:
         defaults.pop("epochs", None)
     for key, value in defaults.items():
-        draft.set_default(key, value, tool)
+        draft.set_default(key, value)
     if describes_data and not _BATCH_KEYS & {*draft.foreign, *draft.ours}:
         size = 1 if tool == AXOLOTL else 8
         draft.foreign["per_device_train_batch_size"] = size

@@ -7,10 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from engine.config.schema import Config
-from engine.errors import InputError
+from engine.errors import InputError, Problems
 
 log = logging.getLogger(__name__)
 
+AXOLOTL = "Axolotl"
+LLAMA_FACTORY = "LLaMA-Factory"
+TRL = "TRL"
+
+OFF = ("false", "0", "[]", "{}")  # as `canonical` writes them
 _BOOLEAN_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false", "none": "false"}
 
 
@@ -34,11 +39,16 @@ def as_number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
+def shown(value: Any) -> str:
+    """A value as a message has it: on one line, and not too long."""
+    return " ".join(str(value).split())[:60]
+
+
 class ConfigDraft:
     """Translation takes keys out of `foreign` and sets keys in `ours`, and notes what it does for the user."""
 
     def __init__(self, values: Mapping[str, Any], places: Mapping[str, str], folder: Path) -> None:
-        self.places = places  # where each key was written: a file and line, or a flag
+        self.places = dict(places)  # where each key was written: a file and line, or a flag
         self.folder = folder  # of the config's file
         self.ours = {key: value for key, value in values.items() if key in Config.model_fields and value is not None}
         # Other tools' flags say "unset" with an empty text.
@@ -49,6 +59,17 @@ class ConfigDraft:
         self.notes: dict[str, str] = {}  # a line about each translated key
         self.defaults: set[str] = set()  # keys that hold the other tool's default
         self.ignored: dict[str, list[str]] = {}  # keys without effect, by the reason
+        self.problems = Problems()
+        self.tool = self._find_tool()
+
+    def _find_tool(self) -> str | None:
+        """The tool that the config was written for, recognised by keys that only that tool has."""
+        keys = self.foreign.keys()
+        if keys & {"finetuning_type", "stage"} or keys >= {"dataset", "template", "cutoff_len"}:
+            return LLAMA_FACTORY
+        if "adapter" in keys or keys >= {"base_model", "sequence_len"}:
+            return AXOLOTL
+        return TRL if "use_peft" in keys else None
 
     def place(self, key: str) -> str:
         return self.places.get(key, key)
@@ -59,6 +80,21 @@ class ConfigDraft:
     def overrides(self, key: str, other: str) -> bool:
         """Whether `key` is a flag and `other` is not."""
         return self.is_flag(key) and not self.is_flag(other)
+
+    def present(self, *keys: str) -> list[str]:
+        """Those of these keys that are still to be translated."""
+        return [key for key in keys if key in self.foreign]
+
+    def open_block(self, key: str) -> None:
+        """Replace a mapping by its entries, so that `beta` under `trl` becomes the key `trl.beta`."""
+        block = self.foreign.pop(key, {})
+        if not isinstance(block, Mapping):
+            self.refuse(key, f"got {shown(block)!r}. Write its keys below it, indented")
+            return
+        for name, value in block.items():
+            if value is not None:
+                self.foreign[f"{key}.{name}"] = value
+                self.places[f"{key}.{name}"] = f"{self.place(key)}.{name}"
 
     def places_of_ours(self) -> dict[str, str]:
         return {key: self.place(origin) for key, origin in self.origins.items()}
@@ -76,17 +112,22 @@ class ConfigDraft:
         elif canonical(self.ours[key]) == canonical(value):
             self.ignore(origin, "another key says the same")
         else:
-            raise self.refusal(origin, f"it sets {key} to {value}, but {earlier} sets it to {self.ours[key]}. Keep one")
+            self.refuse(origin, f"it sets {key} to {value}, but {earlier} sets it to {self.ours[key]}. Keep one")
+
+    def rename(self, origin: str, key: str) -> None:
+        """If the config has `origin`, set our `key` to its value."""
+        if origin in self.foreign:
+            self.set(key, self.foreign.pop(origin), origin)
 
     def replace(self, key: str, value: Any, origin: str) -> None:
         self.ours[key] = value
         self.origins[key] = origin
-        shown = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-        self.notes[key] = f"{origin} -> {key}: {' '.join(shown.split())[:80]}"
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        self.notes[key] = f"{origin} -> {key}: {' '.join(text.split())[:80]}"
 
-    def set_default(self, key: str, value: Any, tool: str) -> None:
+    def set_default(self, key: str, value: Any) -> None:
         if key not in self.ours:
-            self.replace(key, value, f"{tool}'s default")
+            self.replace(key, value, f"{self.tool or 'the other tool'}'s default")
             self.defaults.add(key)
 
     def unset(self, key: str) -> Any:
@@ -100,32 +141,46 @@ class ConfigDraft:
             self.ignored[reason].append(key)
 
     def take_switch(self, key: str) -> bool | None:
+        """None if the key is absent or refused, as for the other `take_` methods."""
         if key not in self.foreign:
             return None
         word = canonical(self.foreign.pop(key))
-        if word not in ("true", "false", "1", "0"):
-            raise self.refusal(key, f"got {word[:40]!r}. Write true or false")
-        return word in ("true", "1")
+        if word in ("true", "false", "1", "0"):
+            return word in ("true", "1")
+        self.refuse(key, f"got {shown(word)!r}. Write true or false")
+        return None
+
+    def is_on(self, key: str) -> bool:
+        """Take a switch that does nothing while it is off."""
+        is_on = self.take_switch(key)
+        if is_on is False:
+            self.ignore(key, "off")
+        return bool(is_on)
 
     def take_number(self, key: str) -> float | None:
         if key not in self.foreign:
             return None
         value = self.foreign.pop(key)
         number = as_number(value)
-        if number is None or number < 0:
-            raise self.refusal(key, f"got {str(value)[:40]!r}. Give a number of 0 or more")
-        return number
+        if number is not None and number >= 0:
+            return number
+        self.refuse(key, f"got {shown(value)!r}. Give a number of 0 or more")
+        return None
 
-    def take_count(self, key: str) -> int:
-        """`key` must be present."""
+    def take_count(self, key: str) -> int | None:
+        if key not in self.foreign:
+            return None
         value = self.foreign.pop(key)
         number = as_number(value)
-        if number is None or number < 1 or not number.is_integer():
-            raise self.refusal(key, f"got {str(value)[:40]!r}. Give a count of 1 or more")
-        return int(number)
+        if number is not None and number >= 1 and number.is_integer():
+            return int(number)
+        self.refuse(key, f"got {shown(value)!r}. Give a count of 1 or more")
+        return None
 
-    def refusal(self, key: str, problem: str) -> InputError:
-        return InputError(f"{self.place(key)}: {problem}.")
+    def refuse(self, key: str, problem: str) -> None:
+        """Translation goes on, so that the user hears of all problems at once."""
+        self.foreign.pop(key, None)
+        self.problems.add(InputError(f"{self.place(key)}: {problem}."))
 
     def log_notes(self) -> None:
         if self.notes:

@@ -105,10 +105,12 @@ def batch_size_on(ranks: int, config: RunSettings) -> int:
     The stages of a pipeline that the user asks for count as one device. A pipeline that the planner chooses does not
     change the batch.
     """
-    if not config._deferred.batch_is_per_rank:
+    deferred = config._deferred
+    if not deferred.batch_is_per_rank:
         return config.global_batch_size
-    stages = requested_stages(config, ranks) or 1
-    return config.global_batch_size * max(ranks // stages, 1)
+    ranks_per_device = (requested_stages(config, ranks) or 1) * deferred.ranks_per_batch
+    devices = max(ranks // ranks_per_device, 1)
+    return max(config.global_batch_size * devices // deferred.answers_per_prompt, 1)
 
 
 def _share_of(count: int, fraction: float) -> int:
