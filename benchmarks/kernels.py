@@ -19,7 +19,7 @@ from engine.hardware.profile import GpuProfile
 from engine.kernels import select_kernels
 from engine.kernels.attention.heads import HeadLayout
 from engine.kernels.dropout import Dropout
-from engine.kernels.fp8 import Terms
+from engine.kernels.fp8.terms import Terms
 from engine.kernels.glu_lora import Down, GateUp
 from engine.kernels.rope import angle_dtype
 from engine.weights.quantizing import to_fp8, to_int8, to_nf4

@@ -29,7 +29,7 @@ from engine.kernels.experts.combine import TorchCombine, TritonCombine
 from engine.kernels.experts.matmul import TorchGroupedMatmul, TritonGroupedMatmul
 from engine.kernels.experts.outer_products import TorchOuterProducts, TritonOuterProducts
 from engine.kernels.experts.routing import TorchRouting, TritonRouting
-from engine.kernels.fp8 import TorchFp8, TritonFp8
+from engine.kernels.fp8.matmul import TorchFp8, TritonFp8
 from engine.kernels.glu import TorchGlu, TritonGlu
 from engine.kernels.glu_lora import TorchGluLora, TritonGluLora
 from engine.kernels.lora.matmuls import TorchLora, TritonLora
@@ -100,7 +100,7 @@ def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels
         norm=TritonNorm() if "norm" in names else TorchNorm(),
         glu=TritonGlu() if "glu" in names else TorchGlu(),
         glu_lora=TritonGluLora(gpu.shared_memory) if "glu_lora" in names else TorchGluLora(),
-        fp8=TritonFp8() if "fp8" in names else TorchFp8(),
+        fp8=TritonFp8(gpu.capability) if "fp8" in names else TorchFp8(),
         quant=TritonQuant() if "quant" in names else TorchQuant(),
         attention_gate=TritonAttentionGate() if "attention_gate" in names else TorchAttentionGate(),
         attention_sinks=TritonAttentionSinks() if "attention_sinks" in names else TorchAttentionSinks(),

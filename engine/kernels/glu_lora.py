@@ -2,6 +2,8 @@
 
 `gate_up` is `[tokens, 2 * width]`. The gate, up and down projections each have an adapter, and all of one rank.
 As in lora/matmuls.py, `xa` is an adapter's input times A.T, and `d_xa` is its gradient.
+
+For an FP8 matmul after them, the kernels round their wide results at once, and never store them in 16 bits.
 """
 
 from typing import NamedTuple
@@ -12,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.dropout import PAIRED_BITS, Dropout, keep_mask, mask_arguments
+from engine.kernels.fp8.rounding import Fp8, round_into, scale_of
 from engine.kernels.glu import TorchGlu, activate
 from engine.kernels.lora.matmuls import TorchLora, store_xa
 from engine.kernels.splits import SplitSum, Tile, cdiv, finish_sums, rank_block
@@ -40,6 +43,13 @@ class Down(NamedTuple):
     dropout: Dropout | None
 
 
+class RoundedGradient(NamedTuple):
+    """Where backward writes the gradient of `gate_up`, times the peaks of their weight. `out` has its own peaks."""
+
+    out: Fp8
+    weight_peaks: Tensor
+
+
 @triton.jit
 def _compute_once(x):
     """Hide x's origin from the compiler, which would compute x again in the layout of each matmul that takes it."""
@@ -52,6 +62,7 @@ def _compute_once(x):
 def _glu_project(
     gate_up_ptr,
     out_ptr,
+    peaks_ptr,
     a_ptr,
     xa_ptr,
     partials_ptr,
@@ -81,6 +92,8 @@ def _glu_project(
     is_rank = ranks < RANK
     if DROPOUT:
         keys = tl.load(keys_ptr + rows, is_row, 0)
+    if peaks_ptr is not None:
+        row_scales = scale_of(tl.load(peaks_ptr + rows, is_row, 1.0))[:, None]
     total = tl.zeros((BLOCK_T, BLOCK_R), tl.float32)
     for tile in tl.range(tiles_per_split, num_stages=STAGES):
         columns = (tl.program_id(1) * tiles_per_split + tile) * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -91,7 +104,11 @@ def _glu_project(
         activated, _ = activate(tl.load(gate_ptrs, mask, 0.0).to(tl.float32), GELU)
         up = tl.load(gate_ptrs + WIDTH, mask, 0.0).to(tl.float32)
         hidden = _compute_once((activated * up).to(a.dtype))
-        tl.store(out_ptr + rows[:, None] * out_stride + columns[None, :], hidden, mask)
+        out_ptrs = out_ptr + rows[:, None] * out_stride + columns[None, :]
+        if peaks_ptr is None:
+            tl.store(out_ptrs, hidden, mask)
+        else:
+            tl.store(out_ptrs, hidden.to(tl.float32) * row_scales, mask)
         if DROPOUT:
             hidden = tl.where(keep_mask(keys, columns, stream, threshold), hidden, tl.zeros_like(hidden))
         total = tl.dot(hidden, a, total, input_precision="ieee")
@@ -109,6 +126,9 @@ def _glu_grads(
     d_xa_partials_ptr,
     db_partials_ptr,
     da_partials_ptr,
+    rounded_ptr,
+    peaks_ptr,
+    weight_peaks_ptr,
     gate_up_stride,
     grad_stride,
     xa_stride,
@@ -141,6 +161,9 @@ def _glu_grads(
     gate_db = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
     up_db = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
     da = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
+    if rounded_ptr is not None:
+        gate_peaks = tl.load(weight_peaks_ptr + columns, columns < WIDTH, 0.0)[None, :]
+        up_peaks = tl.load(weight_peaks_ptr + WIDTH + columns, columns < WIDTH, 0.0)[None, :]
     first_tile = tl.program_id(1) * tiles_per_split
     tiles = tl.cdiv(tokens, BLOCK_T)
     for tile in tl.range(tl.minimum(tiles_per_split, tiles - first_tile), num_stages=STAGES):
@@ -160,8 +183,14 @@ def _glu_grads(
         hidden = _compute_once(hidden)
         d_gate = _compute_once((grad * up * derivative).to(dtype))
         d_up = _compute_once((grad * activated).to(dtype))
-        tl.store(gate_ptrs, d_gate, mask)
-        tl.store(gate_ptrs + WIDTH, d_up, mask)
+        if rounded_ptr is None:
+            tl.store(gate_ptrs, d_gate, mask)
+            tl.store(gate_ptrs + WIDTH, d_up, mask)
+        else:
+            row_scales = scale_of(tl.load(peaks_ptr + rows, rows < tokens, 1.0))[:, None]
+            rounded_ptrs = rounded_ptr + rows[:, None] * (2 * WIDTH) + columns[None, :]
+            tl.store(rounded_ptrs, d_gate.to(tl.float32) * gate_peaks * row_scales, mask)
+            tl.store(rounded_ptrs + WIDTH, d_up.to(tl.float32) * up_peaks * row_scales, mask)
         da = tl.dot(tl.trans(hidden), down_d_xa, da, input_precision="ieee")
         gate_db = tl.dot(tl.trans(d_gate), tl.load(xa_ptrs, xa_mask, 0.0), gate_db, input_precision="ieee")
         up_db = tl.dot(tl.trans(d_up), tl.load(xa_ptrs + RANK, xa_mask, 0.0), up_db, input_precision="ieee")
@@ -179,15 +208,40 @@ class TorchGluLora:
     """The separate operations, one after another."""
 
     def forward(
-        self, gate_up: Tensor, out: Tensor, a: Tensor, xa: Tensor, scale: float, dropout: Dropout | None, gelu: bool
+        self,
+        gate_up: Tensor,
+        out: Tensor | Fp8,
+        a: Tensor,
+        xa: Tensor,
+        scale: float,
+        dropout: Dropout | None,
+        gelu: bool,
     ) -> None:
-        """Write the activation to `out`, and the down adapter's xa = scale * dropout(out) @ a.T."""
-        gate, up = gate_up.chunk(2, dim=1)
-        TorchGlu().forward(gate, up, out, gelu)
-        TorchLora().project(out, a, xa, len(a), scale, dropout)
+        """Write the activation to `out`, and the down adapter's xa = scale * dropout(activation) @ a.T.
 
-    def backward(self, gate_up: Tensor, grad: Tensor, adapters: GateUp, down: Down, scale: float, gelu: bool) -> None:
-        """Overwrite `gate_up` with its gradient. `grad` is the activation's gradient, and may be overwritten too."""
+        In FP8, `out` has its peaks already.
+        """
+        gate, up = gate_up.chunk(2, dim=1)
+        activation = gate.new_empty(gate.shape) if isinstance(out, Fp8) else out
+        TorchGlu().forward(gate, up, activation, gelu)
+        TorchLora().project(activation, a, xa, len(a), scale, dropout)
+        if isinstance(out, Fp8):
+            round_into(out, activation)
+
+    def backward(
+        self,
+        gate_up: Tensor,
+        grad: Tensor,
+        adapters: GateUp,
+        down: Down,
+        scale: float,
+        gelu: bool,
+        rounded: RoundedGradient | None = None,
+    ) -> None:
+        """Write the gradient of `gate_up` to `rounded`, or else in its place. `grad` is the activation's gradient.
+
+        Both of those tensors may be overwritten.
+        """
         lora = TorchLora()
         gate, up = gate_up.chunk(2, dim=1)
         TorchGlu().backward(gate, up, grad, gelu, remake=True)
@@ -196,6 +250,8 @@ class TorchGluLora:
         width = gate.shape[1]
         spans = [slice(0, width), slice(width, 2 * width)]
         lora.output_grads(gate_up, spans, adapters.xa, adapters.b, adapters.d_xa, adapters.db, scale)
+        if rounded:
+            round_into(rounded.out, gate_up, rounded.weight_peaks)
 
 
 # The large tile was picked on an H100, the only GPU on which `kernels: auto` uses these kernels.
@@ -208,23 +264,32 @@ class TritonGluLora:
         self.tile_for_16_bits = _LARGE if shared_memory >= 200 << 10 else _SMALL
 
     def forward(
-        self, gate_up: Tensor, out: Tensor, a: Tensor, xa: Tensor, scale: float, dropout: Dropout | None, gelu: bool
+        self,
+        gate_up: Tensor,
+        out: Tensor | Fp8,
+        a: Tensor,
+        xa: Tensor,
+        scale: float,
+        dropout: Dropout | None,
+        gelu: bool,
     ) -> None:
-        tokens, width = out.shape
+        values, peaks = out if isinstance(out, Fp8) else (out, None)
+        tokens, width = values.shape
         rank = len(a)
-        tile = self._tile(out)
+        tile = self._tile(gate_up)
         scale *= dropout.gain if dropout else 1.0
         programs = cdiv(tokens, tile.tokens)
         tiles_per_split, splits = tile.split(cdiv(width, tile.columns), programs)
-        partials = out.new_empty(splits, tokens, rank, dtype=torch.float32)
+        partials = xa.new_empty(splits, tokens, rank, dtype=torch.float32)
         _glu_project[(programs, splits)](
             gate_up,
-            out,
+            values,
+            peaks,
             a,
             xa,
             partials,
             gate_up.stride(0),
-            out.stride(0),
+            values.stride(0),
             a.stride(0),
             xa.stride(0),
             tokens,
@@ -241,7 +306,16 @@ class TritonGluLora:
         )
         finish_sums(write=SplitSum(partials, xa, scale), compile_only=splits == 1)
 
-    def backward(self, gate_up: Tensor, grad: Tensor, adapters: GateUp, down: Down, scale: float, gelu: bool) -> None:
+    def backward(
+        self,
+        gate_up: Tensor,
+        grad: Tensor,
+        adapters: GateUp,
+        down: Down,
+        scale: float,
+        gelu: bool,
+        rounded: RoundedGradient | None = None,
+    ) -> None:
         tokens, width = grad.shape
         rank = len(down.da)
         tile = self._tile(grad)
@@ -251,6 +325,7 @@ class TritonGluLora:
         d_xa_partials = grad.new_empty(programs, tokens, 2 * rank)
         db_partials = adapters.db.new_empty(splits, 2 * width, rank)
         da_partials = down.da.new_empty(splits, rank, width)
+        rounding = (*rounded.out, rounded.weight_peaks) if rounded else (None, None, None)
         _glu_grads[(programs, splits)](
             gate_up,
             grad,
@@ -260,6 +335,7 @@ class TritonGluLora:
             d_xa_partials,
             db_partials,
             da_partials,
+            *rounding,
             gate_up.stride(0),
             grad.stride(0),
             adapters.xa.stride(0),

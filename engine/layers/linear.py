@@ -10,7 +10,7 @@ columns and A into its spare rows, LoRA folds into the base matmuls, exactly:
     dx = [dy, d_xa] @ [W; A]
 
 Where the weight or the activation has nothing spare, LoRA's term is written first and the base matmul adds to it.
-An FP8 matmul adds LoRA's term afterwards.
+An FP8 matmul adds LoRA's term afterwards, in 16 bits.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,8 @@ from torch import Tensor
 from engine.adapters.buffer import Adapters
 from engine.adapters.lora import Lora, a_name, b_name
 from engine.kernels.dropout import Dropout
-from engine.kernels.fp8 import Fp8, Terms
+from engine.kernels.fp8.rounding import Fp8
+from engine.kernels.fp8.terms import Terms
 from engine.layers.context import LayerContext
 from engine.layers.cost import Work
 from engine.weights.formats import StorageFormat
@@ -83,7 +84,7 @@ class Linear:
         self.b_names = list(map(b_name, adapted))
         self.total_rank = sum(map(context.lora.rank_of, adapted))
         self.xa_width = round_up(self.total_rank, _XA_MULTIPLE)
-        folds = self.total_rank <= _MOST_SPARE_COLUMNS and not context.storage.format.has_own_matmul
+        folds = self.total_rank <= _MOST_SPARE_COLUMNS and not storage_format.has_own_matmul
         self.spare_columns = round_up(self.total_rank, _SPARE_MULTIPLE) if folds else 0
 
     def input_buffer(self, like: Tensor) -> Tensor:
@@ -127,20 +128,40 @@ class Linear:
         out: Tensor | None = None,
         residual: Tensor | None = None,
         xa: Tensor | None = None,
+        block_peaks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Returns y + residual, and xa for backward. The caller may have computed xa already."""
+        """Returns y + residual, and xa for backward. The caller may have computed xa already.
+
+        An FP8 matmul fills `block_peaks` with those of y.
+        """
         if xa is None:
             xa = self._project(x, w, dropout_keys)
-        start = _add(residual, w.bias)
         if w.fp8:
-            terms = Terms(xa, w.b.T, start) if self.total_rank else Terms(None, None, start)
-            return self.context.kernels.fp8.forward(x, w.fp8, terms, out), xa
+            return self.forward_in_fp8(self.context.kernels.fp8.round_rows(x), xa, w, out, residual, block_peaks), xa
+        start = _add(residual, w.bias)
         is_folded = self._folds(x, self.inputs, w)
         width = self.inputs + self.xa_width if is_folded else self.inputs
         pairs = [(x[:, :width], w.matrix[: self.outputs, :width].T)]
         if self.total_rank and not is_folded:
             pairs.insert(0, (xa, w.b.T))
         return _sum_of_matmuls(pairs, start, out), xa
+
+    def forward_in_fp8(
+        self,
+        x: Fp8,
+        xa: Tensor,
+        w: Operands,
+        out: Tensor | None,
+        residual: Tensor | None,
+        block_peaks: Tensor | None = None,
+    ) -> Tensor:
+        assert w.fp8
+        start = _add(residual, w.bias)
+        terms = Terms(xa, w.b.T, start) if self.total_rank else Terms(start=start)
+        if out is None:
+            out = xa.new_empty(len(xa), self.outputs)
+        self.context.kernels.fp8.forward(x, w.fp8, terms, out, block_peaks)
+        return out
 
     def backward(self, dy: Tensor, x: Tensor, xa: Tensor, w: Operands, dropout_keys: Tensor | None) -> Tensor:
         """Add to the adapters' gradients, and return dx."""
@@ -165,13 +186,25 @@ class Linear:
             dropout = self.dropout(w, dropout_keys, group.first)
             self.context.kernels.lora.a_grad(x[:, : self.inputs], d_xa[:, group.columns], d_a, group.rank, dropout)
 
-    def input_gradient(self, dy: Tensor, d_xa: Tensor, w: Operands, dropout_keys: Tensor | None) -> Tensor:
+    def input_gradient(
+        self,
+        dy: Tensor | Fp8,
+        d_xa: Tensor,
+        w: Operands,
+        dropout_keys: Tensor | None,
+        block_peaks: Tensor | None = None,
+    ) -> Tensor:
+        """For an FP8 matmul, dy may be rounded already. Without dropout it fills `block_peaks` with those of dx."""
         has_dropout = dropout_keys is not None and self.dropout_stream is not None
         # Under dropout LoRA's term needs the masks, so a kernel adds it afterwards.
         has_plain_term = self.total_rank > 0 and not has_dropout
         if w.fp8:
-            dx = self.context.kernels.fp8.backward(dy, w.fp8, Terms(d_xa, w.a) if has_plain_term else Terms())
+            fp8 = self.context.kernels.fp8
+            rounded = dy if isinstance(dy, Fp8) else fp8.round_rows(dy, w.fp8.peaks)
+            dx = d_xa.new_empty(len(d_xa), self.inputs)
+            fp8.backward(rounded, w.fp8, Terms(d_xa, w.a) if has_plain_term else Terms(), dx, block_peaks)
         else:
+            assert isinstance(dy, Tensor)
             is_folded = has_plain_term and self._folds(dy, self.outputs, w)
             width = self.outputs + self.xa_width if is_folded else self.outputs
             pairs = [(dy[:, :width], w.matrix[:width, : self.inputs])]

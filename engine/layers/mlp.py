@@ -2,6 +2,8 @@
 
 Its backward needs gate and up, and the down projection's xa. It computes the down projection's input again on the way,
 so that wide tensor is never kept, and recomputing the MLP stops after gate and up.
+
+Under FP8 the activation and its gradient are rounded as they are computed (see kernels/fp8/glu_peaks.py).
 """
 
 from collections.abc import Mapping
@@ -12,8 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from engine.kernels.fp8.glu_peaks import activation_peaks, gradient_peaks
+from engine.kernels.fp8.rounding import Fp8, empty_rows
+from engine.kernels.fp8.terms import PEAK_BLOCK
 from engine.kernels.glu import scales_bytes
-from engine.kernels.glu_lora import LARGEST_RANK, Down, GateUp
+from engine.kernels.glu_lora import LARGEST_RANK, Down, GateUp, RoundedGradient
 from engine.layers.batch import DeviceBatch
 from engine.layers.context import LayerContext
 from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, PartCost, Work
@@ -58,6 +63,7 @@ class _Saved(NamedTuple):
     x: Tensor
     xa_gate_up: Tensor
     gate_up: Tensor
+    block_peaks: Tensor | None  # of `gate_up`
     xa_down: Tensor
     scales: Tensor | None = None
 
@@ -82,29 +88,35 @@ class Mlp(Part):
         residual: Tensor | None = None,
     ) -> tuple[Tensor, _Saved | Tensor]:
         w_down = weights.linears["down"]
-        gate_up, xa_gate_up = self._gate_and_up(x, weights, batch)
-        activated = self.down.input_buffer(x)
+        xa_gate_up, gate_up, block_peaks = self._gate_and_up(x, weights, batch)
         scales = self.context.kernels.glu.scales(*self._halves(gate_up), self.spec.gelu) if self._is_scaled else None
-        xa_down = self._activate(gate_up, scales, activated, w_down, batch)
-        y, xa_down = self.down.forward(activated, w_down, batch.dropout_keys, out, residual, xa_down)
-        # A copy, as a view would keep all of `activated` alive.
-        xa_down = xa_down.clone()
-        return y, _Saved(x, xa_gate_up, gate_up, xa_down, scales) if keep or self._is_scaled else xa_down
+        if block_peaks is None:
+            activated = self.down.input_buffer(x)
+            xa_down = self._activate(gate_up, scales, activated, w_down, batch)
+            y, xa_down = self.down.forward(activated, w_down, batch.dropout_keys, out, residual, xa_down)
+            # A copy, as a view would keep all of `activated` alive.
+            xa_down = xa_down.clone()
+        else:
+            rounded = empty_rows(activation_peaks(block_peaks), self.spec.intermediate)
+            xa_down = self.down.xa_buffer(x, w_down)
+            self._activate_with_lora(gate_up, rounded, xa_down, w_down, batch)
+            y = self.down.forward_in_fp8(rounded, xa_down, w_down, out, residual)
+        saved = _Saved(x, xa_gate_up, gate_up, block_peaks, xa_down, scales)
+        return y, saved if keep or self._is_scaled else xa_down
 
     def output_scales(self, saved: Any) -> Tensor | None:
         return saved.scales if self._is_scaled else None
 
     def recompute(self, x: Tensor, weights: StagedWeights, batch: DeviceBatch, saved: Tensor) -> _Saved:
-        gate_up, xa_gate_up = self._gate_and_up(x, weights, batch)
-        return _Saved(x, xa_gate_up, gate_up, xa_down=saved)
+        return _Saved(x, *self._gate_and_up(x, weights, batch), xa_down=saved)
 
     def backward(
         self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch, needs_dx: bool
     ) -> Tensor | None:
         w = weights.linears["gate_up"]
-        d_xa = self._backward_to_gate_up(dy, saved, weights, batch)
+        d_gate_up, d_xa = self._backward_to_gate_up(dy, saved, weights, batch)
         self.gate_up.backward_a(saved.x, d_xa, w, batch.dropout_keys)
-        return self.gate_up.input_gradient(saved.gate_up, d_xa, w, batch.dropout_keys) if needs_dx else None
+        return self.gate_up.input_gradient(d_gate_up, d_xa, w, batch.dropout_keys) if needs_dx else None
 
     def cost(self, shape: BatchShape) -> PartCost:
         tokens = shape.tokens
@@ -112,15 +124,21 @@ class Mlp(Part):
         activated = column * self.spec.intermediate
         copies_in_fallback = 9 if self._is_scaled else 4
         glu_fallback = 0 if "glu" in self.context.in_triton else copies_in_fallback * activated
+        block_peaks = 0
+        in_glu = glu_fallback
+        if self._rounds_in_glu:
+            block_peaks = column * self.gate_up.outputs // PEAK_BLOCK
+            # The rounded gradient, and the temporaries of its peaks or of the kernel.
+            in_glu += self.gate_up.scratch_bytes(tokens) + 4 * block_peaks
         scratch = max(
-            activated + self.gate_up.xa_bytes(tokens) + max(glu_fallback, self.down.scratch_bytes(tokens)),
+            activated + self.gate_up.xa_bytes(tokens) + max(in_glu, self.down.scratch_bytes(tokens)),
             column * self.spec.hidden + self.gate_up.scratch_bytes(tokens),
         )
         gate_up = self.gate_up.matmul_work(tokens)
         down = self.down.matmul_work(tokens)
         passes = Work(traffic=PASSES_OVER_ACTIVATIONS * 2 * activated)
         return PartCost(
-            kept=self.gate_up.output_bytes(tokens) + (scales_bytes(tokens) if self._is_scaled else 0),
+            kept=self.gate_up.output_bytes(tokens) + block_peaks + (scales_bytes(tokens) if self._is_scaled else 0),
             always_kept=self.down.xa_bytes(tokens),
             scratch=scratch,
             work=(gate_up + down) * 2 + passes,
@@ -137,12 +155,23 @@ class Mlp(Part):
         is_faster = "glu_lora" in self.context.in_triton or "glu" not in self.context.in_triton
         return has_all_adapters and are_alike and self.down.rank <= LARGEST_RANK and is_faster and not self._is_scaled
 
-    def _gate_and_up(self, x: Tensor, weights: StagedWeights, batch: DeviceBatch) -> tuple[Tensor, Tensor]:
+    @cached_property
+    def _rounds_in_glu(self) -> bool:
+        are_in_fp8 = self.gate_up.format.has_own_matmul and self.down.format.has_own_matmul
+        # In Triton, this rounding is part of FP8's self-test.
+        is_tested = "fp8" in self.context.in_triton or "glu_lora" not in self.context.in_triton
+        return are_in_fp8 and is_tested and self._fuses_lora and self.spec.intermediate % PEAK_BLOCK == 0
+
+    def _gate_and_up(
+        self, x: Tensor, weights: StagedWeights, batch: DeviceBatch
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns their xa, themselves, and their block peaks if the activation is rounded."""
         # With spare columns, because backward turns it into its own gradient.
         gate_up = self.gate_up.output_buffer(x)
         out = gate_up[:, : self.gate_up.outputs]
-        _, xa = self.gate_up.forward(x, weights.linears["gate_up"], batch.dropout_keys, out)
-        return gate_up, xa
+        block_peaks = x.new_empty(len(x), self.gate_up.outputs // PEAK_BLOCK) if self._rounds_in_glu else None
+        _, xa = self.gate_up.forward(x, weights.linears["gate_up"], batch.dropout_keys, out, block_peaks=block_peaks)
+        return xa, gate_up, block_peaks
 
     def _halves(self, gate_up: Tensor) -> tuple[Tensor, Tensor]:
         width = self.spec.intermediate
@@ -152,38 +181,47 @@ class Mlp(Part):
         self, gate_up: Tensor, scales: Tensor | None, out: Tensor, w_down: Operands, batch: DeviceBatch
     ) -> Tensor | None:
         """Returns the down projection's xa, if that was computed on the way."""
-        kernels = self.context.kernels
-        width = self.spec.intermediate
+        activated = out[:, : self.spec.intermediate]
         if not self._fuses_lora:
-            kernels.glu.forward(*self._halves(gate_up), out[:, :width], self.spec.gelu, scales)
+            self.context.kernels.glu.forward(*self._halves(gate_up), activated, self.spec.gelu, scales)
             return None
-        rank = self.down.rank
         xa = self.down.xa_buffer(out, w_down)
-        kernels.glu_lora.forward(
-            gate_up[:, : 2 * width],
-            out[:, :width],
+        self._activate_with_lora(gate_up, activated, xa, w_down, batch)
+        return xa
+
+    def _activate_with_lora(
+        self, gate_up: Tensor, out: Tensor | Fp8, xa: Tensor, w_down: Operands, batch: DeviceBatch
+    ) -> None:
+        rank = self.down.rank
+        self.context.kernels.glu_lora.forward(
+            gate_up[:, : self.gate_up.outputs],
+            out,
             w_down.a[:rank],
             xa[:, :rank],
             self.down.groups[0].scale,
             self.down.dropout(w_down, batch.dropout_keys),
             self.spec.gelu,
         )
-        return xa
 
-    def _backward_to_gate_up(self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch) -> Tensor:
-        """`saved.gate_up` becomes its own gradient. Returns the d_xa of gate and up."""
+    def _backward_to_gate_up(
+        self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch
+    ) -> tuple[Tensor | Fp8, Tensor]:
+        """Returns the gradient of gate and up, and their d_xa. Unless it is rounded, it takes their place."""
         kernels = self.context.kernels
         w_gate_up = weights.linears["gate_up"]
         w_down = weights.linears["down"]
         d_xa_down = self.down.backward_b(dy, saved.xa_down, w_down)
-        d_activated = self.down.input_gradient(dy, d_xa_down, w_down, batch.dropout_keys)
+        # Under dropout, LoRA's term is added after the matmul has found the peaks.
+        knows_peaks = self._rounds_in_glu and batch.dropout_keys is None
+        grad_peaks = dy.new_empty(len(dy), self.spec.intermediate // PEAK_BLOCK) if knows_peaks else None
+        d_activated = self.down.input_gradient(dy, d_xa_down, w_down, batch.dropout_keys, grad_peaks)
         if not self._fuses_lora:
             # The down projection's A needs that projection's input, which the kernel leaves in its gradient's place.
             needs_input = self.down.total_rank > 0
             kernels.glu.backward(*self._halves(saved.gate_up), d_activated, self.spec.gelu, needs_input, saved.scales)
             self.down.backward_a(d_activated, d_xa_down, w_down, batch.dropout_keys)
             del d_activated
-            return self.gate_up.backward_b(saved.gate_up, saved.xa_gate_up, w_gate_up)
+            return saved.gate_up, self.gate_up.backward_b(saved.gate_up, saved.xa_gate_up, w_gate_up)
 
         adapters = batch.adapters
         rank = self.down.rank
@@ -200,5 +238,10 @@ class Mlp(Part):
             self.down.dropout(w_down, batch.dropout_keys),
         )
         gate_up = saved.gate_up[:, : self.gate_up.outputs]
-        kernels.glu_lora.backward(gate_up, d_activated, before, after, self.down.groups[0].scale, self.spec.gelu)
-        return d_xa
+        rounded = None
+        if w_gate_up.fp8 and saved.block_peaks is not None and grad_peaks is not None:
+            peaks = gradient_peaks(saved.block_peaks, grad_peaks, w_gate_up.fp8.peaks)
+            rounded = RoundedGradient(empty_rows(peaks, self.gate_up.outputs), w_gate_up.fp8.peaks)
+        scale = self.down.groups[0].scale
+        kernels.glu_lora.backward(gate_up, d_activated, before, after, scale, self.spec.gelu, rounded)
+        return rounded.out if rounded else saved.gate_up, d_xa

@@ -13,11 +13,16 @@ from engine.weights.spec import LinearSpec, StackSpec
 
 # It goes by the parameter's full name.
 FormatOf = Callable[[str, LinearSpec | StackSpec], StorageFormat]
+# FP8 saves time on each of a matrix's values, and rounding costs time on each of its inputs and outputs. A matrix with
+# fewer values than this for each of those would not gain. A run is saved with its limit, since that decides its base.
+FP8_MIN_SIZE = 1024
 
 
-def format_when_quantizing(quantize: str, name: str, spec: LinearSpec | StackSpec) -> StorageFormat:
+def format_when_quantizing(quantize: str, fp8_min_size: int, name: str, spec: LinearSpec | StackSpec) -> StorageFormat:
     if isinstance(spec, StackSpec):
         return FORMATS[quantize].for_stack(spec)
+    if quantize == "fp8" and spec.inputs * spec.rows < fp8_min_size * (spec.inputs + spec.rows):
+        return DENSE
     return FORMATS[quantize] if FORMATS[quantize].takes(spec) and not spec.is_bare else DENSE
 
 

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from engine.kernels import fp8
+from engine.kernels.fp8.matmul import MULTIPLE as FP8_MULTIPLE
+from engine.kernels.fp8.rounding import FP8, Fp8, decode_fp8
 from engine.kernels.quant import (
     FALLBACK_VALUES,
     MXFP4_BLOCK,
@@ -185,7 +186,7 @@ class BlockFp8Format(_Decoded):
     def encode(self, matrix: Tensor) -> Mapping[str, Tensor]:
         assert self.block == (1, matrix.shape[1])
         values, peaks = to_fp8(matrix)
-        return {"values": values.view(torch.uint8), "scales": peaks / torch.finfo(fp8.FP8).max}
+        return {"values": values.view(torch.uint8), "scales": peaks / torch.finfo(FP8).max}
 
     def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant, first_row: int = 0) -> None:
         kernel.decode(BlockFp8(stored["values"], stored["scales"], self.block), out, first_row)
@@ -211,21 +212,21 @@ class Fp8Format(StorageFormat):
     kernel_names = frozenset({"fp8"})
 
     def takes(self, linear: LinearSpec) -> bool:
-        return linear.inputs % fp8.MULTIPLE == 0 and linear.rows % fp8.MULTIPLE == 0
+        return linear.inputs % FP8_MULTIPLE == 0 and linear.rows % FP8_MULTIPLE == 0
 
     def for_stack(self, stack: StackSpec) -> StorageFormat:
         """The grouped matmul is in 16 bits."""
         return BlockFp8Format(block=(1, stack.stored_shape[-1]))
 
     def fields(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Field]:
-        return {"values": ((rows, columns), fp8.FP8), "peaks": ((rows,), torch.float32)}
+        return {"values": ((rows, columns), FP8), "peaks": ((rows,), torch.float32)}
 
     def encode(self, matrix: Tensor) -> Mapping[str, Tensor]:
         return tensors_of(to_fp8(matrix))
 
     def decode(self, stored: Mapping[str, Tensor], out: Tensor, kernel: Quant, first_row: int = 0) -> None:
         rows = slice(first_row, first_row + len(out))
-        out.copy_(fp8.decode_fp8(fp8.Fp8(stored["values"][rows], stored["peaks"][rows])))
+        out.copy_(decode_fp8(Fp8(stored["values"][rows], stored["peaks"][rows])))
 
     def matmul_bytes(self, linear: LinearSpec, tokens: int, in_triton: frozenset[str]) -> int:
         """The other operand in FP8, which the fallback makes by way of fp32; and backward's transposed weight."""

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from engine.kernels import fp8
+from engine.kernels.fp8.rounding import FP8, FP8_MAX, SMALLEST_PEAK, Fp8
 from engine.kernels.quant import NF4_BLOCK, SCALE_BLOCK, Int8, Nf4, Quantized
 from engine.weights.bnb import import_bitsandbytes
 
 _VALUES_AT_A_TIME = 1 << 24  # that are converted to fp32
 
 
-def tensors_of(weight: Quantized | fp8.Fp8) -> dict[str, Tensor]:
+def tensors_of(weight: Quantized | Fp8) -> dict[str, Tensor]:
     return {field: tensor for field, tensor in weight._asdict().items() if isinstance(tensor, Tensor)}
 
 
@@ -77,9 +77,12 @@ def to_int8(matrix: Tensor) -> Int8:
     return weight
 
 
-def to_fp8(matrix: Tensor) -> fp8.Fp8:
-    chunks = [fp8.TorchFp8().round_rows(rows) for rows in matrix.split(_rows_at_a_time(matrix))]
-    return fp8.Fp8(torch.cat([chunk.values for chunk in chunks]), torch.cat([chunk.peaks for chunk in chunks]))
+def to_fp8(matrix: Tensor) -> Fp8:
+    """Unlike an activation, a weight is scaled by its rows' exact peaks."""
+    chunks = matrix.split(_rows_at_a_time(matrix))
+    peaks = [rows.abs().amax(1).float().clamp_(min=SMALLEST_PEAK.value) for rows in chunks]
+    values = [(rows * (FP8_MAX.value / own)[:, None]).to(FP8) for rows, own in zip(chunks, peaks, strict=True)]
+    return Fp8(torch.cat(values), torch.cat(peaks))
 
 
 def _rows_at_a_time(matrix: Tensor) -> int:

@@ -16,6 +16,7 @@ FILES = {
     **{name: [f"experts/{name}"] for name in ("routing", "outer_products", "combine")},
     "cached_attention": ["attention/cached"],
     "recurrent_delta_rule": ["deltanet/recurrent"],
+    "fp8": [f"fp8/{name}" for name in ("rounding", "terms", "matmul", "hopper")],
     "repeats": ["attention/repeats"],
     "staging": ["lora/staging"],
     "attention_gate": ["attention/gate"],

@@ -13,11 +13,10 @@ from engine.kernels.attention.window import Window
 from engine.kernels.deltanet.convolution import Convolution
 from engine.kernels.deltanet.delta_rule import DeltaHeads, DeltaInputs
 from engine.kernels.dropout import Dropout
-from engine.kernels.fp8 import Terms, TorchFp8
 from engine.kernels.glu_lora import Down, GateUp
 from engine.kernels.quant import BlockFp8, Int8, Mxfp4, Nf4
 from engine.kernels.rope import angle_dtype
-from engine.kernels.selftest import experts, sampling
+from engine.kernels.selftest import experts, fp8, sampling
 
 _TOKENS = 3
 # These are a 7B model's sizes, since a kernel's use of registers and shared memory depends on them.
@@ -191,13 +190,6 @@ def _staging(kernels: Kernels, random: Random) -> list[Tensor]:
     return [a_out, b_out]
 
 
-def _fp8(kernels: Kernels, random: Random) -> list[Tensor]:
-    weight = TorchFp8().round_rows(random(256, 256))
-    x = random(_TOKENS, 256)
-    terms = Terms(random(_TOKENS, _RANK), random(_RANK, 256), random(_TOKENS, 256))
-    return [kernels.fp8.forward(x, weight, terms), kernels.fp8.backward(x, weight, Terms())]
-
-
 def _convolution(kernels: Kernels, random: Random) -> list[Tensor]:
     heads = _DELTA_HEADS
     x, out = (random(2 * _TOKENS, heads.qkv_width) for _ in range(2))
@@ -244,7 +236,7 @@ _OPERATIONS = {
     "convolution": _convolution,
     "gated_norm": _gated_norm,
     "glu_lora": _glu_lora,
-    "fp8": _fp8,
+    "fp8": fp8.fp8,
     "norm": _norm,
     "rope": _rope,
     "glu": _glu,
