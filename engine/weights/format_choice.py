@@ -18,10 +18,24 @@ FormatOf = Callable[[str, LinearSpec | StackSpec], StorageFormat]
 FP8_MIN_SIZE = 1024
 
 
+def is_too_small_for_fp8(linear: LinearSpec, min_size: int) -> bool:
+    return linear.inputs * linear.rows < min_size * (linear.inputs + linear.rows)
+
+
+def saved_fp8_min_size(metadata: Mapping[str, str]) -> int:
+    """That of an adapter's training. One that was trained in FP8 and names none had every matrix in it."""
+    if metadata.get("quantize") != "fp8":
+        return FP8_MIN_SIZE
+    saved = metadata.get("fp8_min_size", "0")
+    if not saved.isdecimal() or len(saved) > 9:
+        raise InputError(f"The adapter's file has {saved[:20]!r} as its fp8_min_size, so it is damaged. Use a copy.")
+    return int(saved)
+
+
 def format_when_quantizing(quantize: str, fp8_min_size: int, name: str, spec: LinearSpec | StackSpec) -> StorageFormat:
     if isinstance(spec, StackSpec):
         return FORMATS[quantize].for_stack(spec)
-    if quantize == "fp8" and spec.inputs * spec.rows < fp8_min_size * (spec.inputs + spec.rows):
+    if quantize == "fp8" and is_too_small_for_fp8(spec, fp8_min_size):
         return DENSE
     return FORMATS[quantize] if FORMATS[quantize].takes(spec) and not spec.is_bare else DENSE
 
