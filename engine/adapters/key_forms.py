@@ -54,8 +54,13 @@ class KeyForm:
         default = cls.default(config, spec)
         if not default.foreign_keys(spec, keys):
             return default
-        forms = [default, *_other_forms(default, config, spec)]
-        return min(forms, key=lambda form: len(form.foreign_keys(spec, keys)))
+        return min(cls.every(config, spec), key=lambda form: len(form.foreign_keys(spec, keys)))
+
+    @classmethod
+    def every(cls, config: Any, spec: ModelSpec) -> list["KeyForm"]:
+        """The default comes first."""
+        default = cls.default(config, spec)
+        return [default, *_other_forms(default, config, spec)]
 
     def for_targets(self, spec: ModelSpec, targets: Collection[str]) -> "KeyForm":
         """A copy for an adapter on these targets. A module's last parameter gets the outermost wrapper."""

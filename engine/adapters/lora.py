@@ -19,6 +19,7 @@ class Lora:
     target_modules: Sequence[str] | str = "all-linear"
     use_rslora: bool = False
     target_parameters: Sequence[str] | str = ()
+    exclude_modules: Sequence[str] | str = ()
 
     @property
     def scale(self) -> float:

@@ -1,15 +1,11 @@
 """PEFT's `rank_pattern` and `alpha_pattern`, which give some adapters a rank or an alpha of their own."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import TypeVar
 
-import regex
-
+from engine.adapters.expressions import full_matches
 from engine.adapters.lora import Lora
-
-_MOST_SECONDS = 2  # to match one name; some regular expressions would backtrack for years
 
 T = TypeVar("T")
 
@@ -52,15 +48,6 @@ def _resolve(values: Mapping[str, T], peft_names: Mapping[str, str]) -> dict[str
     """A pattern has to match a name's end, from its start or from a dot on. The first one that does so wins."""
     resolved: dict[str, T] = {}
     for pattern, value in values.items():
-        expression = rf"(.*\.)?({pattern})$"
-        try:
-            re.compile(expression)  # PEFT uses `re`, which accepts less than `regex` but has no time limit
-            compiled = regex.compile(expression)
-            for target, name in peft_names.items():
-                if target not in resolved and compiled.match(name, timeout=_MOST_SECONDS):
-                    resolved[target] = value
-        except (re.error, regex.error, OverflowError) as error:
-            raise ValueError(f"{pattern[:80]!r} is not a regular expression ({error})") from None
-        except TimeoutError:
-            raise ValueError(f"the regular expression {pattern[:80]!r} takes too long to match") from None
+        for target in full_matches(rf"(.*\.)?({pattern})", peft_names, as_written=pattern):
+            resolved.setdefault(target, value)
     return resolved

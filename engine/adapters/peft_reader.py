@@ -253,5 +253,15 @@ class StoredAdapter:
         )
 
 
+def recorded_revision(folder: Path, base: str) -> str | None:
+    """The revision of `base` that an adapter names. That of another base means nothing."""
+    path = folder / CONFIG_FILE
+    config = read_json_object(path) if path.is_file() else {}
+    if str(config.get("base_model_name_or_path")).lower() != base.lower():
+        return None
+    values = {"model": base, "revision": config.get("revision") or None}
+    return check(ModelSettings, values, {"revision": f"{path}, revision"}).revision
+
+
 def _frozen_weight_keys(module: str) -> list[str]:
     return [weight_under_lora_key(module), weight_under_rows_key(module), whole_weight_key(module)]

@@ -29,6 +29,7 @@ from engine.weights.spec import ModelSpec
 @dataclass(frozen=True, kw_only=True)
 class AdapterWriter:
     base_name: str
+    base_revision: str | None
     spec: ModelSpec
     lora: Lora
     modules: Sequence[str]  # and stacks of experts, with an adapter
@@ -61,6 +62,8 @@ class AdapterWriter:
             "bias": "none",
             "target_modules": self._target_modules(),
         }
+        if self.base_revision:
+            config["revision"] = self.base_revision
         if names := parameter_names(self.spec, self.modules):
             config["target_parameters"] = names
             config["lora_dropout"] = 0.0  # PEFT refuses any other beside target_parameters

@@ -24,7 +24,7 @@ def match_modules(spec: ModelSpec, names: Sequence[str]) -> list[str]:
             known = short_names(modules)
             raise InputError(
                 f"lora_target_modules: this model has no module {name!r} that takes an adapter."
-                f"{suggest(name, known)} Choose from {', '.join(known)}, or {ALL_LINEAR}.{_about_experts(spec)}"
+                f"{suggest(name, known)} Choose from {', '.join(known)}, or {ALL_LINEAR}.{about_experts(spec)}"
             )
     return [module for module in modules if module in matched]
 
@@ -51,7 +51,7 @@ def parameter_names(spec: ModelSpec, targets: Collection[str]) -> list[str]:
     return list(dict.fromkeys(in_layer if in_layer in in_every_layer else with_layer for in_layer, with_layer in names))
 
 
-def _about_experts(spec: ModelSpec) -> str:
+def about_experts(spec: ModelSpec) -> str:
     if spec.parameter_targets:
         names = ", ".join(parameter_names(spec, spec.parameter_targets))
         return f" Its experts and routers go into lora_target_parameters: {names}."

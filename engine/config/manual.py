@@ -3,7 +3,6 @@
 import typing
 from typing import Any, NamedTuple
 
-from engine.config.other_tools.keys import COMPUTED, RENAMED
 from engine.config.schema import Config, Settings
 
 _LISTED_FIRST = ("model", "data", "eval_data", "val_size", "columns", "max_rows", "output_dir")
@@ -38,12 +37,11 @@ def describe_keys(schema: type[Settings]) -> list[KeyDescription]:
 
 
 def key_table() -> str:
-    lines = ["| Key | Default | Meaning | Other tools' keys |", "|---|---|---|---|"]
+    lines = ["| Key | Default | Meaning |", "|---|---|---|"]
     for name, default, choices, meaning in describe_keys(Config):
-        other_names = RENAMED.get(name, "").split() + COMPUTED.get(name, "").split()
         if choices:
             meaning = ", ".join(f"`{choice}`" for choice in choices) + f". {meaning}"
-        lines.append(f"| `{name}` | {default} | {meaning} | {', '.join(other_names)} |")
+        lines.append(f"| `{name}` | {default} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 

@@ -6,11 +6,24 @@ from pydantic import Field
 
 from engine.config.formats import Format
 from engine.config.schema import Settings
-from engine.config.values import Amount, ColumnMap, Count, Encoding, Location, Rewards, Seed, Sizes, Sources, Weights
+from engine.config.values import (
+    Amount,
+    ColumnMap,
+    Count,
+    Encoding,
+    Location,
+    Revision,
+    Rewards,
+    Seed,
+    Sizes,
+    Sources,
+    Weights,
+)
 
 
 class ResultSettings(Settings):
     model: Location | None = Field(None, description="The base, if it is not where adapter_config.json says")
+    revision: Revision | None = Field(None, description="The base's branch, tag or commit, in place of the adapter's")
     quantize: Literal["auto", "none", "nf4", "int8", "fp8"] = Field(
         "auto", description="How the base is quantized. auto is as it was in training"
     )

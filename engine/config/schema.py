@@ -22,6 +22,7 @@ from engine.config.values import (
     Rate,
     Recompute,
     Resume,
+    Revision,
     Rewards,
     Schedule,
     Seed,
@@ -54,7 +55,7 @@ M = TypeVar("M", bound="ModelSettings")
 
 class ModelSettings(Settings):
     model: Location = Field(description="A model folder, or a name on the Hugging Face Hub")
-    revision: Location | None = Field(
+    revision: Revision | None = Field(
         None, description="The model's branch, tag or commit on the Hub. Saved with the adapter"
     )
     max_length: Annotated[Count, Field(ge=2)] = Field(2048, description="Longer rows are cut, and longer texts split")
@@ -90,6 +91,12 @@ class ModelSettings(Settings):
         "auto",
         description="Which rows of the embedding and the head train. `auto` is those of added tokens, and of tokens in "
         "the data that the base has never learned",
+    )
+    output_router_logits: bool | None = Field(
+        None, description="Whether the loss has the routers' [balancing loss](experts.md); else as config.json says"
+    )
+    router_aux_loss_coef: Amount | None = Field(
+        None, description="The balancing loss's weight, in place of config.json's. Above 0 it turns that loss on"
     )
     parallel: Literal["auto", "ddp", "fsdp", "zero1", "zero2", "zero3", "pipeline"] = Field(
         "auto", description="How ranks share the work. `auto` follows accelerate's config, or is the fastest that fits"
@@ -182,6 +189,8 @@ class DeferredValues:
 
     batch_is_per_rank: bool = False
     batch_is_packed: bool = False  # it counts runs of max_length tokens, not rows
+    ranks_per_batch: int = 1  # ranks that share one per-device batch, as under context parallelism
+    answers_per_prompt: int = 1  # GRPO's per-device batch counts answers, and ours prompts
     share_of_epoch: dict[str, float] = field(default_factory=dict)  # for eval_steps and save_steps
     share_of_run: dict[str, float] = field(default_factory=dict)
     bos_token: str | None = None
@@ -223,7 +232,9 @@ class RunSettings(OptimizerSettings, ModelSettings):
         None,
         description="The encoding of text data files that are not UTF-8 and have no byte-order mark, such as `cp1252`",
     )
-    long_rows: Literal["cut", "drop"] = Field("cut", description="What becomes of a row that is over `max_length`")
+    long_rows: Literal["cut", "drop", "refuse"] = Field(
+        "cut", description="What becomes of a row that is over `max_length`"
+    )
     drop_duplicates: bool = Field(
         False, description="Keep only the first of rows that have the same tokens, and train on none that is held out"
     )
@@ -245,6 +256,9 @@ class RunSettings(OptimizerSettings, ModelSettings):
     orpo_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="The weight of ORPO's odds ratio")
     simpo_beta: Annotated[Amount, Field(gt=0)] = Field(2.0, description="Scales SimPO's mean log-probabilities")
     simpo_gamma: Amount = Field(0.5, description="The margin that SimPO asks for")
+    simpo_sft_weight: Amount = Field(
+        0.0, description="Adds this much of the chosen answers' cross-entropy to SimPO's loss, as CPO-SimPO does"
+    )
     kto_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="How closely KTO stays to the starting model")
     kto_desirable_weight: Amount = Field(1.0, description="The weight of KTO's good answers")
     kto_undesirable_weight: Amount = Field(1.0, description="The weight of KTO's bad answers")
@@ -334,7 +348,8 @@ class RunSettings(OptimizerSettings, ModelSettings):
 
 class Config(RunSettings):
     data: Sources = Field(
-        description="The training rows: files, folders, globs, or data sets on the Hub as OWNER/NAME[:SUBSET]:SPLIT"
+        description="The training rows: files, folders, globs, data sets on the Hub as OWNER/NAME[:SUBSET]:SPLIT, "
+        "or files in one as hf://datasets/OWNER/NAME/PATH"
     )
 
 

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from engine.config.result_settings import ResultSettings
 from engine.config.schema import Settings
-from engine.config.values import Location
+from engine.config.values import Location, Revision
 
 # llama.cpp's own pages write them in capitals.
 _GgufType = Annotated[
@@ -26,4 +26,5 @@ class ExportSettings(ResultSettings):
 
 class PublishSettings(Settings):
     model: Location | None = Field(None, description="The base's name on the Hub, if it was a folder in training")
+    revision: Revision | None = Field(None, description="The base's branch, tag or commit, in place of the adapter's")
     public: bool = Field(False, description="Let anyone see the repository")

@@ -18,6 +18,9 @@ PathLike = str | os.PathLike[str]
 ALL_LINEAR = "all-linear"
 MOST_COUNT = 2**31 - 1
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_FILES_PREFIX = "hf://"
+# The Hub's client makes a path of it.
+REVISION = re.compile(r"(?!.*\.\.)\w[\w./+=-]{0,199}")
 COLUMN_NAMES = (
     "instruction",
     "input",
@@ -243,8 +246,8 @@ def _typed(value: Any) -> Any:
 
 def without_folders(name: str) -> str:
     """A name on the Hub as it is, or a path's last part. Files that users share should not reveal their folders."""
-    is_on_hub = HUB_NAME.fullmatch(name.partition(":")[0]) and not os.path.exists(name)
-    return name if is_on_hub else Path(name).name
+    is_on_hub = HUB_NAME.fullmatch(re.split("[:@]", name)[0]) and not os.path.exists(name)
+    return name if is_on_hub or name.startswith(HUB_FILES_PREFIX) else Path(name).name
 
 
 def tokens_to_add(setting: Sequence[str] | str) -> list[str]:
@@ -283,6 +286,12 @@ def _known_encoding(name: str) -> str:
         "a".encode(name)
     except (LookupError, ValueError):
         raise ValueError(f"{name[:40]!r} is no text encoding. Give one such as cp1252, cp1251 or shift_jis") from None
+    return name
+
+
+def _valid_revision(name: str) -> str:
+    if not REVISION.fullmatch(name):
+        raise ValueError(f"got {name[:80]!r}. Give the name of a branch or a tag, or a commit's hash")
     return name
 
 
@@ -326,6 +335,7 @@ Trackers = Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], Befo
 Rewards = Annotated[tuple[Location, ...], BeforeValidator(lambda value: source_names(list(map(str, listed(value)))))]
 Resume = Annotated[Location, BeforeValidator(_as_resume)]
 Encoding = Annotated[Location, AfterValidator(_known_encoding)]
+Revision = Annotated[str, AfterValidator(_valid_revision)]
 Variables = Annotated[dict[str, Any], BeforeValidator(as_variables)]
 Grid = Annotated[dict[str, tuple], BeforeValidator(as_grid)]
 Count = Annotated[int, Field(ge=1, le=MOST_COUNT), BeforeValidator(_refuse_bool)]

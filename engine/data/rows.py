@@ -12,6 +12,7 @@ from engine.chat.encoder import ChatEncoder
 from engine.config.schema import RunSettings, check
 from engine.config.values import InMemory, PathLike, source_names, with_rows_marked
 from engine.data.cache import cached_token_file
+from engine.data.duplicates import without_duplicates
 from engine.data.packing import Group
 from engine.data.reading.folders import TRAINING, listing
 from engine.data.reading.sources import DataSource, find_sources, from_memory
@@ -36,6 +37,8 @@ def read_examples(
     tokenizer: Any,
     max_length: int = 2048,
     *,
+    long_rows: str = "cut",
+    drop_duplicates: bool = False,
     train_on_inputs: bool = False,
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -56,6 +59,8 @@ def read_examples(
         "model": "-",
         "data": path,
         "max_length": max_length,
+        "long_rows": long_rows,
+        "drop_duplicates": drop_duplicates,
         "train_on_inputs": train_on_inputs,
         "chat_template": chat_template or None,
         "chat_template_kwargs": chat_template_kwargs,
@@ -123,10 +128,12 @@ def read_rows(named_sources: NamedSources, settings: RunSettings, tokenizer: Any
             f"{counts.why_dropped(token_file.sources)}. {remedy}"
         )
     counts_log.info("Read %s rows from %s.", f"{counts.rows:,}", listing(token_file.sources))
-    _warn_of_duplicates([source for _, sources in named_sources for source in sources])
+    if not settings.drop_duplicates:
+        _warn_of_duplicates([source for _, sources in named_sources for source in sources])
     for remark in filter(None, [counts.losses(token_file.sources), *counts.remarks(token_file.sources)]):
         counts_log.warning("%s: %s", title, remark)
-    return Rows(token_file)
+    rows = Rows(token_file)
+    return without_duplicates(rows, title) if settings.drop_duplicates else rows
 
 
 def _warn_of_duplicates(sources: Sequence[DataSource]) -> None:

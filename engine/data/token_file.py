@@ -254,6 +254,12 @@ class Rows(Sequence[Group]):
         columns = [first, others, *(column for column in optional if column.any())]
         return hashlib.sha256(np.stack(columns, axis=1).astype("<i8").tobytes()).hexdigest()
 
+    def hashes(self) -> NDArray[np.int64]:
+        """One for each row, of all that is read of it. A pair with its sides swapped has another."""
+        places = np.arange(self.sizes.sum()) - np.repeat(self._starts(), self.sizes)
+        examples = self.of_examples("digest") + self.of_examples("rating") + 2 * self.of_examples("attachment_digest")
+        return np.add.reduceat(examples * (2 * places + 1), self._starts())  # which may wrap around
+
     def _starts(self) -> NDArray[np.int64]:
         """Where each row's examples start in the result of `of_examples`."""
         return np.cumsum(self.sizes) - self.sizes

@@ -72,6 +72,7 @@ class RunOrModel:
         gpus = ranks.gather(GpuProfile.detect(ranks.device))
         values = self.settings.model_dump(include={"parallel", "gpu_memory"}) | {
             "model": self.definition.source.name,
+            "revision": self.definition.source.revision,
             "init_adapter": self.result.folder if self.result else None,
             "quantize": self._quantize(gpus),
             "dtype": self._dtype(gpus),
@@ -138,8 +139,9 @@ def _definition_of_model(name: str, settings: InferenceSettings) -> ModelDefinit
     if settings.model:
         raise InputError(f"--model gives an adapter's base, but {name} is no folder with an adapter. Check the path.")
     quantize = None if settings.quantize == "auto" else settings.quantize
+    values = {"model": name, "revision": settings.revision, "quantize": quantize}
     try:
-        return ModelDefinition.from_settings(check(ModelSettings, {"model": name, "quantize": quantize}))
+        return ModelDefinition.from_settings(check(ModelSettings, values))
     except InputError as error:
         remedy = f"fetch it with `hf download {name} --local-dir FOLDER`, and give that folder"
         raise InputError(str(error).removeprefix("model ").replace("give it as init_adapter", remedy)) from None

@@ -67,7 +67,7 @@ def _open_with_hub_base(folder: Path, settings: PublishSettings) -> TrainedAdapt
         base = _recorded_base(folder)
         if _is_folder(base):
             raise InputError(f"The base was the folder {base}, which others cannot load. {remedy}")
-    result = TrainedAdapter.open(folder, ResultSettings.model_validate({"model": settings.model}))
+    result = TrainedAdapter.open(folder, ResultSettings.model_validate(settings.model_dump(exclude={"public"})))
     if not result.definition.source.on_hub:
         raise InputError(f"The base was the folder {result.definition.source.name}, which others cannot load. {remedy}")
     return result
@@ -87,9 +87,11 @@ def _write_adapter(staging: Path, result: TrainedAdapter) -> None:
     tensors = {name: tensor.clone().contiguous() for name, tensor in file.tensors()}
     metadata = {key: file.metadata[key] for key in _KEPT_METADATA if key in file.metadata}
     save_tensors(tensors, staging / WEIGHTS_FILE, **metadata)
-    _write_json(
-        staging / CONFIG_FILE, result.adapter.config | {"base_model_name_or_path": result.definition.source.name}
-    )
+    source = result.definition.source
+    config = result.adapter.config | {"base_model_name_or_path": source.name}
+    if source.revision or "revision" in config:
+        config["revision"] = source.revision
+    _write_json(staging / CONFIG_FILE, config)
 
 
 def _write_tokenizer(staging: Path, result: TrainedAdapter) -> None:

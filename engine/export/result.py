@@ -34,7 +34,7 @@ class TrainedAdapter:
     definition: ModelDefinition
     tokenizer: Any
     dtype: torch.dtype | None  # that it was trained in, if lorafleet trained it
-    is_base_given: bool  # by --model, and not by the adapter's config
+    is_base_given: bool  # by --model or --revision, and not by the adapter's config
 
     @classmethod
     def open(cls, folder: Path, settings: ResultSettings) -> "TrainedAdapter":
@@ -48,17 +48,17 @@ class TrainedAdapter:
             raise InputError(f"{folder / CONFIG_FILE} names no base model. Pass it as --model.")
         recorded = TensorFile(folder / WEIGHTS_FILE).metadata if (folder / WEIGHTS_FILE).exists() else {}
         quantize = as_quantize_key(recorded.get("quantize")) if settings.quantize == "auto" else settings.quantize
+        values = {"model": base, "revision": settings.revision, "init_adapter": folder, "quantize": quantize}
         try:
-            definition = ModelDefinition.from_settings(
-                check(ModelSettings, {"model": base, "init_adapter": folder, "quantize": quantize})
-            )
+            definition = ModelDefinition.from_settings(check(ModelSettings, values))
         except InputError as error:
             message = str(error).removeprefix("init_adapter: ")
             if message.startswith(f"model {base}:") and not settings.model:
                 message += " If the base has moved, pass it as --model."
             raise InputError(message) from None
         tokenizer = read_tokenizer(folder) if has_tokenizer(folder) else definition.tokenizer
-        return cls(folder, definition, tokenizer, DTYPES.get(recorded.get("dtype", "")), bool(settings.model))
+        is_base_given = bool(settings.model or settings.revision)
+        return cls(folder, definition, tokenizer, DTYPES.get(recorded.get("dtype", "")), is_base_given)
 
     @property
     def adapter(self) -> StoredAdapter:

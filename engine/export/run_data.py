@@ -15,7 +15,7 @@ from engine.data.reading.columns import Columns
 from engine.data.reading.folders import EVALUATION
 from engine.data.reading.record import plain_name
 from engine.data.reading.sources import DataSource
-from engine.data.rows import NamedSources, recipe_of, sources_of
+from engine.data.rows import NamedSources, read_rows, recipe_of, sources_of
 from engine.data.saved_settings import saved_settings
 from engine.data.token_file import Rows
 from engine.errors import InputError
@@ -81,7 +81,9 @@ def held_out_data(opened: RunOrModel) -> RunData:
         data = of_run.get("eval_data") or read_yaml(last.folder.parent / CONFIG_FILE)[0].get("data")
         config = _within_positions(check(Config, of_run | {"model": "-", "data": data}), opened)
         if config.eval_data:
-            return RunData(sources_of(config.eval_data, EVALUATION), config)
+            sources = sources_of(config.eval_data, EVALUATION)
+            kept = read_rows(sources, config, opened.tokenizer, config.max_length) if config.drop_duplicates else None
+            return RunData(sources, config, kept)
         dataset = Dataset.read(config, replace(opened.definition, max_length=config.max_length))
         if dataset.train.digest() != last.record["identity"]["data"]:
             raise InputError(f"{data} no longer gives the tokens that were trained on.")

@@ -12,13 +12,14 @@ from torch import Tensor
 from engine.adapters.added_tokens import extend_tokenizer
 from engine.adapters.key_forms import KeyForm
 from engine.adapters.lora import Lora, count_values
-from engine.adapters.peft_reader import StoredAdapter
+from engine.adapters.peft_reader import StoredAdapter, recorded_revision
 from engine.adapters.peft_writer import AdapterWriter
 from engine.adapters.targets import parameter_names
 from engine.adapters.trained_rows import check_rows_can_train, choose_trained_rows, initial_rows
 from engine.adapters.vocabulary import Vocabulary
 from engine.config.schema import ModelSettings
 from engine.config.values import tokens_to_add
+from engine.errors import InputError
 from engine.model.choose_adapters import choose_adapters
 from engine.model.paths import spec_of
 from engine.model.spec import DecoderSpec
@@ -49,6 +50,7 @@ class ModelDefinition:
     already_quantized: bool  # whether the checkpoint is stored in that format
     quantized_parameters: frozenset[str] | None  # of such a checkpoint, if its keys are known
     max_length: int
+    balancing_override: float | None = None  # the balancing loss's weight, if it is not config.json's
 
     @property
     def shares_prefixes(self) -> bool:
@@ -57,12 +59,16 @@ class ModelDefinition:
 
     @classmethod
     def from_settings(cls, settings: ModelSettings, needs_tokenizer: bool = True) -> "ModelDefinition":
-        source = ModelSource.find(settings.model)
+        adapter_folder = Path(settings.init_adapter).expanduser() if settings.init_adapter else None
+        revision = settings.revision
+        if adapter_folder and not revision:
+            revision = recorded_revision(adapter_folder, settings.model)
+        source = ModelSource.find(settings.model, revision)
         config = source.read_config()
         spec = spec_of(config, source.name)
         stored = None
-        if settings.init_adapter:
-            stored = StoredAdapter(Path(settings.init_adapter).expanduser(), config, spec)
+        if adapter_folder:
+            stored = StoredAdapter(adapter_folder, config, spec)
             if stored.unties_embeddings:
                 spec = replace(spec, tied=False, untied_by_adapter=True)
 
@@ -80,24 +86,30 @@ class ModelDefinition:
         vocabulary = choose_trained_rows(settings.train_embeddings, spec.vocab, new_ids, stored)
         spec = replace(spec, vocab=vocabulary.size)
 
-        lora, modules = choose_adapters(settings, config, spec, stored)
-        if vocabulary.trained:
-            check_rows_can_train(spec, modules)
-        return cls(
+        without_adapters = cls(
             source=source,
             config=config,
             spec=spec,
             tokenizer=tokenizer,
             vocabulary=vocabulary,
-            lora=lora,
-            modules=modules,
+            lora=Lora(),
+            modules=[],
             stored=stored,
-            key_form=stored.key_form if stored else KeyForm.default(config, spec).for_targets(spec, modules),
+            key_form=stored.key_form if stored else KeyForm.default(config, spec),
             quantize=checkpoint_format or quantize,
             already_quantized=checkpoint_format is not None,
             quantized_parameters=source.quantized_parameters(config) if checkpoint_format else None,
             max_length=min(settings.max_length, spec.positions or settings.max_length),
+            balancing_override=_balancing_override(settings, config, spec),
         )
+        return without_adapters.with_adapters(settings)
+
+    def with_adapters(self, settings: ModelSettings) -> "ModelDefinition":
+        """The same base, tokenizer and vocabulary, with the adapters that these settings ask for."""
+        lora, modules = choose_adapters(settings, self.config, self.spec, self.stored)
+        if self.vocabulary.trained:
+            check_rows_can_train(self.spec, modules)
+        return replace(self, lora=lora, modules=modules, key_form=self.key_form.for_targets(self.spec, modules))
 
     @property
     def kernel_names(self) -> frozenset[str]:
@@ -107,12 +119,10 @@ class ModelDefinition:
 
     @property
     def balancing_coefficient(self) -> float:
-        """Of the routers' balancing loss, or 0. transformers adds it only where the config's class has this field."""
-        text = self.config.get_text_config()
-        has_that_loss = any(self.spec.stacks) and hasattr(type(text), "router_aux_loss_coef")
-        if has_that_loss and text.output_router_logits:
-            return text.router_aux_loss_coef or 0.0
-        return 0.0
+        """Of the routers' balancing loss, or 0."""
+        if self.balancing_override is not None:
+            return self.balancing_override
+        return _balancing_in_config(self.config, self.spec)
 
     def describe_trained(self) -> Iterator[str]:
         """How many parameters train, and whether the experts are among them."""
@@ -148,12 +158,15 @@ class ModelDefinition:
                 "layout. lora_dropout drops the adapters' input."
             )
         if self.balancing_coefficient:
+            asked_by = "the config asks" if self.balancing_override else "config.json sets output_router_logits"
             yield (
                 f"The training loss includes {self.balancing_coefficient:g} times the routers' balancing loss, as "
-                "config.json sets output_router_logits. That takes a second forward pass in each step."
+                f"{asked_by}. That takes a second forward pass in each step."
             )
-        elif fields.get("output_router_logits"):
+        elif fields.get("output_router_logits") and self.balancing_override is None:
             yield "output_router_logits has no effect: the loss has no term that balances the experts."
+        if settings.revision and not self.source.on_hub:
+            yield "revision has no effect, as model is a folder."
         if self.stored and self.quantize != settings.quantize and not self.already_quantized:
             yield f"quantize is {self.quantize}, as it was when init_adapter was trained."
         if self.max_length < settings.max_length:
@@ -179,11 +192,12 @@ class ModelDefinition:
 
     def base_options(self) -> dict[str, Any]:
         """What transformers' `from_pretrained` needs beside the base's name, to load the model that was trained."""
+        options: dict[str, Any] = {"revision": self.source.revision} if self.source.revision else {}
         # A wrapper's config may tie a head that the checkpoint stores. PEFT, or resizing, would then tie it after all.
         can_tie = is_multimodal(self.config) and hasattr(self.config, "tie_word_embeddings")
         if can_tie and not self.spec.tied and not self.spec.untied_by_adapter:
-            return {"tie_word_embeddings": False}
-        return {}
+            options["tie_word_embeddings"] = False
+        return options
 
     def key_form_of(self, adapter_file: Path) -> KeyForm:
         """A custom loop may load a checkpoint without the init_adapter whose form of keys it has kept."""
@@ -194,6 +208,7 @@ class ModelDefinition:
         """Write PEFT's two files. `trained` has all the tensors that train, by the engine's keys."""
         writer = AdapterWriter(
             base_name=self.source.name,
+            base_revision=self.source.revision,
             spec=self.spec,
             lora=self.lora,
             modules=self.modules,
@@ -202,3 +217,31 @@ class ModelDefinition:
             init_adapter=self.stored,
         )
         writer.write(folder, trained, metadata)
+
+
+def _has_balancing_loss(config: Any, spec: DecoderSpec) -> bool:
+    """transformers adds it only where the config's class has this field."""
+    return any(spec.stacks) and hasattr(type(config.get_text_config()), "router_aux_loss_coef")
+
+
+def _balancing_in_config(config: Any, spec: DecoderSpec) -> float:
+    text = config.get_text_config()
+    is_on = _has_balancing_loss(config, spec) and text.output_router_logits
+    return (text.router_aux_loss_coef or 0.0) if is_on else 0.0
+
+
+def _balancing_override(settings: ModelSettings, config: Any, spec: DecoderSpec) -> float | None:
+    weight = settings.router_aux_loss_coef
+    if settings.output_router_logits is False or weight == 0:
+        weight = 0.0
+    elif not weight and not settings.output_router_logits:
+        return None
+    elif not _has_balancing_loss(config, spec):
+        key = "router_aux_loss_coef" if weight else "output_router_logits"
+        reason = "this model has no balancing loss"
+        if spec.has_experts and spec.why_generic:
+            reason = f"only the fused layers have the balancing loss, and {spec.why_generic}"
+        raise InputError(f"{key}: {reason}. Leave the key out.")
+    elif weight is None:
+        weight = config.get_text_config().router_aux_loss_coef or 0.0
+    return None if weight == _balancing_in_config(config, spec) else weight

@@ -29,6 +29,8 @@ _IN_OLDER_RUNS: dict[str, Any] = {
     "lora_target_parameters": "none",
     "lora_patterns": None,
     "num_iterations": 1,
+    "router_aux_loss_coef": None,
+    "simpo_sft_weight": 0.0,
     "loraplus_lr_ratio": None,
     "loraplus_lr_embedding": 1e-6,
     "adam_beta1": 0.9,
@@ -73,6 +75,7 @@ def of_adapter(definition: ModelDefinition) -> dict[str, Any]:
         "lora_patterns": digest(unusual) if unusual else None,
         "add_tokens": digest(definition.tokenizer.convert_ids_to_tokens(list(vocabulary.new))),
         "train_embeddings": train_embeddings,
+        "router_aux_loss_coef": definition.balancing_override,
     }
 
 
@@ -125,6 +128,8 @@ def check_same(saved: Saved, section: str, ours: Mapping[str, Any], remedy: str)
 
 def _describe(key: str, before: Any, now: Any) -> str:
     change = _DIGESTS.get(key) or f"{key}: it was {before}, and is now {now}"
+    if key == "router_aux_loss_coef":
+        return change.replace("None", "as config.json says")
     if key == "lora_target_parameters":
         return f"{change}, counting those that short names such as down_proj in lora_target_modules mean"
     return change

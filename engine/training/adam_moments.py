@@ -72,17 +72,24 @@ def _is_from_bitsandbytes(state: Mapping[str, Any]) -> bool:
 
 
 def _decode(codebook: Tensor, scales: Tensor, indices: Tensor) -> Tensor:
-    blocks = codebook.index_select(0, indices.int()).view(-1, FLAT_BLOCK)
-    return blocks.mul_(scales[:, None]).flatten()
+    blocks = _in_blocks(codebook.index_select(0, indices.int()))
+    return blocks.mul_(scales[:, None]).flatten()[: len(indices)]
 
 
 def _encode(values: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor]:
     """Each value's index into the codebook, and each block's scale."""
-    blocks = values.view(-1, FLAT_BLOCK)
+    blocks = _in_blocks(values)
     scales = blocks.amax(1)
     if codebook[0] < 0:
         # The signed codebook stops short of -1. Allowing for that gives decoded values their own bytes back.
         scales = torch.maximum(scales, blocks.amin(1) / codebook[0])
     midpoints = (codebook[1:] + codebook[:-1]) / 2
     nearest = torch.bucketize(blocks / scales.clamp(min=1e-38)[:, None], midpoints, out_int32=True)
-    return nearest.flatten().to(torch.uint8), scales
+    return nearest.flatten()[: len(values)].to(torch.uint8), scales
+
+
+def _in_blocks(values: Tensor) -> Tensor:
+    """A piece that ends with a tensor may end inside a block."""
+    if missing := -len(values) % FLAT_BLOCK:
+        values = torch.nn.functional.pad(values, (0, missing))
+    return values.view(-1, FLAT_BLOCK)

@@ -28,12 +28,24 @@ class _TrainedBuffer(NamedTuple):
     optimizer: FlatOptimizer
     layout: FlatLayout
     sharding: BufferSharding  # of the optimizer's state
-    peak_rate: float
+    peak_rate_of: Callable[[str], float]  # by a tensor's name
 
     @property
     def parameter(self) -> Tensor:
         """This rank's part. A mode may replace the optimizer's parameter, so it is looked up each time."""
         return self.optimizer.parameter
+
+    def peak_rates(self) -> dict[int, float]:
+        """By the position in this rank's part from which each holds."""
+        first = self.sharding.start(self.layout.size)
+        rates = {0: 0.0}
+        latest = None
+        for name, start in self.layout.starts.items():
+            rate = self.peak_rate_of(name)
+            if rate != latest and start < first + len(self.parameter):
+                rates[max(start - first, 0)] = rate
+            latest = rate
+        return rates
 
     def moments_of(self, piece: Piece) -> dict[str, LocalSlice]:
         return {
@@ -97,7 +109,7 @@ class Optimizer:
         self._adapters.optimizer.register_step_pre_hook(self._clip)
         self._step_adapters = model.mode.adopt(self._adapters.optimizer, model.adapters)
         for buffer in self._buffers:
-            buffer.optimizer.allocate(on_host=model.recovery.current.placement.state_on_host)
+            buffer.optimizer.allocate(buffer.peak_rates(), on_host=model.recovery.current.placement.state_on_host)
 
     @property
     def steps(self) -> int:
@@ -106,14 +118,14 @@ class Optimizer:
 
     @property
     def learning_rate(self) -> float:
-        """The rate that the next step will use."""
-        return self._adapters.peak_rate * self._schedule(self._steps)
+        """The rate that the next step will use. Under LoRA+ it is that of the A matrices."""
+        return self._settings.learning_rate * self._schedule(self._steps)
 
     def step(self) -> float:
         """Update, clear the gradient, and return its norm before clipping. If 0 or not finite, nothing moves."""
         model = self._model
         for buffer in self._buffers:
-            buffer.optimizer.param_groups[0]["lr"] = buffer.peak_rate * self._schedule(self._steps)
+            buffer.optimizer.rate_fraction = self._schedule(self._steps)
         if self._rows:
             self._rows.parameter.grad = self._rows.sharding.sum(model.decoder.row_gradient)
         model.adapters.attach_gradients()
@@ -209,8 +221,15 @@ class Optimizer:
 
 
 def _adapter_buffer(model: Model, settings: OptimizerSettings) -> _TrainedBuffer:
+    def peak_rate_of(name: str) -> float:
+        if settings.loraplus_lr_ratio is None:
+            return settings.learning_rate
+        if ".lora_embedding_" in name:
+            return settings.loraplus_lr_embedding
+        return settings.learning_rate * (settings.loraplus_lr_ratio if ".lora_B." in name else 1)
+
     optimizer = FlatOptimizer(model.adapters.flat, settings)
-    return _TrainedBuffer(optimizer, model.adapters.names, model.mode.adapter_sharding, settings.learning_rate)
+    return _TrainedBuffer(optimizer, model.adapters.names, model.mode.adapter_sharding, peak_rate_of)
 
 
 def _row_buffer(model: Model, settings: OptimizerSettings) -> _TrainedBuffer | None:
@@ -219,7 +238,7 @@ def _row_buffer(model: Model, settings: OptimizerSettings) -> _TrainedBuffer | N
         return None
     rate = settings.learning_rate if settings.embedding_learning_rate is None else settings.embedding_learning_rate
     optimizer = FlatOptimizer(model.trainable.rows, settings)
-    return _TrainedBuffer(optimizer, model.decoder.row_names, model.mode.row_sharding, rate)
+    return _TrainedBuffer(optimizer, model.decoder.row_names, model.mode.row_sharding, lambda _: rate)
 
 
 def _to_fill(moment: LocalSlice) -> LocalSlice:

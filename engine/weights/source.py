@@ -5,7 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from transformers import AutoConfig, AutoTokenizer
 from transformers.models.auto import modeling_auto
 
@@ -29,14 +35,15 @@ class ModelSource:
     name: str  # the Hub name, or the folder's absolute path
     folder: Path
     on_hub: bool
+    revision: str | None = None  # as it was asked for; `folder` is of the commit that it has led to
 
     @classmethod
-    def find(cls, name: str) -> "ModelSource":
+    def find(cls, name: str, revision: str | None = None) -> "ModelSource":
         """Fetches everything but the weights, so that bad input is refused before the long download."""
         folder = Path(name).expanduser()
         if folder.is_dir():
             return cls(str(folder.resolve()), folder, on_hub=False)
-        return cls(name, _download(name, _SMALL_FILES), on_hub=True)
+        return cls(name, _download(name, _SMALL_FILES, revision), on_hub=True, revision=revision)
 
     def fetch_weights(self) -> None:
         """Downloads only one format, as many repositories hold the same weights two or three times."""
@@ -146,6 +153,8 @@ def _download(name: str, files: list[str], revision: str | None = None) -> Path:
         problem = f"it is gated. Accept its terms at https://huggingface.co/{name}, then {_LOG_IN}"
     except HFValidationError:
         problem = "no such folder, and it is not a Hub name. Check the path"
+    except RevisionNotFoundError:
+        problem = f"it has no branch, tag or commit {revision}. Pass one that it has as --revision"
     except RepositoryNotFoundError:
         problem = f"no such folder, and no such model on the Hub. Check the name; for a private model, {_LOG_IN}"
     except LocalEntryNotFoundError as error:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import engine
-from engine.adapters import patterns
+from engine.adapters import expressions
 from tests.support import reference, tiny
 
 ROWS = tiny.make_rows([3, 12])
@@ -53,7 +53,7 @@ def test_patterns_give_pefts_numbers_on_both_paths(tmp_path, activation, use_rsl
     ],
 )
 def test_bad_patterns_are_refused(short_base, short_adapter, tmp_path, monkeypatch, fields, message):
-    monkeypatch.setattr(patterns, "_MOST_SECONDS", 0.2)
+    monkeypatch.setattr(expressions, "_MOST_SECONDS", 0.2)
     with pytest.raises(engine.InputError, match=message):
         engine.load(short_base, init_adapter=with_config(short_adapter, tmp_path / "edited", **fields))
 

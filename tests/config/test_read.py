@@ -1,3 +1,4 @@
+import pickle
 from pathlib import Path
 
 import pytest
@@ -115,3 +116,35 @@ def test_columns(words):
 def test_anchors_and_merges(tmp_path):
     config = from_yaml(tmp_path, "<<: {seed: 3, epochs: 2}\nlora_r: &r 4\nlora_alpha: *r\nepochs: 5")
     assert (config.seed, config.lora_alpha, config.epochs) == (3, 4, 5)
+
+
+def test_all_problems_come_at_once_and_survive_the_way_between_ranks(tmp_path):
+    text = "lora_r: 0\nlearning_rat: 1\ndtype: half\nuse_dora: true\nsweep: {epochs: [1, 2], seed: []}"
+    with pytest.raises(engine.InputError) as raised:
+        from_yaml(tmp_path, text, [*NEEDED, "--top_p", "2"])
+    opening, *lines = str(pickle.loads(pickle.dumps(raised.value))).split("\n")
+    assert opening == "There are 7 problems:"
+    keys = {line.partition(":")[0].split()[-1] for line in lines}
+    assert keys == {"lora_r", "learning_rat", "dtype", "use_dora", "epochs", "seed", "--top_p"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--seed -1", r"^There are 3 problems:\n  --seed: .*\n  model is not set.*\n  data is not set"),
+        ("--modle m --data d", r"^--modle: unknown key. Did you mean 'model'\?[^\n]*$"),
+        ("--seed --lora_r 1 2", r"--seed: no value follows.*\n  --lora_r: got 2 values"),
+        ("--lora_flavour 1", r"unknown key\. The command"),
+    ],
+)
+def test_problems_of_flags(flags, message):
+    with pytest.raises(engine.InputError, match=message):
+        read_config(None, flags.split())
+
+
+def test_a_regular_expression_stays_whole(tmp_path):
+    expression = r"model\.layers\.[0-3]{1,2}\.(q|v)_proj"
+    assert from_yaml(tmp_path, f"lora_target_modules: '{expression}'").lora_target_modules == (expression,)
+    for flags in ([expression, "a,b"], [expression, "--lora_exclude_modules", "a", "b"]):
+        config = read_config(None, [*NEEDED, "--lora_exclude_modules", *flags])
+        assert config.lora_exclude_modules == (expression, "a", "b")

@@ -95,3 +95,16 @@ def test_the_other_columns_are_part_of_the_data_but_not_of_its_tokens(tmp_path):
 def test_a_row_with_an_image_is_refused(tmp_path):
     with pytest.raises(engine.InputError, match="row 1: it has image"):
         read(tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": [USER], "image": "a.png"}]), tiny.make_tokenizer())
+
+
+@pytest.mark.parametrize(
+    ("row", "keys", "message"),
+    [
+        ({"title": "a"}, {}, r"row 1: cannot tell which of the keys \['title'\] holds the prompt"),
+        ({"prompt": "a"}, {"columns": "system=role"}, r"no row of .* has 'role'\. Its columns are prompt\.$"),
+    ],
+)
+def test_an_error_lists_only_the_keys_that_the_rows_have(tmp_path, tokenizer, row, keys, message):
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    with pytest.raises(engine.InputError, match=message):
+        read(tmp_path / "rows.jsonl", tokenizer, **keys)

@@ -2,13 +2,11 @@
 
 import json
 import shutil
-import socket
 
 import huggingface_hub
 import peft
 import pytest
 import torch
-from huggingface_hub import constants, hf_api
 from safetensors.torch import load_file, save_file
 
 import engine
@@ -31,28 +29,9 @@ FILES = {
 
 @pytest.fixture
 def hub(base, tmp_path, monkeypatch):
-    """It has the base as maker/base. No other host can be reached meanwhile."""
-    resolve = socket.getaddrinfo
-
-    def only_loopback(host, *arguments, **options):
-        assert host == "127.0.0.1"
-        return resolve(host, *arguments, **options)
-
-    with mock.serving() as server:
-        monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
-        monkeypatch.setenv("HF_TOKEN", mock.TOKEN)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
-        # transformers keeps a client of its own, with the address that was set when it was first used.
-        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
-        huggingface_hub.close_session()  # its open connections lead elsewhere
-        files = {path.name: path.read_bytes() for path in base.iterdir()}
-        server.repositories["maker/base"] = mock.Repository(private=False, files=files)
+    """It has the base as maker/base."""
+    with mock.connected(tmp_path, monkeypatch) as server:
+        server.repositories["maker/base"] = mock.Repository.of(base)
         yield server
 
 

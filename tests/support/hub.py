@@ -4,11 +4,15 @@ import base64
 import hashlib
 import json
 import re
+import socket
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+from huggingface_hub import constants, hf_api
 
 TOKEN = "hf_madeUpForTheTests"
 _REPOSITORY = r"(?P<name>[\w.-]+/[\w.-]+)"
@@ -19,6 +23,15 @@ class Repository:
     private: bool
     files: dict[str, bytes] = field(default_factory=dict)
     commits: int = 0
+    branches: dict[str, "Repository"] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, folder):
+        return cls(private=False, files={path.name: path.read_bytes() for path in folder.iterdir()})
+
+    def at(self, revision):
+        branches = {"main": self, **self.branches}
+        return next((each for name, each in branches.items() if revision in (name, each.sha)), None)
 
     @property
     def sha(self):
@@ -48,10 +61,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = urlsplit(self.path).path
-        found = re.match(rf"(?:/api/models)?/{_REPOSITORY}(?:/(?P<action>\w+)/\w+/?(?P<file>.*))?", path)
+        found = re.match(
+            rf"(?:/api)?(?:/models|/datasets)?/{_REPOSITORY}(?:/(?P<action>\w+)/(?P<revision>[^/]+)/?(?P<file>.*))?",
+            path,
+        )
         repository = self.server.repositories.get(found["name"])
         if not repository:
             return self._send({"error": "not found"}, 404, {"X-Error-Code": "RepoNotFound"})
+        repository = repository.at(unquote(found["revision"] or "main"))
+        if not repository:
+            return self._send({"error": "not found"}, 404, {"X-Error-Code": "RevisionNotFound"})
         files = repository.files
         if found["action"] == "resolve":
             headers = {"X-Repo-Commit": repository.sha}
@@ -111,3 +130,28 @@ def serving():
             yield server
         finally:
             server.shutdown()
+
+
+@contextmanager
+def connected(tmp_path, monkeypatch):
+    """As `serving`, with this process's client led to it. No other host can be reached meanwhile."""
+    resolve = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        assert host == "127.0.0.1"
+        return resolve(host, *arguments, **options)
+
+    with serving() as server:
+        monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        # transformers keeps a client of its own, with the address that was set when it was first used.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
+        huggingface_hub.close_session()  # its open connections lead elsewhere
+        yield server

@@ -62,7 +62,7 @@ def assert_as_transformers(model, loss, peft_model, expected_loss, tolerance=1e-
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_each_family_adds_it_where_transformers_does(balanced, name, said, monkeypatch):
-    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 8)
+    monkeypatch.setattr("engine.layers.branches.sequence.CHUNK_TOKENS", 8)
     base, adapter = balanced(name)
     peft_model = reference.load(base, adapter)
     if peft_model.config.model_type == "granitemoe" and "router_logits" not in peft_model.can_record_outputs:
@@ -170,3 +170,27 @@ def test_the_held_out_loss_is_plain_cross_entropy(balanced, zoo, tmp_path):
     assert line["loss"] == pytest.approx(padded_output(reference.load(base, adapter), ROWS).loss.item(), rel=1e-5)
     trained = reference.load(zoo("mixtral")[0], tmp_path / "run")
     assert line["eval_loss"] == pytest.approx(reference.loss(trained, BATCHES[1]).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("in_config", "keys", "expected"),
+    [
+        (False, {"router_aux_loss_coef": COEFFICIENT}, True),
+        (False, {"router_aux_loss_coef": COEFFICIENT, "output_router_logits": False}, False),
+        (True, {"output_router_logits": False}, False),
+    ],
+)
+def test_keys_take_the_place_of_config_json(zoo, balanced, tmp_path, in_config, keys, expected):
+    def first_loss(is_balanced, folder, **keys):
+        base, adapter = (balanced if is_balanced else zoo)("mixtral")
+        config = {"model": base, "init_adapter": adapter, "data": tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)}
+        return engine.train(config | keys | {"output_dir": tmp_path / folder})[0]["loss"]
+
+    assert first_loss(in_config, "keys", **keys) == first_loss(expected, "config")
+    with pytest.raises(engine.InputError, match="router_aux_loss_coef: it was"):
+        first_loss(in_config, "keys", router_aux_loss_coef=0.5, output_router_logits=True)
+
+
+def test_a_model_without_the_loss_refuses_the_keys(base):
+    with pytest.raises(engine.InputError, match="output_router_logits: this model has no balancing loss"):
+        engine.train({"model": base, "data": "rows.jsonl", "output_router_logits": True})

@@ -51,6 +51,8 @@ _IS_GOOD = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0
 _MOST_LISTED = 1000  # columns whose use is kept track of
 # Starts the key of a column that a format has made, which is then mapped as if `columns` had named it.
 _MADE = "<formatted> "
+# The key of the empty answer that a prompt gets. It reads as `output`, and its space tells it from a row's own.
+_NO_ANSWER = "output\N{NO-BREAK SPACE}"
 _KNOWN = {*COLUMN_NAMES, *(name for names in _ALIASES.values() for name in names)} - {RATING}
 # A format takes the place of its side of the row. The other side may still come from these columns.
 _PROMPT_COLUMNS = {"instruction", "input", "prompt", "history", "text", *_ALIASES["instruction"], *_ALIASES["input"]}
@@ -117,7 +119,7 @@ class Columns:
         except InputError:
             if needs_answer or "output" in map(plain_name, row):
                 raise
-        return self._shape_of(row | {"output": ""}, place, needs_answer)
+        return self._shape_of(row | {_NO_ANSWER: ""}, place, needs_answer)
 
     def _formatted(self, row: dict[str, Any], place: str, needs_answer: bool) -> dict[str, Any]:
         """What the formats make of the row, with those of its other columns that still have a meaning."""
@@ -190,6 +192,12 @@ class Columns:
         if self.formats and (missing or not shape):
             side = "answer" if "instruction" in self.formats else "prompt"
             raise InputError(f"no column holds the {side}. Name it with --{side}_format '{{YOURS}}'.")
+        if not shape and _NO_ANSWER in row_keys:
+            raise InputError(
+                f"cannot tell which of the keys {sorted(set(row_keys) - {_NO_ANSWER})[:10]} holds the prompt. A row "
+                "needs prompt, instruction, messages, text or input_ids. Make a prompt of any columns with "
+                "--prompt_format '{THIS} {THAT}', or name one with --columns prompt=YOURS."
+            )
         if not shape:
             raise InputError(
                 f"cannot tell what to train on from the keys {sorted(row_keys)[:10]}. A row needs instruction and "
@@ -209,7 +217,7 @@ class Columns:
         kto_labels = [] if shape in ("text", "pair") else self._kto_labels(columns)
         read_keys = [*used.values(), *(kto_labels if self.reads_ratings else ())]
         for name, key in keys.items():
-            if name in self.seen or len(self.seen) < _MOST_LISTED:
+            if key != _NO_ANSWER and (name in self.seen or len(self.seen) < _MOST_LISTED):
                 self.seen[name] = self.seen.get(name, False) or key in read_keys
         return _Layout(shape, used, kto_labels)
 

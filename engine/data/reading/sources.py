@@ -10,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from engine.config.values import HUB_NAME, InMemory, has_transform
+from engine.config.values import HUB_FILES_PREFIX, HUB_NAME, REVISION, InMemory, has_transform
 from engine.data.reading import files
 from engine.data.reading.columns import Columns
 from engine.data.reading.folders import choose_split, files_of, without_duplicates
+from engine.data.reading.hub_files import download_files
 from engine.data.reading.in_memory import as_json_lines, read_memory
 from engine.data.reading.record import Record
 from engine.errors import InputError, first_line
@@ -102,6 +103,8 @@ def find_sources(name: str, splits: Sequence[str]) -> list[DataSource]:
     """If the data has several splits and the name gives none, the first of `splits` that it has is taken."""
     if re.fullmatch("<.* in memory>", name):
         raise InputError(f"{name}: the run was given these rows by a program. Pass them to engine.train again.")
+    if name.startswith(HUB_FILES_PREFIX):
+        return _files_on_hub(name, splits)
     expanded = os.path.expanduser(name)
     if os.path.exists(expanded):
         return _local(Path(expanded), None, splits)
@@ -110,14 +113,26 @@ def find_sources(name: str, splits: Sequence[str]) -> list[DataSource]:
     if subset is None and os.path.exists(os.path.expanduser(base)):
         return _local(Path(base).expanduser(), split, splits)
     if glob.has_magic(base):
-        matches = [Path(match) for match in sorted(glob.glob(expanded, recursive=True)) if os.path.isfile(match)]
-        if not matches:
-            raise InputError(f"{name}: no file matches. Check the pattern; relative ones start from {Path.cwd()}.")
-        return [DataSource(str(path)) for path in without_duplicates(name, matches)]
+        return _matching(name, expanded, f"Check the pattern; relative ones start from {Path.cwd()}")
     is_file_name = files.suffix_of(Path(base)) in files.ROW_SUFFIXES | files.TEXT_SUFFIXES
-    if is_file_name or not HUB_NAME.fullmatch(base):
+    repository, at, revision = base.partition("@")
+    if is_file_name or not HUB_NAME.fullmatch(repository) or (at and not REVISION.fullmatch(revision)):
         raise no_such_file(name)
     return [_from_hub(name, base, subset, split, splits)]
+
+
+def _matching(name: str, pattern: str, remedy: str) -> list[DataSource]:
+    matches = [Path(match) for match in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(match)]
+    if not matches:
+        raise InputError(f"{name}: no file matches. {remedy}.")
+    return [DataSource(str(path)) for path in without_duplicates(name, matches)]
+
+
+def _files_on_hub(name: str, splits: Sequence[str]) -> list[DataSource]:
+    folder, path = download_files(name)
+    if os.path.exists(folder / path):
+        return _local(folder / path, None, splits)
+    return _matching(name, f"{glob.escape(str(folder))}/{path}", "Check the path against the data set's files")
 
 
 def _local(path: Path, split: str | None, splits: Sequence[str]) -> list[DataSource]:
@@ -146,15 +161,16 @@ def _from_disk(path: Path, split: str | None, splits: Sequence[str]) -> DataSour
     return DataSource(str(path), saved)
 
 
-def _from_hub(name: str, repository: str, subset: str | None, split: str | None, splits: Sequence[str]) -> DataSource:
+def _from_hub(name: str, base: str, subset: str | None, split: str | None, splits: Sequence[str]) -> DataSource:
     import datasets
 
+    repository, _, revision = base.partition("@")
     try:
-        loaded = datasets.load_dataset(repository, subset, split=split)
+        loaded = datasets.load_dataset(repository, subset, split=split, revision=revision or None)
     except Exception as error:  # the HTTP client's classes differ between versions of huggingface_hub
         raise InputError(
             f"{name}: no such file or folder, and the Hub gives no such data set ({first_line(error)}). Check the "
-            "path, or the name, which is OWNER/NAME[:SUBSET]:SPLIT. For a private one, run `hf auth login`."
+            "path, or the name, which is OWNER/NAME[@REVISION][:SUBSET]:SPLIT. For a private one, run `hf auth login`."
         ) from None
     if split:
         return DataSource(name, loaded)

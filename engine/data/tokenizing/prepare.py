@@ -18,6 +18,7 @@ from engine.data.tokenizing.counts import SAME_SIDES, TOO_LONG, TRUNCATED, Count
 from engine.data.tokenizing.messages import MessageParser
 from engine.data.tokenizing.shapes import RowTokenizer
 from engine.data.tokenizing.workers import parallel_map
+from engine.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +167,7 @@ class Preparation:
             if len(parts) > 1:
                 counts.note("Packed documents become rows of their own.", row.origin)
             documents = [KeptRow(row.origin, [part], is_good=is_good) for part in parts]
-            return [kept for document in documents for kept in self._within_length(document, False, counts)]
+            return [kept for document in documents for kept in self._within_length(document, False, row.place, counts)]
         is_pair = row.shape == "pair" and not self.chosen_only
         if len(parts) > 1 and not is_pair:
             counts.note("The chat template strips earlier reasoning, so the conversation is split.", row.origin)
@@ -174,7 +175,7 @@ class Preparation:
             # The last piece of a conversation has all its turns, so the others need only their answers.
             unchanged = 0 if is_pair else len(parts) - 1
             parts = [*parts[:unchanged], *((ids, ids) for ids, _ in parts[unchanged:])]
-        return self._within_length(KeptRow(row.origin, parts, is_pair, is_good), encoded.is_cut, counts)
+        return self._within_length(KeptRow(row.origin, parts, is_pair, is_good), encoded.is_cut, row.place, counts)
 
     def _split_text(self, origin: Origin, ids: list[int], counts: Counts) -> list[KeptRow]:
         """Cut a text into windows. They overlap by one token, so that each token but the first is trained on once."""
@@ -186,7 +187,7 @@ class Preparation:
             counts.note("Long texts are split into several rows.", origin)
         return [KeptRow(origin, [(window, window)]) for window in windows]
 
-    def _within_length(self, row: KeptRow, is_cut: bool, counts: Counts) -> list[KeptRow]:
+    def _within_length(self, row: KeptRow, is_cut: bool, place: str, counts: Counts) -> list[KeptRow]:
         """The row truncated to max_length, or nothing if it is dropped. With `is_cut`, it has lost turns already."""
         max_length = self.recipe.max_length
         is_cut = is_cut or any(len(ids) > max_length for ids, _ in row.parts)
@@ -194,8 +195,8 @@ class Preparation:
         with_targets = [part for part in cut if _has_target(part[1])]
         if not all(_has_target(labels) for _, labels in row.parts):
             counts.drop("had no token to train on", row.origin)
-        elif is_cut and self.recipe.long_rows == "drop":
-            counts.drop(TOO_LONG, row.origin)
+        elif is_cut and self.recipe.long_rows != "cut":
+            self._drop_long(TOO_LONG, place, row.origin, counts)
         elif len(with_targets) < (2 if row.is_pair else 1):
             counts.drop(TRUNCATED, row.origin)
         elif row.is_pair and with_targets[0] == with_targets[1]:
@@ -205,6 +206,14 @@ class Preparation:
                 counts.cut += 1
             return [row._replace(parts=with_targets)]
         return []
+
+    def _drop_long(self, reason: str, place: str, origin: Origin, counts: Counts) -> None:
+        if self.recipe.long_rows == "refuse":
+            raise InputError(
+                f"{place}: it does not fit max_length {self.recipe.max_length}, and long_rows is refuse. Raise "
+                "max_length, or set long_rows: drop."
+            )
+        counts.drop(reason, origin)
 
 
 def _blank_column(shape: str, row: dict[str, Any]) -> str | None:

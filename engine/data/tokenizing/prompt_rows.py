@@ -33,7 +33,8 @@ class PromptPreparation(Preparation):
         question = reader.question_of(prompt_row)
         # A prompt is never cut, since its end is what the model answers.
         if len(question.ids) + self.recipe.max_new_tokens > self.recipe.max_length:
-            counts.drop(f"left no room for max_new_tokens {self.recipe.max_new_tokens} in max_length", row.origin)
+            reason = f"left no room for max_new_tokens {self.recipe.max_new_tokens} in max_length"
+            self._drop_long(reason, row.place, row.origin, counts)
             return []
         counts.shapes[row.shape] = counts.shapes.get(row.shape, 0) + 1
         self._note_form(prompt_row, row, counts)
