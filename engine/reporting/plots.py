@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.data import preview
 from engine.data.token_file import Rows
@@ -18,6 +18,16 @@ _FEWEST_POINTS_WITHOUT_MARKERS = 50
 _COLORS = ["#3b6fd4", "#e07b1a"]  # of a plot's first and second trace
 _BEST_COLOR = "#17843f"
 _CHECKPOINT_COLOR = "#66717f"
+# A sweep's first runs get these. More could not be told apart, so the others are grey.
+_RUN_COLORS = [*_COLORS, _BEST_COLOR, "#c9303e", "#8a4fc2", "#12a3b0", "#8c5a3c", "#d660ad"]
+_OTHER_RUNS_COLOR = "#b4bcc7"
+_MOST_OVERLAID_POINTS = 200  # which also smooths a long run's curve
+
+
+class RunCurve(NamedTuple):
+    name: str
+    lines: Sequence[Metrics]
+    sets_range: bool  # a diverged run's values would flatten all other curves
 
 
 def metric_plot(lines: Sequence[Metrics], key: str, title: str, checkpoints: Sequence[int], best: Score | None) -> Plot:
@@ -39,9 +49,42 @@ def metric_plot(lines: Sequence[Metrics], key: str, title: str, checkpoints: Seq
     return plot
 
 
-def _curve(lines: Sequence[Metrics], key: str) -> dict[str, Any]:
+def run_color(index: int) -> str:
+    return _RUN_COLORS[index] if index < len(_RUN_COLORS) else _OTHER_RUNS_COLOR
+
+
+def overlaid_plot(runs: Sequence[RunCurve], key: str, title: str) -> Plot:
+    """One metric of several runs. A trace's `meta` is its run's index, and the plot's `span` the values to show."""
+    with_key = [[line for line in run.lines if key in line] for run in runs]
+    # It is the same for all runs, so that a short one is no noisier than the others.
+    lines_per_point = math.ceil(max(map(len, with_key)) / _MOST_OVERLAID_POINTS)
+    traces = []
+    shown = []
+    for index, (run, lines) in enumerate(zip(runs, with_key, strict=True)):
+        if not lines:
+            continue
+        trace = _curve(lines, key, lines_per_point) | {
+            "name": run.name,
+            "meta": index,
+            "line": {"color": run_color(index), "width": 1.5},
+            "marker": {"size": 4},
+            "hovertemplate": "%{fullData.name}<br>step %{x}: %{y}<extra></extra>",
+        }
+        traces.append(trace)
+        if run.sets_range:
+            shown += [value for value in trace["y"] if value is not None]
+    if lines_per_point > 1:
+        title += f" (means of {lines_per_point})"
+    plot = _plot(title, "step", traces[::-1])  # the best is drawn last, on top
+    plot["layout"]["showlegend"] = False  # the table is the legend
+    plot["layout"]["margin"]["t"] = 40
+    plot["span"] = [min(shown), max(shown)] if shown else None
+    return plot
+
+
+def _curve(lines: Sequence[Metrics], key: str, lines_per_point: int = 0) -> dict[str, Any]:
     """In a long run, each point is the mean of several steps. A point without a finite value leaves a gap."""
-    lines_per_point = math.ceil(len(lines) / _MOST_POINTS)
+    lines_per_point = lines_per_point or math.ceil(len(lines) / _MOST_POINTS)
     steps = []
     means = []
     for start in range(0, len(lines), lines_per_point):

@@ -2,8 +2,10 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from engine.config.sweep import as_text
@@ -22,12 +24,13 @@ class ComparedRun:
     history: list[Metrics]
     result_step: int | None  # None unless it has a result
     status: str  # a few words, such as "finished" or "diverged at step 7"
+    held_out: str = ""  # a hash of its held-out rows, which with val_size depend on the seed
 
     @property
     def has_diverged(self) -> bool:
         return self.status.startswith("diverged")
 
-    @property
+    @cached_property
     def scores(self) -> list[Score]:
         """On the held-out rows. The one before training has step 0."""
         return [score for line in with_step_zero(self.history) if (score := held_out_score(line))]
@@ -37,6 +40,14 @@ class ComparedRun:
         """That of its result, or the latest if it has none yet."""
         scores = [score for score in self.scores if 0 < score.step <= (self.result_step or math.inf)]
         return scores[-1] if scores else None
+
+    @property
+    def score_before(self) -> Score | None:
+        return next((score for score in self.scores if score.step == 0), None)
+
+    @property
+    def has_improved(self) -> bool:
+        return not self.score_before or bool(self.score and self.score.beats(self.score_before))
 
     def recent_mean(self, metric: str) -> float:
         """Of a training metric, over the last steps before the result. NaN if there are none."""
@@ -52,50 +63,61 @@ class Row(NamedTuple):
 
 
 class Ranking:
-    """Runs with a result come first, then unfinished ones, and diverged ones last."""
+    """Runs with a result come first, then unfinished ones, and diverged ones last.
+
+    Scores on different held-out rows cannot be compared, so each set of those has an order of its own.
+    """
 
     def __init__(self, runs: Sequence[ComparedRun]) -> None:
         self.metric = "reward" if any("reward" in run.history[0] for run in runs if run.history) else "loss"
         self.has_scores = any(run.scores for run in runs)
+        self._keys = list(runs[0].values)
+        self._row_sets = list(dict.fromkeys(run.held_out for run in runs if run.scores))
         self.runs = sorted(runs, key=self._sort_key)
-        self.keys = list(runs[0].values)
 
     @property
     def best(self) -> ComparedRun | None:
-        return self.runs[0] if self._has_place(self.runs[0]) else None
+        """None unless held-out scores on the same rows show it."""
+        return self.runs[0] if len(self._row_sets) == 1 and self._has_place(self.runs[0]) else None
 
     @property
     def header(self) -> list[str]:
         held_out = [f"Held-out {self.metric}", "At step"] if self.has_scores else []
-        return ["#", *self.keys, *held_out, f"Training {self.metric}", "Status"]
+        return ["#", *self._keys, *held_out, f"Training {self.metric}", "Status"]
 
     @property
     def rows(self) -> list[Row]:
-        return [Row(run, self._cells(run, place)) for place, run in enumerate(self.runs, start=1)]
+        places: Counter[int] = Counter()
+        rows = []
+        for run in self.runs:
+            places[self._row_set(run)] += 1
+            rows.append(Row(run, self._cells(run, places[self._row_set(run)])))
+        return rows
 
     def describe_order(self) -> str:
         first = "highest first" if self.metric == "reward" else "lowest first"
         if not self.has_scores:
             return f"Ordered by the mean training {self.metric} of each run's last tenth of steps, {first}."
         order = f"Ordered by the held-out {self.metric} of each run's result, {first}."
-        if self._scores_before() and not self._start_apart():
-            order += f" Before training it was {_as_number(self._scores_before()[0].value)}."
+        before = self.runs[0].score_before
+        if before and len(self._row_sets) == 1:
+            order += f" Before training it was {_as_number(before.value)}."
         return order
 
     def cautions(self) -> list[str]:
         if not any(run.history for run in self.runs):
             return []
         if not self.has_scores:
-            return ["No rows are held out, so the first run may only have memorized most. Set val_size or eval_data."]
+            return ["No rows are held out, so the order says nothing of new ones. Set val_size or eval_data."]
         cautions = []
-        if "seed" in self.keys and self._start_apart():
+        if len(self._row_sets) > 1:
             cautions.append(
-                "The scores differ already before training, so compare only runs of one seed. With val_size, each "
-                "seed holds out other rows; eval_data is the same for all."
+                "With val_size, each seed holds out other rows, so each has an order of its own. To compare seeds, "
+                "set eval_data."
             )
-        best = self.best
-        if best and best.score and best.scores[0].step == 0 and not best.score.beats(best.scores[0]):
-            cautions.append("Even the best result is no better than the model that it started from.")
+        ranked = [run for run in self.runs if self._has_place(run)]
+        if ranked and not any(run.has_improved for run in ranked):
+            cautions.append("No result is better than the model that it started from.")
         return cautions
 
     def as_text(self) -> str:
@@ -112,24 +134,24 @@ class Ranking:
     def _has_place(self, run: ComparedRun) -> bool:
         return run.result_step is not None and not run.has_diverged and math.isfinite(self._value(run))
 
-    def _sort_key(self, run: ComparedRun) -> tuple[bool, bool, float]:
+    def _row_set(self, run: ComparedRun) -> int:
+        return self._row_sets.index(run.held_out) if run.held_out in self._row_sets else len(self._row_sets)
+
+    def _sort_key(self, run: ComparedRun) -> tuple[bool, bool, int, float]:
         value = self._value(run)
         badness = -value if self.metric == "reward" else value
-        return run.has_diverged, not self._has_place(run), badness if math.isfinite(value) else math.inf
+        return (
+            run.has_diverged,
+            not self._has_place(run),
+            self._row_set(run),
+            badness if math.isfinite(value) else math.inf,
+        )
 
     def _cells(self, run: ComparedRun, place: int) -> list[str]:
-        cells = [str(place) if self._has_place(run) else _NO_VALUE, *(as_text(run.values[key]) for key in self.keys)]
+        cells = [str(place) if self._has_place(run) else _NO_VALUE, *(as_text(run.values[key]) for key in self._keys)]
         if self.has_scores:
             cells += [_as_number(run.score.value), f"{run.score.step:,}"] if run.score else [_NO_VALUE] * 2
         return [*cells, _as_number(run.recent_mean(self.metric)), run.status]
-
-    def _scores_before(self) -> list[Score]:
-        return [score for run in self.runs for score in run.scores if score.step == 0]
-
-    def _start_apart(self) -> bool:
-        """Runs on the same rows differ at most by rounding."""
-        values = [score.value for score in self._scores_before()]
-        return any(not math.isclose(value, values[0], rel_tol=1e-3) for value in values)
 
 
 def _as_number(value: float) -> str:

@@ -1,16 +1,13 @@
 """report.html: one file that needs no network. Plotly draws in the browser, so writing it costs the run little."""
 
-import functools
 import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import yaml
 
 from engine.config.values import source_names, without_folders
@@ -20,10 +17,11 @@ from engine.planner.description import describe
 from engine.planner.search import Plan
 from engine.reporting.metrics import Metrics, last_step, with_step_zero
 from engine.reporting.outcome import Fact, as_duration, caution, describe_status, score_facts
+from engine.reporting.page import template
 from engine.reporting.plots import Plot, lengths_plot, memory_plot, metric_plot
 from engine.reporting.rows import RowFindings
 from engine.runs import checkpoints
-from engine.runs.folder import OWN_MARK, REPORT_FILE, replace_own
+from engine.runs.folder import REPORT_FILE, replace_own
 from engine.runs.scores import Scores
 
 log = logging.getLogger(__name__)
@@ -75,7 +73,6 @@ class Report:
         self._lengths_plot = lengths_plot(train)
         rows = train.with_source_names([without_folders(name) for name in train.token_file.sources])
         self._fixed_fields = {
-            "mark": OWN_MARK,
             "name": output.resolve().name,
             "layout": describe(plan),
             "settings": yaml.safe_dump(_shown_settings(settings), sort_keys=False, allow_unicode=True),
@@ -97,7 +94,7 @@ class Report:
             Fact("Time", as_duration(self._seconds_so_far()), self._row_counts),
             *(score_facts(scores, standing.result_step) if scores else []),
         ]
-        page = _template().render(
+        page = template("report.html").render(
             self._fixed_fields,
             status=f"{status}. As of {time.strftime('%Y-%m-%d %H:%M:%S %Z')}.",
             facts=facts,
@@ -141,20 +138,3 @@ def _shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
         if settings[key]:
             shown[key] = [without_folders(name) for name in source_names(settings[key])]
     return shown
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True)
-    environment.policies["json.dumps_kwargs"] = {}  # by default the keys are sorted, which would reorder the plots
-    source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return environment.from_string(source, {"plotly_script": _plotly_script()})
-
-
-def _plotly_script() -> str:
-    try:
-        from plotly.offline import get_plotlyjs
-    except ImportError:
-        log.warning("plotly is not installed, so the report has no plots. Run `pip install plotly`.")
-        return ""
-    return get_plotlyjs()

@@ -24,15 +24,20 @@ def config(short_base, tmp_path):
     return {"model": short_base, "data": data, "output_dir": tmp_path / "out", **keys}
 
 
-@pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome")
-def test_the_report_in_a_browser(config, tmp_path):
-    run_ranks(2, engine.train, config)
+def in_browser(path, tmp_path):
+    """The title and the body, after the scripts have run."""
     switches = "headless no-sandbox disable-gpu disable-background-networking disable-component-update disable-sync"
     command = [BROWSER, *(f"--{switch}" for switch in switches.split()), "--no-first-run", "--dump-dom"]
     command += [f"--user-data-dir={tmp_path / 'profile'}", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    page = subprocess.run([*command, (tmp_path / "out/report.html").as_uri()], capture_output=True, text=True).stdout
-    assert "<title>out: lorafleet</title>" in page
-    body = page[page.index("<body") : page.index("<script")]
+    page = subprocess.run([*command, path.as_uri()], capture_output=True, text=True).stdout
+    return re.search("<title>(.*?)</title>", page)[1], page[page.index("<body") : page.index("<script")]
+
+
+@pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome")
+def test_the_report_in_a_browser(config, tmp_path):
+    run_ranks(2, engine.train, config)
+    title, body = in_browser(tmp_path / "out/report.html", tmp_path)
+    assert title == "out: lorafleet"
     plots = dict(re.findall(r'(?s)<div id="(\w+)" class="js-plotly-plot"(.*?)(?=<div id="\w+" class="js-|<h2)', body))
     points = {name: len(re.findall('class="point"', drawn)) for name, drawn in plots.items()}
     steps_and_checkpoint = dict.fromkeys(("learning_rate", "grad_norm", "speed"), 3 + 1)
