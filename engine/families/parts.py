@@ -5,7 +5,7 @@ from typing import Any
 from engine.families.family import NotFusable
 from engine.kernels.experts.activation import Activation
 from engine.layers.attention import AttentionSpec, QkNorms
-from engine.layers.branch import BranchSpec
+from engine.layers.branches.branch import BranchSpec
 from engine.layers.experts.routed import RoutedExpertsSpec
 from engine.layers.experts.router import RouterSpec
 from engine.layers.layer_spec import LayerSpec

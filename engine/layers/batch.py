@@ -14,10 +14,12 @@ from engine.kernels.attention.split_rows import SplitRows
 from engine.layers.cache.passes import Decode, Past, Prefill
 from engine.layers.experts.balance import BalancingLoss
 from engine.layers.rotary import Angles
-from engine.layers.shared import NOTHING_SHARED, Shared
+from engine.layers.shared import NOTHING_SHARED, Shared, Tokens
 
 # What a layer holds between its forward and its backward: all its activations, its input, or its input on the host.
 Policy = Literal["keep", "recompute", "offload"]
+# If more of the tokens are scored, gathering them would cost as much memory as it saves.
+MOST_NEEDED_SHARE = 0.75
 
 
 class InputStack(Protocol):
@@ -58,6 +60,8 @@ class DeviceBatch:
     dropout_keys: Tensor | None  # one for each token, if LoRA's dropout is on
     policies: Mapping[int, Policy]  # by the layer's number in the model
     offloaded: InputStack
+    # The scored tokens in order, each once. Work that no other token reads is done only for them. None means all.
+    needed: Tensor | None = None
     loss: TokenLoss | None = None  # the sampler has none, and gets logits
     shared: Shared = NOTHING_SHARED  # a layer that reads or writes any gives its parts a copy with its own
     balancing: BalancingLoss | None = None  # if the routers have that loss
@@ -80,10 +84,11 @@ class DeviceBatch:
         """The parts that the embedding and the LM head take as one micro-batch, each with its tokens."""
         return _with_tokens(self.by_adapter or (self,))
 
-    def chunk(self, tokens: slice) -> "DeviceBatch":
+    def chunk(self, tokens: Tokens) -> "DeviceBatch":
         """For a part that treats each token alone, and so reads nothing of a token but what is cut here."""
         chunk = self if self.dropout_keys is None else replace(self, dropout_keys=self.dropout_keys[tokens])
-        if self.shared is NOTHING_SHARED or tokens.stop - tokens.start >= len(self.ids):
+        is_whole = isinstance(tokens, slice) and tokens.stop - tokens.start >= len(self.ids)
+        if self.shared is NOTHING_SHARED or is_whole:
             return chunk
         return replace(chunk, ids=self.ids[tokens], shared=self.shared.chunk(tokens))
 

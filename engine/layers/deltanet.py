@@ -70,6 +70,10 @@ class DeltaNetSpec(PartSpec):
         return self.heads.keys
 
     @property
+    def mixes_its_input(self) -> bool:
+        return True
+
+    @property
     def kernel_names(self) -> frozenset[str]:
         names = frozenset({"convolution", "gated_norm"})
         return names | {"delta_rule"} if self.heads.fits_triton else names

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.layers.branch import BranchSpec
+from engine.layers.branches.branch import BranchSpec
 from engine.layers.per_layer_input import InputProjectionSpec
 from engine.weights.spec import LinearSpec, NormSpec, StackSpec, TensorSpec
 

@@ -154,6 +154,11 @@ class PartSpec(ABC):
         return 0
 
     @property
+    def mixes_its_input(self) -> bool:
+        """Whether its input for one token changes its output for others."""
+        return False
+
+    @property
     def overflows_fp16(self) -> bool:
         """Whether its output may. Under fp16 it then returns fp32, which the residual stream has to be too."""
         return False

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+# Some of a micro-batch's tokens: a span, or their indices.
+Tokens = slice | Tensor
+
 
 @dataclass(frozen=True, eq=False)
 class Shared:
@@ -16,8 +19,8 @@ class Shared:
 
     values: dict[str, Tensor]
     gradients: dict[str, Tensor] = field(default_factory=dict)  # from the later layers
-    given: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # for each chunk of tokens
-    tokens: slice | None = None
+    given: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # for each span of tokens
+    tokens: Tokens | None = None
 
     def read(self, name: str) -> Tensor:
         """In forward, recompute or backward. Other layers read it too, so it must not be overwritten."""
@@ -35,9 +38,15 @@ class Shared:
 
     def give_gradient(self, name: str, gradient: Tensor) -> None:
         """In the backward of a part that read it, once. Autograd takes the tensor over."""
-        self.given[name].append(gradient)
+        chunks = self.given[name]
+        if not isinstance(self.tokens, Tensor):
+            chunks.append(gradient)
+            return
+        if not chunks:
+            chunks.append(gradient.new_zeros(self.values[name].shape))
+        chunks[0].index_copy_(0, self.tokens, gradient)
 
-    def chunk(self, tokens: slice) -> "Shared":
+    def chunk(self, tokens: Tokens) -> "Shared":
         """Backward must take the chunks in order."""
         return replace(self, tokens=tokens)
 

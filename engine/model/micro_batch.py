@@ -16,7 +16,7 @@ from engine.kernels.attention.prefixes import SharedPrefixes, token_sources
 from engine.kernels.attention.segments import Segments
 from engine.kernels.attention.split_rows import ContextRanks, SplitRows
 from engine.kernels.dropout import scramble
-from engine.layers.batch import DeviceBatch, Policy, TokenLoss
+from engine.layers.batch import MOST_NEEDED_SHARE, DeviceBatch, Policy, TokenLoss
 from engine.layers.cost import BatchShape
 from engine.layers.experts.balance import BalancingLoss
 from engine.layers.rotary import Angles
@@ -79,6 +79,12 @@ def own_targets(micro_batch: MicroBatch, context: ContextRanks) -> np.ndarray:
     return np.concatenate(by_member)
 
 
+def needed_tokens(scored: np.ndarray, tokens: int, device: torch.device) -> Tensor | None:
+    """See `DeviceBatch.needed`. There is at least one, since the kernels take no empty tensors."""
+    needed = np.unique(scored) if len(scored) else np.zeros(1)
+    return _indices(needed, device) if len(needed) <= MOST_NEEDED_SHARE * tokens else None
+
+
 def shape_of(micro_batch: MicroBatch, padded: bool = False) -> BatchShape:
     """No member of a group exceeds it in any respect."""
     members = micro_batch.members_or_self
@@ -129,18 +135,21 @@ def _move(
     if spec.ids_read_as_padding and spec.padding_id is not None:
         ids[np.isin(ids, spec.ids_read_as_padding)] = spec.padding_id
 
+    own_scored = scored[is_scored_here] - own.start
     return DeviceBatch(
         micro_batch=micro_batch,
         ids=_indices(ids, device),
         positions=positions,
         segments=Segments.of(lengths, device, decoder.definition.max_length),
         angles=angles,
-        scored=_indices(scored[is_scored_here] - own.start, device),
+        scored=_indices(own_scored, device),
         targets=_indices(targets[is_scored_here], device),
         adapters=adapters,
         dropout_keys=dropout_keys,
         policies=policies,
         offloaded=OffloadedInputs(decoder.pool),
+        # The balancing loss counts every token's routing.
+        needed=None if balancing else needed_tokens(own_scored, len(ids), device),
         loss=loss,
         # A filler's token is not one of the batch's.
         balancing=balancing if micro_batch.groups else None,
@@ -162,6 +171,7 @@ def _joined(members: Sequence[DeviceBatch], device: torch.device) -> DeviceBatch
         scored=torch.cat([member.scored + start for member, start in zip(members, starts, strict=False)]),
         targets=torch.cat([member.targets for member in members]),
         dropout_keys=torch.cat(keys) if len(keys) == len(members) else None,
+        needed=None,
         split=None,
         prefixes=None,
         members=tuple(members),

@@ -15,7 +15,7 @@ from engine.data.packing import MicroBatch
 from engine.kernels.sampling import Distribution
 from engine.layers.batch import DeviceBatch
 from engine.model.decoder import Decoder
-from engine.model.micro_batch import Task, to_device
+from engine.model.micro_batch import Task, needed_tokens, to_device
 from engine.parallel.modes.mode import Mode
 from engine.sampling.requests import Options
 
@@ -50,7 +50,8 @@ class Passes:
         layers = len(self.decoder.layers)
         batch = to_device([(self._task, micro_batch)], self.decoder, lambda _: ["recompute"] * layers)
         ends = np.cumsum([len(ids) for ids in rows])
-        return replace(batch, scored=self.tensor(ends[np.asarray(answered)] - 1))
+        scored = ends[np.asarray(answered)] - 1
+        return replace(batch, scored=self.tensor(scored), needed=needed_tokens(scored, len(batch.ids), self.device))
 
     def run(self, batch: DeviceBatch, keys: Tensor, positions: Tensor, out: NextTokens) -> None:
         """`keys` and `positions`, those of the scored tokens, decide the noise. It waits for nothing on the GPU."""

@@ -22,7 +22,7 @@ from tests.support.zoo import FUSED, MIXTURES
 
 @pytest.mark.parametrize("name", FUSED)
 def test_alone(zoo, name, monkeypatch):
-    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 32)
+    monkeypatch.setattr("engine.layers.branches.sequence.CHUNK_TOKENS", 32)
     assert_as_peft([zoo(name)], [gradients([zoo(name)], recompute=2)])
 
 

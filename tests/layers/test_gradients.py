@@ -116,7 +116,7 @@ def test_any_split_into_micro_batches(base, adapter, budget, recompute):
 
 @BOTH
 def test_the_mlp_in_token_chunks(short_base, short_adapter, kernels, monkeypatch):
-    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 3)
+    monkeypatch.setattr("engine.layers.branches.sequence.CHUNK_TOKENS", 3)
     chunks = []
     gate_and_up = Mlp._gate_and_up
     monkeypatch.setattr(Mlp, "_gate_and_up", lambda mlp, x, *rest: chunks.append(len(x)) or gate_and_up(mlp, x, *rest))
@@ -177,7 +177,7 @@ def test_loss_fn_over_rows_and_pairs(base, adapter):
 
 @BOTH
 def test_dropout_equals_peft_given_the_same_masks(short_base, short_adapter, kernels, monkeypatch):
-    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 4)
+    monkeypatch.setattr("engine.layers.branches.sequence.CHUNK_TOKENS", 4)
     (row,) = tiny.make_rows([6], longest_prompt=1)
     base = short_base
     adapter = short_adapter

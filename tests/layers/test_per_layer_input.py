@@ -58,7 +58,7 @@ def test_some_of_the_adapters(zoo, targets, tmp_path):
 
 
 def test_dropout_does_not_depend_on_chunks_or_on_recompute(zoo, monkeypatch):
-    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 16)
+    monkeypatch.setattr("engine.layers.branches.sequence.CHUNK_TOKENS", 16)
     with_dropout = {"lora": engine.Lora(dropout=0.3)}
     kept = gradients(*zoo("gemma4"), with_dropout | {"recompute": "none"})
     assert_same(gradients(*zoo("gemma4"), with_dropout | {"recompute": "all", "micro_batch_tokens": 40}), kept)

@@ -159,9 +159,20 @@ def test_experts_that_are_decoded_in_chunks_or_have_adapters(wide, keys, monkeyp
     assert_layer_costs(model, model.decoder.layers[1])
 
 
+@pytest.mark.parametrize("name", ["llama", "sharing"])
+@pytest.mark.parametrize("recompute", ["none", "all"])
+def test_layers_that_gather_the_scored_tokens(wide, name, recompute, monkeypatch):
+    """With as many as they ever gather."""
+    monkeypatch.setattr("engine.layers.branches.sequence.CHUNK_TOKENS", 256)
+    model = loaded(wide(name), recompute=recompute)
+    rows = [engine.Example([5] * length, [-100] * (length // 4) + [5] * (3 * length // 4)) for length in LENGTHS]
+    memory = model.plan.ranks[0].memory
+    assert_covers(memory.activations + memory.buffers, trace(lambda: model.forward_backward(rows)).peak)
+
+
 @pytest.mark.parametrize(("recompute", "quantize"), [("all", "none"), ("offload", "none"), (4, "int8")])
 def test_each_policy(wide, recompute, quantize, monkeypatch):
-    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 256)
+    monkeypatch.setattr("engine.layers.branches.sequence.CHUNK_TOKENS", 256)
     assert_plan_covers_a_step(loaded(wide("deep"), recompute=recompute, quantize=quantize))
 
 
@@ -181,7 +192,7 @@ def test_layers_that_differ_much(wide, recompute, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("keys", [{"recompute": "offload"}, {"dtype": "fp16", "recompute": 3}], ids=str)
 def test_tensors_that_layers_share(wide, keys, monkeypatch):
-    monkeypatch.setattr("engine.layers.layer.CHUNK_TOKENS", 256)
+    monkeypatch.setattr("engine.layers.branches.sequence.CHUNK_TOKENS", 256)
     assert_plan_covers_a_step(loaded(wide("sharing"), **keys))
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from engine.families import parts
 from engine.families.family import Ends, Family, NormClass
-from engine.layers.branch import BranchSpec
+from engine.layers.branches.branch import BranchSpec
 from engine.layers.layer_spec import LayerSpec
 
 SHARED_FIELDS = (

@@ -5,7 +5,7 @@ from typing import Any
 from engine.families import parts
 from engine.families.family import Family, NormClass
 from engine.layers.attention import QkNorms
-from engine.layers.branch import BranchSpec
+from engine.layers.branches.branch import BranchSpec
 from engine.layers.layer_spec import LayerSpec
 from engine.weights.spec import NormSpec
 

@@ -126,6 +126,10 @@ class AttentionSpec(PartSpec):
         return self.heads
 
     @property
+    def mixes_its_input(self) -> bool:
+        return not self.reads_kv
+
+    @property
     def kernel_names(self) -> frozenset[str]:
         names = {"rope", "attention_gate"} if self.is_gated else {"rope"}
         return frozenset(names) | operator_for(self).kernel_names

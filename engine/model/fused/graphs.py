@@ -252,6 +252,7 @@ def _padded(batch: DeviceBatch, shape: _Shape) -> DeviceBatch:
         positions=longer(batch.positions),
         segments=segments,
         prefixes=prefixes,
+        needed=None,  # their count would be one more size to record for
         angles={rope: Angles(longer(cos), longer(sin)) for rope, (cos, sin) in batch.angles.items()},
         dropout_keys=None if batch.dropout_keys is None else longer(batch.dropout_keys),
     )

@@ -12,7 +12,7 @@ from transformers import MODEL_MAPPING
 from engine.families.family import Architecture, NotFusable
 from engine.families.registry import FAMILIES
 from engine.hardware.profile import GpuProfile
-from engine.layers.branch import BranchSpec
+from engine.layers.branches.branch import BranchSpec
 from engine.layers.context import LayerContext
 from engine.layers.cost import BatchShape
 from engine.layers.layer import Layer
@@ -64,7 +64,7 @@ class FusedSpec(DecoderSpec):
         return repr(self.architecture.layers[layer])
 
     def build_layer(self, layer: int, context: LayerContext, needs_dx: bool = True) -> Layer:
-        return Layer(self.architecture.layers[layer], self, layer, context, needs_dx)
+        return Layer(self.architecture.layers[layer], self, layer, context, needs_dx, layer >= self._last_to_mix)
 
     def angle_bytes(self, shape: BatchShape) -> int:
         return sum(angle_bytes(head_dim, shape.group_tokens, shape.longest_row) for head_dim in self.ropes.values())
@@ -82,6 +82,12 @@ class FusedSpec(DecoderSpec):
             earlier = {name: width for name, width in boundaries[0].items() if name not in written}
             boundaries.insert(0, layer.reads | earlier)
         return boundaries
+
+    @cached_property
+    def _last_to_mix(self) -> int:
+        """The last layer whose input for one token reaches others. Any after it only read earlier keys and values."""
+        layers = enumerate(self.architecture.layers)
+        return max(number for number, layer in layers if any(each.part.mixes_its_input for each in layer.branches))
 
     def _branches(self) -> Iterator[BranchSpec]:
         return (branch for layer in self.architecture.layers for branch in layer.branches)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.layers.batch import DeviceBatch
-from engine.layers.branch import Branch, SavedBranch, Stream
+from engine.layers.branches.branch import Branch, SavedBranch, Stream
 from engine.layers.cost import BatchShape, PartCost
 from engine.layers.part import StagedWeights
 

@@ -16,6 +16,7 @@ from engine.layers.context import LayerContext
 from engine.layers.cost import PASSES_OVER_ACTIVATIONS, BatchShape, PartCost, Work
 from engine.layers.linear import Linear
 from engine.layers.part import Part, PartSpec, StagedWeights
+from engine.layers.shared import Tokens
 from engine.weights.spec import NormSpec, TensorSpec
 
 
@@ -46,7 +47,7 @@ class Stream(NamedTuple):
     values: Tensor
     update: Tensor | None = None
 
-    def chunk(self, tokens: slice) -> "Stream":
+    def chunk(self, tokens: Tokens) -> "Stream":
         return Stream(self.values[tokens], None if self.update is None else self.update[tokens])
 
 

@@ -1,0 +1,1 @@
+"""Parts with their norms and the residual stream around them."""
