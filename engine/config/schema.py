@@ -112,7 +112,8 @@ class ModelSettings(Settings):
     quantize: Literal["none", "nf4", "int8", "fp8"] = Field(
         "none",
         description="How the frozen projections are stored. `nf4` has double quantization, and `int8` a scale for "
-        "each row. `fp8` also multiplies in 8 bits, which is faster and less exact, and needs an RTX 40, H100 or newer",
+        "each row. `fp8` also multiplies in 8 bits, which is faster and less exact, and needs an RTX 40, H100 or newer; "
+        "small matrices stay in 16 bits",
     )
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field(
         "auto", description="`auto` is bf16 if every GPU has it, else fp16 if the model survives it; fp32 on the CPU"
@@ -156,6 +157,10 @@ class ModelSettings(Settings):
             raise ValueError("the list is empty. Name at least one module, or all-linear")
         return modules
 
+    @property
+    def skips_missing_targets(self) -> bool:
+        return False
+
     def resuming(self: M, parameters: ParameterTargets | None) -> M:
         resumed = self.model_copy()
         resumed._resumed_parameters = parameters
@@ -193,6 +198,7 @@ class DeferredValues:
     answers_per_prompt: int = 1  # GRPO's per-device batch counts answers, and ours prompts
     share_of_epoch: dict[str, float] = field(default_factory=dict)  # for eval_steps and save_steps
     share_of_run: dict[str, float] = field(default_factory=dict)
+    skips_missing_targets: bool = False  # as PEFT does
     bos_token: str | None = None
     has_default_warmup: bool = False  # Axolotl's, which depends on the steps
     defaults: frozenset[str] = frozenset()  # keys that hold the other tool's default, and so count as unset
@@ -337,6 +343,10 @@ class RunSettings(OptimizerSettings, ModelSettings):
 
     _deferred: DeferredValues = DeferredValues()
     _written: WrittenConfig | None = None  # only under `sweep`
+
+    @property
+    def skips_missing_targets(self) -> bool:
+        return self._deferred.skips_missing_targets
 
     @model_validator(mode="before")
     @classmethod

@@ -103,7 +103,7 @@ def as_base(model: Model) -> Iterator[None]:
     decoder = model.decoder
     spec = model.definition.spec
     vocabulary = model.definition.vocabulary
-    trained_rows = decoder.row_names.views(decoder.row_values)
+    trained_rows = model.adapters.rows
     try:
         for module in spec.embedding_owners:
             if (rows := trained_rows.get(vocabulary.rows_name(module))) is not None:

@@ -25,7 +25,7 @@ from engine.weights.files import save_tensors
 log = logging.getLogger(__name__)
 
 # What lorafleet's commands read from the weights' metadata. Other programs may have put anything there.
-_KEPT_METADATA = ("quantize", "dtype", "weights")
+_KEPT_METADATA = ("quantize", "fp8_min_size", "dtype", "weights")
 # The keys in which transformers records where a tokenizer came from.
 _PATH_KEY = re.compile(r"(_file|_path|_dir|_folder)$")
 # The first two parts of an absolute path, where it is no part of a URL or of a relative path.

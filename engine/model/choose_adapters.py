@@ -59,9 +59,16 @@ def _from_settings(settings: ModelSettings, config: Any, spec: DecoderSpec) -> t
     else:
         module_names = [name for name in _plain_names(settings) if _means_modules(spec, name)]
         parameters = settings._resumed_parameters
-    modules = {*match_modules(spec, module_names), *_of_expressions(settings, config, spec)}
+    modules = _of_expressions(settings, config, spec)
+    parameter_targets = match_parameters(spec, parameters.names)
+    present = [name for name in module_names if _means_modules(spec, name)]
+    if settings.skips_missing_targets and (present or modules or parameter_targets):
+        missing = set(module_names) - set(present)
+        lora = replace(lora, target_modules=tuple(name for name in lora.target_modules if name not in missing))
+        module_names = present
+    modules.update(match_modules(spec, module_names))
     modules -= _excluded(settings, config, spec)
-    targets = [module for module in spec.modules() if module in modules] + match_parameters(spec, parameters.names)
+    targets = [module for module in spec.modules() if module in modules] + parameter_targets
     if not targets:
         raise InputError("lora_exclude_modules: it leaves no module with an adapter. Exclude fewer.")
     peft_names = {target: spec.parameter_targets.get(target, target) for target in targets}

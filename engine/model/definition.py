@@ -26,6 +26,7 @@ from engine.model.spec import DecoderSpec
 from engine.text import read_json_object
 from engine.weights.base import BaseWeights
 from engine.weights.files import TensorFile
+from engine.weights.format_choice import FP8_MIN_SIZE, is_too_small_for_fp8, saved_fp8_min_size
 from engine.weights.formats import FORMATS
 from engine.weights.multimodal import is_multimodal
 from engine.weights.prequantized.config import stored_quantization
@@ -50,6 +51,7 @@ class ModelDefinition:
     already_quantized: bool  # whether the checkpoint is stored in that format
     quantized_parameters: frozenset[str] | None  # of such a checkpoint, if its keys are known
     max_length: int
+    fp8_min_size: int = FP8_MIN_SIZE  # smaller matrices stay in 16 bits under quantize: fp8
     balancing_override: float | None = None  # the balancing loss's weight, if it is not config.json's
 
     @property
@@ -100,6 +102,7 @@ class ModelDefinition:
             already_quantized=checkpoint_format is not None,
             quantized_parameters=source.quantized_parameters(config) if checkpoint_format else None,
             max_length=min(settings.max_length, spec.positions or settings.max_length),
+            fp8_min_size=saved_fp8_min_size(stored.file.metadata if stored else {}),
             balancing_override=_balancing_override(settings, config, spec),
         )
         return without_adapters.with_adapters(settings)
@@ -169,6 +172,13 @@ class ModelDefinition:
             yield "revision has no effect, as model is a folder."
         if self.stored and self.quantize != settings.quantize and not self.already_quantized:
             yield f"quantize is {self.quantize}, as it was when init_adapter was trained."
+        if self.quantize == "fp8" and not self.already_quantized:
+            linears = [linear for layer in self.spec.linears for linear in layer.values() if not linear.is_bare]
+            if small := sum(is_too_small_for_fp8(linear, self.fp8_min_size) for linear in linears):
+                yield f"{small} of {len(linears)} matrices are too small to gain from FP8, and stay in 16 bits."
+        skipped = [name for name in settings.lora_target_modules if name not in self.lora.target_modules]
+        if skipped and not self.stored:
+            yield f"lora_target_modules: this model has no {', '.join(skipped)}. As in PEFT, only the others train."
         if self.max_length < settings.max_length:
             yield f"max_length is {self.max_length}, as the model has no more positions."
 
@@ -189,6 +199,10 @@ class ModelDefinition:
             return self
         trained = sorted({*self.vocabulary.trained, *unlearned})
         return replace(self, vocabulary=replace(self.vocabulary, trained=trained, unlearned=tuple(unlearned)))
+
+    def with_fp8_of(self, adapter_file: Path) -> "ModelDefinition":
+        """A run goes on with the base that it began on."""
+        return replace(self, fp8_min_size=saved_fp8_min_size(TensorFile(adapter_file).metadata))
 
     def base_options(self) -> dict[str, Any]:
         """What transformers' `from_pretrained` needs beside the base's name, to load the model that was trained."""
@@ -216,6 +230,8 @@ class ModelDefinition:
             key_form=self.key_form,
             init_adapter=self.stored,
         )
+        if self.quantize == "fp8":
+            metadata = {**metadata, "fp8_min_size": str(self.fp8_min_size)}
         writer.write(folder, trained, metadata)
 
 

@@ -127,7 +127,7 @@ class Optimizer:
         for buffer in self._buffers:
             buffer.optimizer.rate_fraction = self._schedule(self._steps)
         if self._rows:
-            self._rows.parameter.grad = self._rows.sharding.sum(model.decoder.row_gradient)
+            self._rows.parameter.grad = self._rows.sharding.sum(model.adapters.row_gradient)
         model.adapters.attach_gradients()
         self._step_adapters()  # which calls `_clip`, and that sets the norm
         if self._has_usable_gradient:

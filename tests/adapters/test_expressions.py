@@ -74,3 +74,15 @@ def test_a_stage_without_adapters_and_the_files_that_peft_loads(base, tmp_path):
     expected = reference_steps(reference.load(base, tmp_path), max_grad_norm=1.0)
     assert len(expected["end"]) == 2 * 5
     assert_same_run(results, expected)
+
+
+def test_another_tools_config_skips_names_that_the_model_lacks(base, tmp_path, said):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.make_rows([2]))
+    config = {"model": base, "data": data, "output_dir": tmp_path / "run", "adapter": "lora", "max_steps": 1}
+    with pytest.raises(engine.InputError, match="has no module 'c_fc'"):
+        engine.train(config | {"lora_target_modules": "c_fc"})
+    config["lora_target_modules"] = "q_proj,c_fc"
+    engine.train(config)
+    assert "this model has no c_fc" in said.text
+    assert len(engine.train(config | {"max_steps": 2})) == 2
+    assert len(engine.train(tmp_path / "run/lorafleet.yaml")) == 2
