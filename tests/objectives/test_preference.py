@@ -54,6 +54,7 @@ class Case(NamedTuple):
 CASES = {
     "orpo": Case(PAIRS, {"objective": "orpo", "orpo_beta": 0.7}),
     "simpo": Case(PAIRS, {"objective": "simpo", "simpo_beta": 1.5, "simpo_gamma": 0.8}),
+    "simpo-with-sft": Case(PAIRS, {"objective": "simpo", "simpo_beta": 1.5, "simpo_sft_weight": 0.6}),
     "kto": Case(RATED, KTO_KEYS | {"max_length": 30}),
     "kto-of-chats": Case(CHATS, KTO_KEYS | {"chat_template": TEMPLATE}),
     "kto-of-pairs": Case(PAIRS, KTO_KEYS),
@@ -102,9 +103,8 @@ def trl_trainer(config, model, tokenizer, rows, folder):
         settings = orpo.ORPOConfig(beta=config["orpo_beta"], **common)
     elif config["objective"] == "simpo":
         trainer_class = cpo.CPOTrainer
-        settings = cpo.CPOConfig(
-            loss_type="simpo", cpo_alpha=0, beta=config["simpo_beta"], simpo_gamma=config["simpo_gamma"], **common
-        )
+        weights = {"cpo_alpha": config.get("simpo_sft_weight", 0), "simpo_gamma": config.get("simpo_gamma", 0.5)}
+        settings = cpo.CPOConfig(loss_type="simpo", beta=config["simpo_beta"], **weights, **common)
     else:
         trainer_class = trl.KTOTrainer
         weights = {key: config[f"kto_{key}"] for key in ("beta", "desirable_weight", "undesirable_weight")}
