@@ -15,12 +15,14 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 import engine
-from benchmarks.shapes import SMALL_MODEL
+from benchmarks.shapes import SHAPES, SMALL_MODEL
 from benchmarks.trainers import TARGETS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MAX_LENGTH = 512
 LEARNING_RATE = 2e-4
+# Its matrices are large enough for FP8.
+STAND_IN = SHAPES["llama-3.2-1b"] | {"num_hidden_layers": 8}
 
 
 def summed_loss(model, rows):
@@ -58,12 +60,12 @@ def attention_without_cudnn():
 
 
 def pretrain(source, text_file, steps, folder):
-    """Pretrain a stand-in with the model's shape and tokenizer, for machines that cannot fetch its weights."""
+    """Pretrain a stand-in with the model's tokenizer, for machines that cannot fetch its weights."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    config = transformers.AutoConfig.from_pretrained(source)
+    config = transformers.AutoConfig.for_model(**STAND_IN | {"vocab_size": len(tokenizer)})
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    fit(model, engine.read_examples(text_file, tokenizer, MAX_LENGTH), 16, steps, 5e-4, "bf16", warmup=steps // 10)
+    fit(model, engine.read_examples(text_file, tokenizer, MAX_LENGTH), 16, steps, 3e-4, "bf16", warmup=steps // 10)
     model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -43,14 +43,6 @@ TRAINERS = {
     "trl": {"gib": 34, "warm_up_steps": 1, "timed_steps": 1, "rows_at_once": 16},
     "trl-compiled": {"gib": 36, "warm_up_steps": 2, "timed_steps": 3, "rows_at_once": 16},
 }
-FALLBACK = {
-    "trainer": "unsloth-loop",
-    "gib": 34,
-    "warm_up_steps": 1,
-    "timed_steps": 2,
-    "rows_at_once": 16,
-    "environment": {"UNSLOTH_DECODE_CUDA_GRAPHS": "1", "UNSLOTH_COMPILE_DISABLE": "1"},
-}
 _MOST_STEPS = max(job["warm_up_steps"] + job["timed_steps"] for job in TRAINERS.values())
 
 
@@ -101,31 +93,16 @@ def plan_jobs(arguments, folder):
     common |= {"model": str((arguments.models / arguments.shape).resolve()), "data": str(folder / "prompts.jsonl")}
     common |= {"length": arguments.prompt + arguments.new, "quantize": "none", "recompute": "none", "dropout": 0.0}
     jobs = [{"trainer": name} | TRAINERS[name] for name in arguments.trainers]
-    if "unsloth" in arguments.trainers:
-        jobs.append(FALLBACK)
 
     def completed(job):
         own = folder / job["trainer"]
-        # Unsloth writes the code that it generates there, which differs between its two jobs.
+        # Unsloth writes the code that it generates there.
         environment = job.get("environment", {}) | {"UNSLOTH_COMPILE_LOCATION": f"{own}-code"}
         if arguments.trl_path and job["trainer"].startswith("trl"):
             environment["PYTHONPATH"] = os.pathsep.join([arguments.trl_path, os.environ.get("PYTHONPATH", "")])
         return common | job | {"folder": str(own), "environment": environment}
 
     return [completed(job) for job in jobs]
-
-
-def finished(group, room_gib):
-    """Yield each worker as it ends. The fallback starts only if Unsloth's trainer has failed."""
-    by_name = {worker.job["trainer"]: worker for worker in group}
-
-    def is_needed(worker):
-        return worker.job["trainer"] != FALLBACK["trainer"] or "error" in (by_name["unsloth"].result or {})
-
-    for worker in workers.run_together(group, room_gib, is_needed):
-        yield worker
-        if all(each.result is not None for each in filter(is_needed, group)):
-            return
 
 
 def tokens_per_second(result):
@@ -176,7 +153,7 @@ def run(arguments, folder):
         floor = floor_of(transformers.AutoConfig.from_pretrained(model), arguments) if on_gpu else None
         room_gib = torch.cuda.mem_get_info()[0] / 2**30 if on_gpu else 0
         results = {}
-        for worker in finished(group, room_gib):
+        for worker in workers.run_together(group, room_gib, lambda _: True):
             name = worker.job["trainer"]
             print(f"After {time.monotonic() - start:.0f} s, {name}: {describe(worker.result)}", flush=True)
             log = worker.log.read_text(errors="replace")

@@ -16,7 +16,6 @@ _IMPORTS = {
     "trl": ["trl.trainer.grpo_trainer", "peft"],
     "trl-compiled": ["trl.trainer.grpo_trainer", "peft"],
     "unsloth": ["unsloth", "trl"],
-    "unsloth-loop": ["unsloth"],
 }
 
 
@@ -200,41 +199,6 @@ def grpo_trainer(job, clock):
     return clock.result() | {"trained_parameters": trainers.trained_parameters(model), "notes": notes}
 
 
-def unsloth_loop(job, clock):
-    """Unsloth's model in the plainest loop that has GRPO's gradient, for when its trainer fails."""
-    import torch
-    import transformers
-
-    model = trainers.peer_model(job).train()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, weight_decay=0.0, fused=True)
-    new = job["new"]
-    messages = [row["prompt"] for row in _rows(job)]
-    encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-    for prompts in (
-        encoded["input_ids"].to(model.device).split(job["prompts"])[: job["warm_up_steps"] + job["timed_steps"]]
-    ):
-        ids = prompts.repeat_interleave(job["answers"], 0)
-        lengths = {"min_new_tokens": new, "max_new_tokens": new}
-        ids = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, **lengths)
-        rewards = torch.tensor(clock.reward(ids[:, -new:].tolist()), device=ids.device).view(-1, job["answers"])
-        advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
-        for part, weights in zip(
-            ids.clone().split(job["rows_at_once"]), advantages.split(job["rows_at_once"]), strict=True
-        ):
-            with torch.autocast(ids.device.type, torch.bfloat16):
-                logits = model(input_ids=part, use_cache=False).logits[:, -new - 1 : -1]
-            logprobs = logits.log_softmax(2, dtype=torch.float32).gather(2, part[:, -new:, None])
-            (logprobs.sum((1, 2)) @ weights / -(len(ids) * new)).backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        clock.end_step()
-    notes = ["a plain loop, NOT Unsloth's GRPOTrainer", *_unsloth_graphs(model)]
-    return clock.result() | {"trained_parameters": trainers.trained_parameters(model), "notes": notes}
-
-
 def _watch_training_passes(model):
     """A list that gets each pass's count of tokens, which shows whether prompts were shared."""
     import torch
@@ -261,7 +225,7 @@ def _rows(job):
 
 
 def measure(job):
-    run = {"lorafleet": lorafleet, "unsloth-loop": unsloth_loop}.get(job["trainer"], grpo_trainer)
+    run = lorafleet if job["trainer"] == "lorafleet" else grpo_trainer
     return run(job, Clock(job))
 
 

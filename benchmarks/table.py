@@ -64,7 +64,7 @@ _PARTS = {
     "routing, experts' activation and sum": "^_choose|^_list_row_tiles|^_assign_slots|^_weighted_glu|^_combine",
     "attention": "cudnn|flex_attention|pytorch_flash|fmha|^_gate$|^_add_sinks|^_window_|^_capped_softmax",
     "attention with wide heads": "^_head_dots|^_softmax_statistics|^_sum_over_|^_weights|^_lh_",
-    "matmuls": "nvjet|gemm|cutlass|splitK",
+    "matmuls": "nvjet|gemm|cutlass|splitK|^_matmul",
     "GLU with its LoRA": "_glu",
     "other LoRA": "_project|_prepare_dropout|_dropout_matmuls|_output_grads|_a_grad|_add_dropped|_sum_splits|_stage",
     "norms, RoPE and loss": "_normalize|_rotate|_log_softmax",
