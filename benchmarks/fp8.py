@@ -5,7 +5,6 @@ The jobs of a shape warm up together as far as the GPU's memory allows, and each
 
 import argparse
 import os
-from pathlib import Path
 
 import torch
 import transformers

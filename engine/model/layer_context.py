@@ -35,7 +35,7 @@ def layer_context(
 
 def format_of(definition: ModelDefinition, base: BaseWeights | None) -> FormatOf:
     if not definition.already_quantized:
-        return functools.partial(format_when_quantizing, definition.quantize, 0)
+        return functools.partial(format_when_quantizing, definition.quantize, fp8_min_size=definition.fp8_min_size)
     if definition.quantize == "mxfp4" and definition.spec.why_generic:
         raise InputError(
             f"model {definition.source.name} is stored in MXFP4, which only the fused layers read, and it takes the "

@@ -32,7 +32,9 @@ def saved_fp8_min_size(metadata: Mapping[str, str]) -> int:
     return int(saved)
 
 
-def format_when_quantizing(quantize: str, fp8_min_size: int, name: str, spec: LinearSpec | StackSpec) -> StorageFormat:
+def format_when_quantizing(
+    quantize: str, name: str, spec: LinearSpec | StackSpec, fp8_min_size: int = FP8_MIN_SIZE
+) -> StorageFormat:
     if isinstance(spec, StackSpec):
         return FORMATS[quantize].for_stack(spec)
     if quantize == "fp8" and is_too_small_for_fp8(spec, fp8_min_size):

@@ -50,6 +50,8 @@ def assert_both_equal(expected, adapter, base, plain_base, tmp_path, quantize="n
 )
 def test_a_base_that_training_quantizes(zoo, name, quantize, tmp_path):
     base, adapter = zoo(name)
+    if quantize == "fp8":
+        adapter = quantized_bases.trained_in_fp8(adapter, tmp_path / "fp8")
     expected = reference.load(base, adapter, quantize)
     assert_both_equal(expected, adapter, base, base, tmp_path, quantize)
 

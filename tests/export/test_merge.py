@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import engine
 from engine.cli import merge as command
-from tests.support import reference, tiny
+from tests.support import quantized_bases, reference, tiny
 from tests.support.layouts import train_steps
 from tests.support.ranks import run_ranks
 
@@ -52,7 +52,10 @@ def test_logits_equal_base_plus_adapter(zoo, name, quantize, tmp_path):
 
 def test_an_adapter_of_an_fp8_base(zoo, tmp_path):
     base, adapter = zoo("llama")
-    assert_same_logits(merge(adapter, tmp_path / "out", "--quantize", "fp8"), reference.load(base, adapter, "fp8"))
+    all_in_fp8 = quantized_bases.trained_in_fp8(adapter, tmp_path / "all")
+    assert_same_logits(merge(all_in_fp8, tmp_path / "out"), reference.load(base, adapter, "fp8"))
+    too_small = quantized_bases.trained_in_fp8(adapter, tmp_path / "none", fp8_min_size="1024")
+    assert_same_logits(merge(too_small, tmp_path / "plain"), reference.load(base, adapter))
 
 
 @pytest.mark.parametrize("bits", [4, 8])

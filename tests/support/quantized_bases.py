@@ -104,3 +104,11 @@ def in_nf4(base, folder, with_experts):
 
     quantization = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
     return rewrite(base, folder, quantize_one, quantization | {"bnb_4bit_use_double_quant": True})
+
+
+def trained_in_fp8(adapter, folder, **metadata):
+    """Unless `metadata` has a limit, every matrix was in FP8, however small."""
+    shutil.copytree(adapter, folder)
+    file = folder / "adapter_model.safetensors"
+    save_file(load_file(adapter / file.name), file, {"quantize": "fp8", **metadata})
+    return folder
