@@ -11,6 +11,7 @@ _OUT_OF_MEMORY = re.compile("out of memory|_STATUS_ALLOC_FAILED|can't allocate m
 _MOST_PROBLEMS_SHOWN = 40
 # difflib's own 0.6 pairs words that only share some letters, such as fused_attn_kernel and hf_use_auth_token.
 _LEAST_SIMILARITY = 0.75
+_LEAST_SIMILARITY_OF_A_PART = 0.6
 
 
 class InputError(ValueError):
@@ -81,9 +82,21 @@ class VitalThread(threading.Thread):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers a close choice, or nothing. Pass only choices that would be accepted."""
-    by_lower_case = {choice.lower(): choice for choice in choices if choice != word}
+    by_lower_case = {
+        choice.lower(): choice for choice in choices if choice != word and not _differs_in_a_part(word, choice)
+    }
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=_LEAST_SIMILARITY)
     return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""
+
+
+def _differs_in_a_part(word: str, choice: str) -> bool:
+    """`eval_batch_size` is no misspelling of `global_batch_size`, although most of their letters agree."""
+    ours = word.lower().split("_")
+    theirs = choice.lower().split("_")
+    return len(ours) == len(theirs) and any(
+        difflib.SequenceMatcher(None, one, other).ratio() < _LEAST_SIMILARITY_OF_A_PART
+        for one, other in zip(ours, theirs, strict=True)
+    )
 
 
 def first_line(error: BaseException) -> str:

@@ -112,8 +112,8 @@ class ModelSettings(Settings):
     quantize: Literal["none", "nf4", "int8", "fp8"] = Field(
         "none",
         description="How the frozen projections are stored. `nf4` has double quantization, and `int8` a scale for "
-        "each row. `fp8` also multiplies in 8 bits, which is faster and less exact, and needs an RTX 40, H100 or newer; "
-        "small matrices stay in 16 bits",
+        "each row. `fp8` also multiplies in 8 bits, which is faster and less exact, and needs an RTX 40, H100 or "
+        "newer; small matrices stay in 16 bits",
     )
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field(
         "auto", description="`auto` is bf16 if every GPU has it, else fp16 if the model survives it; fp32 on the CPU"

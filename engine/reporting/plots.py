@@ -59,11 +59,11 @@ def overlaid_plot(runs: Sequence[RunCurve], key: str, title: str) -> Plot:
     # It is the same for all runs, so that a short one is no noisier than the others.
     lines_per_point = math.ceil(max(map(len, with_key)) / _MOST_OVERLAID_POINTS)
     traces = []
-    shown = []
+    shown: list[float] = []
     for index, (run, lines) in enumerate(zip(runs, with_key, strict=True)):
         if not lines:
             continue
-        trace = _curve(lines, key, lines_per_point) | {
+        trace: dict[str, Any] = _curve(lines, key, lines_per_point) | {
             "name": run.name,
             "meta": index,
             "line": {"color": run_color(index), "width": 1.5},

@@ -135,6 +135,7 @@ def test_all_problems_come_at_once_and_survive_the_way_between_ranks(tmp_path):
         ("--modle m --data d", r"^--modle: unknown key. Did you mean 'model'\?[^\n]*$"),
         ("--seed --lora_r 1 2", r"--seed: no value follows.*\n  --lora_r: got 2 values"),
         ("--lora_flavour 1", r"unknown key\. The command"),
+        ("--test_batch_size 1", r"unknown key\. The command"),
     ],
 )
 def test_problems_of_flags(flags, message):

@@ -1,5 +1,6 @@
 """Files within a data set, against a Hub on loopback."""
 
+import datasets
 import pytest
 
 import engine
@@ -34,6 +35,18 @@ def test_a_file_a_folder_or_a_glob(tmp_path, tokenizer, path, texts, downloads):
     rows = engine.read_examples(f"hf://datasets/org/rows{path}", tokenizer)
     assert [tokenizer.decode(row.input_ids, skip_special_tokens=True) for row in rows] == texts
     assert len(list((tmp_path / "cache").rglob("*.jsonl"))) == downloads
+
+
+def test_a_whole_data_set_at_a_revision(tokenizer, monkeypatch):
+    asked = []
+
+    def load_dataset(*arguments, **options):
+        asked.append((arguments, options))
+        return datasets.Dataset.from_list([{"text": "a"}])
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    engine.read_examples("org/rows@refs/pr/2:en:train[:5]", tokenizer)
+    assert asked == [(("org/rows", "en"), {"split": "train[:5]", "revision": "refs/pr/2"})]
 
 
 @pytest.mark.parametrize(
