@@ -59,8 +59,16 @@ class RewardError(InputError):
     """A user's reward function has failed. The model is unharmed, so a run can save itself first."""
 
 
+class NonFiniteLogits(InputError):
+    """The sampler has met NaN or infinity. Every rank raises it, and the base is unharmed."""
+
+
 class TrainingError(RuntimeError):
     """The run cannot go on, although its input was accepted."""
+
+
+class Diverged(TrainingError):
+    """An adapter's loss or its weights are NaN or infinite. Every rank raises it, and the base is unharmed."""
 
 
 class Stopped(SystemExit):

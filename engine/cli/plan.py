@@ -57,6 +57,7 @@ def run(arguments: Sequence[str]) -> None:
 def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> None:
     """Without `gpu_names`, the ranks measure their own GPUs and plan exactly as a run would."""
     import_quickly("engine.training.loop.train")
+    from engine.config.sweep import combinations
     from engine.hardware.profile import gpus_from
     from engine.model.definition import ModelDefinition
     from engine.objectives.registry import choose_objective
@@ -71,35 +72,39 @@ def _print_plan(settings: RunSettings, gpu_names: str | None, as_json: bool) -> 
     from engine.training.loop.dataset import Dataset, batch_size_on
     from engine.training.setup.cluster import Cluster
 
+    runs = list(combinations(settings).values()) or [settings]
+    settings = runs[0]
     cluster = Cluster.detect(join()) if gpu_names is None else None
     gpus = cluster.gpus if cluster else gpus_from(gpu_names or "")
     hardware = follow_accelerate(settings)
 
-    def describe_run() -> tuple[ModelDefinition, Workload, SamplingLoad | None]:
+    def describe_runs() -> tuple[list[ModelDefinition], Workload, SamplingLoad | None]:
         definition = ModelDefinition.from_settings(with_newest(settings), needs_tokenizer=settings.data is not None)
         check_hardware_keys(hardware, definition.spec, gpus)
         for note in definition.notes(settings):
             log.warning("%s", note)
+        definitions = [definition, *map(definition.with_adapters, runs[1:])]
         if not settings.data:
             objective = choose_objective(settings, has_pairs=False)
             work = objective.assumed_work(definition.max_length, batch_size_on(len(gpus), settings), definition.spec)
-            return objective.adapt_definition(definition), *work
+            return list(map(objective.adapt_definition, definitions)), *work
         data = Dataset.read(settings, definition)
         objective = choose_objective(data.resolve_deferred(settings, definition, len(gpus)), data.has_pairs)
         return (
-            objective.adapt_definition(definition),
+            list(map(objective.adapt_definition, definitions)),
             objective.workload(data.train, data.held_out, definition.spec),
             objective.sampling_load(data.train, data.held_out),
         )
 
     if cluster:
-        definition, workload, sampling = cluster.ranks.per_node_first(describe_run)
-        job = cluster.job(hardware, definition, workload, settings.optimizer)
-        plan = cluster.plan(replace(job, sampling=sampling))
+        definitions, workload, sampling = cluster.ranks.per_node_first(describe_runs)
+        job = cluster.job(hardware, definitions[0], workload, settings.optimizer)
     else:
-        definition, workload, sampling = describe_run()
-        plan = make_plan(
-            Job(hardware, definition, workload, tuple(gpus), len(gpus), settings.optimizer, sampling=sampling)
-        )
+        definitions, workload, sampling = describe_runs()
+        job = Job(hardware, definitions[0], workload, tuple(gpus), len(gpus), settings.optimizer)
+    job = replace(job, sampling=sampling)
+    if len(runs) > 1:
+        job = job.for_sweep(definitions, [each.optimizer for each in runs])
+    plan = cluster.plan(job) if cluster else make_plan(job)
     if not cluster or cluster.ranks.rank == 0:
         print(json.dumps(description.as_json(plan)) if as_json else description.describe(plan), flush=True)

@@ -52,8 +52,6 @@ class Decoder(nn.Module):
     """
 
     head: Head | None  # if it ends the model
-    row_values: Tensor
-    row_gradient: Tensor
 
     def __init__(self, definition: ModelDefinition, placement: DecoderPlacement, skeleton: Any) -> None:
         super().__init__()

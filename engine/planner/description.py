@@ -1,5 +1,6 @@
 """A plan as text, and as JSON."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import groupby
@@ -30,6 +31,7 @@ def describe(plan: Plan) -> str:
         [
             f"{_headline(plan)}. Memory is in GiB.",
             tabulate(table, tablefmt="plain", stralign="right", disable_numparse=True),
+            *_sweep_lines(job),
             *_recompute_lines(plan),
             *_sampling_lines(plan),
             *_host_lines(plan),
@@ -69,14 +71,15 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "speeds_from": _basis(plan.job),
         "link_bytes_per_second": plan.job.links and asdict(plan.job.links),
         **({"answers_at_once": plan.answers_at_once} if plan.job.sampling else {}),
+        **({"runs": len(plan.job.sweep), "runs_at_once": plan.job.at_once} if plan.job.sweep else {}),
         "ranks": ranks,
     }
 
 
 def host_bytes(plan: Plan) -> int:
-    """Of the node that takes the most. Rank 0 holds a whole checkpoint while it is written."""
+    """Of the node that takes the most."""
     job = plan.job
-    return job.checkpoint_bytes + max(
+    return job.snapshot_bytes + max(
         streamed_bytes(job, node) + sum(rank.memory.host for rank in node) for node in plan.nodes
     )
 
@@ -163,6 +166,19 @@ def _row(number: int, rank: RankPlan) -> dict[str, object]:
 
 def _gib(size: int) -> str:
     return f"{size / GIB:.1f}"
+
+
+def _sweep_lines(job: Job) -> Iterator[str]:
+    runs = len(job.sweep)
+    if runs < 2:
+        return
+    if job.at_once == runs:
+        yield f"Sweep: all {runs} runs train at once."
+    else:
+        groups = math.ceil(runs / job.at_once)
+        yield f"Sweep: {job.at_once} of {runs} runs at once, in {groups} groups. The base is loaded only once."
+    if len(job.kinds) > 1:
+        yield "The trained parameters and the checkpoint size below are those of the largest adapter."
 
 
 def _recompute_lines(plan: Plan) -> Iterator[str]:

@@ -1,13 +1,16 @@
 """Everything that a plan depends on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
+from engine.adapters.buffer import AdapterKind
 from engine.adapters.lora import count_values
 from engine.config.schema import ModelSettings
 from engine.hardware.profile import GIB, GpuProfile, choose_dtype
+from engine.model.decoder import kind_of
 from engine.model.definition import ModelDefinition
 from engine.model.layer_context import layer_context
 from engine.model.spec import DecoderSpec
@@ -20,6 +23,7 @@ from engine.planner.sampling import SamplingLoad
 from engine.planner.workload import Workload
 
 _UNLIMITED = 1 << 60
+STATE_PER_VALUE = {"adamw": 8.0, "adamw_8bit": 2.04, "sgd": 0.0}  # bytes, by optimizer
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,25 @@ class Job:
     trains: bool = True  # if not, the model only scores rows and samples
     sampling: SamplingLoad | None = None  # of a run that samples between its training passes
     fewest_at_once: int = 1  # of those answers, for which each replica must have room
-    at_once: int = 1  # how many of a sweep's adapters train together
+    sweep: tuple[AdapterKind, ...] = ()  # for each of its runs. Then `definition` and `optimizer` are the largest
+    at_once: int = 1  # how many of those train together
+
+    def for_sweep(self, definitions: Sequence[ModelDefinition], optimizers: Sequence[str]) -> "Job":
+        return replace(
+            self,
+            definition=max(definitions, key=lambda each: count_values(each.spec, each.modules, each.lora)),
+            optimizer=max(optimizers, key=STATE_PER_VALUE.__getitem__),
+            sweep=tuple(map(kind_of, definitions)),
+        )
+
+    @cached_property
+    def kinds(self) -> tuple[AdapterKind, ...]:
+        """The sweep's, each once."""
+        return tuple(kind for index, kind in enumerate(self.sweep) if kind not in self.sweep[:index])
+
+    @cached_property
+    def runs_by_kind(self) -> list[int]:
+        return [self.sweep.count(kind) for kind in self.kinds] or [1]
 
     @property
     def spec(self) -> DecoderSpec:
@@ -66,7 +88,7 @@ class Job:
         kind = (gpu.capability, gpu.attention, gpu.triton_kernels)
         if kind not in self._costs:
             context = layer_context(self.definition, gpu, self.settings.kernels, self.dtype)
-            self._costs[kind] = ModelCost(self.definition, context)
+            self._costs[kind] = ModelCost(self.definition, replace(context, kinds=self.kinds))
         return self._costs[kind]
 
     def streamed_units(self, placement: RankPlacement) -> dict[int | str, int]:
@@ -103,8 +125,12 @@ class Job:
 
     @property
     def free_for_offloading(self) -> int:
-        """Rank 0 also holds a whole checkpoint while it is written."""
-        return _UNLIMITED if self.spare_host_memory is None else self.spare_host_memory - self.checkpoint_bytes
+        return _UNLIMITED if self.spare_host_memory is None else self.spare_host_memory - self.snapshot_bytes
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """Rank 0 holds a whole checkpoint of each run while it is written."""
+        return self.at_once * self.checkpoint_bytes
 
     @cached_property
     def adapter_bytes(self) -> int:

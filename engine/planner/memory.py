@@ -15,12 +15,11 @@ from engine.model.fused.spec import FusedSpec
 from engine.parallel.layout import RankPlacement
 from engine.parallel.modes.mode import ModeCost, RankSizes
 from engine.parallel.modes.registry import MODES
-from engine.planner.job import Job
+from engine.planner.job import STATE_PER_VALUE, Job
 from engine.planner.model_cost import PassCost
 from engine.planner.sampling import Sizes, most_rows
 
 _MIB = 1 << 20
-_STATE_PER_VALUE = {"adamw": 8.0, "adamw_8bit": 2.04, "sgd": 0.0}  # bytes
 # Fitted to benchmarks/memory.py.
 _FIXED_SLACK = 96 * _MIB  # cuBLAS's workspaces and the allocator's pages
 _SLACK_OF_LASTING = 0.01  # gaps between tensors that stay
@@ -63,7 +62,6 @@ class Memory(NamedTuple):
     pinned: int  # the part of `host` that is for the layers' inputs
     host_state: int = 0  # and that for the optimizer's state
     sampling: int = 0  # the cache and the sampler's passes, in a run that samples between its steps
-    transfers: int = 0  # the part of `buffers` that a pipeline holds only during a training pass
 
     @property
     def passing(self) -> int:
@@ -82,16 +80,21 @@ class Memory(NamedTuple):
 
     @property
     def _freed_by_training(self) -> int:
-        return int((1 + _SLACK_OF_PASSING) * self.activations) + self.transfers
+        return int((1 + _SLACK_OF_PASSING) * self.activations)
 
 
-def adapter_values(job: Job, placement: RankPlacement) -> int:
+def adapter_values(job: Job, placement: RankPlacement) -> list[int]:
+    """On this rank, of each adapter that may be there at once. The largest comes first."""
     spec = job.spec
     ends = spec.embeddings_of(placement.is_first, placement.is_last)
     model = job.cost_on(placement.gpu)
-    adapted_ends = [module for module in ends if module in model.context.adapted]
-    in_ends = count_values(spec, adapted_ends, job.definition.lora)
-    return model.adapter_values.total(placement.layers) + in_ends
+    values = []
+    for context, in_layers, runs in zip(
+        model.context.of_each_kind, model.adapter_values, job.runs_by_kind, strict=True
+    ):
+        in_ends = count_values(spec, [module for module in ends if module in context.adapted], context.lora)
+        values += [in_layers.total(placement.layers) + in_ends] * runs
+    return sorted(values, reverse=True)[: job.at_once]
 
 
 def mode_cost(job: Job, placement: RankPlacement, shape: BatchShape) -> ModeCost:
@@ -103,16 +106,20 @@ def mode_cost(job: Job, placement: RankPlacement, shape: BatchShape) -> ModeCost
         hidden=model.of_pass(shape).hidden,
         incoming=model.boundary_bytes(placement.layers.start, shape.group_tokens),
         outgoing=model.boundary_bytes(placement.layers.stop, shape.group_tokens),
-        adapter_values=adapter_values(job, placement),
-        state_per_value=_STATE_PER_VALUE[job.optimizer],
+        adapter_values=adapter_values(job, placement)[0],
+        state_per_value=STATE_PER_VALUE[job.optimizer],
     )
     return MODES[placement.mode].cost(placement, sizes)
 
 
 def state_bytes(job: Job, placement: RankPlacement) -> int:
-    """Of the optimizer, wherever it is kept."""
+    """Of the optimizers, wherever it is kept."""
     mode = mode_cost(job, placement, _ONE_TOKEN)
-    return int(mode.adapter_state + _STATE_PER_VALUE[job.optimizer] * _row_values(job, placement) / mode.row_shards)
+    values = adapter_values(job, placement)
+    of_adapters = mode.adapter_state * (sum(values) / max(values[0], 1))
+    return int(
+        of_adapters + job.at_once * STATE_PER_VALUE[job.optimizer] * _row_values(job, placement) / mode.row_shards
+    )
 
 
 def sampling_bytes(job: Job, placement: RankPlacement, sizes: Sizes) -> int:
@@ -177,7 +184,7 @@ class MemoryModel:
         self._buffers = self.model.scratch(self.layers) + self.mode.buffers + double_buffer
         self._embedding_copy = self.model.embedding if placement.streamed else self.mode.embedding_copy
         # The optimizer's state is made only after the weights have loaded.
-        self._loading = self.mode.loading + self.model.loading.largest(self.layers) - state_on_gpu
+        self._loading = self.mode.loading + self.model.loading.largest(self.layers) - state_on_gpu // job.at_once
         in_embedding = self.passes.embedding if placement.is_first else 0
         self._under_any_policy = in_embedding + self.passes.batch + self.passes.always_kept.total(self.layers)
         if self.model.context.stream_dtype != job.dtype:
@@ -198,7 +205,7 @@ class MemoryModel:
         else:
             passes = self._peak_without_training()
         cast_rows = self.job.dtype.itemsize * self._row_values
-        visiting_state = min(self._host_state, int(_STATE_PER_VALUE[self.job.optimizer] * PIECE_VALUES))
+        visiting_state = min(self._host_state, int(STATE_PER_VALUE[self.job.optimizer] * PIECE_VALUES))
         held_weights = self.passes.held_weights.total(recompute.keeping(self.layers)) if self.job.trains else 0
         update = self.mode.update + cast_rows + visiting_state + held_weights
         activations = max(passes, update, self._loading)
@@ -216,8 +223,7 @@ class MemoryModel:
         memory = Memory(self._weights, self._training, activations, buffers, int(slack), host, pinned, self._host_state)
         if not self.job.sampling:
             return memory
-        transfers = self.mode.buffers if self.placement.stages > 1 else 0
-        return memory._replace(sampling=self._least_for_sampling, transfers=transfers)
+        return memory._replace(sampling=self._least_for_sampling)
 
     def held(self, recompute: Recompute) -> int:
         """What a micro-batch holds between its forward and its backward."""
@@ -317,8 +323,8 @@ class MemoryModel:
 
     def _trained_bytes(self) -> int:
         """Of the adapters and the trained embedding rows, with their gradients."""
-        adapters = adapter_values(self.job, self.placement)
+        adapters = sum(adapter_values(self.job, self.placement))
         fp32_copy = 4 / self.mode.row_shards
-        rows = (Adapters.bytes_per_row_value(self.job.dtype) + fp32_copy) * self._row_values
+        rows = (Adapters.bytes_per_row_value(self.job.dtype) + fp32_copy) * self._row_values * self.job.at_once
         absent_gradients = 0 if self.job.trains else 4 * (adapters + self._row_values)
         return int(Adapters.BYTES_PER_VALUE * adapters + rows - absent_gradients)

@@ -76,7 +76,10 @@ class ModelCost:
         self.scratch = functools.cache(self._scratch)
 
         self.layer_weights = ByLayer(self._of_each_layer(lambda layer: layer.store.layout.bytes))
-        self.adapter_values = ByLayer(self._of_each_layer(self._adapter_values))
+        # For each kind of adapter.
+        self.adapter_values = [
+            ByLayer(self._of_each_layer(functools.partial(self._adapter_values, own))) for own in context.of_each_kind
+        ]
         self.loading = ByLayer(self._of_each_layer(lambda layer: layer.store.loading_bytes))
         self.embedding = embedding_layout(definition.vocabulary, spec.hidden, context.dtype).bytes
 
@@ -106,7 +109,7 @@ class ModelCost:
         return PassCost(
             hidden=tokens * spec.hidden * self.context.stream_dtype.itemsize,
             batch=tokens * index_bytes + prefixes + spec.angle_bytes(shape),
-            embedding=embed_kept_bytes(spec, self.context, tokens),
+            embedding=max(embed_kept_bytes(spec, own, tokens) for own in self.context.of_each_kind),
             head=head_bytes(spec, self.context, tokens, len(self.definition.vocabulary.trained)),
             layers=costs,
             kept=ByLayer([cost.kept for cost in costs]),
@@ -134,9 +137,9 @@ class ModelCost:
         spec = self.definition.spec
         linears = spec.linears[number].values()
         modules = [(spec.prefix(number, linear) + name, linear) for linear in linears for name in linear.outputs]
-        lora = self.context.lora
         adapted = tuple(
-            (lora.rank_of(target), lora.scale_of(target)) if target in self.context.adapted else None
+            (own.lora.rank_of(target), own.lora.scale_of(target)) if target in own.adapted else None
+            for own in self.context.of_each_kind
             for target in spec.targets_in(number)
         )
         format_of = self.context.storage.format_of
@@ -145,6 +148,6 @@ class ModelCost:
         formats += tuple(format_of(f"{spec.layer_name(number)}.{stack.name}", stack).name for stack in stacks)
         return spec.layer_key(number), adapted, formats
 
-    def _adapter_values(self, layer: DecoderLayer) -> int:
+    def _adapter_values(self, context: LayerContext, layer: DecoderLayer) -> int:
         spec = self.definition.spec
-        return count_values(spec, self.context.adapted.intersection(spec.targets_in(layer.number)), self.context.lora)
+        return count_values(spec, context.adapted.intersection(spec.targets_in(layer.number)), context.lora)

@@ -126,7 +126,8 @@ def worst_shape(job: Job, workload: Workload, placement: RankPlacement, budget: 
         tokens = sum(workload.worst(placement.group * budget))
         if shape.repeated:  # a budget holds more rows then, which fill it better
             tokens = max(tokens, min(placement.group * shape.tokens, sum(workload.longest)))
-        shape = shape.in_group_of(tokens)
+        of_all_adapters = min(job.at_once * tokens, placement.group * budget)
+        shape = shape.in_group_of(max(tokens, of_all_adapters))
     return shape.split_over(placement.context)
 
 
@@ -137,7 +138,7 @@ def with_room(placement: RankPlacement, room: int) -> RankPlacement:
 def _graph_bytes(job: Job, plan: RankPlan, shape: BatchShape) -> int:
     model = MemoryModel(job, plan.placement, shape)
     recompute = Recompute(len(plan.placement.layers)) if plan.by_micro_batch else plan.largest
-    return graph_bytes(model.peak_of_one_pass(recompute), model.passes.hidden, 1)
+    return graph_bytes(model.peak_of_one_pass(recompute), model.passes.hidden, job.at_once)
 
 
 def _largest_in_graph(job: Job, tokens: int) -> BatchShape:

@@ -127,7 +127,7 @@ def _changes(job: Job) -> dict[str, Change]:
 def _resizings(job: Job) -> Iterator[str]:
     yield from _less_sampling(job, job.sampling) if job.sampling else _shorter_rows(job)
     lora = job.definition.lora
-    ranks = [] if job.definition.stored else [rank for rank in _RANKS_TO_TRY if rank < lora.r]
+    ranks = [] if job.definition.stored or job.sweep else [rank for rank in _RANKS_TO_TRY if rank < lora.r]
     if rank := _first_that_fits(ranks, lambda rank: _with_definition(job, lora=lora.with_rank(rank))):
         yield f"lora_r: {rank}"
 

@@ -31,6 +31,8 @@ _HOST_MEMORY_GAIN = 1.03
 _LINK_GAIN = 1.25
 _FEWEST_SHARED_TOKENS = 2048  # of the longest row for each rank, before sharing it is tried unasked
 _GROUPS = (2, 4, 8, 16, 32, 64)  # micro-batches for each fetch
+# Each of a sweep's runs that train together has threads, a tracker and a progress bar, and more gain little.
+_MOST_AT_ONCE = 16
 _LOWEST_SPEED = 1e-3  # of a replica, against the fastest
 
 
@@ -109,7 +111,24 @@ class Plan:
 
 
 def best_plan(job: Job) -> Plan:
-    """If nothing fits, the plan that comes closest."""
+    """If nothing fits, the plan that comes closest. A sweep gets as many runs at once as do not slow its steps."""
+    alone = _best_layout(replace(job, at_once=1))
+    runs = len(job.sweep)
+    if runs < 2 or alone.shortfall:
+        return alone
+    # Those that divide the runs into groups of about equal size.
+    counts = {math.ceil(runs / groups) for groups in range(math.ceil(runs / _MOST_AT_ONCE), runs)}
+    plans = [_best_layout(replace(job, at_once=count)) for count in sorted(counts, reverse=True)]
+    return _choose([*(plan for plan in plans if not _loses_graphs(plan, alone)), alone], _BUDGET_GAIN)
+
+
+def _loses_graphs(plan: Plan, alone: Plan) -> bool:
+    """The estimated time does not show what CUDA graphs gain."""
+    pairs = zip(plan.ranks, alone.ranks, strict=True)
+    return plan.layout.name == alone.layout.name and any(rank.graph_tokens < own.graph_tokens for rank, own in pairs)
+
+
+def _best_layout(job: Job) -> Plan:
     meshes = _meshes(job)
     plans = [_best_of(job, mesh, may_use_host=False) for mesh in meshes]
     if not all(plan.shortfall for plan in plans):
@@ -200,6 +219,8 @@ def _with_best_group(job: Job, mesh: Mesh, budget: int, may_use_host: bool) -> P
         return best
     rows = math.ceil(job.workload.batch_size * best.ranks[0].placement.share_of_rows)
     most = micro_batches(job, rows, budget, mesh.stages)[0] / mesh.stages
+    if job.at_once > 1:
+        most *= 2 * job.at_once  # a step that is a little larger than usual takes one more
     for group in _GROUPS:
         if group >= 2 * most or (plan := _lay_out(job, mesh, budget, may_use_host, group)).shortfall:
             break

@@ -20,6 +20,7 @@ _PASSES_OVER_ADAPTERS = 7
 _PYTHON_SECONDS_IN_FORWARD = _PYTHON_SECONDS / 3
 _NETWORK = 3e9  # bytes a second between nodes
 _TENSOR_CORE_GAIN = 8  # over fp32
+_LARGE_STEP = 1.25  # its tokens, against the usual step's
 _NOT_HIDDEN = 0.1  # of work that runs beside other work
 
 
@@ -39,13 +40,17 @@ def python_bound_tokens(job: Job, gpu: GpuProfile) -> int:
     return math.ceil(_PYTHON_SECONDS * _flops_a_second(job, gpu) / flops_a_token)
 
 
-def rank_seconds(job: Job, placement: RankPlacement, recompute: Recompute, tokens: float, budget: int) -> float:
-    """The forward and backward of a micro-batch of so many tokens, or of a group that has so many in all."""
+def rank_seconds(
+    job: Job, placement: RankPlacement, recompute: Recompute, tokens: float, budget: int, adapters: float = 1
+) -> float:
+    """The forward and backward of a micro-batch, or of a group in which each of `adapters` has so many tokens."""
     if not job.trains:
         return _next_token_seconds(job, placement)
     gpu = placement.gpu
     workload = job.timed_workload
     members = micro_batches(job, round(workload.rows_in(tokens)), budget, stages=1)[0] if placement.group > 1 else 1
+    members = round(members * adapters)
+    tokens *= adapters
     shape = workload.usual_shape(tokens / members).in_group_of(round(tokens)).split_over(placement.context)
     model = job.cost_on(gpu)
     costs = model.of_pass(shape).layers
@@ -88,9 +93,15 @@ def replica_seconds(
         return sum(_next_token_seconds(job, placement) for placement in placements)
     first = placements[0]
     count, tokens = micro_batches(job, rows, first.group * budget, len(placements))
-    stages = [rank_seconds(job, *rank, tokens, budget) for rank in zip(placements, recompute, strict=True)]
-    # A step fills the pipeline and drains it. In between, the slowest stage sets the pace.
-    passes = sum(stages) + (count - 1) * max(stages)
+    # A sweep's adapters go through in teams, each of which shares its fetches.
+    in_team = max(first.group // math.ceil(_LARGE_STEP * tokens / budget), 1)
+    teams = math.ceil(job.at_once / in_team)
+    stages = [
+        rank_seconds(job, *rank, tokens, budget, job.at_once / teams)
+        for rank in zip(placements, recompute, strict=True)
+    ]
+    # The slowest stage sets the pace. The pipeline is taken to fill and drain once for a step of all the adapters.
+    passes = (sum(stages) + (teams * count - 1) * max(stages)) / job.at_once
     return passes + _update_seconds(job, first, tokens)
 
 
@@ -153,13 +164,13 @@ def _moving_seconds(job: Job, placement: RankPlacement) -> float:
 def _update_seconds(job: Job, placement: RankPlacement, tokens: float) -> float:
     """Of summing the gradient over the replicas, and of the optimizer's step."""
     mode = mode_cost(job, placement, job.timed_workload.usual_shape(tokens))
-    adapter_bytes = 4 * adapter_values(job, placement)
+    adapter_bytes = 4 * adapter_values(job, placement)[0]
     row_bytes = 4 * len(job.definition.vocabulary.trained) * job.spec.hidden
     sent = (mode.adapter_transfers * adapter_bytes + 2 * row_bytes) * (placement.replicas - 1) / placement.replicas
     update = Work(traffic=_PASSES_OVER_ADAPTERS * adapter_bytes + 2 * mode.adapter_state)
     seconds = sent / _collective_rate(job, placement, len(job.gpus)) + _seconds(job, placement.gpu, update)
     if placement.state_on_host:
-        seconds += 2 * state_bytes(job, placement) / host_rate(job, placement)
+        seconds += 2 * state_bytes(job, placement) / job.at_once / host_rate(job, placement)
     return seconds
 
 

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from engine.runs import checkpoints
 from engine.runs.checkpoints import Saved
@@ -73,6 +74,11 @@ def read_history(saved: Saved) -> list[Metrics]:
     if score and not held_out_score(history[-1]):
         history[-1] |= eval_metrics(score)
     return history
+
+
+def read_recorded(output: Path) -> list[Metrics]:
+    """All that a run has recorded, also after its last checkpoint."""
+    return [_parse_line(line) for line in (output / METRICS_FILE).read_bytes().splitlines()]
 
 
 def _parse_line(line: bytes) -> Metrics:

@@ -1,4 +1,4 @@
-"""A run's progress: a bar on a terminal, and a line in the log now and then anywhere else."""
+"""Each run's progress: a bar on a terminal, and a line in the log now and then anywhere else."""
 
 import logging
 import math
@@ -20,26 +20,35 @@ DescribeMetrics = Callable[[Metrics], list[str]]
 _SECONDS_BETWEEN_LOG_LINES = 10
 
 
-class ProgressDisplay:
-    def __init__(self, total_steps: int, describe_metrics: DescribeMetrics) -> None:
-        self._total_steps = total_steps
-        self._describe_metrics = describe_metrics
+class ProgressBars:
+    """One above the other, for the runs that train together."""
+
+    def __init__(self) -> None:
         # With None, rich decides, and it may take a pipe for a terminal because of FORCE_COLOR.
         console = Console(stderr=True, force_terminal=None if sys.stderr.isatty() else False)
-        self._has_bar = console.is_terminal
+        self.are_shown = console.is_terminal
         columns = (MofNCompleteColumn(), BarColumn(bar_width=16), TextColumn("{task.description}"))
-        self._bar = Progress(*columns, console=console, disable=not self._has_bar)
-        self._task = self._bar.add_task("", total=total_steps)
-        self._last_log_time = -math.inf
-        self._first_step_and_time: tuple[int, float] | None = None
+        self.progress = Progress(*columns, console=console, disable=not self.are_shown)
 
     def open(self) -> None:
-        if self._has_bar:
-            self._bar.start()
+        if self.are_shown:
+            self.progress.start()
 
     def close(self) -> None:
-        if self._has_bar:
-            self._bar.stop()
+        if self.are_shown:
+            self.progress.stop()
+
+
+class ProgressDisplay:
+    def __init__(self, bars: ProgressBars, label: str, total_steps: int, describe_metrics: DescribeMetrics) -> None:
+        """`label` starts each line."""
+        self._bars = bars
+        self._label = label
+        self._total_steps = total_steps
+        self._describe_metrics = describe_metrics
+        self._task = bars.progress.add_task(label, total=total_steps)
+        self._last_log_time = -math.inf
+        self._first_step_and_time: tuple[int, float] | None = None
 
     def show(self, metrics: Metrics) -> None:
         step = int(metrics["step"])
@@ -58,10 +67,11 @@ class ProgressDisplay:
             seconds_left = (now - first_time) / (step - first_step) * (self._total_steps - step)
             phrases.append(f"{timedelta(seconds=round(seconds_left))} left")
         status = "  ".join(phrases)
-        self._bar.update(self._task, completed=step, description=status)
+        self._bars.progress.update(self._task, completed=step, description=self._label + status)
+        line = f"{self._label}step {step}/{self._total_steps}  {status}"
         log_line_is_due = now - self._last_log_time >= _SECONDS_BETWEEN_LOG_LINES or step == self._total_steps
         if score := held_out_score(metrics):
-            log.info("step %d/%d  %s  eval %s %.4f", step, self._total_steps, status, score.name, score.value)
-        elif log_line_is_due and not self._has_bar:
-            log.info("step %d/%d  %s", step, self._total_steps, status)
+            log.info("%s  eval %s %.4f", line, score.name, score.value)
+        elif log_line_is_due and not self._bars.are_shown:
+            log.info("%s", line)
             self._last_log_time = now

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from engine.errors import TrainingError
 from engine.reporting.metrics import Metrics, as_json_lines
-from engine.reporting.progress import DescribeMetrics, ProgressDisplay
+from engine.reporting.progress import ProgressDisplay
 from engine.reporting.report import Report, Standing
 from engine.reporting.rows import RowFindings
 from engine.reporting.trackers import Trackers
@@ -17,24 +17,15 @@ class Recorder:
     """Only rank 0 has one."""
 
     def __init__(
-        self,
-        output: Path,
-        total_steps: int,
-        recorded: Sequence[Metrics],
-        report: Report,
-        trackers: Trackers,
-        describe_metrics: DescribeMetrics,
+        self, output: Path, recorded: Sequence[Metrics], report: Report, trackers: Trackers, progress: ProgressDisplay
     ) -> None:
         """`recorded` are the lines that metrics.jsonl has already."""
         self._metrics_path = output / METRICS_FILE
         self._recorded = list(recorded)
         self._report = report
         self._trackers = trackers
-        self._progress = ProgressDisplay(total_steps, describe_metrics)
+        self._progress = progress
         self._standing = Standing()
-
-    def open(self) -> None:
-        self._progress.open()
 
     def note_peak_memory(self, bytes_by_rank: Sequence[int]) -> None:
         self._standing.peak_memory = bytes_by_rank
@@ -67,6 +58,5 @@ class Recorder:
 
     def close(self, history: Sequence[Metrics]) -> None:
         """`history` is for the last report. It has one step more than was recorded if an evaluation was cut short."""
-        self._progress.close()
         self._report.write(history, self._standing)
         self._trackers.close()

@@ -10,6 +10,7 @@ from typing import Any
 from engine.config.schema import Config
 from engine.errors import InputError, first_line
 from engine.reporting.metrics import Metrics, with_step_zero
+from engine.runs.checkpoints import digest
 
 log = logging.getLogger(__name__)
 
@@ -23,16 +24,25 @@ def check_trackers(names: Sequence[str]) -> None:
 class Trackers:
     """Only rank 0 has them. One that fails is dropped with a warning, since metrics.jsonl has everything anyway."""
 
-    def __init__(self, config: Config, run_id: str, last_step: int) -> None:
+    def __init__(self, config: Config, run_id: str, last_step: int, in_sweep: bool) -> None:
         """`run_id` names the run across restarts, and `last_step` is the last one that it has recorded."""
         self._trackers = {name: _make_tracker(name, config, run_id, last_step) for name in config.report_to}
         keys = config.model_dump(mode="json")
         values = {key: value if isinstance(value, int | float) else str(value) for key, value in keys.items()}
 
         def start(tracker: Any) -> None:
+            # W&B and MLflow have one current run in a process, which a sweep's runs cannot all be.
+            if in_sweep and tracker.name == "wandb":
+                name = tracker.init_kwargs["name"]
+                # Runs that go on from the same checkpoint have the same id.
+                tracker.init_kwargs |= {"id": digest([run_id, name])[:32], "reinit": "create_new", "config": values}
+                tracker.start()
+                return
             tracker.start()
             if tracker.name != "tensorboard":
                 tracker.store_init_configuration(values)
+            if in_sweep and tracker.name == "mlflow":
+                self._trackers["mlflow"] = _MlflowRun(tracker)
 
         self._call_each(start)
 
@@ -55,6 +65,25 @@ class Trackers:
             except Exception as error:  # each service has errors of its own
                 log.warning("report_to: %s has failed (%s). The run goes on without it.", name, first_line(error))
                 del self._trackers[name]
+
+
+class _MlflowRun:
+    """Takes over the run that accelerate's tracker has started, and logs to it by its id."""
+
+    def __init__(self, started: Any) -> None:
+        import mlflow
+
+        self._tracker = started
+        self._id = started.active_run.info.run_id
+        self._client = mlflow.MlflowClient()
+        started.finish()
+        self._client.update_run(self._id, status="RUNNING")
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        self._tracker.log(values, step=step, run_id=self._id)
+
+    def finish(self) -> None:
+        self._client.set_terminated(self._id)
 
 
 def _make_tracker(name: str, config: Config, run_id: str, last_step: int) -> Any:

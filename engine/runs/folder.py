@@ -26,6 +26,8 @@ METRICS_FILE = "metrics.jsonl"
 OPTIMIZER_FILE = "optimizer.safetensors"
 REFERENCE_FILE = "reference.safetensors"
 REPORT_FILE = "report.html"
+SWEEP_FILE = "sweep.json"  # marks a folder of run folders
+DIVERGED_FILE = "diverged.json"  # in the folder of a run that a sweep has given up
 MODEL_CARD_FILE = "README.md"
 OWN_MARK = "<!-- lorafleet rewrites this file. Remove this line to keep your changes. -->"
 _LOCK_FILE = ".lock"
@@ -49,12 +51,23 @@ class Start:
 
 
 def refuse_foreign(folder: Path) -> None:
-    """Refuse a folder with an adapter or a model that no run of ours has written."""
+    """Refuse a folder with an adapter or a model that no run of ours has written, or with a sweep."""
+    if os.path.exists(folder / SWEEP_FILE):
+        raise InputError(
+            f"output_dir: {folder} holds a sweep. Set sweep to go on with it, give one of the folders inside to go on "
+            "with that run alone, or choose another folder."
+        )
     for file, what in _FOREIGN_FILES.items():
         if os.path.exists(folder / file) and not checkpoints.listed(folder):
             raise InputError(
                 f"output_dir: {folder} already holds {what}, and no checkpoint to go on from. Choose another folder."
             )
+
+
+def refuse_single_run(folder: Path) -> None:
+    """A sweep's report would take the place of the run's, and its folder would pass for that run's result."""
+    if checkpoints.listed(folder) or any(os.path.exists(folder / file) for file in (CONFIG_FILE, *_FOREIGN_FILES)):
+        raise InputError(f"output_dir: {folder} holds a single run or a model. Choose another folder for the sweep.")
 
 
 @contextmanager
@@ -131,6 +144,7 @@ def begin(folder: Path, start: Start, config: str, metrics: str) -> None:
             for path in earlier:
                 path.rename(aside / path.name)
             log.warning("%s has the files of a run that saved nothing. They are now in %s.", folder, aside.name)
+        (folder / DIVERGED_FILE).unlink(missing_ok=True)
         replace_text(folder / CONFIG_FILE, config)
         replace_text(folder / METRICS_FILE, metrics)
     except OSError as error:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from engine.adapters.buffer import Adapters
-from engine.errors import InputError, TrainingError, memory_shortage
+from engine.errors import NonFiniteLogits, TrainingError, memory_shortage
 from engine.layers.rotary import longest_with_short_angles
 from engine.model.decoder import Decoder
 from engine.parallel.modes.mode import Mode
@@ -143,7 +143,9 @@ class Sampler:
             cause = "They may have overflowed fp16. Set dtype: fp32."
             if self._decoder.dtype != torch.float16:
                 cause = "Check the adapter and the base for weights that are NaN or huge."
-            raise InputError(f"{place_of(answer.prompt)}: the logits of new token {len(ids)} are not finite. {cause}")
+            raise NonFiniteLogits(
+                f"{place_of(answer.prompt)}: the logits of new token {len(ids)} are not finite. {cause}"
+            )
         stopped = ids[-1] in stop_ids
         text = self._definition.tokenizer.decode(ids[:-1] if stopped else ids, clean_up_tokenization_spaces=False)
         return Completion(text, ids, torch.tensor(answer.logprobs, dtype=torch.float32, device="cpu"), stopped)

@@ -37,6 +37,7 @@ _SAMPLE_TEXT = "Dear reader,\n\nIn 1873, the harbour froze over. Why? Nobody kno
 def load(
     model: PathLike,
     *,
+    revision: str | None = None,
     lora: Lora | None = None,
     init_adapter: PathLike | None = None,
     add_tokens: Sequence[str] | PathLike = (),
@@ -63,6 +64,7 @@ def load(
     optimizer = check(OptimizerSettings, {"optimizer": optimizer}).optimizer
     settings = model_settings(
         model,
+        revision=revision,
         lora=lora,
         init_adapter=init_adapter,
         add_tokens=add_tokens,
@@ -108,6 +110,7 @@ def model_settings(model: PathLike, lora: Lora | None = None, **keys: Any) -> Mo
         "lora_dropout": lora.dropout,
         "lora_target_modules": lora.target_modules,
         "lora_target_parameters": lora.target_parameters,
+        "lora_exclude_modules": lora.exclude_modules,
         "use_rslora": lora.use_rslora,
     }
     return check(ModelSettings, values | keys)
@@ -136,8 +139,8 @@ def train_unlearned_tokens(setup: ModelSetup, plan: Plan, tokens: Sequence[int])
     unlearned = setup.ranks.on_first(lambda: untrained.rows_to_train(setup.definition, setup.settings, tokens))
     if not unlearned:
         return setup, plan
-    definition = setup.definition.with_unlearned_rows(unlearned)
-    return replace(setup, definition=definition), setup.cluster.plan(replace(plan.job, definition=definition))
+    job = replace(plan.job, definition=plan.job.definition.with_unlearned_rows(unlearned))
+    return replace(setup, definition=setup.definition.with_unlearned_rows(unlearned)), setup.cluster.plan(job)
 
 
 def load_model(
@@ -174,7 +177,7 @@ def _build_model(setup: ModelSetup, plan: Plan, fingerprint: str, refused_tokens
     mode = start_mode(plan.layout, ranks, setup.definition.spec)
     gpu = plan.job.gpus[ranks.rank]
     placement = DecoderPlacement(
-        mode.layers, ranks.size, ranks.device, gpu, setup.settings.kernels, setup.dtype, plan.job.trains
+        mode.layers, ranks.size, ranks.device, gpu, setup.settings.kernels, setup.dtype, plan.job.trains, plan.job.kinds
     )
     decoder = ranks.on_each(lambda: build_decoder(setup.definition, placement))
     mode.load(decoder)

@@ -78,8 +78,9 @@ class Recovery:
                 described = _described(plan.ranks[rank])
                 log.warning("Rank %d ran out of memory. All plan again, and it takes %s.", rank, described)
 
-    def forget_graphs(self) -> None:
-        """They keep the adapters alive that they were recorded for."""
+    def start_anew(self) -> None:
+        """Free what earlier passes have left, such as CUDA graphs, which keep their adapters alive."""
+        self._release()
         self._apply(self.current)
 
     def _cannot_redo(self, cause: str) -> TrainingError:

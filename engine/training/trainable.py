@@ -28,7 +28,6 @@ class TrainableState:
         self.set_aside: list[Tensor] | None = None
         stored = setup.definition.stored
         self.adapters = decoder.make_adapters(setup.definition)
-        decoder.row_values, decoder.row_gradient = self.adapters.row_values, self.adapters.row_gradient
         self.adapters.initialize(setup.settings.seed, stored.read if stored else None)
         # This rank's part of the trained embedding rows, in fp32. The adapters have a whole copy in `dtype`.
         own_rows = mode.row_sharding.part(decoder.first_rows())

@@ -43,7 +43,7 @@ def test_replicas_keep_runs_together_unless_one_would_idle(zoo):
 def test_one_prompts_answers_feed_a_pipeline(zoo):
     cases = [(zoo("gemma4"), batch, {"parallel": "pipeline"}) for batch in (ONE_PROMPT, BATCH)]
     one_prompt, mixed = tokens_by_case(3, cases)
-    assert one_prompt == [[76, 76, 1]] * 3
+    assert one_prompt == [[76, 76]] * 3
     assert sum(mixed[0]) <= OWN_TOKENS + 40
 
 

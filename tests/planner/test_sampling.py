@@ -44,12 +44,6 @@ def test_the_peak_is_that_of_the_larger_phase():
     assert 0 <= make_plan(few).ranks[0].peak_without_graphs - training.peak_without_graphs < 0.25 * GIB
 
 
-def test_a_pipelines_cache_also_gets_the_buffers_of_its_transfers():
-    plan = make_plan(sampling_job("llama-7b", "gtx1070x5"))
-    assert not plan.shortfall
-    assert any(rank.memory.sampling > rank.memory.passing + 0.5 * GIB for rank in plan.ranks)
-
-
 def test_a_step_of_long_prompts_has_room_too_but_a_usual_one_sets_the_time():
     def plan_on(gpus, mean_prompt):
         load = LOAD._replace(longest_prompt=2000, mean_prompt=mean_prompt, new_tokens=48)

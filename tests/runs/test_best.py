@@ -15,7 +15,7 @@ from engine.errors import TrainingError
 from engine.objectives.sft import Sft
 from engine.runs import adapter, checkpoints
 from engine.training.checkpointing import snapshot
-from engine.training.loop.steps import StepLoop
+from engine.training.loop.trainer import Trainer
 from tests.support import reference, tiny
 from tests.support.ranks import run_ranks, run_to_failure
 from tests.support.runs import ROWS, adapter_of, checkpoints_in, contents, metrics_of, stop_after
@@ -166,11 +166,11 @@ def stop_at(config, step, moment):
         return evaluate(objective, model, rows)
 
     # The loop asks this between recording the score and starting the save.
-    def stop_before_the_save(loop):
-        stop_and_hang(loop._model)
+    def stop_before_the_save(trainer):
+        stop_and_hang(trainer._model)
 
     Sft.evaluate = stop_and_evaluate
-    StepLoop._ends_without_update = stop_before_the_save
+    Trainer._ends_without_update = stop_before_the_save
     engine.train(config)
 
 

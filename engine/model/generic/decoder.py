@@ -91,6 +91,10 @@ class GenericDecoder(Decoder):
         self.inner.batch = None  # there is no backward, and it would keep the sampler's cache alive
         return self.head.logits(hidden, batch)
 
+    def drop_held_weights(self) -> None:
+        super().drop_held_weights()
+        self.inner.batch = None  # which has the adapters of the last pass
+
     def _embed_rows(self, ids: Tensor) -> Tensor:
         hidden = self.embed(replace(self.inner.current_batch(), ids=ids.flatten()))
         # A copy, as some models change it in place.

@@ -19,7 +19,7 @@ from engine.planner.job import Job
 from engine.reporting.metrics import Metrics, as_json_lines
 from engine.runs import checkpoints
 from engine.runs.checkpoints import Retention, Saved
-from engine.runs.folder import METRICS_FILE, Start, check_space
+from engine.runs.folder import METRICS_FILE, Start
 from engine.runs.scores import Scores
 from engine.training.checkpointing.snapshot import LocalState, Snapshot
 from engine.training.model import Model
@@ -209,8 +209,8 @@ class Autosaver:
             self._newest = write.result()
 
 
-def check_disk_space(config: Config, job: Job, output: Path, steps_left: int, has_held_out: bool) -> None:
-    """Raise InputError if the disk has no room for what the rest of the run writes."""
+def disk_space_needed(config: Config, job: Job, output: Path, steps_left: int, has_held_out: bool) -> int:
+    """For what the rest of the run writes, in bytes."""
     new_checkpoints = math.ceil(steps_left / config.save_steps) + 1 if config.save_steps else steps_left
     if kept := _retention(config, None).keep:
         # There is one more than is kept, since the old one goes only after the new one is whole.
@@ -221,7 +221,7 @@ def check_disk_space(config: Config, job: Job, output: Path, steps_left: int, ha
         new_checkpoints = min(new_checkpoints + 2, steps_left)
     tokenizer_bytes = _TOKENIZER_BYTES_PER_TOKEN * job.spec.vocab
     result_bytes = job.adapter_bytes + tokenizer_bytes + _REPORT_BYTES
-    check_space(output, new_checkpoints * (job.checkpoint_bytes + tokenizer_bytes) + result_bytes)
+    return new_checkpoints * (job.checkpoint_bytes + tokenizer_bytes) + result_bytes
 
 
 def _retention(config: Config, newest: Saved | None) -> Retention:

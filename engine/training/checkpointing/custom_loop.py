@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
+from engine.adapters.peft_files import WEIGHTS_FILE
 from engine.config.values import PathLike
 from engine.errors import InputError
 from engine.model.untrained import names_of
@@ -83,6 +84,10 @@ def _find_matching(folder: Path, model: Model, optimizer: Optimizer) -> Saved | 
             f"{saved.folder} has trained rows for {names_of(model.definition, frozen_here)}. "
             "List those tokens in load's add_tokens."
         )
+    definition = model.definition
+    as_trained = definition.with_fp8_of(saved.folder / WEIGHTS_FILE)
+    if definition.quantize == "fp8" and as_trained.fp8_min_size != definition.fp8_min_size:
+        log.info("The checkpoint was trained with small matrices in FP8 too. They now stay in 16 bits.")
     if damaged:
         _tidy(saved.folder.parent, damaged)
     return saved

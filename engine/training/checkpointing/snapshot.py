@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.adapters.peft_files import WEIGHTS_FILE
-from engine.errors import TrainingError
+from engine.errors import Diverged
 from engine.hardware.profile import dtype_name
 from engine.parallel.named_tensors import LocalSlice, broadcast_file, bytes_to_send, copy_to_host, gather_named
 from engine.parallel.ranks import Ranks
@@ -67,7 +67,7 @@ class Snapshot:
         step = self.record["step"]
         for name, values in self.weights.items():
             if not values.isfinite().all():
-                raise TrainingError(f"Step {step}: {name} is NaN or infinite, so it is not saved. Lower learning_rate.")
+                raise Diverged(f"Step {step}: {name} is NaN or infinite, so it is not saved. Lower learning_rate.")
 
         def write_files(folder: Path) -> None:
             self.model.write_adapter_files(folder, self.weights, run=self.record["run"], step=str(step))

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from engine.config.other_tools.defaults import axolotl_warmup
 from engine.config.schema import DeferredValues, RunSettings
 from engine.config.values import MOST_COUNT
+from engine.data.duplicates import without_held_out
 from engine.data.packing import rows_of
 from engine.data.reading.folders import EVALUATION
 from engine.data.rows import NamedSources, fit_tokenizer, read_rows, save_template, sources_of
@@ -34,6 +35,7 @@ class Dataset:
     held_out: Rows
     # The chat template that made the tokens. The tokenizer is left with the one that a server needs, which may differ.
     template: Any
+    unsplit: Rows | None = None  # if val_size divides them into the two
 
     @classmethod
     def read(cls, config: RunSettings, definition: ModelDefinition) -> "Dataset":
@@ -49,14 +51,22 @@ class Dataset:
         if config.eval_data:
             held_out_sources = sources_of(config.eval_data, EVALUATION)
             held_out = read_rows(held_out_sources, config, tokenizer, definition.max_length)
-            _check_not_trained_on(held_out_sources, held_out, sources, rows)
+            if config.drop_duplicates:
+                rows = without_held_out(rows, held_out)
+            else:
+                _check_not_trained_on(held_out_sources, held_out, sources, rows)
         save_template(tokenizer, config, [rows, held_out])
         _check_token_ids([rows, held_out], definition.spec.vocab)
         has_pairs = bool(rows.is_pair.any() or held_out.is_pair.any())
         choose_objective(config, has_pairs).check_rows([rows, held_out])
-        if not held_out:
-            rows, held_out = _split_off_val_size(rows, config)
-        return cls(rows, held_out, template)
+        return cls(rows, held_out, template, None if held_out else rows).split_for(config)
+
+    def split_for(self, config: RunSettings) -> "Dataset":
+        """The seed chooses the rows that val_size holds out."""
+        if self.unsplit is None:
+            return self
+        train, held_out = _split_off_val_size(self.unsplit, config)
+        return replace(self, train=train, held_out=held_out)
 
     @property
     def has_pairs(self) -> bool:

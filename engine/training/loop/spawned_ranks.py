@@ -11,10 +11,10 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from engine.config.schema import Config
 from engine.errors import InputError, Stopped, TrainingError
-from engine.reporting.metrics import Metrics
 from engine.signals import listening
 
 # The two files through which this process talks to engine.cli.nproc.
@@ -28,7 +28,7 @@ _BAD_INPUT_STATUS = 2
 _FOLDER_OF_PACKAGE = Path(__file__).parents[3]
 
 
-def train_on_spawned_ranks(config: Config, nproc: int) -> list[Metrics]:
+def train_on_spawned_ranks(config: Config, nproc: int) -> Any:
     # Only its owner can read or write the folder, so the pickle is as safe as this process's memory.
     with tempfile.TemporaryDirectory() as folder:
         _write_job(Path(folder, JOB_FILE), config, nproc)

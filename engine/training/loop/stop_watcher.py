@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from engine.errors import Stopped, VitalThread
+from engine.errors import Diverged, Stopped, VitalThread
 from engine.parallel.heartbeat import Heartbeat
 from engine.parallel.ranks import Ranks
 from engine.signals import listening
@@ -73,7 +73,19 @@ class StopWatcher:
             if self._raised:
                 raise self._raised
             self._sections_entered += 1
-        yield
+        try:
+            yield
+        except Diverged:
+            self._complete_section()  # any other error may have left the state half changed
+            raise
+        self._complete_section()
+
+    def raise_if_signalled(self, ranks: Ranks, where_it_stands: str) -> None:
+        """After `running`, which does not raise if a signal comes when there is nothing left to save."""
+        if received := max(ranks.gather(int(self._signal))):
+            raise _stopped(signal.Signals(received), where_it_stands)
+
+    def _complete_section(self) -> None:
         with self._condition:
             self._sections_completed += 1
             self._condition.notify_all()
@@ -127,4 +139,8 @@ class StopWatcher:
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             where_it_stands = self._save(self._heartbeat.ranks)
         if where_it_stands:
-            raise Stopped(f"Stopped by {received.name}. {where_it_stands}")
+            raise _stopped(received, where_it_stands)
+
+
+def _stopped(received: signal.Signals, where_it_stands: str) -> Stopped:
+    return Stopped(f"Stopped by {received.name}. {where_it_stands}")
