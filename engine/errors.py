@@ -10,7 +10,7 @@ from contextlib import contextmanager
 _OUT_OF_MEMORY = re.compile("out of memory|_STATUS_ALLOC_FAILED|can't allocate memory")
 _MOST_PROBLEMS_SHOWN = 40
 # difflib's own 0.6 pairs words that only share some letters, such as fused_attn_kernel and hf_use_auth_token.
-_LEAST_SIMILARITY = 0.75
+_LEAST_SIMILARITY = 0.72
 _LEAST_SIMILARITY_OF_A_PART = 0.6
 
 
