@@ -1,6 +1,7 @@
 """The result of a run, as the commands take it: a trained adapter, with the base that it belongs to."""
 
 import logging
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from engine.errors import InputError
 from engine.hardware.profile import DTYPES
 from engine.model.definition import ModelDefinition
 from engine.runs import adapter, checkpoints, identity
+from engine.runs.folder import REPORT_FILE, SWEEP_FILE
 from engine.sampling.prompts import generation_config
 from engine.text import read_json_object
 from engine.weights.base import BaseWeights
@@ -38,6 +40,8 @@ class TrainedAdapter:
 
     @classmethod
     def open(cls, folder: Path, settings: ResultSettings) -> "TrainedAdapter":
+        if os.path.exists(folder / SWEEP_FILE):
+            raise InputError(f"{folder} is a sweep. Give one of the run folders in it; its {REPORT_FILE} ranks them.")
         folder = adapter.newest(folder)
         if not (folder / CONFIG_FILE).is_file():
             raise InputError(

@@ -106,3 +106,9 @@ def test_merge_into_the_current_folder(short_adapter, tmp_path, monkeypatch):
     merge.run([str(short_adapter), "."])
     assert "config.json" in os.listdir()
     assert not [name for name in os.listdir() if name.startswith(".")]
+
+
+def test_a_sweeps_own_folder_is_no_run(tmp_path):
+    (tmp_path / "sweep.json").write_text("{}")
+    with pytest.raises(engine.InputError, match="is a sweep"):
+        merge.run([str(tmp_path), str(tmp_path / "merged")])

@@ -15,7 +15,7 @@ from engine.training.load import fetch_weights, load_model
 from engine.training.setup.model_setup import check_setup, plan_model
 from tests.support import reference, tiny
 from tests.support.allocations import trace
-from tests.support.layouts import BATCHES, assert_same_run, merged, reference_steps, train_steps
+from tests.support.layouts import BATCHES, assert_same_run, merged, reference_steps, steps_through, train_steps
 from tests.support.ranks import run_ranks
 
 STATE_PER_VALUE = {"adamw": 8, "adamw_8bit": 2}
@@ -87,18 +87,11 @@ def test_a_rank_holds_its_share_of_the_state_and_no_copy_that_is_not_planned(bas
 
 
 def adam_steps(base, adapter, optimizer_name, checkpoints=None, **layout):
-    """With `checkpoints`, a new model and a new optimizer take each step."""
-    model = None
-    for batch in BATCHES:
-        if model is None or checkpoints:
-            model = engine.load(base, init_adapter=adapter, dtype="fp32", **layout)
-            optimizer = engine.Optimizer(model, 1e-3, optimizer=optimizer_name)
-        if checkpoints:
-            engine.load_checkpoint(checkpoints, model, optimizer)
-        model.forward_backward(batch)
-        optimizer.step()
-        if checkpoints:
-            engine.save_checkpoint(checkpoints, model, optimizer)
+    def make():
+        model = engine.load(base, init_adapter=adapter, dtype="fp32", **layout)
+        return model, engine.Optimizer(model, 1e-3, optimizer=optimizer_name)
+
+    model, optimizer = steps_through(checkpoints, make)
     moments = {key: value for key, value in optimizer.state_dict().items() if "exp_avg" in key}
     return reference.engine_weights(model) | moments
 

@@ -44,6 +44,21 @@ def train_steps(model, batches=BATCHES, **settings):
     return result
 
 
+def steps_through(checkpoints, make):
+    """`make` returns a model and its optimizer. With a folder of `checkpoints`, it is called anew for each step."""
+    model = None
+    for batch in BATCHES:
+        if model is None or checkpoints:
+            model, optimizer = make()
+        if checkpoints:
+            engine.load_checkpoint(checkpoints, model, optimizer)
+        model.forward_backward(batch)
+        optimizer.step()
+        if checkpoints:
+            engine.save_checkpoint(checkpoints, model, optimizer)
+    return model, optimizer
+
+
 def reference_steps(peft_model, batches=BATCHES, max_grad_norm=1.0):
     """The steps of `train_steps`, taken by transformers + peft."""
     parameters = reference.parameters(peft_model)

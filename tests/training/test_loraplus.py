@@ -7,7 +7,7 @@ from peft.optimizers import create_loraplus_optimizer
 import engine
 from engine.weights.bnb import import_bitsandbytes
 from tests.support import reference, tiny
-from tests.support.layouts import BATCHES, changes, merged, with_state_on_host
+from tests.support.layouts import BATCHES, changes, merged, steps_through, with_state_on_host
 from tests.support.ranks import run_ranks
 
 # Each has another way to share the flat buffer.
@@ -51,16 +51,9 @@ def engine_changes(base, adapter, layout, checkpoints=None, on_host=False, **key
     """With `checkpoints`, a new optimizer takes each step."""
     model = engine.load(base, init_adapter=adapter, dtype="fp32", **layout)
     start = reference.engine_weights(model)
-    optimizer = None
-    for batch in BATCHES:
-        if optimizer is None or checkpoints:
-            optimizer = engine.Optimizer(with_state_on_host(model) if on_host else model, RATE, **KEYS | keys)
-        if checkpoints:
-            engine.load_checkpoint(checkpoints, model, optimizer)
-        model.forward_backward(batch)
-        optimizer.step()
-        if checkpoints:
-            engine.save_checkpoint(checkpoints, model, optimizer)
+    if on_host:
+        with_state_on_host(model)
+    steps_through(checkpoints, lambda: (model, engine.Optimizer(model, RATE, **KEYS | keys)))
     return changes(reference.engine_weights(model), start)
 
 
