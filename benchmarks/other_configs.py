@@ -2,9 +2,9 @@
 
     python -m benchmarks.other_configs FOLDER [FOLDER ...]
 
-It reads every YAML file under each folder as `lorafleet train` does, and downloads nothing. So a model or a data set
-may still be refused when it is loaded. LLaMA-Factory's configs need its data/dataset_info.json beside them, or under
-the working directory.
+It reads each config under a folder that trains LoRA on text, as `lorafleet train` does. It downloads nothing, so a
+model or a data set may still be refused when it is loaded. LLaMA-Factory's configs need its data/dataset_info.json
+beside them, or under the working directory.
 """
 
 import argparse
@@ -20,12 +20,16 @@ from engine.errors import InputError
 _MEDIA_IN_NAME = re.compile("llava|vision|mllm|rlhf_v|image|video|audio", re.IGNORECASE)
 
 
-def is_text_only(path: Path) -> bool:
+def data_of_lora_config(path: Path) -> str | None:
+    """The text of its data sets. None for any other file, such as a full fine-tune or a launcher's config."""
     try:
         values, _ = read_yaml(path)
-    except InputError:
-        return True  # so that it counts as refused
-    return not _MEDIA_IN_NAME.search(str(values.get("datasets") or values.get("dataset")))
+    except InputError as error:
+        print(f"Not counted: {error}")
+        return None
+    data = values.get("datasets") or values.get("pretraining_dataset") or values.get("dataset")
+    is_lora = (values.get("adapter") or values.get("finetuning_type")) in ("lora", "qlora")
+    return str(data) if is_lora and data else None
 
 
 def refusal_of(path: Path) -> str | None:
@@ -38,12 +42,13 @@ def refusal_of(path: Path) -> str | None:
 
 def report(folder: Path) -> str:
     paths = sorted(path for path in folder.rglob("*") if path.suffix in (".yaml", ".yml"))
-    text_only = list(filter(is_text_only, paths))
+    configs = {path: data for path in paths if (data := data_of_lora_config(path))}
+    text_only = [path for path, data in configs.items() if not _MEDIA_IN_NAME.search(data)]
     refusals = [f"{path.relative_to(folder)}: {refusal}" for path in text_only if (refusal := refusal_of(path))]
     accepted = len(text_only) - len(refusals)
     summary = (
         f"{folder}: {accepted} of {len(text_only)} text-only configs are accepted "
-        f"({accepted / max(len(text_only), 1):.0%}); {len(paths) - len(text_only)} others train on images or audio."
+        f"({accepted / max(len(text_only), 1):.0%}); {len(configs) - len(text_only)} others train on images or audio."
     )
     return "\n".join([*refusals, summary])
 

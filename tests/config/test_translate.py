@@ -207,14 +207,30 @@ def test_refusals(tmp_path, text, message):
 
 
 OTHERS = " ".join([*other_keys.RENAMED.values(), *other_keys.COMPUTED.values(), "plugins peft loss_type"]).split()
-INNER = st.sampled_from(["path", "type", "split", "name", "data_files", "roles", "field", "eos_token", "<<", "format"])
+OTHERS += [*other_keys.BLOCKS, "optim_args", "hub_model_id", "wandb_mode"]
+INNER = st.sampled_from(
+    [
+        "path",
+        "type",
+        "split",
+        "name",
+        "data_files",
+        "roles",
+        "field",
+        "eos_token",
+        "<<",
+        "format",
+        "reward_funcs",
+        "size",
+    ]
+)
 VALUES = st.recursive(
     st.none()
     | st.booleans()
     | st.integers()
     | st.floats()
     | st.text(max_size=4)
-    | st.sampled_from(["auto", "epoch", "lora"]),
+    | st.sampled_from(["auto", "epoch", "lora", "grpo", "simpo"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(INNER, inner, max_size=3),
     max_leaves=5,
 )

@@ -1,6 +1,6 @@
 """Translating a batch for each device into global_batch_size, as far as that can be done without ranks and data."""
 
-from engine.config.other_tools.draft import AXOLOTL, LLAMA_FACTORY, ConfigDraft, as_number
+from engine.config.other_tools.draft import LLAMA_FACTORY, ConfigDraft, as_number
 from engine.config.other_tools.keys import COMPUTED
 from engine.config.other_tools.objective import objective_of
 from engine.config.schema import Config, DeferredValues
@@ -52,24 +52,19 @@ def _translate_packing(draft: ConfigDraft) -> bool:
 
 def _translate_size(draft: ConfigDraft) -> bool:
     """Returns whether global_batch_size is still to be multiplied by the ranks."""
-    draft.rename("batch_size", "global_batch_size")
-    whole_key = draft.origins.get("global_batch_size")
     # Flags come last, since they win.
     present = sorted(draft.present(*_SIZE_KEYS, _STEPS_KEY), key=draft.is_flag)
+    if not present:
+        return False
     factors = {key: draft.take_count(key) or 1 for key in present}
-    if whole_key and not (present and draft.overrides(present[-1], whole_key)):
+    whole_key = draft.origins.get("global_batch_size")
+    if whole_key and not draft.overrides(present[-1], whole_key):
         for key in factors:
             draft.ignore(key, f"{whole_key} is the whole step, and the planner splits it")
-        if whole_key != "batch_size" or draft.tool != AXOLOTL:
-            return False
-        draft.notes["global_batch_size"] += " x the data-parallel ranks"  # alpaca-lora's is over all ranks
-        return True
+        return False
     sizes = [key for key in present if key in _SIZE_KEYS]
     if not sizes:
-        if present:
-            draft.refuse(
-                _STEPS_KEY, "it multiplies a batch per device, which is not set. Set global_batch_size instead"
-            )
+        draft.refuse(_STEPS_KEY, "it multiplies a batch per device, which is not set. Set global_batch_size instead")
         return False
     if factors[sizes[0]] != factors[sizes[-1]] and not draft.overrides(sizes[-1], sizes[0]):
         draft.refuse(sizes[-1], f"it differs from {sizes[0]}. Keep one")

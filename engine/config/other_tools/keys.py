@@ -8,6 +8,7 @@ RENAMED = {
     "revision": "model_revision revision_of_model",
     "max_length": "max_seq_length sequence_len cutoff_len max_seq_len",
     "epochs": "num_train_epochs num_epochs",
+    "global_batch_size": "batch_size",
     "lora_r": "lora_rank",
     "lora_target_modules": "target_modules lora_target",
     "lora_exclude_modules": "exclude_modules",
@@ -15,6 +16,7 @@ RENAMED = {
     "optimizer": "optim",
     "lr_scheduler": "lr_scheduler_type",
     "learning_rate": "lr",
+    "adam_epsilon": "optim_args.eps",
     "embedding_learning_rate": "embedding_lr",
     "val_size": "val_set_size",
     "init_adapter": "lora_model_dir adapter_name_or_path",
@@ -52,6 +54,7 @@ RENAMED_UNDER_GRPO = {
     "scale_rewards": "trl.scale_rewards",
     "mask_truncated_completions": "trl.mask_truncated_completions",
     "num_iterations": "trl.num_iterations",
+    "shuffle": "shuffle_dataset",
 }
 
 # Our key, and the other tools' keys that the other files here compute it from.
@@ -60,7 +63,7 @@ COMPUTED = {
     "dataset_train_split streaming dataset_streaming",
     "eval_data": "eval_dataset test_datasets",
     "columns": "dataset_text_field",
-    "global_batch_size": "per_device_train_batch_size micro_batch_size gradient_accumulation_steps batch_size "
+    "global_batch_size": "per_device_train_batch_size micro_batch_size gradient_accumulation_steps "
     "sample_packing packing neat_packing tensor_parallel_size",
     "lora_target_modules": "lora_target_linear",
     "lora_exclude_modules": "peft_layers_to_transform",

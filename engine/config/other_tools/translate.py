@@ -1,6 +1,7 @@
 """Turning other tools' keys into ours. Each is translated, listed as having no effect, or refused."""
 
 from dataclasses import replace
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -44,6 +45,7 @@ def translate(draft: ConfigDraft) -> DeferredValues:
         translate_batch(draft),
         bos_token=str(bos_token) if bos_token else None,
         has_default_warmup=translate_warmup(draft),
+        skips_missing_targets=draft.tool is not None,
         defaults=frozenset(draft.defaults),
     )
     translate_intervals(draft, deferred)
@@ -64,6 +66,8 @@ def _rename(draft: ConfigDraft) -> None:
     for key in draft.present("base_model_config", "tokenizer_config"):
         if draft.foreign[key] == draft.foreign.get("base_model"):
             draft.ignore(key, "another key says the same")
+    if isinstance(draft.foreign.get("optim_args"), dict):  # transformers' own form is one text
+        draft.open_block("optim_args")
     for block in BLOCKS:
         draft.open_block(block)
     for key, names in RENAMED.items():
@@ -104,12 +108,12 @@ def _ignore_or_refuse(draft: ConfigDraft, key: str) -> None:
             draft.refuse(key, entry.problem)
     elif reason := _why_without_effect(name):
         draft.ignore(key, reason)
-    elif key.startswith("model_config."):
-        draft.refuse(key, UNSUPPORTED["overrides_of_model_config"].problem)
+    elif "." in key and (entry := UNSUPPORTED.get(key.partition(".")[0])):
+        draft.refuse(key, entry.problem)
     elif key == "nproc":
         draft.refuse(key, "it belongs to the machine, not to a file. Pass --nproc, or nproc to engine.train")
     else:
-        draft.problems.add(unknown_key(draft.place(key), key, _accepted_keys(draft)))
+        draft.problems.add(unknown_key(draft.place(key), key, _accepted_keys(draft, key)))
 
 
 def _why_without_effect(key: str) -> str | None:
@@ -119,10 +123,11 @@ def _why_without_effect(key: str) -> str | None:
     return None
 
 
-def _accepted_keys(draft: ConfigDraft) -> list[str]:
+def _accepted_keys(draft: ConfigDraft, key: str) -> list[str]:
     """What a misspelt key may have meant. A key that would be refused in turn is no help."""
     groups = [*RENAMED.values(), *COMPUTED.values(), *WITHOUT_EFFECT.values()]
     if objective_of(draft) == "grpo":
         groups += RENAMED_UNDER_GRPO.values()
     names = [name for group in groups for name in group.split() if "*" not in name]
-    return [*Config.model_fields, *BLOCKS, *names]
+    # Among so many names, one that is merely similar is likely to be another setting.
+    return [*Config.model_fields, *get_close_matches(key[:100], [*BLOCKS, *names], cutoff=0.85)]

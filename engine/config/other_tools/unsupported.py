@@ -64,7 +64,7 @@ _MODELS = [
         "Give the original model, and remove the key",
     ),
     Unsupported(
-        "rope_scaling overrides_of_model_config overrides_of_model_kwargs model_kwargs model_init_kwargs",
+        "rope_scaling model_config overrides_of_model_config overrides_of_model_kwargs model_kwargs model_init_kwargs",
         "overrides of the model's config.json",
         _EDIT_THE_MODEL,
     ),
@@ -93,6 +93,7 @@ _QUANTIZATION = [
         _TRUE,
     ),
     Unsupported("quantization_method", "HQQ, EETQ, GPTQ or AWQ", "Write bnb", ("bnb", "bitsandbytes")),
+    Unsupported("bnb_config_kwargs", "such option of bitsandbytes"),
     Unsupported("gptq", "GPTQ", _USE_NF4),
     Unsupported("use_onebitllms", "1.58-bit training"),
     Unsupported("qat", "quantization-aware training"),
@@ -196,13 +197,12 @@ _DATA = [
 _RUNS = [
     Unsupported("do_train", "run that does not train", "Use `lorafleet eval` or `lorafleet generate`", _TRUE),
     Unsupported(
-        "do_predict predict_with_generate do_causal_lm_eval",
-        "BLEU or ROUGE of generated answers",
-        "Remove the key, and use `lorafleet eval` or `lorafleet generate` after the run",
+        "do_predict", "predictions as part of a run", "Remove the key, and use `lorafleet generate --data` after it"
     ),
     Unsupported("trainer_cls", "custom trainer classes", "Write your loop with the library"),
     Unsupported(
-        "peft_config train_dataset model_class init_config kernel_config quant_config dist_config optim_config",
+        """peft_config train_dataset model_class init_config kernel_config quant_config dist_config optim_config
+        lr_scheduler_config sample_backend batching_strategy batching_workers enable_activation_checkpointing""",
         "reader for LLaMA-Factory's v1 configs",
         "Write its values as flat keys, which --help lists",
     ),

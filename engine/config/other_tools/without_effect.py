@@ -26,7 +26,8 @@ WITHOUT_EFFECT = {
         moe_bnb_fast use_dsv4_kernels use_glm_dsa_kernels dsv4_* tf32 upcast_layernorm upcast_lmhead_output
         cast_lm_head_to_fp32 embeddings_skip_upcast fp32_norms fp32_norm_classes lora_fp32_gradients
         peft_autocast_adapter_dtype bf16_full_eval fp16_full_eval fp8_* nf4_backend bnb_4bit_compute_dtype
-        bnb_4bit_quant_storage full_determinism torchdistx_path resize_token_embeddings_to_32x""",
+        bnb_4bit_quant_storage full_determinism torchdistx_path resize_token_embeddings_to_32x
+        optim_args.foreach optim_args.fused optim_args.bf16_stochastic_round""",
     "rows are always packed without padding": """
         max_packed_sequence_len pad_to_sequence_len pad_to_multiple_of padding_free dpo_padding_free batch_flattening
         eval_sample_packing eval_packing sample_packing_* packing_strategy multipack_real_batches pretrain_multipack_*
@@ -55,7 +56,7 @@ WITHOUT_EFFECT = {
     "all held-out rows are scored together, also before step 1; for more, see `lorafleet eval`": """
         do_eval eval_on_start eval_delay eval_on_each_dataset eval_sequence_len compute_accuracy prediction_loss_only
         include_for_metrics batch_eval_metrics num_generations_eval eval_causal_lm_metrics do_bench_eval bench_*
-        lm_eval_*""",
+        lm_eval_* do_causal_lm_eval predict_with_generate""",
     "a run stops by itself only when its loss is not finite; see early_stopping_patience": "loss_watchdog_*",
     "checkpoints are always whole, never overwritten, and resumed by themselves": """
         overwrite_output_dir save_only_model save_safetensors save_first_step save_on_each_node dynamic_checkpoint
@@ -87,7 +88,7 @@ WITHOUT_EFFECT = {
         reward_model_* center_rewards_coefficient num_labels eaft_* asft_alpha pose_* scaling_softmax_* sapo_* vespo_*
         ref_model_mixup_alpha ref_model_sync_steps entropy_target entropy_coef_* replay_recompute_logps
         reroll_max_groups discopop_tau f_alpha_divergence_coef nvfp4_merge_aware_start_step lr_div_factor
-        nemo_gym_* dense_mixer diffusion diffusion_decision hatchery llmcompressor coreweave""",
+        gptq_* nemo_gym_* dense_mixer diffusion diffusion_decision hatchery llmcompressor coreweave""",
     "only the other tool needs it": "strict axolotl_config_path max_prompt_length max_prompt_len label_names",
 }
 
