@@ -64,7 +64,8 @@ def plan_jobs(arguments, shape):
     jobs["unsloth"] = {"quantize": "none", "trainer": "unsloth"}
     if arguments.checkout:
         path = os.pathsep.join([arguments.checkout, os.getcwd(), os.environ.get("PYTHONPATH", "")])
-        jobs["checkout"] = ours | {"environment": {"PYTHONSAFEPATH": "1", "PYTHONPATH": path}}
+        environment = {"PYTHONSAFEPATH": "1", "PYTHONPATH": path}
+        jobs["checkout"] = ours | {"trainer": "lorafleet-checkout", "environment": environment}
     return [common | job | {"name": name} for name, job in jobs.items() if name in ("fp8", *arguments.beside)]
 
 

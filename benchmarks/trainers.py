@@ -19,6 +19,7 @@ TARGETS = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 _IMPORTS = {
     "lorafleet": ["engine.training.loop.train"],
+    "lorafleet-checkout": ["engine"],  # another version's modules may have other names
     "unsloth": ["unsloth"],
     "liger": ["liger_kernel.transformers", "peft"],
     "peft": ["peft"],
@@ -158,7 +159,7 @@ def _peft_model(job):
 def measure(job):
     import torch
 
-    is_ours = job["trainer"] == "lorafleet"
+    is_ours = job["trainer"].startswith("lorafleet")
     if job.get("measures_speed"):
         from engine.hardware.timing import measured_speed
 

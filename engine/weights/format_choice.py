@@ -15,7 +15,7 @@ from engine.weights.spec import LinearSpec, StackSpec
 FormatOf = Callable[[str, LinearSpec | StackSpec], StorageFormat]
 # FP8 saves time on each of a matrix's values, and rounding costs time on each of its inputs and outputs. A matrix with
 # fewer values than this for each of those would not gain. A run is saved with its limit, since that decides its base.
-FP8_MIN_SIZE = 1024
+FP8_MIN_SIZE = 768
 
 
 def is_too_small_for_fp8(linear: LinearSpec, min_size: int) -> bool:

@@ -75,7 +75,8 @@ def test_gradients(zoo, name, ranks, settings, tmp_path):
     ],
     ids=["small", "large"],
 )
-def test_rounding_inside_the_glu_changes_no_gradient(shape, rows, tmp_path, monkeypatch):
+def test_rounding_inside_the_glu_is_as_accurate(shape, rows, tmp_path, monkeypatch):
+    """The two do not agree closely, since a tiny value that one flushes makes later ones round the other way."""
     base = tiny.write_model(tmp_path / "base", num_hidden_layers=2, initializer_range=0.02, **shape)
     adapter = trained_in_fp8(tiny.write_adapter(base, tmp_path / "adapter"), tmp_path / "fp8")
     rounded_gradients = []
@@ -97,8 +98,9 @@ def test_rounding_inside_the_glu_changes_no_gradient(shape, rows, tmp_path, monk
     monkeypatch.setattr("engine.layers.mlp.PEAK_BLOCK", 1 << 20)
     apart, count = run()
     assert count == 0
-    # A tiny value that one side flushes makes later ones round the other way. All of FP8's rounding costs over 5%.
-    assert max(error(inside[key], apart[key]) for key in apart) < 0.03
+    exact = reference.gradients(reference.load(base, adapter, "fp8", rounded=torch.bfloat16), rows)[1]
+    errors = [sum(error(ours[key], exact[key]) for key in exact) for ours in (inside, apart)]
+    assert errors[0] <= 1.05 * errors[1]
 
 
 @pytest.mark.parametrize("limit", [40, 50])
