@@ -20,7 +20,7 @@ from engine.adapters.peft_files import (
 )
 from engine.adapters.peft_targets import TARGET_KEYS, Reading, StoredTargets
 from engine.adapters.targets import selects
-from engine.config.schema import ModelSettings, check
+from engine.config.schema import check_value
 from engine.errors import InputError
 from engine.text import read_json_object
 from engine.weights.files import TensorFile
@@ -50,6 +50,7 @@ _UNDERSTOOD_KEYS = {
     "trainable_token_indices",
     "use_rslora",
 }
+_MERGE_FIRST = "Merge that adapter into its base with PEFT's merge_and_unload(), and use the result."
 _HARMLESS_VALUES: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
@@ -81,8 +82,7 @@ class StoredAdapter:
         if foreign_keys and is_multimodal(model_config):
             raise InputError(
                 f"init_adapter: {self.file.path} has weights outside the text model, such as {foreign_keys[0]}. Only "
-                "the text model is loaded, so those of a vision or audio tower would be lost. Merge that adapter into "
-                "its base with PEFT's merge_and_unload(), and use the result."
+                f"the text model is loaded, so those of a vision or audio tower would be lost. {_MERGE_FIRST}"
             )
         readings = list(StoredTargets(folder / CONFIG_FILE, self.config, model_config, spec, self.key_form).readings())
         self._tensors: TensorFile | ConvertedFile = self.file
@@ -115,8 +115,7 @@ class StoredAdapter:
 
     def quantize(self) -> str:
         """How the base was stored when lorafleet trained this adapter. For any other, the default."""
-        recorded = as_quantize_key(self.file.metadata.get("quantize"))
-        return check(ModelSettings, {"model": "-", "quantize": recorded}).quantize
+        return check_value("quantize", as_quantize_key(self.file.metadata.get("quantize")))
 
     def trained_rows(self) -> Sequence[int]:
         """The ids of the embedding rows that this adapter has trained, in the order in which it stores them."""
@@ -178,8 +177,7 @@ class StoredAdapter:
         if names and spec.has_experts and not any(spec.stacks):
             raise InputError(
                 f"init_adapter: {self.folder / CONFIG_FILE} has target_parameters. They need the fused layers, which "
-                "this model does not run on. Merge that adapter into its base with PEFT's merge_and_unload(), and use "
-                "the result."
+                f"this model does not run on. {_MERGE_FIRST}"
             )
         in_files = [self.key_form.name_in_files(parameter) for parameter in spec.parameter_targets.values()]
         if not all(selects(name, *in_files) for name in names or ()):
@@ -249,18 +247,17 @@ class StoredAdapter:
     def _unsupported(self, key: str) -> InputError:
         return InputError(
             f"init_adapter: {self.folder / CONFIG_FILE} has {key} = {str(self.config[key])[:80]}, which is not "
-            "supported. Merge that adapter into its base with PEFT's merge_and_unload(), and use the result."
+            f"supported. {_MERGE_FIRST}"
         )
 
 
 def recorded_revision(folder: Path, base: str) -> str | None:
-    """The revision of `base` that an adapter names. That of another base means nothing."""
+    """The revision in an adapter's config, or None if the adapter was trained on another base than `base`."""
     path = folder / CONFIG_FILE
     config = read_json_object(path) if path.is_file() else {}
     if str(config.get("base_model_name_or_path")).lower() != base.lower():
         return None
-    values = {"model": base, "revision": config.get("revision") or None}
-    return check(ModelSettings, values, {"revision": f"{path}, revision"}).revision
+    return check_value("revision", config.get("revision") or None, f"{path}, revision")
 
 
 def _frozen_weight_keys(module: str) -> list[str]:

@@ -11,7 +11,7 @@ from engine.adapters.lora import Lora
 from engine.adapters.patterns import with_patterns
 from engine.adapters.peft_conversion import convert_config
 from engine.adapters.targets import all_linear, selects, short_name
-from engine.config.schema import ModelSettings, check
+from engine.config.schema import check_value
 from engine.config.values import ALL_LINEAR
 from engine.errors import InputError, first_line
 from engine.weights.spec import ModelSpec
@@ -28,7 +28,7 @@ _PEFT_DEFAULTS = {"r": 8, "lora_alpha": 8, "use_rslora": False}
 
 
 class Reading(NamedTuple):
-    """One way to understand a config."""
+    """One interpretation of an adapter's config. The reader takes the one that fits the stored tensors best."""
 
     targets: list[str]
     lora: Lora
@@ -105,20 +105,18 @@ class StoredTargets:
         return matched
 
     def _checked_lora(self) -> Lora:
-        peft_keys = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
-        config = _PEFT_DEFAULTS | dict(self.config)
-        values = {key: config[peft_key] for key, peft_key in peft_keys.items()}
-        places = {key: f"{self.path}, {peft_key}" for key, peft_key in peft_keys.items()}
-        checked = check(ModelSettings, {"model": "-"} | values, places)
-        return Lora(checked.lora_r, checked.lora_alpha, use_rslora=checked.use_rslora)
+        def checked(key: str, peft_key: str) -> Any:
+            return check_value(key, self.config.get(peft_key, _PEFT_DEFAULTS[peft_key]), f"{self.path}, {peft_key}")
+
+        use_rslora = checked("use_rslora", "use_rslora")
+        return Lora(checked("lora_r", "r"), checked("lora_alpha", "lora_alpha"), use_rslora=use_rslora)
 
     def _checked_pattern(self, peft_key: str, key: str) -> dict[str, Any]:
         """Each value is checked as our own `key` is."""
         patterns = self.config.get(peft_key) or {}
         if not isinstance(patterns, dict) or None in patterns.values():
             raise InputError(f"{self.path}, {peft_key}: got {str(patterns)[:80]}. It should map names to numbers.")
-        checked = {}
-        for pattern, value in patterns.items():
-            place = f"{self.path}, {peft_key} of {pattern[:80]!r}"
-            checked[pattern] = getattr(check(ModelSettings, {"model": "-", key: value}, {key: place}), key)
-        return checked
+        return {
+            pattern: check_value(key, value, f"{self.path}, {peft_key} of {pattern[:80]!r}")
+            for pattern, value in patterns.items()
+        }

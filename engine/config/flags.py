@@ -10,7 +10,7 @@ from engine.config.manual import describe_keys
 from engine.config.other_tools.data import DATA_KEYS
 from engine.config.other_tools.keys import COMPUTED, RENAMED
 from engine.config.schema import Settings
-from engine.config.values import TARGET_KEYS, as_list, as_target_list, listed, tokens_to_add
+from engine.config.values import TARGET_KEYS, as_list, as_target_list, is_regex, listed, tokens_to_add
 from engine.errors import InputError, Problems
 
 log = logging.getLogger(__name__)
@@ -103,17 +103,17 @@ class FlagParser(argparse.ArgumentParser):
         if field and key not in _LISTS:
             raise InputError(f"--{key}: got {len(words)} values. Give one, in quotes if it has spaces.")
         if key in _TARGET_LISTS:
-            joined = " ".join(words)  # the shell has split a list such as [a, b]
-            return (
-                as_list(joined) if joined.startswith("[") else [name for word in words for name in as_target_list(word)]
-            )
+            joined = " ".join(words)
+            if not is_regex(joined.removeprefix("[").removesuffix("]")):
+                return as_list(joined)  # the shell may have split a list such as [a, b]
+            return [name for word in words for name in as_target_list(word)]
         return " ".join(words) if key in _WORD_LISTS else words
 
 
 def last_value(flag: str, values: Sequence[Any]) -> Any:
     """The value of a flag that takes only one, but may have been given several times."""
     if len(values) > 1:
-        log.warning("%s is given %d times, and the last wins: %s.", flag, len(values), values[-1])
+        log.warning("%s is given %d times, and the last value is used: %s.", flag, len(values), values[-1])
     return values[-1]
 
 
@@ -141,5 +141,5 @@ class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
         super().__init__(prog, max_help_position=30, width=120)
 
     def _format_args(self, action: argparse.Action, default_metavar: str) -> str:
-        """argparse would show every key as a list, since it is we who count a key's values."""
+        """argparse would show every key as a list, since every key is declared with nargs="*"."""
         return str(action.metavar or "")

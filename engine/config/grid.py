@@ -1,10 +1,11 @@
-"""Checking the key `sweep`: which keys may vary on one loaded base, and whether their values make distinct runs."""
+"""Checking the key `sweep`: which keys may vary between runs that share a model, and whether the runs differ."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from engine.config.schema import OptimizerSettings, RunSettings, check, unknown_key
+from engine.config.messages import unknown_key
+from engine.config.schema import OptimizerSettings, RunSettings, check_value
 from engine.errors import InputError, Problems
 
 MOST_RUNS = 256
@@ -14,8 +15,8 @@ _KEYS_THAT_VARY = [*OptimizerSettings.model_fields, *_ADAPTER_KEYS, "seed"]
 _ADAM_KEYS = ("adam_beta1", "adam_beta2", "adam_epsilon")
 # Any key that is not listed belongs to the objective.
 _WHY_SHARED = {
-    "share one loaded base": "model revision quantize dtype add_tokens train_embeddings",
-    "start from one init_adapter, which can also change the base and the tokenizer": "init_adapter",
+    "share one loaded base model": "model revision quantize dtype add_tokens train_embeddings",
+    "start from one init_adapter, which can also change the base model and the tokenizer": "init_adapter",
     "share one layout and memory plan, which does not change their results": """
         parallel pipeline_stages context_parallel gpu_memory host_memory offload_weights micro_batch_tokens
         recompute kernels""",
@@ -51,24 +52,22 @@ def _check_can_vary(key: str, grid: Mapping[str, tuple], others: Mapping[str, An
     if key not in _KEYS_THAT_VARY:
         reason = next((why for why, keys in _WHY_SHARED.items() if key in keys.split()), "share one objective")
         raise InputError(
-            f"{place}: it cannot vary, as a sweep's runs {reason}. The optimizer's keys, the adapter's and seed can. "
-            "Train once for each value instead."
+            f"{place}: it cannot vary, as a sweep's runs {reason}. "
+            "Only seed and the optimizer's and LoRA's keys can. Train once for each value instead."
         )
     if others.get("init_adapter") and key in _ADAPTER_KEYS and key != "lora_dropout":
-        raise InputError(f"{place}: init_adapter decides it, so these runs would be alike. Remove one of the two.")
+        raise InputError(f"{place}: init_adapter decides it, so these runs would be identical. Remove one of the two.")
     if key in _ADAM_KEYS and set(map(str, grid.get("optimizer", [others.get("optimizer")]))) == {"sgd"}:
-        raise InputError(f"{place}: sgd does not use it, so these runs would be alike. Remove one of the two.")
+        raise InputError(f"{place}: sgd does not use it, so these runs would be identical. Remove one of the two.")
     if key == "loraplus_lr_embedding" and not (grid.get("loraplus_lr_ratio") or others.get("loraplus_lr_ratio")):
-        raise InputError(f"{place}: only LoRA+ uses it, so these runs would be alike. Set loraplus_lr_ratio.")
+        raise InputError(f"{place}: only LoRA+ uses it, so these runs would be identical. Set loraplus_lr_ratio.")
 
 
 def _checked_values(key: str, values: tuple, place: str) -> tuple:
     if not values or any(value is None or value == "" for value in values):
         what = "a value is blank" if values else "the list is empty"
         raise InputError(f"{place}: {what}. Give the values to try, or leave the key out.")
-    # No modules are enough if there are parameters to adapt, which only a whole combination shows.
-    beside = {"model": "-", "lora_target_parameters": "-"}
-    checked = tuple(getattr(check(RunSettings, beside | {key: value}, {key: place}), key) for value in values)
+    checked = tuple(check_value(key, value, place) for value in values)
     # The order of targets means nothing.
     compared = [set(value) if isinstance(value, tuple) else value for value in checked]
     for index, value in enumerate(compared):

@@ -1,10 +1,12 @@
 """The schema's keys, described for --help. `python -m engine.config.manual` prints the table in docs/config.md."""
 
+import re
 import typing
 from typing import Any, NamedTuple
 
 from engine.config.schema import Config, Settings
 
+_LINK = re.compile(r"\[([^\[\]]+)\]\([^()]+\)")  # in Markdown
 _LISTED_FIRST = ("model", "data", "eval_data", "val_size", "columns", "max_rows", "output_dir")
 
 
@@ -20,7 +22,7 @@ class KeyDescription(NamedTuple):
             notes.append(", ".join(self.choices))
         if self.default:
             notes.append(f"default {self.default}")
-        meaning = self.meaning.replace("`", "")
+        meaning = _LINK.sub(r"\1", self.meaning).replace("`", "")
         return f"{meaning} ({'; '.join(notes)})" if notes else meaning
 
 

@@ -11,7 +11,8 @@ from engine.config.other_tools.defaults import describe_own_defaults
 from engine.config.other_tools.draft import ConfigDraft
 from engine.config.other_tools.translate import translate
 from engine.config.schema import Config, DeferredValues, RunSettings, S, WrittenConfig, check
-from engine.config.values import as_grid, with_rows_marked
+from engine.config.sources import with_rows_marked
+from engine.config.values import as_grid
 from engine.config.yaml_file import read_yaml
 from engine.errors import InputError, Problems
 
@@ -19,11 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def read_config(path: Path | None, flags: Sequence[str] = ()) -> Config:
-    return read_settings(Config, path, flags)
-
-
-def read_settings(schema: type[S], path: Path | None, flags: Sequence[str]) -> S:
-    return from_file(schema, path, FlagParser("--key value ...", schema=schema).parse(flags).keys)
+    return from_file(Config, path, FlagParser("--key value ...", schema=Config).parse(flags).keys)
 
 
 def from_file(schema: type[S], path: Path | None, flag_values: Mapping[str, Any]) -> S:
@@ -54,7 +51,9 @@ def from_values(
     if settings.sweep:
         settings._written = written
     if "seed" in settings.sweep and settings.val_size and settings.shuffle:
-        log.warning("Each seed holds out other rows for val_size. To score all runs on the same rows, set eval_data.")
+        log.warning(
+            "With val_size, each seed gets a different validation set. Set eval_data to give all runs the same."
+        )
     draft.log_notes()
     if has_foreign_keys and (defaults := describe_own_defaults(draft)):
         log.info("Not set, so lorafleet's defaults apply, which may differ from the other tool's: %s.", defaults)

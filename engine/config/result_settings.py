@@ -22,26 +22,28 @@ from engine.config.values import (
 
 
 class ResultSettings(Settings):
-    model: Location | None = Field(None, description="The base, if it is not where adapter_config.json says")
-    revision: Revision | None = Field(None, description="The base's branch, tag or commit, in place of the adapter's")
+    model: Location | None = Field(None, description="The base model, if it is not where adapter_config.json says")
+    revision: Revision | None = Field(
+        None, description="The base model's branch, tag or commit. Overrides the adapter's"
+    )
     quantize: Literal["auto", "none", "nf4", "int8", "fp8"] = Field(
-        "auto", description="How the base is quantized. auto is as it was in training"
+        "auto", description="How the base model is quantized. auto is as it was in training"
     )
 
 
 class MergeSettings(ResultSettings):
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field(
-        "auto", description="The merged model's precision. auto is the base's"
+        "auto", description="The merged model's precision. auto is the base model's"
     )
 
 
 class InferenceSettings(ResultSettings):
     data: Sources | None = None
-    system: str | None = Field(None, description="A system message, in place of the run's system_prompt. '' is none")
-    prompt_format: Format | None = Field(None, description="For --data, in place of the run's. '' is none")
-    answer_format: Format | None = Field(None, description="For --data, in place of the run's. '' is none")
-    columns: ColumnMap = Field((), description="For --data, in place of the run's")
-    encoding: Encoding | None = Field(None, description="For --data, in place of the run's")
+    system: str | None = Field(None, description="Overrides the run's system_prompt. '' turns it off")
+    prompt_format: Format | None = Field(None, description="Overrides the run's, for --data. '' turns it off")
+    answer_format: Format | None = Field(None, description="Overrides the run's, for --data. '' turns it off")
+    columns: ColumnMap = Field((), description="Overrides the run's, for --data")
+    encoding: Encoding | None = Field(None, description="Overrides the run's, for --data")
     max_rows: Count | None = Field(None, description="Take only the first rows of --data")
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field("auto", description="auto follows the GPUs, as in training")
     parallel: Literal["auto", "ddp", "fsdp", "pipeline"] = Field(
@@ -51,23 +53,22 @@ class InferenceSettings(ResultSettings):
 
 
 class GenerateSettings(InferenceSettings):
-    data: Sources | None = Field(None, description="Rows to answer, or a .txt file with a prompt on each line")
+    data: Sources | None = Field(None, description="Rows to answer, or a .txt file with a prompt per line")
     prompt: str | None = Field(None, description="What the user says. Without it or --data, a chat starts")
     base: bool = Field(False, description="Answer without the adapter")
     raw: bool = Field(False, description="Continue the prompt as plain text, without the chat template")
-    max_new_tokens: Count = Field(256, description="The longest answer")
-    temperature: Amount = Field(0, description="0 always takes the likeliest token")
-    top_p: Annotated[Amount, Field(gt=0, le=1)] = Field(
-        1, description="Sample from the likeliest tokens that have this much probability together"
-    )
+    max_new_tokens: Count = Field(256, description="The most tokens in an answer")
+    temperature: Amount = Field(0, description="0 is greedy decoding")
+    top_p: Annotated[Amount, Field(gt=0, le=1)] = Field(1, description="The nucleus sampling threshold")
     seed: Seed = Field(0, description="Seeds the sampling")
 
 
 class EvalSettings(InferenceSettings):
-    data: Sources | None = Field(None, description="The rows to score on. By default, those that the run held out")
+    data: Sources | None = Field(None, description="The rows to evaluate on. By default, the run's validation set")
     reward: Rewards = Field((), description="Also score the answers with each FILE.py:FUNCTION, or exact_match")
-    reward_weights: Weights = Field((), description="One for each reward; else all are 1")
-    max_length: Annotated[Count, Field(ge=2)] | None = Field(None, description="For --data, in place of the run's")
+    reward_weights: Weights = Field((), description="One weight per reward function. By default, 1 each")
+    max_length: Annotated[Count, Field(ge=2)] | None = Field(None, description="Overrides the run's, for --data")
     max_new_tokens: Count | None = Field(
-        None, description="The longest answer. By default a GRPO run's, or enough for the rows' answers and reasoning"
+        None,
+        description="The most tokens in an answer. By default, a GRPO run's value, or enough for the rows' answers",
     )

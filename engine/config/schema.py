@@ -1,6 +1,6 @@
 """Every setting, with its default and its help. The library's arguments are checked by the same classes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from engine.config.formats import Format
+from engine.config.messages import bad_value, unknown_key
 from engine.config.values import (
     ALL_LINEAR,
     MOST_COUNT,
@@ -33,7 +34,7 @@ from engine.config.values import (
     Variables,
     Weights,
 )
-from engine.errors import InputError, Problems, suggest
+from engine.errors import InputError, Problems
 
 
 class Settings(BaseModel):
@@ -58,96 +59,109 @@ class ModelSettings(Settings):
     revision: Revision | None = Field(
         None, description="The model's branch, tag or commit on the Hub. Saved with the adapter"
     )
-    max_length: Annotated[Count, Field(ge=2)] = Field(2048, description="Longer rows are cut, and longer texts split")
+    max_length: Annotated[Count, Field(ge=2)] = Field(
+        2048, description="The most tokens in a sequence. Longer rows are truncated, and longer plain texts are split"
+    )
     seed: Seed = Field(0, description="Seeds the adapters, the row order and dropout")
-    lora_r: Count = Field(16, description="The adapters' rank")
-    lora_alpha: Annotated[Amount, Field(gt=0)] = Field(16, description="Updates are scaled by alpha / r")
+    lora_r: Count = Field(16, description="The LoRA rank")
+    lora_alpha: Annotated[Amount, Field(gt=0)] = Field(16, description="The LoRA update is scaled by alpha / r")
     lora_dropout: Rate = Field(0.0, description="Dropout on the adapters' input, except on experts and routers")
     lora_target_parameters: Targets = Field(
         (),
-        description="Stacked experts and routers, such as `experts.gate_up_proj`, `experts.down_proj` or "
-        "`mlp.gate.weight`. Each expert gets an adapter of its own",
+        description="Experts and routers to adapt, as in PEFT's `target_parameters`: `experts.gate_up_proj`, "
+        "`experts.down_proj` or `mlp.gate.weight`. Each expert gets its own adapter",
     )
     lora_target_modules: Targets = Field(
         (ALL_LINEAR,),
-        description="Modules such as `q_proj`, `mlp.down_proj`, `embed_tokens` or `lm_head`. `all-linear` is every "
-        "projection that feeds or lies in the layers, without experts. Where PEFT takes `gate_proj`, `up_proj` and "
-        "`down_proj` to mean the experts too, they do so here. `none` leaves only `lora_target_parameters`. A "
-        "[regular expression](models.md#targets) must match a whole name. What matches nothing is refused",
+        description="Modules to adapt: [names or regular expressions](models.md#targets), such as `q_proj`, "
+        "`mlp.down_proj`, `embed_tokens` or `lm_head`. `all-linear` is every linear projection except the LM head and "
+        "the experts. Use `none` to adapt only `lora_target_parameters`",
     )
     lora_exclude_modules: Targets = Field(
-        (), description="Modules that get no adapter although `lora_target_modules` means them, written as those are"
+        (), description="Modules to leave out of `lora_target_modules`, as names or regular expressions"
     )
-    use_rslora: bool = Field(False, description="Scale by alpha / sqrt(r)")
+    use_rslora: bool = Field(False, description="Scale the LoRA update by alpha / sqrt(r)")
     init_adapter: Location | None = Field(
         None,
-        description="A PEFT folder to start from. Its r, alpha, rsLoRA and targets win. Its chat template, end "
-        "token, `system_prompt`, `revision` and `quantize` apply unless those keys are set",
+        description="A PEFT adapter to start from. It sets r, alpha, rsLoRA and the targets, and the defaults of "
+        "`chat_template`, `eos_token`, `system_prompt`, `revision` and `quantize`",
     )
     add_tokens: tuple[str, ...] | Location = Field(
-        (), description="New tokens: a list, or a file with one a line. Their rows start at the mean of the old"
+        (),
+        description="New tokens: a list, or a file with one per line. Their embeddings start at the mean of the "
+        "existing ones",
     )
     train_embeddings: Literal["auto", "none", "new", "all"] = Field(
         "auto",
-        description="Which rows of the embedding and the head train. `auto` is those of added tokens, and of tokens in "
-        "the data that the base has never learned",
+        description="Which rows of the embedding and the LM head to train. `new` trains those of added tokens. `auto` "
+        "also trains [untrained tokens](data.md#untrained-tokens) that occur in the data",
     )
     output_router_logits: bool | None = Field(
-        None, description="Whether the loss has the routers' [balancing loss](experts.md); else as config.json says"
+        None,
+        description="Turns the routers' [load-balancing loss](experts.md#the-balancing-loss) on or off. By default, "
+        "config.json decides",
     )
     router_aux_loss_coef: Amount | None = Field(
-        None, description="The balancing loss's weight, in place of config.json's. Above 0 it turns that loss on"
+        None,
+        description="The weight of the load-balancing loss, overriding config.json. A value above 0 also turns that "
+        "loss on",
     )
     parallel: Literal["auto", "ddp", "fsdp", "zero1", "zero2", "zero3", "pipeline"] = Field(
-        "auto", description="How ranks share the work. `auto` follows accelerate's config, or is the fastest that fits"
+        "auto",
+        description="How the GPUs share the work. `auto` follows accelerate's config if there is one, and otherwise "
+        "picks the fastest mode that fits",
     )
     pipeline_stages: Literal["auto"] | Count = Field(
-        "auto", description="Stages of one pipeline. Setting it selects `pipeline`, whose `auto` is every rank"
+        "auto",
+        description="The number of pipeline stages. Setting it selects `parallel: pipeline`. `auto` is one stage per "
+        "rank",
     )
     context_parallel: Literal["auto"] | Count = Field(
         "auto",
-        description="Ranks that [share each row](parallel.md#rows-that-several-gpus-share). It must divide the rank "
-        "count and the model's heads",
+        description="How many ranks [share each sequence](parallel.md#context-parallelism). It must divide the number "
+        "of ranks and the model's attention heads",
     )
     quantize: Literal["none", "nf4", "int8", "fp8"] = Field(
         "none",
-        description="How the frozen projections are stored. `nf4` has double quantization, and `int8` a scale for "
-        "each row. `fp8` also multiplies in 8 bits, which is faster and less exact, and needs an RTX 40, H100 or "
-        "newer; small matrices stay in 16 bits",
+        description="How the frozen linear layers are stored. `nf4` is QLoRA with double quantization, and `int8` has "
+        "one scale per row. `fp8` also multiplies in 8 bits, which is faster and less exact; it needs an RTX 40, H100 "
+        "or newer, and leaves small matrices in 16 bits",
     )
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = Field(
-        "auto", description="`auto` is bf16 if every GPU has it, else fp16 if the model survives it; fp32 on the CPU"
+        "auto",
+        description="The compute precision. `auto` is bf16 if every GPU supports it, otherwise fp16 unless the model "
+        "overflows it; fp32 on the CPU",
     )
     gpu_memory: Literal["auto"] | Sizes = Field(
         "auto",
-        description="GiB of its GPU that a rank may use, CUDA's context and NCCL included: one value, or one for each "
-        "rank. `auto` is what is free",
+        description="GiB of GPU memory that a rank may use, including the CUDA context and NCCL: one value, or one per "
+        "rank. `auto` is all free memory",
     )
     host_memory: Literal["auto"] | HostSize = Field(
         "auto",
-        description="GiB of a node's memory that offloaded weights, activations and optimizer state may use; 0 "
-        "forbids offloading. It never exceeds what the machine and the cgroup have left",
+        description="GiB of RAM per node for offloaded weights, activations and optimizer state; 0 disables "
+        "offloading. Capped at what the machine and the cgroup have free",
     )
     offload_weights: OffloadedLayers = Field(
         "auto",
-        description="Which of a rank's layers keep their frozen weights [in host memory](offloading.md): `none`, `all` "
-        "or a count. With any, so do the embedding and the LM head. `auto` is as few as fit",
+        description="How many of each rank's layers keep their frozen weights [in host memory](offloading.md): `none`, "
+        "`all` or a count. If any do, so do the embedding and the LM head. `auto` offloads as few as needed",
     )
     micro_batch_tokens: Literal["auto"] | Count = Field(
-        "auto", description="The token budget of one micro-batch. A longer row gets one to itself"
+        "auto", description="The most tokens in one micro-batch. A longer sequence gets a micro-batch of its own"
     )
     recompute: Recompute = Field(
         "auto",
-        description="Which layers recompute activations in backward: `none`, `all`, a count, or `offload` (all, with "
-        "as many inputs on the host as `host_memory` allows)",
+        description="Gradient checkpointing: how many layers recompute their activations in the backward pass. `none`, "
+        "`all`, a count, or `offload` (all, with their inputs in host memory as far as `host_memory` allows)",
     )
     kernels: Literal["auto", "triton", "torch"] = Field(
         "auto",
-        description="Triton kernels or their PyTorch references. `auto` is Triton on a GPU, except where an old GPU is "
-        "slow with it or a kernel fails its self-test",
+        description="Triton kernels or plain PyTorch. `auto` uses Triton on a GPU, except for kernels that are slow on "
+        "an old GPU or fail their self-test",
     )
 
-    # Those of the checkpoint that the run goes on from. The same module names may have meant other parameters then.
+    # Those of the checkpoint that is resumed. With other versions, the same module names may have meant other ones.
     _resumed_parameters: ParameterTargets | None = None
 
     @field_validator("lora_target_modules")
@@ -170,19 +184,23 @@ class ModelSettings(Settings):
 class OptimizerSettings(Settings):
     optimizer: Literal["adamw", "adamw_8bit", "sgd"] = Field("adamw", description="`sgd` has no momentum")
     learning_rate: Amount = Field(
-        2e-4, description="The peak learning rate. `orpo`, `simpo`, `kto` and `grpo` have defaults of their own"
+        2e-4, description="The peak learning rate. `orpo`, `simpo`, `kto` and `grpo` have their own defaults"
     )
-    embedding_learning_rate: Amount | None = Field(None, description="For trained embedding rows; else `learning_rate`")
+    embedding_learning_rate: Amount | None = Field(
+        None, description="The learning rate of trained embedding rows. By default, `learning_rate`"
+    )
     loraplus_lr_ratio: Annotated[Amount, Field(gt=0)] | None = Field(
         None, description="LoRA+: the B matrices learn at this multiple of `learning_rate`"
     )
-    loraplus_lr_embedding: Amount = Field(1e-6, description="Under LoRA+, the rate of an adapter on the embedding")
-    adam_beta1: Rate = Field(0.9, description="The decay of AdamW's mean of gradients")
-    adam_beta2: Rate = Field(0.999, description="The decay of AdamW's mean of squared gradients")
-    adam_epsilon: Annotated[Amount, Field(ge=1e-30)] = Field(1e-8, description="Added to AdamW's denominator")
-    lr_scheduler: Schedule = Field("linear", description="As in transformers, except that `constant` honours a warm-up")
+    loraplus_lr_embedding: Amount = Field(1e-6, description="LoRA+: the learning rate of an adapter on the embedding")
+    adam_beta1: Rate = Field(0.9, description="AdamW's beta1")
+    adam_beta2: Rate = Field(0.999, description="AdamW's beta2")
+    adam_epsilon: Annotated[Amount, Field(ge=1e-30)] = Field(1e-8, description="AdamW's epsilon")
+    lr_scheduler: Schedule = Field(
+        "linear", description="As in transformers, except that `constant` also applies `warmup_steps`"
+    )
     warmup_steps: Annotated[Amount, Field(le=MOST_COUNT)] = Field(
-        0, description="A count, or below 1 a fraction of all steps"
+        0, description="A number of steps, or a fraction below 1 of all steps"
     )
     weight_decay: Amount = Field(0.0, description="Decoupled weight decay")
     max_grad_norm: Amount = Field(1.0, description="Clip the gradient to this norm; 0 is off")
@@ -193,14 +211,14 @@ class DeferredValues:
     """Parts of another tool's config that can only be applied once the ranks, the data or the tokenizer are known."""
 
     batch_is_per_rank: bool = False
-    batch_is_packed: bool = False  # it counts runs of max_length tokens, not rows
+    batch_is_packed: bool = False  # it counts packed sequences of max_length tokens, not rows
     ranks_per_batch: int = 1  # ranks that share one per-device batch, as under context parallelism
-    answers_per_prompt: int = 1  # GRPO's per-device batch counts answers, and ours prompts
+    answers_per_prompt: int = 1  # other tools' GRPO batch counts answers, while ours counts prompts
     share_of_epoch: dict[str, float] = field(default_factory=dict)  # for eval_steps and save_steps
     share_of_run: dict[str, float] = field(default_factory=dict)
     skips_missing_targets: bool = False  # as PEFT does
     bos_token: str | None = None
-    has_default_warmup: bool = False  # Axolotl's, which depends on the steps
+    has_default_warmup: bool = False  # Axolotl's default, which depends on the number of steps
     defaults: frozenset[str] = frozenset()  # keys that hold the other tool's default, and so count as unset
 
 
@@ -216,120 +234,155 @@ class RunSettings(OptimizerSettings, ModelSettings):
     """`Config` with `data` optional, since a run can be planned without it."""
 
     data: Sources | None = None
-    eval_data: Sources | None = Field(None, description="Held-out rows, given as `data` is")
+    eval_data: Sources | None = Field(None, description="The validation set, in any form that `data` takes")
     val_size: Amount = Field(
-        0, description="Rows of `data` to hold out: a count, or below 1 a fraction. The last rows if `shuffle` is false"
+        0,
+        description="Rows of `data` to use as the validation set: a count, or a fraction below 1. With `shuffle: "
+        "false`, the last rows",
     )
     columns: ColumnMap = Field(
-        (), description="Your data's names for columns, keys and roles, such as `instruction=title,output=body`"
+        (), description="Maps lorafleet's column, key and role names to yours, such as `instruction=title,output=body`"
     )
     system_prompt: str | None = Field(
         None, description="The system message of every conversation that has none of its own. Saved with the adapter"
     )
     prompt_format: Format | None = Field(
         None,
-        description="Makes the user's message [of any columns](data.md#conversations-from-any-columns), such as "
-        "`Classify: {subject} {body}`. Saved with the adapter",
+        description="Builds the user message [from your columns](data.md#prompt-formats), such as `Classify: {subject} "
+        "{body}`. Saved with the adapter",
     )
     answer_format: Format | None = Field(
-        None, description="Makes the answer of any columns, such as `{label}`. Saved with the adapter"
+        None, description="Builds the answer from your columns, such as `{label}`. Saved with the adapter"
     )
     encoding: Encoding | None = Field(
         None,
         description="The encoding of text data files that are not UTF-8 and have no byte-order mark, such as `cp1252`",
     )
     long_rows: Literal["cut", "drop", "refuse"] = Field(
-        "cut", description="What becomes of a row that is over `max_length`"
+        "cut",
+        description="What to do with a row that is longer than `max_length`: truncate it, drop it, or stop with an "
+        "error",
     )
     drop_duplicates: bool = Field(
-        False, description="Keep only the first of rows that have the same tokens, and train on none that is held out"
+        False,
+        description="Keep only the first of rows with identical tokens, and drop training rows that are in the "
+        "validation set",
     )
-    max_rows: Count | None = Field(None, description="Take only the first rows of each source")
-    cache_dir: Location | None = Field(None, description="Where tokenized rows are kept; else ~/.cache/lorafleet")
+    max_rows: Count | None = Field(None, description="Read only this many rows of each source")
+    cache_dir: Location | None = Field(
+        None, description="Where tokenized rows are cached. By default, ~/.cache/lorafleet"
+    )
     output_dir: Location = Field(
-        "outputs/run", description="Where the run is written. Refused if it holds another run, adapter or model"
+        "outputs/run", description="Where the run is written. It must not hold a different run, adapter or model"
     )
     objective: Literal["auto", "sft", "pretrain", "dpo", "orpo", "simpo", "kto", "grpo"] = Field(
         "auto",
-        description="`sft` trains on the tokens that a row's shape selects, and on the chosen side of a pair; "
-        "`pretrain` trains on every token. The others learn from [preferences](preferences.md) or "
-        "[rewards](grpo.md). `auto` is `grpo` with a `reward`, `dpo` for pairs, else `sft`",
+        description="`sft` trains on the answers (of a pair, the chosen one), and `pretrain` on every token. The "
+        "others learn from [preferences](preferences.md) or [rewards](grpo.md). `auto` is `grpo` if `reward` is set, "
+        "`dpo` for preference pairs, and otherwise `sft`",
     )
-    dpo_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="How closely DPO stays to its reference")
+    dpo_beta: Annotated[Amount, Field(gt=0)] = Field(
+        0.1, description="DPO's beta. Higher values keep the model closer to the reference"
+    )
     dpo_reference: Literal["start", "base"] = Field(
-        "start", description="DPO's reference: the model as the run starts, or the base without `init_adapter`"
+        "start",
+        description="DPO's reference model: the model at the start of the run, or the base model without "
+        "`init_adapter`",
     )
     orpo_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="The weight of ORPO's odds ratio")
-    simpo_beta: Annotated[Amount, Field(gt=0)] = Field(2.0, description="Scales SimPO's mean log-probabilities")
-    simpo_gamma: Amount = Field(0.5, description="The margin that SimPO asks for")
+    simpo_beta: Annotated[Amount, Field(gt=0)] = Field(
+        2.0, description="SimPO's beta, which scales the mean log-probabilities"
+    )
+    simpo_gamma: Amount = Field(0.5, description="SimPO's target margin")
     simpo_sft_weight: Amount = Field(
         0.0, description="Adds this much of the chosen answers' cross-entropy to SimPO's loss, as CPO-SimPO does"
     )
-    kto_beta: Annotated[Amount, Field(gt=0)] = Field(0.1, description="How closely KTO stays to the starting model")
+    kto_beta: Annotated[Amount, Field(gt=0)] = Field(
+        0.1, description="KTO's beta. Higher values keep the model closer to the reference"
+    )
     kto_desirable_weight: Amount = Field(1.0, description="The weight of KTO's good answers")
     kto_undesirable_weight: Amount = Field(1.0, description="The weight of KTO's bad answers")
     reward: Rewards = Field((), description="GRPO's reward functions, each FILE.py:FUNCTION or `exact_match`")
-    reward_weights: Weights = Field((), description="One for each reward; else all are 1")
-    num_generations: Annotated[Count, Field(ge=2, le=1 << 16)] = Field(8, description="GRPO's answers for each prompt")
-    max_new_tokens: Count = Field(512, description="GRPO's longest answer. With its prompt it must fit `max_length`")
+    reward_weights: Weights = Field((), description="One weight per reward function. By default, 1 each")
+    num_generations: Annotated[Count, Field(ge=2, le=1 << 16)] = Field(
+        8, description="How many answers GRPO samples for each prompt"
+    )
+    max_new_tokens: Count = Field(
+        512, description="The most tokens in a GRPO answer. Prompt and answer together must fit `max_length`"
+    )
     temperature: Annotated[Amount, Field(ge=1e-3, le=1e3)] = Field(
-        1.0, description="Of GRPO's sampling, and of the log-probabilities in its loss"
+        1.0, description="GRPO's sampling temperature. It also applies to the log-probabilities in the loss"
     )
-    top_p: Annotated[Amount, Field(gt=0, le=1)] = Field(
-        1.0, description="GRPO samples from the likeliest tokens that have this much probability together"
-    )
+    top_p: Annotated[Amount, Field(gt=0, le=1)] = Field(1.0, description="GRPO's nucleus sampling threshold")
     grpo_loss: Literal["dapo", "grpo", "dr_grpo"] = Field(
-        "dapo", description="The mean over all tokens; over each answer's first; or as if all had `max_new_tokens`"
+        "dapo",
+        description="How token losses are averaged, as TRL's `loss_type`: over all tokens; per answer and then over "
+        "answers; or with `max_new_tokens` as each answer's length",
     )
     grpo_beta: Amount = Field(0.0, description="The weight of GRPO's KL penalty against the starting model")
-    grpo_epsilon: Amount = Field(0.2, description="GRPO clips its ratios this far from 1")
-    grpo_epsilon_high: Amount | None = Field(None, description="Another limit above 1; else `grpo_epsilon`")
+    grpo_epsilon: Amount = Field(0.2, description="GRPO clips probability ratios to 1 plus or minus this value")
+    grpo_epsilon_high: Amount | None = Field(
+        None, description="A separate upper clipping range. By default, `grpo_epsilon`"
+    )
     importance_sampling_level: Literal["token", "sequence"] = Field(
-        "token", description="Whether GRPO has a ratio for each token, or one for each answer as in GSPO"
+        "token", description="Whether GRPO computes one probability ratio per token, or one per answer as in GSPO"
     )
     scale_rewards: Literal["group", "batch", "none"] = Field(
-        "group", description="Whose standard deviation GRPO's advantages are divided by"
+        "group",
+        description="Divide GRPO's advantages by the standard deviation of the prompt's rewards, by that of the "
+        "batch's rewards, or by nothing",
     )
-    mask_truncated_completions: bool = Field(False, description="GRPO does not train on answers that are cut off")
-    num_iterations: Count = Field(1, description="GRPO's steps on each batch of samples")
+    mask_truncated_completions: bool = Field(
+        False, description="GRPO does not train on answers that are cut off at `max_new_tokens`"
+    )
+    num_iterations: Count = Field(1, description="How many optimizer steps GRPO takes on each batch of samples")
     train_on_inputs: bool = Field(False, description="Train on the prompts too")
     chat_template: Location | None = Field(
-        None, description="In place of the model's: a Jinja template, its file, `alpaca`, `chatml` or `human_assistant`"
+        None,
+        description="Replaces the model's chat template: a Jinja template, a file with one, `alpaca`, `chatml` or "
+        "`human_assistant`",
     )
     chat_template_kwargs: Variables | None = Field(
         None, description="Passed to the template, such as `enable_thinking=false`. Saved with the adapter"
     )
-    eos_token: Location | None = Field(None, description="In place of the tokenizer's end token")
-    shuffle: bool = Field(True, description="With false, each step takes the next rows in file order")
-    global_batch_size: Count = Field(16, description="Rows a step, over all ranks. An epoch's last step may have fewer")
+    eos_token: Location | None = Field(None, description="Replaces the tokenizer's EOS token")
+    shuffle: bool = Field(True, description="Shuffle the rows in each epoch. With false, they are read in file order")
+    global_batch_size: Count = Field(
+        16,
+        description="Rows per optimizer step, over all GPUs. Gradient accumulation is automatic. The last step of an "
+        "epoch may have fewer rows",
+    )
     epochs: Annotated[Amount, Field(gt=0, le=MOST_COUNT)] = Field(
         1, description="Passes over the data; may be a fraction"
     )
-    max_steps: Count | None = Field(None, description="Train exactly this many steps, whatever `epochs` says")
+    max_steps: Count | None = Field(None, description="Train exactly this many steps, overriding `epochs`")
     eval_steps: Count | None = Field(
         None,
-        description="Evaluate this often, besides before step 1 and at the end. Under `keep_best` or "
-        "`early_stopping_patience`, the default is an epoch or a tenth of the run, whichever is shorter",
+        description="Evaluate every N steps, in addition to before step 1 and at the end. With `keep_best` or "
+        "`early_stopping_patience`, the default is one epoch or a tenth of the run, whichever is shorter",
     )
     keep_best: bool = Field(
-        False, description="The result is [the step with the best held-out score](checkpoints.md#the-best-step)"
+        False,
+        description="Use [the checkpoint with the best validation "
+        "score](checkpoints.md#best-checkpoint-and-early-stopping) as the final adapter",
     )
     early_stopping_patience: Annotated[int, Field(ge=0, le=MOST_COUNT)] = Field(
-        0, description="Stop after this many evaluations in a row without a better held-out score; 0 is off"
+        0, description="Stop after this many evaluations in a row without a better validation score; 0 is off"
     )
-    save_steps: Count | None = Field(None, description="Save a checkpoint this often; else every ten minutes")
+    save_steps: Count | None = Field(None, description="Save a checkpoint every N steps. By default, every ten minutes")
     save_total_limit: Count | None = Field(
-        None, description="Checkpoints to keep, besides the best. Without it, all if `save_steps` is set, else 2"
+        None,
+        description="How many checkpoints to keep, in addition to the best. By default, all if `save_steps` is set, "
+        "otherwise 2",
     )
     resume: Resume = Field(
         "auto",
-        description="`auto` goes on from the newest whole checkpoint in `output_dir`; `false` refuses to; or a "
-        "checkpoint, or a folder of them",
+        description="`auto` resumes from the newest complete checkpoint in `output_dir`. `false` makes an existing "
+        "checkpoint an error. A path names a checkpoint, or a folder of checkpoints, to resume from",
     )
     report_rows: Annotated[int, Field(ge=0, le=1000)] = Field(
         0,
-        description="How many training rows, answers before and after training, and worst held-out rows to show in "
-        "report.html",
+        description="How many training rows, sample answers and highest-loss validation rows to show in report.html",
     )
     report_to: Trackers = Field((), description="Also send the metrics to any of `tensorboard`, `wandb` and `mlflow`")
     report_project: Location = Field("lorafleet", description="The project in W&B, or the experiment in MLflow")
@@ -358,8 +411,8 @@ class RunSettings(OptimizerSettings, ModelSettings):
 
 class Config(RunSettings):
     data: Sources = Field(
-        description="The training rows: files, folders, globs, data sets on the Hub as OWNER/NAME[:SUBSET]:SPLIT, "
-        "or files in one as hf://datasets/OWNER/NAME/PATH"
+        description="The training data: files, folders, globs, Hub datasets as OWNER/NAME[:SUBSET]:SPLIT, or files in "
+        "a Hub dataset as hf://datasets/OWNER/NAME/PATH"
     )
 
 
@@ -383,7 +436,7 @@ def check(
         if key not in schema.model_fields:
             problems.add(unknown_key(places.get(key, key), str(key), schema.model_fields))
     known = {key: value for key, value in values.items() if key in schema.model_fields and value is not None}
-    # A key that is refused may be the one that was meant to give the missing value.
+    # After other problems, a missing key is not reported: a refused key may have been meant to set it.
     reports_missing = not problems
     try:
         settings = schema.model_validate(known)
@@ -393,25 +446,20 @@ def check(
             by_key.setdefault(str(details["loc"][0]), []).append(details)
         for key, value in known.items():
             if key in by_key:
-                problems.add(_bad_value(places.get(key, key), value, by_key.pop(key)))
+                problems.add(bad_value(places.get(key, key), value, by_key.pop(key)))
         for key in by_key if reports_missing else ():
             problems.add(_missing_key(schema, key))
     problems.raise_any()
     return settings
 
 
-def _bad_value(place: str, value: Any, errors: list[Any]) -> InputError:
-    """`errors` are pydantic's. A union type has one for each of its members."""
-    if errors[0]["type"] == "value_error":
-        return InputError(f"{place}: {errors[0]['ctx']['error']}.")
-    wanted = " or ".join(dict.fromkeys(error["msg"].removeprefix("Input should be ") for error in errors))
-    return InputError(f"{place}: got {str(value)[:80]!r}. It should be {wanted}.")
+def check_value(key: str, value: Any, place: str | None = None) -> Any:
+    """One key's value as the schema reads it, or the key's default for None. Raises InputError if it is invalid."""
+    # `model` is required, and an empty lora_target_modules is valid only beside lora_target_parameters.
+    others = {"model": "-", "lora_target_parameters": "-"}
+    return getattr(check(RunSettings, others | {key: value}, {key: place or key}), key)
 
 
 def _missing_key(schema: type[Settings], key: str) -> InputError:
     where = " or put it in the config" if issubclass(schema, ModelSettings) else ""
     return InputError(f"{key} is not set. Pass --{key}{where}: {schema.model_fields[key].description}.")
-
-
-def unknown_key(place: str, key: str, known: Iterable[str]) -> InputError:
-    return InputError(f"{place}: unknown key.{suggest(key[:100], known)} The command's --help lists the keys.")

@@ -17,14 +17,16 @@ _GgufType = Annotated[
 
 class ExportSettings(ResultSettings):
     type: _GgufType = Field("f16", description="How the weights are stored. Types below q8_0 need llama-quantize")
-    adapter_only: bool = Field(False, description="Write only the adapter, to be loaded beside a GGUF file of its base")
-    base: bool = Field(False, description="Write only the base, as it was in training, for use with `--adapter_only`")
+    adapter_only: bool = Field(False, description="Write only the adapter, to be loaded beside a GGUF base model")
+    base: bool = Field(False, description="Write only the base model, as in training, for use with `--adapter_only`")
     llama_cpp: Location | None = Field(
         None, description="A checkout of llama.cpp. By default, the folder llama.cpp in this Python environment"
     )
 
 
 class PublishSettings(Settings):
-    model: Location | None = Field(None, description="The base's name on the Hub, if it was a folder in training")
-    revision: Revision | None = Field(None, description="The base's branch, tag or commit, in place of the adapter's")
+    model: Location | None = Field(None, description="The base model's name on the Hub, if it was a folder in training")
+    revision: Revision | None = Field(
+        None, description="The base model's branch, tag or commit. Overrides the adapter's"
+    )
     public: bool = Field(False, description="Let anyone see the repository")

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, PlainSerializer
 
+from engine.config.sources import REVISION, InMemory, as_sources, source_names
 from engine.errors import suggest
 from engine.text import read_text
 
@@ -17,10 +18,6 @@ PathLike = str | os.PathLike[str]
 
 ALL_LINEAR = "all-linear"
 MOST_COUNT = 2**31 - 1
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-HUB_FILES_PREFIX = "hf://"
-# The Hub's client makes a path of it.
-REVISION = re.compile(r"(?!.*\.\.)\w[\w./+=-]{0,199}")
 COLUMN_NAMES = (
     "instruction",
     "input",
@@ -105,53 +102,6 @@ def _as_resume(value: Any) -> Any:
     return words.get(str(value).lower(), value)
 
 
-class InMemory:
-    """Rows that a program passes in place of a path: a list of dicts, a `datasets.Dataset` or a DataFrame."""
-
-    def __init__(self, rows: Any, key: str) -> None:
-        self.rows = rows
-        self.name = f"<{key} in memory>"
-
-    def __str__(self) -> str:
-        return self.name
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A data set's transform is a function of the program, which another process cannot import."""
-        return vars(self) | ({"rows": list(self.rows)} if has_transform(self.rows) else {})
-
-
-def has_transform(rows: Any) -> bool:
-    return hasattr(type(rows), "format") and rows.format["type"] == "custom"
-
-
-def with_rows_marked(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Wrap rows that are given in memory in `InMemory`. Later code compares values, which raises for a DataFrame."""
-    marked = dict(values)
-    for key in marked.keys() & {"data", "eval_data"}:
-        value = marked[key]
-        is_list = isinstance(value, list | tuple)
-        if _is_data_set(value) or (is_list and value and isinstance(value[0], Mapping)):
-            marked[key] = InMemory(value, key)
-        elif is_list:
-            marked[key] = [
-                InMemory(item, f"{key} {number}") if _is_data_set(item) or isinstance(item, list) else item
-                for number, item in enumerate(value, start=1)
-            ]
-    return marked
-
-
-def _is_data_set(value: Any) -> bool:
-    """Whether it is a `datasets.Dataset` or a DataFrame. It goes by attributes, so as not to import either library."""
-    return hasattr(type(value), "column_names") or hasattr(type(value), "columns")
-
-
-def _as_sources(value: Any) -> Any:
-    items = list(value) if isinstance(value, list | tuple) else [value]
-    if not items or not all(isinstance(item, os.PathLike | InMemory | str | int) and item != "" for item in items):
-        raise ValueError(f"got {str(value)[:80]!r}. Give files, folders, names on the Hub, or a list of dicts")
-    return items[0] if len(items) == 1 else items
-
-
 def _as_columns(value: Any) -> Any:
     """A mapping, or items such as ours=theirs."""
     if isinstance(value, Mapping):
@@ -212,7 +162,7 @@ def as_grid(value: Any) -> Any:
 
 
 def _target_lists(key: str, text: str) -> list[str]:
-    """Each of a sweep's values is a list itself, so commas alone could mean one run or several."""
+    """Split a sweep's lists of targets. They need brackets, since commas alone could mean one run or several."""
     bracketed = r"\s*\[[^\[\]]*\]\s*"
     if re.fullmatch(f"{bracketed}(,{bracketed})+", text):
         return re.findall(bracketed, text)
@@ -234,7 +184,7 @@ def _parse_mapping(text: str) -> Any:
 
 
 def _typed(value: Any) -> Any:
-    """With text that spells a boolean or a number turned into one."""
+    """Turn text that spells a boolean or a number into one, also inside lists and mappings."""
     if isinstance(value, Mapping):
         return {str(key): _typed(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -242,12 +192,6 @@ def _typed(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?", value.lower()):
         return json.loads(value.lower())
     return value if isinstance(value, int | float | None) else str(value)
-
-
-def without_folders(name: str) -> str:
-    """A name on the Hub as it is, or a path's last part. Files that users share should not reveal their folders."""
-    is_on_hub = HUB_NAME.fullmatch(re.split("[:@]", name)[0]) and not os.path.exists(name)
-    return name if is_on_hub or name.startswith(HUB_FILES_PREFIX) else Path(name).name
 
 
 def tokens_to_add(setting: Sequence[str] | str) -> list[str]:
@@ -263,29 +207,13 @@ def tokens_to_add(setting: Sequence[str] | str) -> list[str]:
     return [token.strip().strip("'\"") for token in setting.split(",") if token.strip()]
 
 
-def source_names(names: Any) -> list[Any]:
-    """The keys data and eval_data. Commas also separate names, unless they are in a path that exists."""
-    if isinstance(names, str | InMemory):
-        names = [names]
-    found: list[Any] = []
-    for name in names:
-        if isinstance(name, InMemory):
-            found.append(name)
-            continue
-        if "," not in name or os.path.exists(os.path.expanduser(name)):
-            found.append(name)
-            continue
-        inner = name[1:-1] if name.startswith("[") and name.endswith("]") else name
-        words = (word.strip(" '\"") for word in inner.split(","))
-        found += [word for word in words if word]
-    return found
-
-
 def _known_encoding(name: str) -> str:
     try:
         "a".encode(name)
     except (LookupError, ValueError):
-        raise ValueError(f"{name[:40]!r} is no text encoding. Give one such as cp1252, cp1251 or shift_jis") from None
+        raise ValueError(
+            f"{name[:40]!r} is not a text encoding. Give one such as cp1252, cp1251 or shift_jis"
+        ) from None
     return name
 
 
@@ -327,7 +255,7 @@ Location = Annotated[
 _Source = Location | InstanceOf[InMemory]
 Sources = Annotated[
     _Source | tuple[_Source, ...],
-    BeforeValidator(_as_sources),
+    BeforeValidator(as_sources),
     PlainSerializer(lambda value: list(map(str, value)) if isinstance(value, tuple) else str(value)),
 ]
 ColumnMap = Annotated[tuple[str, ...], BeforeValidator(_as_columns)]

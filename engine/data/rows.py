@@ -10,7 +10,8 @@ from weakref import WeakSet
 from engine.chat.choice import for_conversations, set_default_system, set_template
 from engine.chat.encoder import ChatEncoder
 from engine.config.schema import RunSettings, check
-from engine.config.values import InMemory, PathLike, source_names, with_rows_marked
+from engine.config.sources import InMemory, source_names, with_rows_marked
+from engine.config.values import PathLike
 from engine.data.cache import cached_token_file
 from engine.data.duplicates import without_duplicates
 from engine.data.packing import Group

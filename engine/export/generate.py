@@ -17,7 +17,7 @@ import transformers
 from engine.chat.encoder import ChatEncoder, Conversation
 from engine.chat.fallbacks import Message
 from engine.config.result_settings import GenerateSettings
-from engine.config.values import source_names
+from engine.config.sources import source_names
 from engine.data.prompts import encode_prompt
 from engine.data.reading.files import suffix_of
 from engine.data.reading.record import data_lines, place_of

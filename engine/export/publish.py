@@ -13,7 +13,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from engine.adapters.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from engine.config.result_settings import ResultSettings
 from engine.config.shipping_settings import PublishSettings
-from engine.config.values import HUB_NAME
+from engine.config.sources import HUB_NAME
 from engine.errors import InputError, first_line
 from engine.export.result import TrainedAdapter
 from engine.reporting.model_card import published_card

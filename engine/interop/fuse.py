@@ -12,7 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from engine.config.schema import ModelSettings, check
+from engine.config.schema import check_value
 from engine.errors import InputError
 from engine.families.family import NormClass
 from engine.families.registry import FAMILIES
@@ -34,7 +34,7 @@ _IS_GELU = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True, "NewGELUAc
 
 def fuse(model: M, kernels: str = "auto") -> M:
     """Run LoRA, norms, gated MLPs and the loss on our kernels, in place. Parameters and their names stay."""
-    setting = check(ModelSettings, {"model": "-", "kernels": kernels}).kernels
+    setting = check_value("kernels", kernels)
     modules: list[Any] = list(model.modules())
     layers: list[Any] = [
         each for each in modules if isinstance(each, LoraLayer) and type(each).__name__ in _LORA_CLASSES

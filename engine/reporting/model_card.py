@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from engine.adapters.targets import parameter_names, short_names
-from engine.config.values import without_folders
+from engine.config.sources import without_folders
 from engine.data.saved_settings import saved_settings
 from engine.errors import InputError
 from engine.model.definition import ModelDefinition

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from engine.config.values import source_names, without_folders
+from engine.config.sources import source_names, without_folders
 from engine.data import preview
 from engine.data.token_file import Rows
 from engine.planner.description import describe

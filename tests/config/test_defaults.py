@@ -23,7 +23,7 @@ def test_repeated_flags_join_or_the_last_wins(said):
     assert config.columns == ("text=x", "system=y")
     assert config.lora_target_modules == ("q_proj", "v_proj")
     assert config.lora_r == 8
-    assert "--lora_r is given 2 times, and the last wins: 8." in said.text
+    assert "--lora_r is given 2 times, and the last value is used: 8." in said.text
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_other_tools_keys_for_the_best_step():
     config = from_values(Config, AXOLOTL | {"early_stopping_patience": "none", "metric_for_best_model": "bleu"})
     assert (config.keep_best, config.early_stopping_patience) == (False, 0)
     for key, value in {"metric_for_best_model": "bleu", "greater_is_better": True}.items():
-        with pytest.raises(engine.InputError, match=f"{key}: .* lowest held-out loss"):
+        with pytest.raises(engine.InputError, match=f"{key}: .* lowest validation loss"):
             from_values(Config, FACTORY | keys | {key: value})
 
 

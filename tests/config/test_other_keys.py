@@ -68,6 +68,8 @@ def test_translated_keys(values, expected):
     ("entry", "data", "columns"),
     [
         ({"data_files": ["a/*.json"], "revision": "v2"}, "hf://datasets/org/rows@v2/a/*.json", ()),
+        ({"data_files": "a.json", "revision": "new/v2"}, "hf://datasets/org/rows@new%2Fv2/a.json", ()),
+        ({"path": "hf://datasets/org/rows/a.json", "split": "train"}, "hf://datasets/org/rows/a.json", ()),
         ({"revision": "v2", "name": "en", "type": "alpaca:chat"}, "org/rows@v2:en:train", ()),
         ({"type": "summarizetldr"}, "org/rows", ("instruction=article", "output=summary")),
         ({"type": "completion", "field": "body"}, "org/rows", ("text=body",)),

@@ -53,7 +53,10 @@ def test_settings(values, expected):
         (FACTORY | {"stage": "rm"}, "stage: lorafleet has no training of reward models"),
         (FACTORY | {"stage": "dpo", "pref_loss": "hinge"}, "pref_loss: lorafleet has no hinge loss"),
         (FACTORY | {"stage": "kto", "adapter_name_or_path": "sft"}, "no KTO against the base"),
-        (AXOLOTL | {"rl": "dpo", "dpo_loss_type": ["sigmoid", "sft"]}, "dpo_loss_type: lorafleet has no loss but"),
+        (
+            AXOLOTL | {"rl": "dpo", "dpo_loss_type": ["sigmoid", "sft"]},
+            "dpo_loss_type: lorafleet has no loss other than",
+        ),
         (GRPO | {"trl": {"top_k": 20}}, "trl.top_k: lorafleet has no top-k sampling"),
         (GRPO | {"trl": {"loss_type": "bnpo"}}, "trl.loss_type: got 'bnpo'"),
         (GRPO | {"trl": {"reward_funcs": ["org/reward-model"]}}, "has no reward models"),

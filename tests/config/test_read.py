@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import engine
-from engine.config.manual import key_table
+from engine.config.manual import describe_keys, key_table
 from engine.config.read import read_config
 from engine.config.schema import Config
 
@@ -58,12 +58,15 @@ def test_switches_and_shorthands():
         ("seed: 1\nlearning_rat: 1", NEEDED, "line 2, learning_rat: unknown key. Did you mean 'learning_rate'"),
         ("", [*NEEDED, "--epoch", "1"], "--epoch: unknown key. Did you mean 'epochs'"),
         ("", ["--data", "d"], "model is not set"),
-        ("lora_r: 0", NEEDED, "line 1, lora_r: got '0'. It should be greater than or equal to 1"),
+        ("lora_r: 0", NEEDED, "line 1, lora_r: got '0'. It should be at least 1"),
         ("learning_rate: nan", NEEDED, "learning_rate: got 'nan'"),
-        ("lora_dropout: 1", NEEDED, "lora_dropout: got '1'. It should be less than 1"),
+        ("lora_dropout: 1", NEEDED, "lora_dropout: got '1'. It should be below 1"),
         ("dtype: half", NEEDED, "It should be 'auto', 'bf16', 'fp16' or 'fp32'"),
         ("gpu_memory: 8000MB", NEEDED, "line 1, gpu_memory: got '8000MB'"),
-        ("gpu_memory: [8, 0]", NEEDED, "greater than 0"),
+        ("gpu_memory: [8, 0]", NEEDED, "It should be 'auto' or above 0"),
+        ("recompute: some", NEEDED, "or 'offload' or a whole number.$"),
+        ("", [*NEEDED, "--eos_token", ""], "--eos_token: the value is empty"),
+        ("dataset_config: en\ndata: org/rows", ["--model", "m"], "line 1, dataset_config: it does not apply to data"),
         ("seed: 1\nseed: 2", NEEDED, "line 2, seed: this key is set twice"),
         ("seed: [1", NEEDED, "run.yaml, line 1"),
         ("lora_r:\n  r: 8", NEEDED, "line 1, lora_r: got"),
@@ -111,6 +114,15 @@ def test_the_table_of_keys_in_the_docs_matches_the_schema():
 )
 def test_columns(words):
     assert read_config(None, [*NEEDED, "--columns", *words]).columns == ("instruction=a b", "output=c")
+
+
+def test_a_regex_that_starts_with_a_bracket_is_no_list():
+    flags = [*NEEDED, "--lora_target_modules", "[a-z.]+0.*q_proj", "v_proj"]
+    assert read_config(None, flags).lora_target_modules == ("[a-z.]+0.*q_proj", "v_proj")
+
+
+def test_help_has_no_markdown():
+    assert not [key.name for key in describe_keys(Config) if ".md" in key.help() or "`" in key.help()]
 
 
 def test_anchors_and_merges(tmp_path):

@@ -196,7 +196,7 @@ def test_a_flag_wins_over_the_file_under_any_name(tmp_path):
         ("num_epochs: many", "line 1, num_epochs: got 'many'"),
         ("lora_modules_to_save: [norm]", "only embed_tokens and lm_head"),
         ("test_datasets: [{path: a, type: {format: 'Q: {instruction}'}}]", "format.*could change the result"),
-        ("eval_dataset: absent", "absent is no file, and data/dataset_info.json is missing"),
+        ("eval_dataset: absent", "absent is not a file, and data/dataset_info.json is missing"),
         ("cutof_len: 5", "Did you mean 'cutoff_len'"),
     ],
 )

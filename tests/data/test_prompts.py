@@ -5,7 +5,7 @@ import pytest
 import engine
 from engine.chat.encoder import ChatEncoder
 from engine.config.schema import RunSettings
-from engine.config.values import InMemory
+from engine.config.sources import InMemory
 from engine.data.prompts import PromptReader
 from engine.data.rows import from_memory, recipe_of
 from tests.support.real_templates import NAMES, real_tokenizer

@@ -5,7 +5,7 @@ import pytest
 
 import engine
 from engine.config.schema import RunSettings, check
-from engine.config.values import with_rows_marked
+from engine.config.sources import with_rows_marked
 from engine.data import preview
 from engine.data.rated import count_ratings, mismatched_within, rated_answers
 from engine.data.rows import read_rows, sources_of

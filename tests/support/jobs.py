@@ -9,7 +9,7 @@ from pathlib import Path
 import transformers
 
 from benchmarks.shapes import SHAPES
-from engine.config.read import read_settings
+from engine.config.read import from_file
 from engine.config.schema import RunSettings
 from engine.families.fused import llama
 from engine.hardware.profile import gpus_from
@@ -40,8 +40,8 @@ def llama_with_wide_layers(numbers, factor):
 
 
 def job_for(shape, gpu_names, config=None, node_size=None, **keys):
-    flags = [f"--{key}={value}" for key, value in {"model": config_only(shape), **keys}.items()]
-    settings = read_settings(RunSettings, config and ROOT / "configs" / config, flags)
+    flags = {key: str(value) for key, value in {"model": config_only(shape), **keys}.items()}
+    settings = from_file(RunSettings, config and ROOT / "configs" / config, flags)
     gpus = gpus_from(gpu_names)
     workload = Workload.assumed(settings.max_length, settings.global_batch_size)
     definition = ModelDefinition.from_settings(settings, needs_tokenizer=False)

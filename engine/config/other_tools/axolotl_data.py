@@ -9,7 +9,7 @@ from engine.config.other_tools.source import Source, file_on_hub, with_split
 from engine.config.values import listed
 from engine.errors import suggest
 
-# Patterns of `type`, each with the columns that it reads under names that are not ours. The first match counts.
+# Patterns of `type`, each with the column mapping (ours: theirs) that it implies. The first match counts.
 _TYPES: dict[str, dict[str, str]] = {
     "completion": {"text": "text"},
     "summarizetldr": {"instruction": "article", "output": "summary"},
@@ -43,22 +43,28 @@ _FIELDS = {
 _WITHOUT_EFFECT = ("type", "name", "ds_type", "trust_remote_code", "chat_template", "strict", "preprocess_shards")
 _ANSWERS = ("['assistant']", "['gpt']", "['gpt', 'assistant']", "['assistant', 'gpt']")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_PART_OF_A_SET = "lorafleet has no shards or weights of a data set. Use a split such as train[:10%]"
+_PART_OF_A_SET = "lorafleet has no shards, weights or skipped rows for a data set. Use a split such as train[:10%]"
 _NO_FORMATS = (
-    "lorafleet has no format for one data set, and ignoring it could change the result. Use prompt_format, "
-    "answer_format, system_prompt and chat_template, which hold for all"
+    "lorafleet has no prompt format per data set, and ignoring it could change the result. Use prompt_format, "
+    "answer_format, system_prompt and chat_template, which apply to all data sets"
 )
-_ENDS = "lorafleet has no choice of end tokens to train on: those of all answers are. Remove it"
+_ENDS = "lorafleet always trains on the end token of every answer. Remove it"
 # Fields that are accepted only with these values, and why others are not.
 _FIXED = {
-    "roles_to_train": (_ANSWERS, "lorafleet has no choice of roles. Remove it, and see train_on_inputs"),
+    "roles_to_train": (
+        _ANSWERS,
+        "lorafleet trains on the assistant's turns, or with train_on_inputs on all. Remove it",
+    ),
     "train_on_eos": (("turn",), _ENDS),
     "train_on_eot": (("turn",), _ENDS),
-    "message_field_training": (("train", "training", "weight"), "a turn's switch must be called train or weight"),
+    "message_field_training": (
+        ("train", "training", "weight"),
+        "the key that turns a message's loss off must be called train or weight",
+    ),
     "message_field_training_detail": ((), "lorafleet has no training on parts of a turn. Remove it"),
     "field_thinking": (_REASONING_KEYS, f"a turn's reasoning must be called one of {', '.join(_REASONING_KEYS)}"),
     "template_thinking_key": (_REASONING_KEYS, f"a template must read one of {', '.join(_REASONING_KEYS)}"),
-    "split_thinking": (("false",), "lorafleet has no tags for reasoning but <think>. Remove it to use those"),
+    "split_thinking": (("false",), "lorafleet only recognizes reasoning in the chat template's own tags. Remove it"),
     "drop_system_message": (("false",), "lorafleet has no filter for system messages. Remove them from the rows"),
     "logprobs_field": ((), "lorafleet has no distillation. Remove it"),
     "weight": (("1",), _PART_OF_A_SET),
@@ -96,7 +102,7 @@ def from_axolotl(draft: ConfigDraft, key: str, entry: Any) -> list[Source]:
 
 
 def _take_names(draft: ConfigDraft, key: str, fields: dict[str, Any]) -> list[str]:
-    """Takes the fields that say where the rows are."""
+    """Remove the fields that say where the rows are, and return that as names for `data`."""
     path = str(fields.pop("path", ""))
     files = [str(file) for file in listed(fields.pop("data_files", None))]
     split = fields.pop("split", None) or fields.pop("train_on_split", None)

@@ -18,7 +18,7 @@ def translate_batch(draft: ConfigDraft) -> DeferredValues:
     if objective_of(draft) == "grpo":
         answers = as_number(draft.ours.get("num_generations")) or Config.model_fields["num_generations"].default
         answers_per_prompt = max(int(answers), 1)
-        draft.notes["global_batch_size"] += f" / {answers_per_prompt} answers a prompt"
+        draft.notes["global_batch_size"] += f" / {answers_per_prompt} answers per prompt"
         is_packed = False
     return DeferredValues(
         batch_is_per_rank=True,
@@ -46,7 +46,7 @@ def _translate_packing(draft: ConfigDraft) -> bool:
     by_default = draft.tool == LLAMA_FACTORY and objective_of(draft) == "pretrain" and "packing" not in draft.foreign
     switches = [key for key in ("sample_packing", "packing", "neat_packing") if draft.is_on(key)]
     for key in switches:
-        draft.notes[key] = f"{key} -> a batch per device counts runs of max_length tokens"
+        draft.notes[key] = f"{key} -> the batch size counts packed sequences of max_length tokens"
     return bool(switches) or by_default
 
 
@@ -60,18 +60,18 @@ def _translate_size(draft: ConfigDraft) -> bool:
     whole_key = draft.origins.get("global_batch_size")
     if whole_key and not draft.overrides(present[-1], whole_key):
         for key in factors:
-            draft.ignore(key, f"{whole_key} is the whole step, and the planner splits it")
+            draft.ignore(key, f"{whole_key} sets the whole batch, and the planner chooses the micro-batches")
         return False
     sizes = [key for key in present if key in _SIZE_KEYS]
     if not sizes:
-        draft.refuse(_STEPS_KEY, "it multiplies a batch per device, which is not set. Set global_batch_size instead")
+        draft.refuse(_STEPS_KEY, "no batch size per device is set for it to multiply. Set global_batch_size instead")
         return False
     if factors[sizes[0]] != factors[sizes[-1]] and not draft.overrides(sizes[-1], sizes[0]):
         draft.refuse(sizes[-1], f"it differs from {sizes[0]}. Keep one")
     size = factors[sizes[-1]] * factors.get(_STEPS_KEY, 1)
     draft.replace("global_batch_size", size, sizes[-1])
     draft.notes["global_batch_size"] = f"{' x '.join(present)} -> global_batch_size: {size} x the data-parallel ranks"
-    # Answers that are sampled for a part of one step, or for all of it, come from the model that trains on them.
+    # A generation batch that divides the step's is sampled from the current weights, as all of ours are.
     for key in draft.present("trl.generation_batch_size", "generation_batch_size"):
         if (sampled := as_number(draft.foreign[key])) and size % sampled == 0:
             draft.ignore(key, "each step samples its own answers")

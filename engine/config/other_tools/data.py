@@ -1,13 +1,14 @@
 """Translating other tools' data sets into `data`, `eval_data` and `columns`."""
 
-import os
 import re
+from typing import Any
 
 from engine.config.other_tools.axolotl_data import from_axolotl
 from engine.config.other_tools.draft import ConfigDraft
 from engine.config.other_tools.llama_factory_data import from_llama_factory
 from engine.config.other_tools.source import Source, with_split
-from engine.config.values import COLUMN_NAMES, HUB_NAME, listed, source_names
+from engine.config.sources import hub_repository, source_names
+from engine.config.values import COLUMN_NAMES, listed
 
 DATA_KEYS = {
     "data": ("data_path", "dataset", "dataset_name", "datasets", "pretraining_dataset"),
@@ -17,8 +18,7 @@ DATA_KEYS = {
 
 def translate_data(draft: ConfigDraft) -> None:
     folder = draft.foreign.pop("dataset_dir", None)
-    subset = draft.foreign.pop("dataset_config", None)
-    split = draft.foreign.pop("dataset_train_split", None)
+    subset, split = _take_subset_and_split(draft)
     streaming_keys = [key for key in ("streaming", "dataset_streaming") if draft.is_on(key)]
     if "pretraining_dataset" in draft.foreign:
         streaming_keys = ["pretraining_dataset"]  # Axolotl always streams it
@@ -46,11 +46,23 @@ def translate_data(draft: ConfigDraft) -> None:
         _refuse_download(draft, key)
 
 
+def _take_subset_and_split(draft: ConfigDraft) -> tuple[Any, Any]:
+    """TRL's keys for them belong to its dataset_name. Our `data` has both in its name."""
+    keys = ("dataset_config", "dataset_train_split")
+    for key in draft.present(*keys) if "data" in draft.ours else ():
+        if draft.overrides("data", key):
+            draft.ignore(key, "a flag overrides it")
+        else:
+            draft.refuse(key, "it does not apply to data. Remove it, and write data as OWNER/NAME[:SUBSET]:SPLIT")
+    subset, split = (draft.foreign.pop(key, None) for key in keys)
+    return subset, split
+
+
 def _refuse_download(draft: ConfigDraft, key: str) -> None:
-    """A corpus that is meant to be streamed may have terabytes, which we would all fetch before the first step."""
+    """A corpus that is meant to be streamed may have terabytes, and we would download it before the first step."""
     for name in source_names([str(name) for name in listed(draft.ours.get("data"))]):
-        base = os.path.expanduser(re.split("[:@]", name)[0])
-        if HUB_NAME.fullmatch(base) and not os.path.exists(base) and not re.search(r"\.(jsonl?|csv|parquet|gz)$", base):
+        base = hub_repository(name)
+        if base and not re.search(r"\.(jsonl?|csv|parquet|gz)$", base):
             draft.refuse(
                 key,
                 f"data is not streamed here, so all of {base} would be downloaded. Fetch the files that you need, as "
@@ -62,14 +74,12 @@ def _refuse_download(draft: ConfigDraft, key: str) -> None:
 
 
 def _set_columns(draft: ConfigDraft, sources: list[Source]) -> None:
-    """One map serves all sources, so none may rename a column that another has under its usual meaning."""
+    """`columns` applies to all sources, so none may rename a column that means something else in another."""
+    is_preference = draft.ours.get("objective") in ("dpo", "orpo", "simpo", "kto")
     pairs = sorted({pair for source in sources for pair in source.columns})
     for ours, theirs in pairs:
         is_contested = theirs in COLUMN_NAMES or any(other != ours and name == theirs for other, name in pairs)
-        if draft.ours.get("objective") in ("dpo", "orpo", "simpo", "kto") and (ours, theirs) == (
-            "instruction",
-            "prompt",
-        ):
+        if is_preference and (ours, theirs) == ("instruction", "prompt"):
             continue  # the other tools put every such prompt into the chat template, so all sources agree
         if ours != theirs and is_contested and not all((ours, theirs) in source.columns for source in sources):
             origin = draft.origins.get("data", "data")

@@ -53,7 +53,7 @@ def fill_defaults(draft: ConfigDraft) -> None:
     if describes_data and not _BATCH_KEYS & {*draft.foreign, *draft.ours}:
         size = 1 if tool == AXOLOTL else 8
         draft.foreign["per_device_train_batch_size"] = size
-        draft.notes["batch"] = f"{tool}'s default -> a batch of {size} a device"
+        draft.notes["batch"] = f"{tool}'s default -> a batch size of {size} per device"
         draft.defaults.add("global_batch_size")
 
 

@@ -40,7 +40,7 @@ def as_number(value: Any) -> float | None:
 
 
 def shown(value: Any) -> str:
-    """A value as a message has it: on one line, and not too long."""
+    """A value for a message: on one line, and truncated."""
     return " ".join(str(value).split())[:60]
 
 
@@ -112,7 +112,8 @@ class ConfigDraft:
         elif canonical(self.ours[key]) == canonical(value):
             self.ignore(origin, "another key says the same")
         else:
-            self.refuse(origin, f"it sets {key} to {value}, but {earlier} sets it to {self.ours[key]}. Keep one")
+            problem = f"it sets {key} to {shown(value)}, but {earlier} sets it to {shown(self.ours[key])}"
+            self.refuse(origin, f"{problem}. Keep one")
 
     def rename(self, origin: str, key: str) -> None:
         """If the config has `origin`, set our `key` to its value."""
@@ -141,7 +142,7 @@ class ConfigDraft:
             self.ignored[reason].append(key)
 
     def take_switch(self, key: str) -> bool | None:
-        """None if the key is absent or refused, as for the other `take_` methods."""
+        """Remove a key and return its value. Like the other `take_` methods, None if it is absent or invalid."""
         if key not in self.foreign:
             return None
         word = canonical(self.foreign.pop(key))
@@ -151,10 +152,10 @@ class ConfigDraft:
         return None
 
     def is_on(self, key: str) -> bool:
-        """Take a switch that does nothing while it is off."""
+        """Remove a boolean key and return it. If it is false, it is listed as having no effect."""
         is_on = self.take_switch(key)
         if is_on is False:
-            self.ignore(key, "off")
+            self.ignore(key, "turned off")
         return bool(is_on)
 
     def take_number(self, key: str) -> float | None:

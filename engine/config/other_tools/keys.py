@@ -57,7 +57,7 @@ RENAMED_UNDER_GRPO = {
     "shuffle": "shuffle_dataset",
 }
 
-# Our key, and the other tools' keys that the other files here compute it from.
+# Our key, and the other tools' keys that it is computed from, by the other files in this folder.
 COMPUTED = {
     "data": "data_path dataset dataset_name datasets pretraining_dataset dataset_dir dataset_config "
     "dataset_train_split streaming dataset_streaming",

@@ -32,7 +32,7 @@ _FIELDS = {
 }
 _UNSUPPORTED = {
     **dict.fromkeys(("images", "videos", "audios"), "lorafleet trains only on text. Leave that data set out"),
-    "num_samples": "lorafleet has no sampling of one source. Remove that, and see max_rows",
+    "num_samples": "lorafleet cannot sample from a single data set. Remove that; max_rows limits every source",
     "script_url": "lorafleet runs no loading script. Save the rows as a file",
     "cloud_file_name": "lorafleet has no reader for cloud storage. Download the file",
 }
@@ -60,7 +60,7 @@ def from_llama_factory(draft: ConfigDraft, key: str, value: Any, folder: Any) ->
             sources.append(_from_entry(draft, key, name, info, path))
         elif re.fullmatch(r"[\w-]+", name) and not os.path.exists(name):
             hint = f"{path} does not list it.{suggest(name[:100], known)}" if path else f"{candidates[0]} is missing."
-            draft.refuse(key, f"{name} is no file, and {hint} Set dataset_dir, or give the file's path")
+            draft.refuse(key, f"{name} is not a file, and {hint} Set dataset_dir, or give the file's path")
         else:
             sources.append(Source(name))
     return sources
@@ -79,7 +79,7 @@ def _from_entry(draft: ConfigDraft, key: str, name: str, info: dict[str, Any], p
     columns = frozenset((ours[field], theirs) for field, theirs in fields.items() if field in ours)
     if repository := info.get("hf_hub_url"):
         if "folder" in info:
-            return Source(file_on_hub(repository, info["folder"]), columns)
+            return Source(file_on_hub(str(repository), info["folder"]), columns)
         return Source(with_split(str(repository), info.get("subset"), info.get("split")), columns)
     if "file_name" not in info and not refused:
         draft.refuse(key, f"{name} in {path} has no file_name or hf_hub_url. Download its rows, and give their path")

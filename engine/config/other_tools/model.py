@@ -39,7 +39,7 @@ def _translate_adapter(draft: ConfigDraft) -> None:
     if word == "qlora":
         draft.set("quantize", "nf4", "adapter")
     elif word == "lora":
-        draft.ignore("adapter", "lorafleet always does this")
+        draft.ignore("adapter", "this is already what lorafleet does")
     else:
         draft.refuse("adapter", f"lorafleet has no {shown(word)} adapters. Write lora or qlora")
 

@@ -64,7 +64,7 @@ def _translate_choice(draft: ConfigDraft) -> None:
         if word in _OBJECTIVES:
             draft.set("objective", _OBJECTIVES[word], key)
         elif word in OFF:
-            draft.ignore(key, "off")
+            draft.ignore(key, "turned off")
         elif draft.overrides("objective", key):
             draft.ignore(key, "a flag overrides it")
         else:
@@ -84,7 +84,7 @@ def _translate_beta(draft: ConfigDraft, objective: str) -> None:
 
 
 def _compare_with_base(draft: ConfigDraft, objective: str) -> None:
-    """LLaMA-Factory gets its reference by turning the adapter off, so the adapter that it starts from is no part."""
+    """LLaMA-Factory gets its reference by turning the adapter off, so its reference lacks init_adapter."""
     if objective == "dpo":
         draft.set_default("dpo_reference", "base")
     elif objective == "kto" and draft.origins["objective"] == "stage":
@@ -116,7 +116,7 @@ def _translate_rewards(draft: ConfigDraft) -> None:
 
 
 def _file_of(draft: ConfigDraft, module: Path) -> Path:
-    """Under the working directory, as there, or else beside the config. Loading the rewards refuses a missing one."""
+    """Under the working directory, as in the other tools, or else beside the config. A missing one is refused later."""
     files = (module.with_suffix(".py"), module / "__init__.py")
     candidates = [root / file for root in (Path(), draft.folder) for file in files]
     return next(filter(os.path.isfile, candidates), candidates[0])
@@ -127,7 +127,7 @@ def _ignore_keys_of_others(draft: ConfigDraft, objective: str) -> None:
     if objective != "grpo":
         unread += [key for key in draft.foreign if key.startswith("trl.") or key == "max_completion_length"]
     if objective != "grpo" and draft.tool == LLAMA_FACTORY:
-        # There, these are for its chat and its predictions.
+        # LLaMA-Factory uses these only for chat and prediction.
         unread += [key for key in ("temperature", "top_p", "max_new_tokens") if draft.unset(key) is not None]
         unread += draft.present("top_k", "repetition_penalty")
     for key in unread:

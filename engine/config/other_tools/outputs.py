@@ -4,7 +4,8 @@ import shlex
 
 from engine.config.other_tools.draft import ConfigDraft, canonical
 from engine.config.schema import Config
-from engine.config.values import HUB_NAME, as_list, listed
+from engine.config.sources import HUB_NAME
+from engine.config.values import as_list, listed
 
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
 _OTHER_TRACKERS = ("all", "swanlab", "trackio", "comet_ml", "neptune", "clearml", "dvclive", "dagshub", "codecarbon")

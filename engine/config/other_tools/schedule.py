@@ -48,7 +48,7 @@ def _translate_interval(
     origin = per_epoch
     count = draft.take_number(per_epoch)
     if count == 0:
-        draft.ignore(per_epoch, "off")
+        draft.ignore(per_epoch, "turned off")
     for name in draft.present(*strategies):
         strategy = canonical(draft.foreign.pop(name))
         if (name, strategy) == ("save_strategy", "best"):
@@ -65,7 +65,7 @@ def _translate_interval(
     if count and not draft.is_flag(key):
         draft.unset(key)
         deferred.share_of_epoch[key] = 1 / count
-        draft.notes[key] = f"{origin} -> {key}: {count:g} an epoch"
+        draft.notes[key] = f"{origin} -> {key}: {count:g} times per epoch"
     elif 0 < (as_number(draft.ours.get(key)) or 0) < 1:
         deferred.share_of_run[key] = float(draft.unset(key))
 
@@ -83,5 +83,5 @@ def check_best_metric(draft: ConfigDraft) -> None:
             draft.refuse(
                 key,
                 f"{shown(word)} is not supported. The best step is the one with the "
-                f"{'highest' if is_grpo else 'lowest'} held-out {metric}. Remove the key to go by that",
+                f"{'highest' if is_grpo else 'lowest'} validation {metric}. Remove the key to go by that",
             )

@@ -2,6 +2,9 @@
 
 import os
 from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from engine.config.sources import HUB_FILES_PREFIX
 
 
 class Source(NamedTuple):
@@ -10,10 +13,14 @@ class Source(NamedTuple):
 
 
 def with_split(name: str, subset: Any, split: Any) -> str:
+    if name.startswith(HUB_FILES_PREFIX):
+        return name  # it names the files themselves
     if subset and not os.path.exists(name):
         return f"{name}:{subset}:{split or 'train'}"
     return f"{name}:{split}" if split else name
 
 
-def file_on_hub(repository: str, path: str) -> str:
-    return f"hf://datasets/{repository}/{path}"
+def file_on_hub(name: str, path: str) -> str:
+    """`name` is OWNER/NAME[@REVISION]. A slash in the revision is encoded, or it would start the path."""
+    repository, at, revision = name.partition("@")
+    return f"{HUB_FILES_PREFIX}datasets/{repository}{at}{quote(revision, safe='')}/{path}"

@@ -13,11 +13,11 @@ def translate_template(draft: ConfigDraft) -> None:
         draft.replace("chat_template", "human_assistant", "template")
         draft.defaults.add("chat_template")  # so that a resumed run keeps the template that it started with
     if name.startswith("tokenizer_default") or (name == "jinja" and "chat_template_jinja" in draft.foreign):
-        draft.ignore(draft.origins["chat_template"], "lorafleet always does this")
+        draft.ignore(draft.origins["chat_template"], "this is already what lorafleet does")
         draft.unset("chat_template")
     draft.rename("chat_template_jinja", "chat_template")
     if draft.is_on(key := "tokenizer_use_mistral_common"):
-        # That library holds the format in its code. The name makes sure that the model has it as a template.
+        # mistral-common has the format in its code. Naming the template refuses a model that lacks one.
         if "chat_template" in draft.ours:
             draft.ignore(key, "chat_template gives the format")
         else:

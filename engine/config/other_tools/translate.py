@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
+from engine.config.messages import unknown_key
 from engine.config.other_tools.batch import translate_batch
 from engine.config.other_tools.data import translate_data
 from engine.config.other_tools.defaults import fill_defaults
@@ -17,7 +18,7 @@ from engine.config.other_tools.schedule import check_best_metric, translate_inte
 from engine.config.other_tools.template import translate_template
 from engine.config.other_tools.unsupported import UNSUPPORTED
 from engine.config.other_tools.without_effect import HARMLESS_PLUGINS, WITHOUT_EFFECT
-from engine.config.schema import Config, DeferredValues, unknown_key
+from engine.config.schema import Config, DeferredValues
 from engine.config.values import listed
 
 
@@ -103,7 +104,7 @@ def _ignore_or_refuse(draft: ConfigDraft, key: str) -> None:
     word = canonical(draft.foreign[key])
     if entry := UNSUPPORTED.get(name):
         if word in entry.allowed:
-            draft.ignore(key, "off" if word in OFF else "lorafleet always does this")
+            draft.ignore(key, "turned off" if word in OFF else "this is already what lorafleet does")
         else:
             draft.refuse(key, entry.problem)
     elif reason := _why_without_effect(name):
@@ -124,7 +125,7 @@ def _why_without_effect(key: str) -> str | None:
 
 
 def _accepted_keys(draft: ConfigDraft, key: str) -> list[str]:
-    """What a misspelt key may have meant. A key that would be refused in turn is no help."""
+    """The keys to suggest for a misspelt one. Keys that would be refused too are left out."""
     groups = [*RENAMED.values(), *COMPUTED.values(), *WITHOUT_EFFECT.values()]
     if objective_of(draft) == "grpo":
         groups += RENAMED_UNDER_GRPO.values()

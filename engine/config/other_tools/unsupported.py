@@ -27,7 +27,7 @@ _ADAPTERS = [
     Unsupported("use_dora peft_use_dora", "DoRA"),
     Unsupported("pissa_init", "PiSSA initialization"),
     Unsupported("peft", "LoftQ initialization"),
-    Unsupported("init_lora_weights peft_init_lora_weights", "initialization but PEFT's default", allowed=_TRUE),
+    Unsupported("init_lora_weights peft_init_lora_weights", "initialization other than PEFT's default", allowed=_TRUE),
     Unsupported("relora relora_steps", "ReLoRA"),
     Unsupported("lora_bias", "biases on adapters"),
     Unsupported("peft_layer_replication", "replication of layers"),
@@ -40,7 +40,7 @@ _ADAPTERS = [
     Unsupported(
         "peft_trainable_token_indices fix_untrained_tokens",
         "choice of embedding rows by index",
-        "Remove the key; the rows of added and of untrained tokens train by themselves",
+        "Remove the key; the embeddings of added and untrained tokens are trained automatically",
     ),
     Unsupported(
         "create_new_adapter",
@@ -51,7 +51,7 @@ _ADAPTERS = [
 ]
 
 _MODELS = [
-    Unsupported("lora_task_type task_type", "task but causal language modelling", allowed=("causal_lm",)),
+    Unsupported("lora_task_type task_type", "task other than causal language modelling", allowed=("causal_lm",)),
     Unsupported("freeze_vision_tower freeze_multi_modal_projector", "training of image encoders", allowed=_TRUE),
     Unsupported("freeze_language_model", "training of image encoders"),
     Unsupported("diffusion_lm", "diffusion language models"),
@@ -85,7 +85,7 @@ _MODELS = [
 
 _USE_NF4 = "Give the 16-bit model with quantize: nf4, and remove the key"
 _QUANTIZATION = [
-    Unsupported("bnb_4bit_quant_type quantization_type", "4-bit type but NF4", "Write nf4", ("nf4",)),
+    Unsupported("bnb_4bit_quant_type quantization_type", "4-bit type other than NF4", "Write nf4", ("nf4",)),
     Unsupported(
         "double_quantization bnb_4bit_use_double_quant use_bnb_nested_quant",
         "NF4 without double quantization",
@@ -93,7 +93,7 @@ _QUANTIZATION = [
         _TRUE,
     ),
     Unsupported("quantization_method", "HQQ, EETQ, GPTQ or AWQ", "Write bnb", ("bnb", "bitsandbytes")),
-    Unsupported("bnb_config_kwargs", "such option of bitsandbytes"),
+    Unsupported("bnb_config_kwargs", "support for this bitsandbytes option"),
     Unsupported("gptq", "GPTQ", _USE_NF4),
     Unsupported("use_onebitllms", "1.58-bit training"),
     Unsupported("qat", "quantization-aware training"),
@@ -112,14 +112,16 @@ _QUANTIZATION = [
 ]
 
 _OPTIMIZERS = [
-    Unsupported("use_galore use_apollo use_badam use_muon use_adam_mini", "optimizer but AdamW and SGD"),
+    Unsupported("use_galore use_apollo use_badam use_muon use_adam_mini", "optimizer other than AdamW and SGD"),
     Unsupported("optim_args optim_target_modules", "further optimizer arguments", "See adam_beta1 and adam_epsilon"),
     Unsupported("lr_groups embedding_lr_scale", "learning rates by group", "See embedding_learning_rate"),
     Unsupported(
         "lr_scheduler_kwargs cosine_min_lr_ratio cosine_constant_lr_ratio lr_quadratic_warmup jagged_restart_steps",
-        "floor, plateau, restarts or other options for a schedule",
+        "scheduler options such as a minimum learning rate or restarts",
     ),
-    Unsupported("early_stopping_threshold", "threshold for early stopping", "Remove the key, and any gain counts"),
+    Unsupported(
+        "early_stopping_threshold", "threshold for early stopping", "Remove the key, and any improvement counts"
+    ),
 ]
 
 _LOSSES = [
@@ -129,12 +131,12 @@ _LOSSES = [
         "use_dft use_dft_loss use_asft_loss use_eaft use_eaft_loss liger_use_token_scaling",
         "loss that weights tokens (DFT, ASFT, EAFT)",
     ),
-    Unsupported("average_tokens_across_devices", "mean loss for each device", allowed=_TRUE),
+    Unsupported("average_tokens_across_devices", "per-device averaging of the loss", allowed=_TRUE),
     Unsupported("kd_trainer", "distillation"),
     Unsupported("reward_model process_reward_model", "reward models", "Use DPO, or GRPO with reward functions"),
     Unsupported(
         "loss_type dpo_loss_type",
-        "loss but cross-entropy for SFT and the sigmoid for DPO",
+        "loss other than cross-entropy for SFT and the sigmoid loss for DPO",
         allowed=("nll", "chunked_nll", "kto", "sigmoid", "['sigmoid']"),
     ),
     Unsupported("loss_weights dpo_loss_weights", "mixtures of DPO losses", allowed=("['1.0']", "['1']", "[1.0]")),
@@ -142,11 +144,11 @@ _LOSSES = [
     Unsupported("use_weighting dpo_use_weighting", "weighted DPO (WPO)"),
     Unsupported("dpo_norm_loss", "DPO that is normalized by length", "Remove the key, or use SimPO"),
     Unsupported("ld_alpha dpo_ld_alpha", "LD-DPO", allowed=("1",)),
-    Unsupported("f_divergence_type", "divergence in DPO but the reverse KL", allowed=("reverse_kl",)),
+    Unsupported("f_divergence_type", "DPO divergence other than the reverse KL", allowed=("reverse_kl",)),
     Unsupported("disable_dropout", "dropout under DPO, KTO or GRPO", allowed=_TRUE),
     Unsupported(
         "ref_model ref_model_adapters ref_model_quantization_bit sync_ref_model",
-        "reference but the model that the run starts from",
+        "reference model other than the one that the run starts from",
     ),
 ]
 
@@ -154,7 +156,7 @@ _GRPO = [
     Unsupported("top_k", "top-k sampling", "Remove the key, or set top_p", (*OFF, "-1")),
     Unsupported("min_p", "min-p sampling", "Remove the key, or set top_p"),
     Unsupported("repetition_penalty", "repetition penalty", allowed=("1",)),
-    Unsupported("generation_kwargs", "sampling options but temperature, top_p and max_new_tokens"),
+    Unsupported("generation_kwargs", "sampling options other than temperature, top_p and max_new_tokens"),
     Unsupported("vllm_guided_decoding_regex vllm_structured_outputs_regex", "guided decoding"),
     Unsupported("rollout_func max_tool_calling_iterations nemo_gym_enabled", "rollouts with tools or environments"),
     Unsupported("entropy_coef use_adaptive_entropy", "entropy bonus"),
@@ -163,7 +165,7 @@ _GRPO = [
     Unsupported("use_bias_correction_kl", "KL penalty without its importance weight", allowed=_TRUE),
     Unsupported("multi_objective_aggregation", "normalization by reward (GDPO)", allowed=("sum_then_normalize",)),
     Unsupported("replay_buffer_size", "replay buffer"),
-    Unsupported("reroll_start_fraction", "second sampling of prompts that gave no signal", allowed=("1",)),
+    Unsupported("reroll_start_fraction", "resampling of prompts whose rewards are all equal", allowed=("1",)),
     Unsupported(
         "generation_batch_size steps_per_generation",
         "sampling for several steps ahead",
@@ -174,28 +176,28 @@ _GRPO = [
 _DATA = [
     Unsupported(
         "assistant_only_loss completion_only_loss",
-        "choice of tokens by this key",
-        "Remove it to train on the answers, or set train_on_inputs for the prompts too",
+        "way to turn this off",
+        "Remove the key to train on the answers, and set train_on_inputs to add the prompts",
         _TRUE,
     ),
     Unsupported("mask_history", "switch for training on the last answer only", "Give the earlier ones weight: 0"),
-    Unsupported("role_boundaries tool_format", "format but the chat template's", "Give another chat_template"),
+    Unsupported("role_boundaries tool_format", "format other than the chat template's", "Give another chat_template"),
     Unsupported("mix_strategy", "interleaving of sources", "Remove the key to join and shuffle them", ("concat",)),
     Unsupported("interleave_probs", "weights for sources", "Remove the key to join and shuffle them"),
     Unsupported("shuffle_before_merging_datasets", "shuffling within each source", "Remove the key to shuffle all"),
     Unsupported(
-        "train_sampling_strategy", "such order of rows by this key", "See shuffle", ("random", "group_by_length")
+        "train_sampling_strategy", "support for this sampling strategy", "See shuffle", ("random", "group_by_length")
     ),
     Unsupported("dataset_shard_num dataset_shard_idx", "shards of a data set", "Use a split such as train[:10%]"),
     Unsupported("min_sample_len", "filter for short rows", allowed=("0", "1", "2")),
-    Unsupported("truncation_mode", "cutting of a row's start", allowed=("keep_start",)),
+    Unsupported("truncation_mode", "truncation from the left", allowed=("keep_start",)),
     Unsupported("dataloader_drop_last", "dropping of an epoch's last, smaller batch"),
-    Unsupported("ignore_data_skip", "resuming from the data's start"),
+    Unsupported("ignore_data_skip", "option to restart the data when resuming"),
     Unsupported("dataset_kwargs", "options for TRL's preprocessing"),
 ]
 
 _RUNS = [
-    Unsupported("do_train", "run that does not train", "Use `lorafleet eval` or `lorafleet generate`", _TRUE),
+    Unsupported("do_train", "evaluation-only runs", "Use `lorafleet eval` or `lorafleet generate`", _TRUE),
     Unsupported(
         "do_predict", "predictions as part of a run", "Remove the key, and use `lorafleet generate --data` after it"
     ),

@@ -16,7 +16,7 @@ WITHOUT_EFFECT = {
         eval_use_gather_object precompute_ref_log_probs precompute_ref_batch_size dpo_use_logits_to_keep""",
     "ranks are started by --nproc or a launcher": """
         world_size local_rank master_addr master_port use_ray ray_* resources_per_worker placement_strategy""",
-    "the kernels and precision are the engine's own": """
+    "lorafleet chooses the kernels and their precision": """
         flash_att* flash_optimum attention attn_implementation sdp_attention sdpa_varlen xformers_attention
         sage_attention flex_attention flex_attn_compile_kwargs eager_attention large_head_attention fused_attn_kernel
         gemma4_hybrid_attn_impl fa_varlen_kwargs_in_collator liger_* use_liger* enable_liger_kernel
@@ -33,14 +33,15 @@ WITHOUT_EFFECT = {
         eval_sample_packing eval_packing sample_packing_* packing_strategy multipack_real_batches pretrain_multipack_*
         pretraining_sample_concatenation streaming_multipack_buffer_size padding_side pad_token
         special_tokens.pad_token special_tokens.unk_token ignore_pad_token_for_loss""",
-    "each step takes rows at random, by seed, and the engine balances them over the ranks": """
+    "each step takes rows at random, by seed, and they are balanced over the ranks": """
         group_by_length sortish_sampler length_column_name balance_labels label_balance_window_optim_steps data_seed
         shuffle_dataset""",
     "data is tokenized once on all cores, and cached until it changes; see cache_dir": """
         dataset_prepared_path skip_prepare_dataset num_dataset_shards_to_save dataset_processes dataset_num_proc
         preprocessing_* preprocess_iterable is_preprocess overwrite_cache tokenized_path data_shared_file_system
-        dataloader_* remove_unused_columns dataset_keep_in_memory buffer_size dataset_test_split total_num_tokens
+        dataloader_* remove_unused_columns dataset_keep_in_memory buffer_size total_num_tokens
         total_supervised_tokens""",
+    "the validation set comes only from eval_data or val_size": "dataset_test_split",
     "only text is trained on, and a row with images, video or audio is refused": """
         processor_type processor_kwargs image_* video_* audio_sampling_rate use_audio_in_video crop_to_patches
         media_dir freeze_mm_modules""",
@@ -53,16 +54,16 @@ WITHOUT_EFFECT = {
         num_generation_samples generation_max_new_tokens generation_temperature generation_top_p generation_top_k
         generation_prompt_ratio generation_do_sample dpo_generate_during_eval""",
     "trackers use their own login and settings": "run_name wandb_* mlflow_* hf_mlflow_log_artifacts",
-    "all held-out rows are scored together, also before step 1; for more, see `lorafleet eval`": """
+    "all validation rows are scored together, also before step 1; for more, see `lorafleet eval`": """
         do_eval eval_on_start eval_delay eval_on_each_dataset eval_sequence_len compute_accuracy prediction_loss_only
         include_for_metrics batch_eval_metrics num_generations_eval eval_causal_lm_metrics do_bench_eval bench_*
         lm_eval_* do_causal_lm_eval predict_with_generate""",
     "a run stops by itself only when its loss is not finite; see early_stopping_patience": "loss_watchdog_*",
-    "checkpoints are always whole, never overwritten, and resumed by themselves": """
+    "checkpoints are always complete, never overwritten, and resumed automatically": """
         overwrite_output_dir save_only_model save_safetensors save_first_step save_on_each_node dynamic_checkpoint
         enable_jit_checkpoint auto_resume_from_checkpoints restore_callback_states_from_checkpoint
         tokenizer_save_jinja_files""",
-    "the best step is the one with the best held-out loss or reward": "metric_for_best_model greater_is_better",
+    "the best step is the one with the best validation loss or reward": "metric_for_best_model greater_is_better",
     "a run uploads nothing; see `lorafleet publish`": "push_to_hub hub_* push_dataset_to_hub",
     "the Hub's login is `hf auth login`": "hf_hub_token hf_use_auth_token ms_hub_token om_hub_token",
     "the model's own files decide, and its code is never run": """
@@ -71,7 +72,7 @@ WITHOUT_EFFECT = {
         is_falcon_derived_model lora_fan_in_fan_out resize_vocab mean_resizing_embeddings
         model_quantization_config_kwargs peft_layers_pattern model_config.use_cache""",
     "the chat template says which token ends an answer": "eot_tokens add_eos_token",
-    "answers are sampled by the layers that train, without vLLM": """
+    "answers are sampled by the model that is trained, without vLLM": """
         vllm vllm_* use_vllm sglang_* use_data_producer async_prefetch prefetch_depth streaming_partial_batch
         streaming_min_groups reward_num_workers skip_zero_advantage_batches ds3_gather_for_generation
         cache_implementation use_transformers_paged use_transformers_continuous_batching

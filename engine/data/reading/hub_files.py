@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from huggingface_hub import snapshot_download
 
-from engine.config.values import HUB_FILES_PREFIX, HUB_NAME, REVISION
+from engine.config.sources import HUB_FILES_PREFIX, HUB_NAME, REVISION
 from engine.errors import InputError, first_line
 
 # A revision with slashes is URL-encoded, except for the Hub's own two kinds.

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from engine.config.values import HUB_FILES_PREFIX, HUB_NAME, REVISION, InMemory, has_transform
+from engine.config.sources import HUB_FILES_PREFIX, HUB_NAME, REVISION, InMemory, has_transform
 from engine.data.reading import files
 from engine.data.reading.columns import Columns
 from engine.data.reading.folders import choose_split, files_of, without_duplicates

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from engine.config.schema import RunSettings, check
+from engine.config.schema import check_value
 from engine.config.yaml_file import read_yaml
 from engine.data.saved_settings import saved_settings
 from engine.errors import InputError
@@ -80,4 +80,4 @@ def _context_length(result: TrainedAdapter) -> int:
 
 def _max_length(config_file: Path) -> int:
     values, places = read_yaml(config_file)
-    return check(RunSettings, {"model": "-", "max_length": values.get("max_length")}, places).max_length
+    return check_value("max_length", values.get("max_length"), places.get("max_length"))

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from engine.config.schema import Config
-from engine.config.values import without_folders
+from engine.config.sources import without_folders
 from engine.data import preview
 from engine.data.example import Pair, last_answer
 from engine.data.packing import Group, rows_of

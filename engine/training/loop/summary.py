@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.config.schema import Config
-from engine.config.values import source_names, without_folders
+from engine.config.sources import source_names, without_folders
 from engine.hardware.profile import dtype_name
 from engine.objectives.interface import Objective
 from engine.reporting.metrics import Metrics, held_out_score, last_step
