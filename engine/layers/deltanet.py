@@ -158,8 +158,7 @@ class DeltaNet(Part):
         self._backward_to_projected(saved, weights, batch)
 
         w = weights.linears["in"]
-        d_xa = self.project_in.backward_b(projected, saved.xa_in, w)
-        self.project_in.backward_a(saved.x, d_xa, w, batch.dropout_keys)
+        d_xa = self.project_in.backward_adapters(projected, saved.x, saved.xa_in, w, batch.dropout_keys)
         return self.project_in.input_gradient(projected, d_xa, w, batch.dropout_keys) if needs_dx else None
 
     def cost(self, shape: BatchShape) -> PartCost:

@@ -132,7 +132,7 @@ class Linear:
     ) -> tuple[Tensor, Tensor]:
         """Returns y + residual, and xa for backward. The caller may have computed xa already.
 
-        An FP8 matmul fills `block_peaks` with those of y.
+        An FP8 matmul fills `block_peaks` with y's amax in each block of columns.
         """
         if xa is None:
             xa = self._project(x, w, dropout_keys)
@@ -155,6 +155,7 @@ class Linear:
         residual: Tensor | None,
         block_peaks: Tensor | None = None,
     ) -> Tensor:
+        """`forward` for an x that is in FP8 already. Returns only y + residual."""
         assert w.fp8
         start = _add(residual, w.bias)
         terms = Terms(xa, w.b.T, start) if self.total_rank else Terms(start=start)
@@ -165,9 +166,14 @@ class Linear:
 
     def backward(self, dy: Tensor, x: Tensor, xa: Tensor, w: Operands, dropout_keys: Tensor | None) -> Tensor:
         """Add to the adapters' gradients, and return dx."""
+        d_xa = self.backward_adapters(dy, x, xa, w, dropout_keys)
+        return self.input_gradient(dy, d_xa, w, dropout_keys)
+
+    def backward_adapters(self, dy: Tensor, x: Tensor, xa: Tensor, w: Operands, dropout_keys: Tensor | None) -> Tensor:
+        """Add to the adapters' gradients, and return d_xa."""
         d_xa = self.backward_b(dy, xa, w)
         self.backward_a(x, d_xa, w, dropout_keys)
-        return self.input_gradient(dy, d_xa, w, dropout_keys)
+        return d_xa
 
     def backward_b(self, dy: Tensor, xa: Tensor, w: Operands) -> Tensor:
         """Add to the Bs' gradients, and return d_xa."""
@@ -194,7 +200,7 @@ class Linear:
         dropout_keys: Tensor | None,
         block_peaks: Tensor | None = None,
     ) -> Tensor:
-        """For an FP8 matmul, dy may be rounded already. Without dropout it fills `block_peaks` with those of dx."""
+        """Returns dx. An FP8 matmul also takes dy in FP8, and without dropout fills `block_peaks` for dx."""
         has_dropout = dropout_keys is not None and self.dropout_stream is not None
         # Under dropout LoRA's term needs the masks, so a kernel adds it afterwards.
         has_plain_term = self.total_rank > 0 and not has_dropout
@@ -239,16 +245,19 @@ class Linear:
 
     def scratch_bytes(self, tokens: int) -> int:
         """What backward needs beside dy and dx: d_xa unless it folds, and the largest temporary."""
-        context = self.context
-        lora = 0
-        if "lora" in context.in_triton and self.total_rank:
-            # The partial sums of the kernels' programs.
-            lora = tokens * self.rank * max(self.inputs, self.outputs // 2) * self.dtype.itemsize // 32
-        elif context.lora.dropout and self.total_rank:
-            # The fallback's int32 hashes, its mask, and the input after dropout.
-            lora = tokens * self.inputs * (5 + self.dtype.itemsize)
         d_xa = 0 if self.spare_columns else self.xa_bytes(tokens)
-        return d_xa + max(lora, self.format.matmul_bytes(self.spec, tokens, context.in_triton))
+        in_matmul = self.format.matmul_bytes(self.spec, tokens, self.context.in_triton)
+        return d_xa + max(self.lora_scratch_bytes(tokens), in_matmul)
+
+    def lora_scratch_bytes(self, tokens: int) -> int:
+        """The largest temporary of the LoRA matmuls."""
+        if not self.total_rank:
+            return 0
+        if "lora" in self.context.in_triton:
+            # The partial sums of the kernels' programs.
+            return tokens * self.rank * max(self.inputs, self.outputs // 2) * self.dtype.itemsize // 32
+        # The fallback's int32 hashes, its mask, and the input after dropout.
+        return tokens * self.inputs * (5 + self.dtype.itemsize) if self.context.lora.dropout else 0
 
     def matmul_work(self, tokens: int) -> Work:
         """Of y, or of dx. The weights' gradient is never computed."""

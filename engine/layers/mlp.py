@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.fp8.glu_peaks import activation_peaks, gradient_peaks
-from engine.kernels.fp8.rounding import Fp8, empty_rows
+from engine.kernels.fp8.rounding import Fp8, empty_rows, rounding_bytes
 from engine.kernels.fp8.terms import PEAK_BLOCK
 from engine.kernels.glu import scales_bytes
 from engine.kernels.glu_lora import LARGEST_RANK, Down, GateUp, RoundedGradient
@@ -128,8 +128,9 @@ class Mlp(Part):
         in_glu = glu_fallback
         if self._rounds_in_glu:
             block_peaks = column * self.gate_up.outputs // PEAK_BLOCK
-            # The rounded gradient, and the temporaries of its peaks or of the kernel.
-            in_glu += self.gate_up.scratch_bytes(tokens) + 4 * block_peaks
+            # The kernel writes the gradient in FP8 and LoRA's partial sums at the same time.
+            in_glu += rounding_bytes(self.context.in_triton, tokens, self.gate_up.outputs)
+            in_glu += self.gate_up.lora_scratch_bytes(tokens) + 4 * block_peaks
         scratch = max(
             activated + self.gate_up.xa_bytes(tokens) + max(in_glu, self.down.scratch_bytes(tokens)),
             column * self.spec.hidden + self.gate_up.scratch_bytes(tokens),
@@ -157,15 +158,16 @@ class Mlp(Part):
 
     @cached_property
     def _rounds_in_glu(self) -> bool:
+        """Whether that kernel also writes its results in FP8, for the matmuls after it."""
         are_in_fp8 = self.gate_up.format.has_own_matmul and self.down.format.has_own_matmul
-        # In Triton, this rounding is part of FP8's self-test.
+        # The Triton kernel's FP8 branch is checked by the self-test of "fp8", so it runs only where that has passed.
         is_tested = "fp8" in self.context.in_triton or "glu_lora" not in self.context.in_triton
         return are_in_fp8 and is_tested and self._fuses_lora and self.spec.intermediate % PEAK_BLOCK == 0
 
     def _gate_and_up(
         self, x: Tensor, weights: StagedWeights, batch: DeviceBatch
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Returns their xa, themselves, and their block peaks if the activation is rounded."""
+        """Returns their xa, gate and up side by side, and with `_rounds_in_glu` the peaks of their column blocks."""
         # With spare columns, because backward turns it into its own gradient.
         gate_up = self.gate_up.output_buffer(x)
         out = gate_up[:, : self.gate_up.outputs]
@@ -206,7 +208,7 @@ class Mlp(Part):
     def _backward_to_gate_up(
         self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch
     ) -> tuple[Tensor | Fp8, Tensor]:
-        """Returns the gradient of gate and up, and their d_xa. Unless it is rounded, it takes their place."""
+        """Returns the gradient of gate and up, and their d_xa. Unless it is in FP8, it overwrites gate and up."""
         kernels = self.context.kernels
         w_gate_up = weights.linears["gate_up"]
         w_down = weights.linears["down"]

@@ -223,8 +223,7 @@ class InputProjection:
         first, *later = self._names
         dy = torch.cat([batch.shared.take_given(first), *map(batch.shared.gradient, later)], dim=1)
         w = weights.linears["input_projection"]
-        d_xa = self.linear.backward_b(dy, saved.xa, w)
-        self.linear.backward_a(embedded.to(dy.dtype), d_xa, w, batch.dropout_keys)
+        d_xa = self.linear.backward_adapters(dy, embedded.to(dy.dtype), saved.xa, w, batch.dropout_keys)
         if dx is not None:
             dx += self.linear.input_gradient(dy, d_xa, w, batch.dropout_keys)
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from engine.layers.batch import Policy
 from engine.layers.cost import BatchShape
-from engine.model.fused.graphs import MOST_ROWS, graph_bytes, padded_count, padded_repeats, padded_rows
+from engine.model.fused.graphs import graph_bytes
+from engine.model.fused.padding import MOST_ROWS, padded_count, padded_repeats, padded_rows
 from engine.parallel.layout import RankPlacement
 from engine.parallel.modes.registry import MODES
 from engine.planner.job import Job

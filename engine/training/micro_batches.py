@@ -9,7 +9,7 @@ import torch
 from engine.data.packing import Group, MicroBatch, Sharing, rows_of, subdivided, tokens_in
 from engine.data.prefixes import LEAST_SAVING, common_prefixes
 from engine.layers.cost import BatchShape
-from engine.model.fused.graphs import padded_with_prefixes
+from engine.model.fused.padding import padded_with_prefixes
 from engine.model.micro_batch import FetchGroup, Task, as_one, shape_of
 from engine.parallel.modes.mode import Mode
 from engine.planner.rank_plan import RankPlan, fits_graphs, has_room

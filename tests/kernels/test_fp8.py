@@ -8,7 +8,7 @@ from engine.kernels.fp8.rounding import decode_fp8, empty_rows
 from engine.kernels.fp8.terms import PEAK_BLOCK, Terms
 from engine.kernels.glu_lora import Down, GateUp, RoundedGradient
 from engine.weights.quantizing import to_fp8
-from tests.support.kernels import DTYPES, inset, kernels, random
+from tests.support.kernels import DTYPES, inset, kernels, poisoned, random
 from tests.support.reference import DEVICE, error
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not GpuProfile.detect(DEVICE).fp8, reason="needs FP8")
@@ -114,3 +114,11 @@ def test_the_glu_rounds_each_row_as_well_as_a_pass_of_its_own(kind, tokens, widt
         assert (exact.abs().amax(1) <= got.peaks).all()
         row_errors = (decode_fp8(got).double() - exact).norm(dim=1)
         assert (row_errors <= 1.02 * (rounded(exact) - exact).norm(dim=1)).all()
+
+
+def test_a_result_lands_inside_a_wider_buffer():
+    x, weight = (to_fp8(random(rows, 32)) for rows in (5, 48))
+    out = poisoned(5, 48, torch.float32)
+    TritonFp8((8, 9)).forward(x, weight, Terms(), out)
+    assert error(out, decode_fp8(x) @ decode_fp8(weight).T) < 0.005
+    assert out._base[:, 48:].isnan().all()

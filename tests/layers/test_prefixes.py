@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 import engine
 from engine.kernels.attention.prefixes import SharedPrefixes
 from engine.layers.attention.operators import Operator
-from engine.model.fused import graphs
+from engine.model.fused import graphs, padding
 from tests.support import families, reference, tiny
 from tests.support.kernels import assert_accurate, every_version, inset, kernels, random
 from tests.support.layouts import in_groups
@@ -113,8 +113,8 @@ class PaddedAsInGraphs(graphs.Graphs):
 
     def run(self, hidden, batch):
         shape = self._shape_for_prefixes(batch)
-        recorded = self.recordings.setdefault(shape, graphs._padded(batch, shape))
-        graphs._refill(recorded, batch, shape)
+        recorded = self.recordings.setdefault(shape, padding.padded_batch(batch, shape))
+        padding.refill(recorded, batch, shape)
         return self.layers(pad(hidden, (0, 0, 0, shape.tokens - len(hidden))), recorded)[: len(hidden)]
 
 

@@ -64,6 +64,26 @@ def test_a_replay_routes_its_own_tokens_to_the_experts(zoo, settings):
     assert_same(engine_gradients(model), expected, 0.02)
 
 
+@pytest.mark.skipif(not GpuProfile.detect(DEVICE).fp8, reason="needs FP8")
+def test_replays_in_fp8_on_both_sides_of_its_choice_of_kernel(tmp_path):
+    """On Hopper the large batch takes our matmul, and the small ones cuBLAS's. Each first runs without a graph."""
+    shape = {"hidden_size": 2048, "intermediate_size": 2048, "num_attention_heads": 16, "num_hidden_layers": 2}
+    base = tiny.write_model(tmp_path, initializer_range=0.02, **shape)
+    model = engine.load(base, quantize="fp8", micro_batch_tokens=2048, recompute="none")
+    model.decoder.use_graphs(2048)
+    sizes = batches([(100,) * 16, (100,) * 2, (100,) * 3])
+    first = {}
+    for index in (0, 0, 1, 1, 2, 2, 0, 2):
+        model.trainable.clear_gradient()
+        loss = model.forward_backward(sizes[index]).item()
+        gradient = model.adapters.gradient.clone()
+        expected_loss, expected = first.setdefault(index, (loss, gradient))
+        assert loss == pytest.approx(expected_loss, rel=1e-3)
+        # Attention's backward adds in no fixed order, and rounding to FP8 magnifies that.
+        assert error(gradient, expected) < 0.1
+    assert model.decoder.graphs.replays == 5
+
+
 def test_running_out_of_memory_while_recording_gives_the_graphs_up(base, adapter):
     model = engine.load(base, init_adapter=adapter)
     (batch,) = batches(LENGTHS[:1])

@@ -8,7 +8,7 @@ import torch
 from engine.hardware.profile import GpuProfile
 from engine.kernels.attention.prefixes import FlashOverPrefixes, SharedPrefixes
 from engine.kernels.attention.segments import Segments
-from engine.model.fused.graphs import _padded_prefixes, _Shape
+from engine.model.fused.padding import GraphShape, padded_prefixes
 from engine.planner.data_workloads import of_answers
 from engine.training.load import fetch_weights, load_model, model_settings
 from engine.training.setup.model_setup import check_setup, plan_model
@@ -47,7 +47,8 @@ def test_flash_attention(dtype, head_dim, window, has_sinks, is_padded):
         whole = Segments.of(LENGTHS, DEVICE)
         prefixes = rows
         if is_padded:
-            whole, prefixes = _padded_prefixes(whole, rows, _Shape(1152, 16, False, (), repeated=1792, longest=560))
+            shape = GraphShape(None, tokens=1152, rows=16, is_dense=False, policies=(), repeated=1792, longest=560)
+            whole, prefixes = padded_prefixes(whole, rows, shape)
             heads = [torch.cat([each, each[: 1152 - tokens]]) for each in heads]
         add_sinks = partial(kernels("torch").attention_sinks.add, sinks=sinks) if has_sinks else None
         return FlashOverPrefixes.apply(*heads, prefixes, whole, kernels("triton").repeats, window, SCALE, add_sinks)

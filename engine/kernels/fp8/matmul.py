@@ -33,13 +33,17 @@ class TorchFp8:
     rescale = staticmethod(rescale_in_torch)
 
     def forward(self, x: Fp8, weight: Fp8, terms: Terms, out: Tensor, block_peaks: Tensor | None = None) -> None:
-        """out = x @ weight.T + terms. `block_peaks` gets its peak in each PEAK_BLOCK columns. Both are contiguous."""
-        self._multiply(x, weight.values, weight.peaks, terms, out, block_peaks)
+        """out = x @ weight.T + terms. The contiguous `block_peaks` gets out's peak in each PEAK_BLOCK columns."""
+        # The kernels write contiguous results only.
+        result = out if out.is_contiguous() else out.new_empty(out.shape)
+        self._multiply(x, weight.values, weight.peaks, terms, result, block_peaks)
+        if result is not out:
+            out.copy_(result)
 
     def backward(self, dy: Fp8, weight: Fp8, terms: Terms, out: Tensor, block_peaks: Tensor | None = None) -> None:
         """out = dy @ weight + terms, where dy was multiplied by the weight's peaks before it was rounded.
 
-        An FP8 matmul needs the summed axis contiguous, so the weight is transposed.
+        `out` is contiguous. An FP8 matmul needs the summed axis contiguous, so the weight is transposed.
         """
         self._multiply(dy, self.transpose(weight.values), None, terms, out, block_peaks)
 
@@ -79,6 +83,7 @@ class TritonFp8(TorchFp8):
     def _multiply(
         self, x: Fp8, matrix: Tensor, peaks: Tensor | None, terms: Terms, out: Tensor, block_peaks: Tensor | None
     ) -> None:
+        # The choice depends on the number of tokens, which CUDA graphs allow for (model/fused/graphs.py).
         if not self._is_hopper or not hopper.is_faster(out):
             super()._multiply(x, matrix, peaks, terms, out, block_peaks)
             return

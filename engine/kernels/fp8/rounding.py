@@ -1,4 +1,4 @@
-"""Rounding activations to FP8.
+"""Quantizing activations to FP8, with a scale for each token. A row's *peak* is its amax, or a bound on that.
 
 A token's scale is a power of two. So any bound on its values gives the same result as their exact peak does, but for
 values that are tiny beside the bound. That lets a kernel round a tile before it has seen the rest of the row.
@@ -70,6 +70,11 @@ def _round_rows(x_ptr, scales_ptr, out_ptr, peaks_ptr, x_stride, WIDTH: tl.const
     tl.store(out + last_start + columns, last * scale, last_start + columns < WIDTH)
     for start in tl.static_range(0, last_start, BLOCK):
         tl.store(out + start + columns, _load_scaled(row, scales_ptr, start + columns, WIDTH) * scale)
+
+
+def rounding_bytes(in_triton: frozenset[str], tokens: int, width: int) -> int:
+    """The rows in FP8. The fallback makes them by way of two fp32 copies."""
+    return tokens * width * (1 if "fp8" in in_triton else 9)
 
 
 def peaks_for(bounds: Tensor) -> Tensor:

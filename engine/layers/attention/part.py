@@ -81,8 +81,7 @@ class Attention(Part):
     ) -> Tensor | None:
         d_qkv = self._backward_to_qkv(dy, saved, weights, batch)
         w = weights.linears["qkv"]
-        d_xa = self.qkv.backward_b(d_qkv, saved.xa_qkv, w)
-        self.qkv.backward_a(saved.x, d_xa, w, batch.dropout_keys)
+        d_xa = self.qkv.backward_adapters(d_qkv, saved.x, saved.xa_qkv, w, batch.dropout_keys)
         return self.qkv.input_gradient(d_qkv, d_xa, w, batch.dropout_keys) if needs_dx else None
 
     def cost(self, shape: BatchShape) -> PartCost:

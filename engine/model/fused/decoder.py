@@ -42,8 +42,11 @@ class FusedDecoder(Decoder):
         return self.rotary.angles(positions, lengths)
 
     def use_graphs(self, most_tokens: int, has_room: HasRoom | None = None) -> None:
-        is_wanted = most_tokens > 0 and self.device.type == "cuda"
-        self.graphs = Graphs(self._run_layers, most_tokens, bool(self.spec.table), has_room) if is_wanted else None
+        self.graphs = None
+        if most_tokens > 0 and self.device.type == "cuda":
+            reads_ids = bool(self.spec.table)
+            kernels_vary = self.context.storage.format.has_own_matmul  # FP8's matmul goes by the number of tokens
+            self.graphs = Graphs(self._run_layers, most_tokens, reads_ids, has_room, kernels_vary)
 
     @property
     def graph_replays(self) -> int:
