@@ -4,13 +4,12 @@ The reference documents the methods, and is the fallback on GPUs where a kernel 
 
 Tensors are `[tokens, features]`, with any row stride and contiguous rows. Results go into tensors that the caller
 gives, so that they can land inside a wider buffer. The token count is never a compile-time constant, so that a
-micro-batch of a new length compiles nothing.
+micro-batch of a new length compiles nothing. The exception is FP8 on Hopper, which has two kernels to choose from.
 """
 
 from dataclasses import dataclass
 
 import torch
-from triton.runtime import JITFunction
 
 from engine.errors import InputError
 from engine.hardware.profile import KERNEL_NAMES, GpuProfile
@@ -32,10 +31,11 @@ from engine.kernels.experts.routing import TorchRouting, TritonRouting
 from engine.kernels.fp8.matmul import TorchFp8, TritonFp8
 from engine.kernels.glu import TorchGlu, TritonGlu
 from engine.kernels.glu_lora import TorchGluLora, TritonGluLora
+from engine.kernels.launch import IS_INTERPRETED
 from engine.kernels.lora.matmuls import TorchLora, TritonLora
 from engine.kernels.lora.staging import TorchStaging, TritonStaging
 from engine.kernels.loss import TorchLoss, TritonLoss
-from engine.kernels.norm import TorchNorm, TritonNorm, _normalize
+from engine.kernels.norm import TorchNorm, TritonNorm
 from engine.kernels.quant import TorchQuant, TritonQuant
 from engine.kernels.rope import TorchRope, TritonRope
 from engine.kernels.sampling import TorchSampling, TritonSampling
@@ -85,13 +85,12 @@ def wanted_in_triton(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> froze
 
 def select_kernels(setting: str, gpu: GpuProfile, dtype: torch.dtype) -> Kernels:
     names = wanted_in_triton(setting, gpu, dtype)
-    interpreted = not isinstance(_normalize, JITFunction)
-    if names and gpu.capability is None and not interpreted:
+    if names and gpu.capability is None and not IS_INTERPRETED:
         raise InputError(
             "kernels: triton needs a GPU, and none is visible. "
             "Use kernels: torch, or set TRITON_INTERPRET=1 to run them slowly on the CPU."
         )
-    if names and interpreted and dtype == torch.bfloat16:
+    if names and IS_INTERPRETED and dtype == torch.bfloat16:
         raise InputError("kernels: Triton's interpreter computes bf16 wrongly. Use dtype: fp32, or kernels: torch.")
     return Kernels(
         lora=TritonLora(gpu.shared_memory) if "lora" in names else TorchLora(),

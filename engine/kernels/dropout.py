@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.launch import IS_INTERPRETED
+
 
 class Dropout(NamedTuple):
     rate: float
@@ -55,7 +57,7 @@ def _scramble(x):
 
 
 # Our inline assembly takes pairs of values of this many bits. Triton's interpreter runs no assembly, so there it is 0.
-PAIRED_BITS = tl.constexpr(16 if isinstance(_scramble, triton.JITFunction) else 0)
+PAIRED_BITS = tl.constexpr(0 if IS_INTERPRETED else 16)
 _DROP_PAIR = tl.constexpr("""{
     .reg .pred drop_low, drop_high;
     .reg .b32 high, pair;

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.splits import cdiv
+from engine.kernels.launch import cdiv
 
 _BLOCK = 1024
 # The largest magnitude after scaling. It leaves a factor of 4,000 for the sums of the next matmul.

@@ -16,8 +16,9 @@ from torch import Tensor
 from engine.kernels.dropout import PAIRED_BITS, Dropout, keep_mask, mask_arguments
 from engine.kernels.fp8.rounding import Fp8, round_into, scale_of
 from engine.kernels.glu import TorchGlu, activate
+from engine.kernels.launch import cdiv
 from engine.kernels.lora.matmuls import TorchLora, store_xa
-from engine.kernels.splits import SplitSum, Tile, cdiv, finish_sums, rank_block
+from engine.kernels.splits import SplitSum, Tile, finish_sums, rank_block
 
 # Beyond this rank, the backward kernel's three running sums do not fit the registers.
 LARGEST_RANK = 32

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.launch import next_power_of_2
 from engine.kernels.softcap import tanh
-from engine.kernels.splits import next_power_of_2
 
 # The fallback needs the logits in fp32. This many at a time keeps that copy at 64 MiB.
 _FALLBACK_VALUES = 1 << 24

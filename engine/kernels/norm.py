@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.splits import next_power_of_2
+from engine.kernels.launch import next_power_of_2
 
 
 @triton.jit
@@ -137,8 +137,9 @@ class TorchNorm:
     ) -> Tensor:
         """Write norm(x) to `out` and return 1/rms. With `delta`, do `delta += x` and normalize that sum.
 
-        The sum is also written to `copy`, which must be contiguous.
+        The sum is also written to `copy`, which must be contiguous and needs a `delta`.
         """
+        assert copy is None or delta is not None
         x_fp32 = (x if delta is None else delta.add_(x)).float()
         if copy is not None:
             copy.copy_(x_fp32)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.splits import cdiv
+from engine.kernels.launch import cdiv
 
 # Weights that share a scale.
 NF4_BLOCK = 64

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.attention.heads import HeadLayout, HeadNorms, Heads
-from engine.kernels.splits import cdiv, next_power_of_2
+from engine.kernels.launch import cdiv, next_power_of_2
 
 # The pairs and the warps of a program.
 _USUAL_PROGRAM = (1024, 8)

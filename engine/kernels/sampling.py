@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.dropout import _scramble, scramble
+from engine.kernels.launch import next_power_of_2
 from engine.kernels.loss import _capped
-from engine.kernels.splits import next_power_of_2
 
 _BLOCK = 8192
 # The fallback takes this many logits at a time, each with so many bytes of temporaries.

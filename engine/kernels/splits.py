@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.launch import IS_INTERPRETED, cdiv, next_power_of_2
+
 _BLOCK = 256
 # Discarding more bytes of partial sums than this gains nothing: an H100 has written too many to memory by then.
 _MOST_BYTES_TO_DISCARD = 16 << 20
@@ -63,15 +65,6 @@ class SplitSum(NamedTuple):
     partials: Tensor  # [splits, rows, width]
     out: Tensor
     scale: float = 1.0
-
-
-def cdiv(count: int, size: int) -> int:
-    """Division that rounds up. Triton's own helpers take microseconds, and a layer needs a hundred calls."""
-    return -(-count // size)
-
-
-def next_power_of_2(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 @functools.cache
@@ -236,7 +229,7 @@ def finish_sums(
     write_width = first.out.shape[1]
     tail_start, tail_splits = tail or (write_width, 0)
     # Triton's interpreter cannot run the assembly that discards.
-    discard = discard and isinstance(_discard_from_cache, triton.JITFunction)
+    discard = discard and not IS_INTERPRETED
     programs = 0 if compile_only else write_blocks + add_blocks
     _sum_splits[(programs,)](
         write_blocks,

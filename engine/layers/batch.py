@@ -18,7 +18,7 @@ from engine.layers.shared import NOTHING_SHARED, Shared, Tokens
 
 # What a layer holds between its forward and its backward: all its activations, its input, or its input on the host.
 Policy = Literal["keep", "recompute", "offload"]
-# If more of the tokens are scored, gathering them would cost as much memory as it saves.
+# Layers skip unscored tokens only up to this share of scored ones. Gathering more would save no memory.
 MOST_NEEDED_SHARE = 0.75
 
 
@@ -65,11 +65,11 @@ class DeviceBatch:
     loss: TokenLoss | None = None  # the sampler has none, and gets logits
     shared: Shared = NOTHING_SHARED  # a layer that reads or writes any gives its parts a copy with its own
     balancing: BalancingLoss | None = None  # if the routers have that loss
-    # If ranks share the rows. Then `segments` has the whole rows, and all else only this rank's tokens.
+    # Under context parallelism. Then `segments` has the whole rows, and all else only this rank's tokens.
     split: SplitRows | None = None
-    # If rows share their beginnings. Then too `segments` has the whole rows, and all else has each token only once.
+    # If rows share prefixes. Then too `segments` has the whole rows, and all else has each token only once.
     prefixes: SharedPrefixes | None = None
-    members: tuple["DeviceBatch", ...] = ()  # as those of `micro_batch`
+    members: tuple["DeviceBatch", ...] = ()  # in a fetch group: the micro-batches that share each fetch of the weights
     # If the members are of several adapters: each one's part, which alone has the right adapters, loss and dropout.
     by_adapter: tuple["DeviceBatch", ...] = ()
     sampling: Prefill | Decode | None = None  # in the sampler's passes through our layers

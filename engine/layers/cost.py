@@ -20,7 +20,7 @@ class BatchShape(NamedTuple):
     longest_row: int
     attended: float  # the mean, over tokens, of their row's length
     other_tokens: int = 0  # of the micro-batches that share each fetch of the weights with it; none is larger
-    context: int = 1  # ranks that share its rows
+    context: int = 1  # the context-parallel ranks that share its rows
     repeated: int = 0  # the tokens that its rows would have beside those of all these ranks, if they shared no prefixes
 
     @classmethod
@@ -66,7 +66,7 @@ class Work:
 
     flops: float = 0.0  # as a large 16-bit matmul does them
     traffic: float = 0.0  # bytes that memory-bound kernels move
-    traded: float = 0.0  # bytes that it waits for from the ranks that share its rows
+    traded: float = 0.0  # bytes of context parallelism's all-to-alls
 
     def __add__(self, other: "Work") -> "Work":
         return Work(self.flops + other.flops, self.traffic + other.traffic, self.traded + other.traded)

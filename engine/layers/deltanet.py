@@ -92,7 +92,7 @@ class _Saved(NamedTuple):
     x: Tensor
     xa_in: Tensor
     projected: Tensor  # qkv before the convolution, the norm's gate z, and the delta rule's gates
-    recalled: Tensor  # the delta rule's output
+    attended: Tensor  # the delta rule's output
     delta_rule: list[Tensor]
     xa_out: Tensor
 
@@ -137,10 +137,10 @@ class DeltaNet(Part):
         projected = self.project_in.output_buffer(x)
         outputs = projected[:, : self.project_in.outputs]
         _, xa_in = self.project_in.forward(x, weights.linears["in"], batch.dropout_keys, outputs)
-        recalled, delta_rule = self._recall(self._rows(projected, weights, batch), batch)
+        attended, delta_rule = self._attend(self._rows(projected, weights, batch), batch)
         gated = self.project_out.input_buffer(x)
         self.context.kernels.gated_norm.forward(
-            recalled,
+            attended,
             projected[:, self._z_columns],
             weights.norms[_NORM],
             self.spec.norm_eps,
@@ -148,13 +148,13 @@ class DeltaNet(Part):
         )
         y, xa_out = self.project_out.forward(gated, weights.linears["out"], batch.dropout_keys, out, residual)
         # A copy of xa, as a view would keep all of `gated` alive.
-        return y, _Saved(x, xa_in, projected, recalled, delta_rule, xa_out.clone()) if keep else None
+        return y, _Saved(x, xa_in, projected, attended, delta_rule, xa_out.clone()) if keep else None
 
     def backward(
         self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch, needs_dx: bool
     ) -> Tensor | None:
         projected = saved.projected
-        self._backward_to_recalled(dy, saved, weights, batch)
+        self._backward_to_attended(dy, saved, weights, batch)
         self._backward_to_projected(saved, weights, batch)
 
         w = weights.linears["in"]
@@ -205,24 +205,24 @@ class DeltaNet(Part):
         in_convolution = 16 * shape.rows * self.spec.taps * heads.qkv_width
         return CacheCost(shape.all_rows * (recent + state_bytes(heads)), scratch=max(in_rule, in_convolution))
 
-    def _recall(self, rows: _Rows, batch: DeviceBatch) -> tuple[Tensor, list[Tensor]]:
+    def _attend(self, rows: _Rows, batch: DeviceBatch) -> tuple[Tensor, list[Tensor]]:
         """The convolution and the delta rule. Returns their output, and what the rule's backward needs."""
         if isinstance(batch.sampling, Prefill):
             return self._prefill(rows, batch, batch.sampling), []
         if isinstance(batch.sampling, Decode):
             return self._decode(rows, batch, batch.sampling), []
-        recalled, saved = self._delta_rule.forward(self._convolve(rows, batch))
+        attended, saved = self._delta_rule.forward(self._convolve(rows, batch))
         if batch.prefixes:
-            recalled = batch.prefixes.select(recalled, self.context.kernels.repeats)
-        return batch.split.to_tokens(recalled) if batch.split else recalled, saved
+            attended = batch.prefixes.select(attended, self.context.kernels.repeats)
+        return batch.split.to_tokens(attended) if batch.split else attended, saved
 
     def _prefill(self, rows: _Rows, batch: DeviceBatch, prefill: Prefill) -> Tensor:
         recent, states = self._cached(prefill.cache)
         tokens, positions = prefill.last_tokens(self.spec.taps - 1)
         recent[prefill.rows] = rows.qkv[tokens].masked_fill_(positions[..., None] < 0, 0)
-        recalled, prompt_states = self.context.kernels.recurrent_delta_rule.start(self._convolve(rows, batch))
+        attended, prompt_states = self.context.kernels.recurrent_delta_rule.start(self._convolve(rows, batch))
         states[prefill.rows] = prompt_states[prefill.prompts]
-        return recalled
+        return attended
 
     def _decode(self, rows: _Rows, batch: DeviceBatch, decode: Decode) -> Tensor:
         """The usual convolution runs on each row's last few tokens, as if those were all of it."""
@@ -277,10 +277,10 @@ class DeltaNet(Part):
         split = batch.split
         prefixes = batch.prefixes
         rows = self._rows(saved.projected, weights, batch)
-        d_recalled = split.to_heads(saved.recalled) if split else saved.recalled
+        d_attended = split.to_heads(saved.attended) if split else saved.attended
         if prefixes:
-            d_recalled = prefixes.select_backward(d_recalled)
-        d_qkv = self._delta_rule.backward(self._convolve(rows, batch), d_recalled, saved.delta_rule)
+            d_attended = prefixes.select_backward(d_attended)
+        d_qkv = self._delta_rule.backward(self._convolve(rows, batch), d_attended, saved.delta_rule)
         self.context.kernels.convolution.backward(rows.qkv, rows.convolution, rows.positions, d_qkv)
         del d_qkv
         if not split and not prefixes:
@@ -292,14 +292,14 @@ class DeltaNet(Part):
             summed = prefixes.expand_backward(gradient, self.context.kernels.repeats) if prefixes else gradient
             out.copy_(split.to_tokens(summed) if split else summed)
 
-    def _backward_to_recalled(self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch) -> None:
-        """`saved.recalled` and z become their own gradients."""
+    def _backward_to_attended(self, dy: Tensor, saved: _Saved, weights: StagedWeights, batch: DeviceBatch) -> None:
+        """`saved.attended` and z become their own gradients."""
         w = weights.linears["out"]
         d_xa = self.project_out.backward_b(dy, saved.xa_out, w)
         d_gated = self.project_out.input_gradient(dy, d_xa, w, batch.dropout_keys)
         z = saved.projected[:, self._z_columns]
         # The projection's A needs that projection's input, which the kernel leaves in its gradient's place.
-        self.context.kernels.gated_norm.backward(saved.recalled, z, weights.norms[_NORM], self.spec.norm_eps, d_gated)
+        self.context.kernels.gated_norm.backward(saved.attended, z, weights.norms[_NORM], self.spec.norm_eps, d_gated)
         self.project_out.backward_a(d_gated, d_xa, w, batch.dropout_keys)
 
 

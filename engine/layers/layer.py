@@ -2,7 +2,7 @@
 
 Adapter gradients are added straight into the flat gradient buffer, so autograd only carries the residual stream,
 and any tensors that the layer shares with others. A `Layer` has the frozen weights, and `Branches` for each kind of
-adapter that runs on them.
+adapter that runs on them: in a sweep, adapters may differ in rank and targets.
 """
 
 from abc import abstractmethod

@@ -3,7 +3,7 @@
 Its backward needs gate and up, and the down projection's xa. It computes the down projection's input again on the way,
 so that wide tensor is never kept, and recomputing the MLP stops after gate and up.
 
-Under FP8 the activation and its gradient are rounded as they are computed (see kernels/fp8/glu_peaks.py).
+Under FP8, the kernel that computes the activation or its gradient also quantizes it (see kernels/fp8/glu_peaks.py).
 """
 
 from collections.abc import Mapping

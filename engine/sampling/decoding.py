@@ -13,7 +13,7 @@ import torch
 
 from engine.errors import first_line, memory_shortage
 from engine.kernels.attention.segments import Segments
-from engine.kernels.splits import next_power_of_2
+from engine.kernels.launch import next_power_of_2
 from engine.layers.cache.passes import Decode
 from engine.layers.cache.storage import Cache
 from engine.layers.rotary import Angles

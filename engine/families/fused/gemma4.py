@@ -10,7 +10,7 @@ from typing import Any
 
 from engine.families import parts
 from engine.families.family import Ends, Family, NormClass, NotFusable, Wrapper
-from engine.layers.attention.spec import AttentionSpec
+from engine.layers.attention import AttentionSpec
 from engine.layers.branches.branch import BranchSpec
 from engine.layers.experts.beside_mlp import ExpertsBesideMlpSpec, NormsAround, RouterNorm
 from engine.layers.experts.part import ExpertsSpec

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.launch import cdiv, next_power_of_2
 from engine.kernels.softcap import tanh
-from engine.kernels.splits import cdiv, next_power_of_2
 
 # With fewer programs than this, a row's keys are split among several, and a second kernel merges their results.
 _ENOUGH_PROGRAMS = 256

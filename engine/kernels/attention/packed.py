@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from engine.hardware.profile import AttentionBackend, GpuProfile
 from engine.kernels.attention.segments import ROW_PADDING, Segments, padded_tokens
-from engine.kernels.splits import cdiv
+from engine.kernels.launch import cdiv
 
 # The method `add` of sinks.py, with a layer's sinks filled in.
 AddSinks = Callable[[Tensor, Tensor], Tensor]

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from engine.kernels.splits import cdiv
+from engine.kernels.launch import cdiv
 
 _BLOCK = 1024
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.splits import cdiv, next_power_of_2
+from engine.kernels.launch import cdiv, next_power_of_2
 
 _VALUES_IN_TILE = 4096
 

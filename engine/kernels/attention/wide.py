@@ -21,7 +21,7 @@ from engine.kernels.attention.wide_tiles import (
     _sum_over_queries,
     _weights,
 )
-from engine.kernels.splits import cdiv, next_power_of_2
+from engine.kernels.launch import cdiv, next_power_of_2
 
 _WIDEST_FOR_FLASH = 256
 # The buffer of weights has room for this many keys for each token. Where queries see more, they run in several chunks.

@@ -20,7 +20,7 @@ from engine.kernels.attention.heads import Heads
 from engine.kernels.attention.segments import Segments
 from engine.kernels.attention.sinks import TorchAttentionSinks
 from engine.kernels.attention.with_sinks import attend_with_sinks
-from engine.kernels.splits import cdiv
+from engine.kernels.launch import cdiv
 
 _HEAD_DIM = 64  # which the tiles are chosen for, and the self-test checks
 _LONGEST_WINDOW = 256

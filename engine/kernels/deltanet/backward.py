@@ -5,8 +5,8 @@ With dO the output's gradient, and dS that of the state after a chunk, the scan 
     dV = solver' (scores' dO + to_end K dS)
     dS = whole dS + Q' (from_start dO) - K' (from_start dV)
 
-Given those, each chunk's other gradients are its own affair. That of the solver is never needed: through the inverse,
-K K' * D gets -dV U', below the diagonal.
+Given those, a chunk's other gradients depend on no other chunk. That of the solver is never needed: through the
+inverse, K K' * D gets -dV U', below the diagonal.
 """
 
 import triton

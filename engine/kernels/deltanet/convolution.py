@@ -1,4 +1,4 @@
-"""DeltaNet's way from its projection to q, k and v: a short causal convolution, SiLU, and an L2 norm of q and k.
+"""From DeltaNet's projection to q, k and v: a short causal convolution, SiLU, and an L2 norm of q and k.
 
 The convolution is depthwise, its last tap is the token itself, and it does not reach back beyond the start of a row.
 Columns are the q heads, as many k heads, and then v. q is also divided by the root of its head size.
@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.glu import activate
-from engine.kernels.splits import cdiv, next_power_of_2
+from engine.kernels.launch import cdiv, next_power_of_2
 
 _EPS = 1e-6
 _TOKENS_PER_PROGRAM = 16

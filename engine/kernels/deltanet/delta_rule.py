@@ -25,7 +25,7 @@ from torch.nn.functional import pad, softplus
 
 from engine.kernels.deltanet.backward import _delta_key_grads, _delta_pair_grads, _delta_scan_back
 from engine.kernels.deltanet.forward import CHUNK, HEAD_DIM, _delta_prepare, _delta_scan
-from engine.kernels.splits import cdiv
+from engine.kernels.launch import cdiv
 
 # The PyTorch version's backward runs autograd on this many tokens at a time, which bounds its memory.
 _SPAN = 8 * CHUNK.value

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from engine.kernels.deltanet.delta_rule import DeltaHeads, DeltaInputs, TorchDeltaRule, run_one_row
-from engine.kernels.splits import cdiv, next_power_of_2
+from engine.kernels.launch import cdiv, next_power_of_2
 
 _VALUE_COLUMNS = 32
 

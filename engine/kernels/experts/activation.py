@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.glu import activate
-from engine.kernels.splits import next_power_of_2
+from engine.kernels.launch import next_power_of_2
 
 _LARGEST_BLOCK = 1024
 
@@ -21,7 +21,7 @@ class Activation(NamedTuple):
     """`activation(gate) * up`, where a row has gate and then up.
 
     With a limit it is `(up + 1) gate sigmoid(slope gate)`, where gate is at most that and up within plus or minus that.
-    Gate and up then take turns in a row.
+    Gate and up are then interleaved.
     """
 
     gelu: bool = False  # with the tanh approximation; otherwise SiLU

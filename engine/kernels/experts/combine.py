@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.splits import cdiv
+from engine.kernels.launch import cdiv
 
 _BLOCK = 1024
 

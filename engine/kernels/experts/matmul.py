@@ -11,16 +11,15 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.torch_version import TorchVersion
 
 from engine.kernels.experts.batches import batches_bytes
 from engine.kernels.experts.routing import Routing, Rows
 from engine.kernels.experts.row_tiles import TILE_ROWS, row_tiles_bytes
-from engine.kernels.splits import cdiv, rank_block
+from engine.kernels.launch import HAS_TENSOR_DESCRIPTORS, cdiv, tensor_descriptor
+from engine.kernels.splits import rank_block
 
 # Programs that run together share this many tiles of rows, and so find them and the matrix in the cache.
 _ROW_TILES_TOGETHER = tl.constexpr(16)
-_HAS_TENSOR_DESCRIPTORS = TorchVersion(triton.__version__) >= "3.4"
 
 
 class Matrices(NamedTuple):
@@ -29,10 +28,10 @@ class Matrices(NamedTuple):
 
 
 class LoraTerm(NamedTuple):
-    """A second product, which is added to the first."""
+    """`narrow @ matrices.mT`, which is added to the result. `narrow` is xa or d_xa."""
 
     narrow: Tensor  # `[slots, rank]`
-    matrices: Tensor  # `[all experts, outputs, rank]`, which lies as those of Matrices do
+    matrices: Tensor  # `[all experts, outputs, rank]`, contiguous or transposed as in Matrices
 
 
 class _Tile(NamedTuple):
@@ -40,7 +39,7 @@ class _Tile(NamedTuple):
     inputs: int
     warps: int
     stages: int
-    uses_tma: bool = False  # Hopper's copy engine loads the matrix
+    uses_tma: bool = False  # Hopper's tensor memory accelerator loads the matrix
 
 
 @triton.jit
@@ -262,8 +261,8 @@ def _tile_for(outputs: int, inputs: int, dtype: torch.dtype, shared_memory: int)
     if outputs <= 64:
         return _Tile(rank_block(outputs), 64, warps=4, stages=4)
     if shared_memory >= 227 << 10:
-        # The copy engine needs aligned rows, and a tile must not reach into the next expert's inputs.
-        uses_tma = _HAS_TENSOR_DESCRIPTORS and outputs % 8 == 0 and inputs % 64 == 0
+        # TMA needs aligned rows, and a tile must not reach into the next expert's inputs.
+        uses_tma = HAS_TENSOR_DESCRIPTORS and outputs % 8 == 0 and inputs % 64 == 0
         return _Tile(256, 64, warps=8, stages=4, uses_tma=uses_tma)
     if shared_memory >= 163 << 10:
         return _Tile(128, 64, warps=4, stages=3)
@@ -272,8 +271,6 @@ def _tile_for(outputs: int, inputs: int, dtype: torch.dtype, shared_memory: int)
 
 def _descriptor(matrices: Tensor, tile: _Tile) -> Any:
     """Of all the matrices, one above the other."""
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
     if matrices.is_contiguous():
-        return TensorDescriptor.from_tensor(matrices.flatten(0, 1), [tile.outputs, tile.inputs])
-    return TensorDescriptor.from_tensor(matrices.mT.flatten(0, 1), [tile.inputs, tile.outputs])
+        return tensor_descriptor(matrices.flatten(0, 1), tile.outputs, tile.inputs)
+    return tensor_descriptor(matrices.mT.flatten(0, 1), tile.inputs, tile.outputs)

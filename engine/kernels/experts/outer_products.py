@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.experts.routing import Routing, Rows
-from engine.kernels.splits import cdiv, rank_block
+from engine.kernels.launch import cdiv
+from engine.kernels.splits import rank_block
 
 _BLOCK_COLUMNS = 128
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from engine.kernels.experts.batches import Batch, ExpertBatches
 from engine.kernels.experts.row_tiles import RowTiles, list_row_tiles
-from engine.kernels.splits import cdiv, next_power_of_2
+from engine.kernels.launch import cdiv, next_power_of_2
 
 _BLOCK_TOKENS = 32
 _LOWEST_SCORE = tl.constexpr(-3e38)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.splits import next_power_of_2
+from engine.kernels.launch import next_power_of_2
 
 TILE_ROWS = 128
 

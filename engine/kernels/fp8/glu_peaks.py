@@ -1,4 +1,4 @@
-"""Each token's peak for the MLP's activation and for its gradient, before either is computed.
+"""Each token's peak (amax) for the MLP's activation and for its gradient, before either is computed.
 
 They are bounds, made of the peaks that the matmuls before them give for each block of columns. FP8 spans 15 powers of
 two at full precision, so a bound may be a hundred times too high before rounding gets any worse.
@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.kernels.fp8.rounding import peaks_for
 from engine.kernels.fp8.terms import PEAK_BLOCK
 
-# Of SiLU and GELU. Neither is further from 0 than its argument.
+# The largest derivative of SiLU and of GELU. The bounds also use that |activation(x)| <= |x|.
 _STEEPEST_SLOPE = 1.13
 
 

@@ -1,9 +1,7 @@
-"""The FP8 matmul for Hopper GPUs. It applies the scales and adds the terms before it stores a tile.
+"""The FP8 matmul for Hopper GPUs. Its epilogue (terms.py) is fused, and TMA moves its tiles.
 
-It is as fast as cuBLAS's, which would leave that to another pass over the result.
+It is as fast as cuBLAS's matmul, after which the epilogue takes another pass over the result.
 """
-
-import importlib.util
 
 import triton
 import triton.language as tl
@@ -11,7 +9,8 @@ from torch import Tensor
 
 from engine.kernels.fp8.rounding import FP8_MAX, Fp8
 from engine.kernels.fp8.terms import PEAK_BLOCK, Terms, add_terms
-from engine.kernels.splits import Tile, cdiv
+from engine.kernels.launch import cdiv, tensor_descriptor
+from engine.kernels.splits import Tile
 
 _TILE = Tile(tokens=128, columns=PEAK_BLOCK, warps=8, stages=3)
 _BLOCK_K = 128
@@ -19,8 +18,6 @@ _BLOCK_K = 128
 _GROUP = 16
 # With fewer tiles too much of the GPU is idle, and cuBLAS takes smaller ones.
 _FEWEST_TILES = 96
-# The tensor memory accelerator loads the tiles. Triton has had its descriptors since 3.4.
-IS_AVAILABLE = importlib.util.find_spec("triton.tools.tensor_descriptor") is not None
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -89,12 +86,10 @@ def is_faster(out: Tensor) -> bool:
 def multiply(
     x: Fp8, matrix: Tensor, peaks: Tensor | None, terms: Terms, out: Tensor, block_peaks: Tensor | None
 ) -> None:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
     _matmul[(_tiles(out),)](
-        TensorDescriptor.from_tensor(x.values, [_TILE.tokens, _BLOCK_K]),
-        TensorDescriptor.from_tensor(matrix, [_TILE.columns, _BLOCK_K]),
-        TensorDescriptor.from_tensor(out, [_TILE.tokens, _TILE.columns]),
+        tensor_descriptor(x.values, _TILE.tokens, _BLOCK_K),
+        tensor_descriptor(matrix, _TILE.columns, _BLOCK_K),
+        tensor_descriptor(out, _TILE.tokens, _TILE.columns),
         x.peaks,
         peaks,
         block_peaks,

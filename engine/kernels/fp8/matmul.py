@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.kernels.fp8 import hopper
 from engine.kernels.fp8.rounding import FP8_MAX, Fp8, round_in_torch, round_in_triton
 from engine.kernels.fp8.terms import PEAK_BLOCK, Terms, rescale_in_torch, rescale_in_triton
-from engine.kernels.splits import cdiv
+from engine.kernels.launch import HAS_TENSOR_DESCRIPTORS, cdiv
 
 # Both sides of a matrix must be multiples of this.
 MULTIPLE = 16
@@ -71,7 +71,7 @@ class TritonFp8(TorchFp8):
     rescale = staticmethod(rescale_in_triton)
 
     def __init__(self, capability: tuple[int, int] | None) -> None:
-        self._is_hopper = capability == (9, 0) and hopper.IS_AVAILABLE
+        self._is_hopper = capability == (9, 0) and HAS_TENSOR_DESCRIPTORS
 
     def transpose(self, values: Tensor) -> Tensor:
         rows, columns = values.shape

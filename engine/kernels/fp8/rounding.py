@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.splits import next_power_of_2
+from engine.kernels.launch import next_power_of_2
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = tl.constexpr(448.0)

@@ -1,4 +1,4 @@
-"""What follows an FP8 matmul: its operands' scales are put back, and further terms are added.
+"""The epilogue of an FP8 matmul: its operands' scales are put back, and further terms are added.
 
 LoRA's term is in 16 bits, because in FP8 an adapter's small updates would round away.
 """
@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.splits import Tile, cdiv
+from engine.kernels.launch import cdiv
+from engine.kernels.splits import Tile
 
 # A matmul can also give its result's largest absolute value in each block of this many columns.
 PEAK_BLOCK = 256

@@ -16,7 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.dropout import Dropout, column_key, drop, token_key
-from engine.kernels.splits import Tile, cdiv, rank_block
+from engine.kernels.launch import cdiv
+from engine.kernels.splits import Tile, rank_block
 
 MOST_ADAPTERS = 3
 # The keys are padded to a multiple of every tile's sides, so that no read of them needs a bounds check.

@@ -24,8 +24,9 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.dropout import Dropout, keep_mask, mask_arguments
+from engine.kernels.launch import cdiv
 from engine.kernels.lora.dropout_matmuls import MOST_ADAPTERS, dropout_matmuls
-from engine.kernels.splits import SplitSum, Tile, cdiv, finish_sums, rank_block
+from engine.kernels.splits import SplitSum, Tile, finish_sums, rank_block
 
 
 @triton.jit

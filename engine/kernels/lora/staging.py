@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.splits import cdiv
+from engine.kernels.launch import cdiv
 
 _BLOCK = 1024
 _MOST_ADAPTERS = 4  # of one launch

@@ -1,6 +1,4 @@
-"""The self-test's inputs for the operations of a mixture of experts."""
-
-from collections.abc import Callable
+"""The self-test's operations for a mixture of experts."""
 
 from torch import Tensor
 
@@ -8,15 +6,13 @@ from engine.kernels import Kernels
 from engine.kernels.experts.activation import Activation
 from engine.kernels.experts.matmul import LoraTerm, Matrices
 from engine.kernels.experts.routing import Routing, Rows, TorchRouting
+from engine.kernels.selftest.inputs import RANK, Random
 
 # With these, an expert has a tile of rows and part of another, and a row more than one tile of columns.
 _TOKENS = 200
 _EXPERTS = 4
 _ACTIVE = 3
 _HIDDEN = 320
-_RANK = 16
-
-Random = Callable[..., Tensor]
 
 
 def _some_routing(random: Random) -> Routing:
@@ -35,8 +31,8 @@ def _grouped_matmul(kernels: Kernels, random: Random) -> list[Tensor]:
     experts = range(_EXPERTS)
     x = Rows(random(_TOKENS, _HIDDEN), by_token=True)
     matrices = random(_EXPERTS, _HIDDEN, _HIDDEN) / 16
-    a = random(_EXPERTS, _RANK, _HIDDEN)
-    xa = random(slots, _RANK)
+    a = random(_EXPERTS, RANK, _HIDDEN)
+    xa = random(slots, RANK)
     y = random(slots, _HIDDEN)
     dx = random(slots, _HIDDEN)
     kernel.multiply(x, Matrices(a, experts), routing, xa, scale=0.01)
@@ -47,8 +43,8 @@ def _grouped_matmul(kernels: Kernels, random: Random) -> list[Tensor]:
 
 def _outer_products(kernels: Kernels, random: Random) -> list[Tensor]:
     x = Rows(random(_TOKENS, _HIDDEN), by_token=True)
-    d_a = random(_EXPERTS, _RANK, _HIDDEN).float()
-    kernels.outer_products.add(x, random(_TOKENS * _ACTIVE, _RANK), _some_routing(random), d_a.mT)
+    d_a = random(_EXPERTS, RANK, _HIDDEN).float()
+    kernels.outer_products.add(x, random(_TOKENS * _ACTIVE, RANK), _some_routing(random), d_a.mT)
     return [d_a]
 
 

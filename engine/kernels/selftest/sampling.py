@@ -1,6 +1,4 @@
-"""The self-test's operations for the sampler. See operations.py."""
-
-from collections.abc import Callable
+"""The self-test's operations for the sampler."""
 
 import torch
 from torch import Tensor
@@ -9,8 +7,7 @@ from engine.kernels import Kernels
 from engine.kernels.attention.cached import CachedKv, CachedRows, Scoring
 from engine.kernels.deltanet.delta_rule import DeltaHeads, DeltaInputs
 from engine.kernels.sampling import Distribution
-
-Random = Callable[..., Tensor]
+from engine.kernels.selftest.inputs import Random
 
 
 def _cached_attention(kernels: Kernels, random: Random) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Attention over rows that several ranks share. Each rank runs the usual operator on its share of the heads."""
+"""Attention under context parallelism. Each rank runs the usual operator on its share of the heads."""
 
 import math
 from dataclasses import replace
@@ -45,7 +45,7 @@ def operator_cost(operator: Operator, shape: BatchShape) -> OperatorCost:
     traded = 2 * q + copies * k_and_v
     return OperatorCost(
         kept=own.kept + traded,
-        # A trade has its values in the ranks' order too.
+        # An all-to-all needs a second copy, sorted by rank.
         backward=q + (copies - 1) * k_and_v + own.backward,
         work=own.work + Work(traffic=8 * traded, traded=2 * traded * (ranks - 1) / ranks),
     )

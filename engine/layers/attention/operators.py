@@ -1,4 +1,4 @@
-"""The ways from finished q, k and v to attention's output, each with its cost."""
+"""The attention operators, which take q, k and v after RoPE. Each declares its cost."""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,4 @@
-"""Attention over rows that share their beginnings, each way with its cost.
+"""Attention over rows with shared prefixes, and its cost.
 
 Flash attention needs only k and v repeated. Any other operator gets whole rows.
 """

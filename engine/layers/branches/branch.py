@@ -93,9 +93,10 @@ class Branch:
         self, out: Tensor, stream: Stream, weights: StagedWeights, batch: DeviceBatch, keep: bool
     ) -> SavedBranch:
         """Write the stream after this branch, with its update added."""
-        # cuBLAS adds only to its own output. The norm writes the stream there too, for half the cost of a copy.
+        # cuBLAS adds only to its own output. The norm that adds the update writes the stream there too.
         last = self.part.last_linear
-        adds_in_place = self._is_plain and isinstance(last, Linear) and not last.format.has_own_matmul
+        ends_in_cublas = isinstance(last, Linear) and not last.format.has_own_matmul
+        adds_in_place = self._is_plain and ends_in_cublas and stream.update is not None
         x, values, norm_before = self._enter(stream, weights, out if adds_in_place else None)
         if self.spec.norm_after:
             y, saved = self.part.forward(x, weights, batch, keep)

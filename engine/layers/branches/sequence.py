@@ -48,7 +48,10 @@ class Branches:
         needs_dx: bool,
         feeds_only_own_token: bool,
     ) -> None:
-        """With `feeds_only_own_token`, the output for a token reaches no other token's logits."""
+        """With `feeds_only_own_token`, the output for a token reaches no other token's logits.
+
+        The last branch then skips the tokens that are not scored, and their output is zero.
+        """
         self.linears = linears
         self.store = store
         self.context = context
@@ -73,7 +76,7 @@ class Branches:
         for name, weight in fetched.linears.items():
             linear = self.linears[name]
             rows = linear.outputs + linear.spare_columns
-            if len(weight.matrix) > rows:  # the room is for another kind of adapter
+            if len(weight.matrix) > rows:  # another adapter of a sweep needs more spare columns
                 weight = weight._replace(matrix=weight.matrix[:rows, : linear.inputs + linear.spare_columns])
             operands[name] = linear.stage(weight, adapters, for_forward)
         return StagedWeights(fetched.norms, fetched.tensors, operands, fetched.stacks)
@@ -231,6 +234,7 @@ class Branches:
 
 @contextmanager
 def _rows_to_write(out: Tensor, tokens: Tokens) -> Iterator[Tensor]:
+    """A view for a span of tokens. For their indices, a buffer that is scattered into `out` afterwards."""
     if isinstance(tokens, slice):
         yield out[tokens]
         return

@@ -73,7 +73,7 @@ class Decode:
 
 @dataclass(eq=False)
 class Past:
-    """transformers' layers keep a cache of their own. The segments go on from it, and all have one length."""
+    """transformers' `past_key_values`, on the generic path. The segments continue its rows, and have one length."""
 
     cache: dict[str, Any] = field(default_factory=dict)  # as the model's keyword; empty if it has none that works
     length: int = 0  # of each row in the cache

@@ -1,4 +1,4 @@
-"""The experts that a router chooses among: `y = sum of weight * down(activation(gate(x)) * up(x))` over a token's.
+"""The experts that a router chooses among: `y = sum of weight * down(activation(gate(x)) * up(x))` over the chosen.
 
 Backward needs x, and gate and up. It computes the down projection's input again on the way.
 """

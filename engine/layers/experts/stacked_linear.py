@@ -140,5 +140,5 @@ class StackedLinear:
         return a.view(self.experts, self.rank, self.inputs)
 
     def _by_expert_b(self, b: Tensor) -> Tensor:
-        """In PEFT's B, the experts' columns take turns."""
+        """In PEFT's B, the experts' columns are interleaved."""
         return b.view(self.outputs, self.rank, self.experts).permute(2, 0, 1)

@@ -1,6 +1,6 @@
 """GLM-4 MoE: dense layers first, then experts that are chosen by corrected sigmoid scores, beside a shared one.
 
-RoPE turns only part of each head. The checkpoint's further layers, for multi-token prediction, are not read.
+RoPE rotates only part of each head. The checkpoint's further layers, for multi-token prediction, are not read.
 """
 
 from typing import Any
