@@ -1,4 +1,4 @@
-# SimPO on Llama-3-8B in NF4. It has no reference to hold it back, so start from a model that already answers well.
+# SimPO on Llama-3-8B in NF4. It has no reference model to constrain it, so start from a model that already answers well.
 #   lorafleet train configs/simpo.yaml --data pairs.json
 model: meta-llama/Meta-Llama-3-8B-Instruct
 output_dir: outputs/simpo

@@ -1,4 +1,4 @@
-# Mistral-7B with new tokens, its embedding and head trained whole, on two GPUs of 16 GiB without bf16.
+# Mistral-7B with new tokens, with the full embedding and LM head trained, on two GPUs of 16 GiB without bf16.
 #   accelerate launch --config_file launch/accelerate/fsdp.yaml -m engine train configs/two-v100.yaml \
 #       --data rows.jsonl --add_tokens tokens.txt
 model: mistralai/Mistral-7B-v0.1

@@ -41,7 +41,7 @@ for step in range(arguments.steps):
     prompts = model.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
     samples = model.generate(prompts, max_new_tokens=12, temperature=1.0, n=ANSWERS, seed=step)
 
-    # A prompt's answers stand next to each other, so the prompt is computed only once.
+    # A prompt's answers are adjacent in the batch, so the prompt is computed only once.
     advantages = {}
     total_reward = 0.0
     for prompt, numbers, answers in zip(prompts, pairs, samples, strict=True):

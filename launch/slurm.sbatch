@@ -4,7 +4,7 @@
 #   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-gpu=8 launch/slurm.sbatch CONFIG
 # Ask for CPUs with --cpus-per-gpu: sbatch refuses --cpus-per-task beside the default below.
 # Submit from lorafleet's folder, or with `lorafleet` on the PATH.
-# Two minutes before its time limit the job saves and requeues itself, and then goes on from that checkpoint.
+# Two minutes before its time limit the job saves and requeues itself, and then resumes from that checkpoint.
 # Where node names do not resolve, export MASTER_ADDR as the first node's address.
 # No line below asks for GPUs: sbatch would combine it with a flag of another kind, not replace it.
 #SBATCH --job-name=lorafleet

@@ -10,5 +10,5 @@ def is_right(completions, answer, **others):
 
 
 def is_brief(completions, **others):
-    """1 for a number alone, and less the more stands beside it."""
+    """1 for a bare number, and less for longer answers."""
     return [min(2 / len(text), 1.0) if re.search(r"\d", text) else 0.0 for text in completions]
