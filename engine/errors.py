@@ -64,7 +64,7 @@ class NonFiniteLogits(InputError):
 
 
 class TrainingError(RuntimeError):
-    """The run cannot go on, although its input was accepted."""
+    """The run cannot continue, although its input was accepted."""
 
 
 class Diverged(TrainingError):
@@ -72,7 +72,7 @@ class Diverged(TrainingError):
 
 
 class Stopped(SystemExit):
-    """A signal has ended the run early, and the same command will go on with it."""
+    """A signal has ended the run early, and the same command will resume it."""
 
     STATUS = 75  # sysexits' "temporary failure"
 

@@ -1,4 +1,4 @@
-"""Reading the text files that users give us, and showing their text safely."""
+"""Reading the text files that users give us, writing JSON, and showing text safely in a terminal."""
 
 import codecs
 import gzip
@@ -6,7 +6,7 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object. Copy or download the file again.")
     return value
+
+
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
 def printable(text: str, encoding: str | None = None) -> str:

@@ -23,7 +23,7 @@ def _as_in_training(base_tokenizer: Any, stored: StoredAdapter) -> Any:
     own.chat_template = own.chat_template or base_tokenizer.chat_template
     if len(own) == len(base_tokenizer) or stored.trained_rows() or stored.count_frozen_rows():
         return own
-    # The adapter has no embedding rows for its further tokens. They were never trained, so they are not taken over.
+    # The adapter has no embedding rows for its extra tokens. They were never trained, so they are not taken over.
     base_tokenizer.chat_template = own.chat_template
     if own.eos_token in base_tokenizer.get_vocab():
         base_tokenizer.eos_token = own.eos_token

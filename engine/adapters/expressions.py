@@ -10,7 +10,7 @@ _MOST_SECONDS = 2  # some regular expressions would backtrack for years
 
 
 def full_matches(expression: str, names: Mapping[str, str], as_written: str = "") -> list[str]:
-    """The keys of those `names` that it matches as a whole. Raises ValueError if it cannot be used."""
+    """The keys of `names` whose value fully matches. Raises ValueError if the expression is invalid or too slow."""
     shown = (as_written or expression)[:80]
     try:
         re.compile(expression)  # PEFT uses `re`, which accepts less than `regex` but has no time limit

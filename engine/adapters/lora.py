@@ -23,11 +23,11 @@ class Lora:
 
     @property
     def scale(self) -> float:
-        """Of an adapter that has `r` and `alpha`."""
+        """The update's scale, for a target that no rank_pattern or alpha_pattern applies to."""
         return self._scale(self.r, self.alpha)
 
     def rank_of(self, target: str) -> int:
-        """Of the adapter on a module or a stack of experts, by its full name."""
+        """`target` is the full name of a module or of a stack of experts."""
         return self.r
 
     def alpha_of(self, target: str) -> float:
@@ -68,5 +68,5 @@ def adapter_shapes(spec: ModelSpec, targets: Iterable[str], lora: Lora) -> dict[
 
 
 def count_values(spec: ModelSpec, targets: Iterable[str], lora: Lora) -> int:
-    """In the As and Bs of these targets."""
+    """The number of LoRA parameters on these targets."""
     return sum(map(math.prod, adapter_shapes(spec, targets, lora).values()))

@@ -15,7 +15,7 @@ class LoraWithPatterns(Lora):
     # As in adapter_config.json.
     rank_pattern: Mapping[str, int]
     alpha_pattern: Mapping[str, float]
-    # What they come to, for each target that they match.
+    # The resulting values, for each target that a pattern matches.
     ranks: Mapping[str, int]
     alphas: Mapping[str, float]
 

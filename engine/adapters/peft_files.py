@@ -7,20 +7,20 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 def whole_weight_key(module: str) -> str:
-    """Of an embedding or LM head that is stored whole: trained, as one of `modules_to_save`, or else frozen."""
+    """The key of an embedding or LM head that is stored whole: trained, as one of `modules_to_save`, or else frozen."""
     return f"{PEFT_PREFIX}{module}.weight"
 
 
 def trained_rows_key(module: str) -> str:
-    """Of the rows that `trainable_token_indices` lists."""
+    """The key of the rows that `trainable_token_indices` lists."""
     return f"{PEFT_PREFIX}{module}.token_adapter.trainable_tokens_delta"
 
 
 def weight_under_lora_key(module: str) -> str:
-    """Of a frozen embedding or LM head that has an adapter."""
+    """The key of a frozen embedding or LM head that has an adapter."""
     return f"{PEFT_PREFIX}{module}.base_layer.weight"
 
 
 def weight_under_rows_key(module: str) -> str:
-    """Of a frozen embedding or LM head of which some rows train."""
+    """The key of a frozen embedding or LM head of which some rows train."""
     return f"{PEFT_PREFIX}{module}.token_adapter.base_layer.weight"

@@ -28,7 +28,7 @@ from engine.weights.multimodal import is_multimodal
 from engine.weights.prequantized.config import as_quantize_key
 from engine.weights.spec import ModelSpec
 
-# Keys that may have any value. Any other key that is set changes the maths in a way that is not implemented here.
+# Keys that may have any value. Any other key that is set is assumed to change the maths, and is refused.
 _UNDERSTOOD_KEYS = {
     *TARGET_KEYS,
     "alpha_pattern",
@@ -150,7 +150,7 @@ class StoredAdapter:
         return None
 
     def count_frozen_rows(self) -> int:
-        """The rows of the frozen embedding and LM head that it brings, or 0 if it brings neither."""
+        """The rows of the frozen embedding and LM head that it stores, or 0 if it stores neither."""
         keys = [self.frozen_weight_key(module) for module in self._base_spec.embeddings]
         return max((self._count_rows(key) for key in keys if key), default=0)
 
@@ -200,7 +200,7 @@ class StoredAdapter:
             yield f"{key} is {list(found[key])}, not {list(allowed[key])}"
 
     def _embedding_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors that the file may have for the embedding and the LM head."""
+        """The shapes of the tensors that the file may have for the embedding and the LM head."""
         spec = self._base_spec
         frozen_rows = self.count_frozen_rows() or spec.vocab
         shapes: dict[str, tuple[int, ...]] = {}

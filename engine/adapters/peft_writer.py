@@ -1,6 +1,5 @@
 """Writing an adapter as PEFT's two files."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +21,7 @@ from engine.adapters.peft_files import (
 from engine.adapters.peft_reader import StoredAdapter
 from engine.adapters.targets import parameter_names, short_name, short_names
 from engine.adapters.vocabulary import Vocabulary
+from engine.text import write_json
 from engine.weights.files import save_tensors
 from engine.weights.spec import ModelSpec
 
@@ -45,7 +45,7 @@ class AdapterWriter:
             tensors[whole_weight_key(self.spec.head)] = tensors[whole_weight_key(self.spec.embedding)].clone()
         tensors = {self.key_form.key_in_files(key): tensor for key, tensor in tensors.items()}
         save_tensors(tensors, folder / WEIGHTS_FILE, **metadata)
-        (folder / CONFIG_FILE).write_text(json.dumps(self._config(), indent=2) + "\n", encoding="utf-8")
+        write_json(folder / CONFIG_FILE, self._config())
 
     def _config(self) -> dict[str, Any]:
         """It has only the keys in use, so that older versions of PEFT read it too."""
@@ -102,7 +102,7 @@ class AdapterWriter:
         return self.key_form.name_in_files(module)
 
     def _frozen_weights(self) -> dict[str, Tensor]:
-        """The embedding and the LM head that init_adapter has brought, without which the result would not work."""
+        """The frozen embedding and LM head that init_adapter stores. The new adapter needs them too."""
         if not self.init_adapter or self.vocabulary.all_trained:
             return {}
         weights = {}

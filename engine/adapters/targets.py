@@ -1,7 +1,7 @@
 """What gets an adapter: matching `lora_target_modules` and `lora_target_parameters` as PEFT does.
 
-A target is a module or a stack of experts, by its full name. A name that matches nothing is refused. PEFT skips it,
-and the run would silently train less than was asked for.
+A target is a module or a stack of experts, by its full name. A name that matches nothing is refused here. PEFT
+skips it, and silently trains less than was asked for.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -75,5 +75,5 @@ def short_name(module: str) -> str:
 
 
 def short_names(modules: Iterable[str]) -> list[str]:
-    """Each once, in the order of first use."""
+    """Without duplicates, in the order of first use."""
     return list(dict.fromkeys(map(short_name, modules)))

@@ -53,7 +53,7 @@ def initial_rows(vocabulary: Vocabulary, stored: StoredAdapter | None, module: s
     """The trained rows of the embedding or the LM head before any step, in fp32. `frozen` is that module's weight."""
     if stored is None:
         return vocabulary.initial_values(frozen, keep_below=0)
-    # A weight that the adapter has brought has rows for the adapter's added tokens already.
+    # A weight that the adapter stores has rows for the adapter's added tokens already.
     values = vocabulary.initial_values(frozen, keep_below=len(frozen) if stored.frozen_weight_key(module) else 0)
     saved = stored.read_rows(module)
     if saved is not None:

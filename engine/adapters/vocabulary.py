@@ -8,7 +8,8 @@ from torch import Tensor
 
 from engine.adapters.peft_files import trained_rows_key, whole_weight_key
 
-ROWS_AT_A_TIME = 4096  # that are converted to fp32, so that no fp32 copy of a whole embedding is made
+# Rows are converted to fp32 in chunks of this size, so that no fp32 copy of a whole embedding is made.
+ROWS_AT_A_TIME = 4096
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Vocabulary:
     size: int  # rows of the embedding, and of the LM head
     stored: int  # rows in the base checkpoint, which may have more than its tokenizer has tokens
     new: range  # the added tokens' ids
-    trained: Sequence[int]  # the ids of the rows that train, in rising order; a range if all do
+    trained: Sequence[int]  # the ids of the rows that train, in ascending order; a range if all do
     unlearned: tuple[int, ...] = ()  # those of them that train because the base left them near zero
 
     @property

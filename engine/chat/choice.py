@@ -34,8 +34,7 @@ _HUMAN_ASSISTANT = (
     "{% endfor %}"
 )
 _BUILT_IN = {"alpaca": ALPACA, "human_assistant": _HUMAN_ASSISTANT}
-# The template names that other tools' configs use (as patterns), each with a tag that shows that a template is that
-# one.
+# Patterns of the template names in other tools' configs, each with a tag by which that template is recognized.
 _TAG_OF_TEMPLATE_NAME = {
     "chatml|qwen": "<|im_start|>",
     "llama_?3": "<|start_header_id|>",
@@ -101,10 +100,13 @@ def set_default_system(tokenizer: Any, system_prompt: str | None) -> None:
         tokenizer.chat_template = start + without_default_system(templates)
 
 
+def adds_bos(tokenizer: Any) -> bool:
+    return tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+
+
 def as_completion(tokenizer: Any, source: str) -> str:
     """A template that joins turns as prompts and completions are joined. `use_chat_template` selects `source`."""
-    adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    start = _AS_COMPLETION.replace("BOS", "bos_token" if adds_bos else "''")
+    start = _AS_COMPLETION.replace("BOS", "bos_token" if adds_bos(tokenizer) else "''")
     # Jinja drops the line break that a template ends with.
     return start + source.removesuffix("\n") + _AFTER_COMPLETION
 
@@ -135,6 +137,6 @@ def _set_by_name(tokenizer: Any, name: str) -> None:
             )
         tokenizer.chat_template = _CHATML
     elif own:
-        log.warning("chat_template: %s is no file, so the model's own template is used. For another, %s.", name, remedy)
+        log.warning("chat_template: %s is not a file, so the model's template is used. For another, %s.", name, remedy)
     else:
-        raise InputError(f"chat_template: {name} is no file, and the model has no template. Leave it out, or {remedy}.")
+        raise InputError(f"chat_template: {name} is not a file, and the model has no template. Omit it, or {remedy}.")

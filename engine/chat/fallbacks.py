@@ -1,7 +1,7 @@
 """Fallbacks: Jinja that is put in front of a chat template, to rewrite messages that it would refuse or leave out.
 
 They are Jinja and not Python so that they are saved with the template. A server then builds the same prompts as
-training.
+in training.
 """
 
 from collections.abc import Mapping

@@ -149,6 +149,6 @@ class ConversationSplitter:
 
     def _note_lost(self, at: int, kinds: list[str]) -> None:
         message = self.messages[at]
-        where = "beside a tool call" if message.get("tool_calls") else f"of a turn of the {message['role']}"
+        where = "beside a tool call" if message.get("tool_calls") else f"of {message['role']} messages"
         for kind in kinds:
             self.notes.add(f"The chat template leaves out {_PART_NAMES.get(kind, 'a call')} {where}.")

@@ -222,7 +222,7 @@ class Template:
             return self
         if tag := re.match(r"\s*(<[^<>\s]+>)", closing):
             raise InputError(
-                f"chat_template: it ends answers with {tag[1]}, which is no token of this tokenizer, so the model "
+                f"chat_template: it ends answers with {tag[1]}, which is not a token of this tokenizer, so the model "
                 "could not stop. List the template's tags in add_tokens, or use chat_template: alpaca."
             )
         if self.text_ending.earlier or not self.tokens.tokenizer.eos_token:

@@ -1,4 +1,4 @@
-"""Rewrites a row's messages into the form in which a original template prints them without loss."""
+"""Rewrites a row's messages into the form in which a chat template prints them without loss."""
 
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
@@ -43,7 +43,7 @@ def in_template_form(
         known = {"assistant": REASONING_KEYS, "tool": ["name"]}.get(role, ())
         for key in message.keys() - _KNOWN_KEYS:
             if key not in known and template.ignores(role, key, message[key]):
-                notes.add(f"The key {key[:40]!r} of a turn of the {role} is not used.")
+                notes.add(f"The key {key[:40]!r} in {role} messages is not used by the chat template.")
     rewritten = [
         _answer(message, template, end_tokens, notes) if message["role"] == "assistant" else dict(message)
         for message in messages

@@ -40,7 +40,7 @@ def cached_token_file(
         return _open(path, names) or _build(path, names, preparation(source_lists, tokenizer, recipe))
     except OSError as error:
         log.warning(
-            "The tokens cannot be cached (%s), so each start makes them anew. Set cache_dir.", first_line(error)
+            "The tokens cannot be cached (%s), so every run tokenizes the data again. Set cache_dir.", first_line(error)
         )
     try:
         with tempfile.TemporaryFile() as file:
@@ -48,7 +48,7 @@ def cached_token_file(
             return TokenFile(file, Path(tempfile.gettempdir()), names)
     except OSError as error:
         raise InputError(
-            f"cache_dir: the tokens cannot be written ({error.strerror}). Give a folder with room."
+            f"cache_dir: the tokens cannot be written ({error.strerror}). Give a folder with free space."
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""`drop_duplicates`. Rows are compared by the hashes in the token file's index, so no token is read."""
+"""The key `drop_duplicates`. Rows are compared by the hashes in the token file's index, so no token is read."""
 
 import logging
 
@@ -19,10 +19,12 @@ def without_duplicates(rows: Rows, title: str) -> Rows:
 
 
 def without_held_out(train: Rows, held_out: Rows) -> Rows:
-    """The held-out rows stay as they are, so that their score can be compared between runs on different data."""
+    """The validation set stays as it is, so that its score can be compared between runs on different data."""
     is_held_out = np.isin(train.hashes(), held_out.hashes())
     if is_held_out.all():
-        raise InputError("eval_data has all the rows of data, so drop_duplicates leaves none to train on. Give others.")
+        raise InputError(
+            "eval_data has all the rows of data, so drop_duplicates leaves none to train on. Use different rows."
+        )
     if is_held_out.any():
         log.info("data: dropped %s rows that are in eval_data too.", f"{is_held_out.sum():,}")
     return train[~is_held_out]

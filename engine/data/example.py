@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Example:
-    """Token ids and labels in Hugging Face's convention: unshifted, and -100 where nothing is learned."""
+    """Token ids and labels in Hugging Face's convention: unshifted, and -100 for tokens that are not trained on."""
 
     __slots__ = ("input_ids", "labels", "place")
 
@@ -58,7 +58,9 @@ class Example:
             raise InputError(f"{self.place}: {key} should be a flat list of whole numbers, not empty. Fix the row.")
         ids = array.astype(np.int32)
         if (ids != array).any():
-            raise InputError(f"{self.place}: {key} holds {array[ids != array][0]}, which is no token id. Fix the row.")
+            raise InputError(
+                f"{self.place}: {key} holds {array[ids != array][0]}, which is not a token id. Fix the row."
+            )
         return ids
 
 

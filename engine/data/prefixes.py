@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.data.example import IGNORED, Example
 
-# Sharing costs some passes over attention's keys, and cuDNN. So a batch must save this part of its tokens.
+# Sharing takes extra passes over attention's keys and rules out cuDNN, so it must save this fraction of the tokens.
 LEAST_SAVING = 0.15
 SHORTEST_PREFIX = 32
 # Places to cut count as equally good if they repeat no more than this many times as many tokens as the best.
@@ -19,7 +19,7 @@ _ALMOST_AS_GOOD = 1.25
 def common_prefix(before: Example, row: Example) -> int:
     """How many of its first tokens `row` can take from the row before it.
 
-    They end before its first target. So it has an own token for each target, and the LM head no more work than tokens.
+    The prefix ends before the first token that is trained on, so the LM head never scores more tokens than are run.
     """
     most = min(len(before), len(row) - 1)
     first = slice(SHORTEST_PREFIX)
@@ -40,7 +40,7 @@ def common_prefixes(rows: Sequence[Example], longest_row: float = math.inf) -> l
 
 
 class Runs:
-    """A batch's groups, as rising indices. In a run of them, each shares a prefix with the one before."""
+    """In a *run* of groups, each shares a prefix with the one before. `items` are ascending group indices."""
 
     def __init__(self, groups: Sequence[Sequence[Example]], common: Sequence[int]) -> None:
         self._lengths = [len(row) for rows in groups for row in rows]
@@ -56,7 +56,7 @@ class Runs:
         return [0, *(self._between(*pair) for pair in pairwise(numbers))] if numbers else []
 
     def cost(self, items: Sequence[int], attention_parity: float = math.inf) -> float:
-        """Their tokens if they are packed together. With a parity, attention's work is added as further tokens."""
+        """Their tokens if they are packed together. `attention_parity` adds attention's work, in tokens."""
         lengths = (self._lengths[number] for number in self.row_numbers(items))
         return sum(
             (length - count) * (1 + (length + count) / attention_parity)
@@ -73,7 +73,7 @@ class Runs:
         totals = [0, *accumulate(self._tokens[item] - link for item, link in zip(items, links, strict=True))]
 
         def cut(start: int, stop: int) -> Iterator[list[int]]:
-            """In two, where the rows have least in common: sooner between two prompts than between two answers."""
+            """Split where the rows share least: between two prompts rather than between two answers to one."""
             before = totals[start] - links[start]
             tokens = totals[stop] - before
             if tokens <= most or stop - start == 1:
@@ -93,7 +93,7 @@ class Runs:
 
     @cached_property
     def _tokens(self) -> list[int]:
-        """Of each group alone."""
+        """The tokens of each group if it is packed alone."""
         spans = pairwise(self._first_row)
         return [sum(self._lengths[first:end]) - sum(self._common[first + 1 : end]) for first, end in spans]
 

@@ -62,13 +62,13 @@ def summary(train: Rows, held_out: Rows) -> list[str]:
     targets = int(train.of_examples("targets").sum())
     lengths = train.of_rows("length", np.maximum)
     shapes = ", ".join(f"{count:,} {shape}" for shape, count in counts.shapes.items())
-    of_targets = "" if train.are_prompts else f", {targets:,} of them targets ({targets / tokens:.0%})"
+    of_targets = "" if train.are_prompts else f", {targets:,} of them trained on ({targets / tokens:.0%})"
     lines = [
-        f"Read {counts.rows:,} rows from {listing(sources)}. By shape: {shapes}.",
-        f"Cut short: {counts.cut:,}. Dropped: {counts.why_dropped(sources) or 'none'}.",
+        f"Read {counts.rows:,} rows from {listing(sources)}. Row formats: {shapes}.",
+        f"Truncated: {counts.cut:,}. Dropped: {counts.why_dropped(sources) or 'none'}.",
         *counts.remarks(sources),
-        f"{len(train):,} to train on, with {tokens:,} tokens{of_targets}. {len(held_out):,} held out.",
-        f"Lengths: median {np.median(lengths):,.0f}, longest {lengths.max():,}.",
+        f"Training set: {len(train):,} rows, {tokens:,} tokens{of_targets}. Validation set: {len(held_out):,} rows.",
+        f"Tokens per row: median {np.median(lengths):,.0f}, longest {lengths.max():,}.",
     ]
     ratings = train.of_rows("rating")
     if ratings.any():

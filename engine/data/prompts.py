@@ -11,7 +11,7 @@ from engine.chat.turns import TRAINED
 from engine.data.example import Example, last_answer
 from engine.data.reading.cells import is_blank, with_floats
 from engine.data.reading.columns import RATING
-from engine.data.reading.record import place_of, plain_name
+from engine.data.reading.record import no_rows, place_of, plain_name
 from engine.data.reading.sources import DataSource
 from engine.data.tokenizing.messages import MessageParser
 from engine.data.tokenizing.prepare import Recipe
@@ -81,9 +81,7 @@ class PromptReader:
         """The rows of the files behind one name, in their order. Blank ones are skipped."""
         rows = list(islice(self._read(sources), self.recipe.max_rows))
         if not rows:
-            raise InputError(
-                f"{sources[0].name} has no rows. Give a file with one JSON object a line, or a table with a header."
-            )
+            raise no_rows(sources[0].name)
         self.columns.check_all_found(sources[0].name, needs_answer=False)
         return rows
 
@@ -124,7 +122,7 @@ class PromptReader:
     def question_of(self, row: PromptRow) -> Question:
         """With the tokens that a server would make of the prompt."""
         expected_ids: list[int] = []
-        # An answer that is no text, such as a list of right ones, is for the user's reward function alone.
+        # An answer that is not text, such as a list of correct ones, only goes to the reward functions.
         with suppress(InputError):
             if self.has_answer(row) and row.source is not None:
                 expected_ids = self.as_trained(row)[1]

@@ -47,7 +47,7 @@ def count_ratings(rows: Rows) -> tuple[int, int]:
 
 
 class MismatchedRows:
-    """A prompt keeps the other answer that its first batch gave it, so the reference scores all epochs in one."""
+    """A prompt keeps the mismatched answer from its first batch, so the reference model has to score it only once."""
 
     def __init__(self) -> None:
         self._partners: dict[Position, Position] = {}
@@ -68,14 +68,14 @@ def mismatched_within(batch: Sequence[Group]) -> list[Example]:
 
 
 def longest_mismatched(rows: Rows) -> int:
-    """The longest prompt and the longest answer may meet."""
+    """An upper bound, since the longest prompt may be paired with the longest answer."""
     answers = rows.of_examples("targets")
     prompts = rows.of_examples("length") - answers
     return min(int(prompts.max(initial=0) + answers.max(initial=0)), rows.token_file.counts.max_length)
 
 
 def _partners_within(answers: Sequence[RatedExample]) -> dict[Position, Position]:
-    """As in TRL, each has the one before it, and the rejected sides of pairs stand after all chosen ones."""
+    """As in TRL, each prompt gets the previous row's answer, and chosen sides come before all rejected ones."""
     positions = [row.position for row in sorted(answers, key=lambda row: row.is_rejected)]
     return {position: positions[at - 1] for at, position in enumerate(positions)}
 

@@ -16,6 +16,7 @@ from engine.data.cache import cached_token_file
 from engine.data.duplicates import without_duplicates
 from engine.data.packing import Group
 from engine.data.reading.folders import TRAINING, listing
+from engine.data.reading.record import no_rows
 from engine.data.reading.sources import DataSource, find_sources, from_memory
 from engine.data.saved_settings import save_settings, system_prompt_of
 from engine.data.token_file import Rows
@@ -117,7 +118,7 @@ def read_rows(named_sources: NamedSources, settings: RunSettings, tokenizer: Any
     counts = token_file.counts
     title = ", ".join(name for name, _ in named_sources)
     if not counts.rows:
-        raise InputError(f"{title} has no rows. Give a file with one JSON object a line, or a table with a header.")
+        raise no_rows(title)
     if not len(token_file.index):
         remedy = "Give rows with an answer or a text."
         if recipe.reads_prompts:
@@ -156,16 +157,18 @@ def _save_chat_template(tokenizer: Any, settings: RunSettings, row_sets: Sequenc
     encoder = ChatEncoder(tokenizer, settings.chat_template_kwargs)
     if "chat" in forms:
         if not for_conversations(tokenizer):
-            log.warning("The model has no chat template, so rows get the default: ### Instruction, then ### Response.")
+            log.warning(
+                "The model has no chat template, so the Alpaca template is used (### Instruction, ### Response)."
+            )
         encoder.save_template({need for rows in row_sets for need in rows.token_file.counts.template_needs})
         _have_read_conversations.add(tokenizer)
     if "completion" not in forms:
         return
     if tokenizer in _have_read_conversations:
-        log.info("Prompt and completion rows get no chat template, so send such prompts as plain text, or with --raw.")
+        log.info("Prompt/completion rows are trained as plain text, so send such prompts as plain text, or with --raw.")
     else:
         encoder.save_completion_template()
         log.info(
-            "Prompt and completion rows get no chat template, and the saved one joins the turns in the same way. "
-            "To make conversations of them, pass --columns instruction=prompt."
+            "Prompt/completion rows are trained as plain text, and the saved chat template formats prompts the same "
+            "way. To apply the model's own chat template, pass --columns instruction=prompt."
         )

@@ -153,7 +153,7 @@ class TokenFile:
 
 
 class Position(NamedTuple):
-    """It tells an example from an equal one, and finds it again without holding its tokens."""
+    """Identifies an example, even among equal ones, without holding its tokens."""
 
     token_file: TokenFile
     at: int
@@ -255,7 +255,7 @@ class Rows(Sequence[Group]):
         return hashlib.sha256(np.stack(columns, axis=1).astype("<i8").tobytes()).hexdigest()
 
     def hashes(self) -> NDArray[np.int64]:
-        """One for each row, of all that is read of it. A pair with its sides swapped has another."""
+        """A hash of each row's tokens, labels, rating and attachment. Swapping a pair's sides changes it."""
         places = np.arange(self.sizes.sum()) - np.repeat(self._starts(), self.sizes)
         examples = self.of_examples("digest") + self.of_examples("rating") + 2 * self.of_examples("attachment_digest")
         return np.add.reduceat(examples * (2 * places + 1), self._starts())  # which may wrap around

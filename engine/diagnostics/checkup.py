@@ -50,14 +50,14 @@ def examine(ranks: Ranks) -> list[Finding]:
     own_findings = list(_examine_rank(ranks, gpus[ranks.rank], dtype))
     for rank, rank_findings in enumerate(ranks.gather(own_findings)):
         findings += [Finding(finding.fine, f"rank {rank}: {finding.text}") for finding in rank_findings]
-    findings.append(Finding(True, f"dtype: auto is {dtype_name(dtype)}"))
+    findings.append(Finding(True, f"dtype: auto selects {dtype_name(dtype)}"))
     if ranks.size > 1:
         findings.append(_examine_links(ranks, gpus))
     return findings
 
 
 def _invisible_gpus_problem() -> str | None:
-    """For a rank on which torch sees no GPU."""
+    """On a rank where torch sees no GPU, say so if the machine does have some."""
     try:
         listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
@@ -72,7 +72,7 @@ def _examine_rank(ranks: Ranks, gpu: GpuProfile, dtype: torch.dtype) -> Iterator
     if ranks.local_rank == 0:
         yield Finding(True, f"{available_memory() / GIB:.1f} GiB of host memory are available on its node")
     if gpu.capability is None:
-        yield Finding(True, "no GPU, so it trains on the CPU with the kernels' PyTorch fallbacks")
+        yield Finding(True, "no GPU, so training runs on the CPU in plain PyTorch")
         return
     major, minor = gpu.capability
     yield Finding(True, f"{gpu.name}, sm_{major}{minor}, {(gpu.memory + gpu.context) / GIB:.1f} GiB free")
@@ -98,7 +98,7 @@ def _examine_kernels(gpu: GpuProfile, device: torch.device, dtype: torch.dtype) 
         yield Finding(
             False,
             f"{describe_failures(failures)}. Their slower PyTorch fallbacks will run. "
-            "Triton needs gcc, Python's headers, and the torch of install.sh.",
+            "Triton needs gcc, Python's headers, and the torch build that launch/install.sh picks.",
         )
 
 
@@ -131,7 +131,7 @@ def _examine_links(ranks: Ranks, gpus: list[GpuProfile]) -> Finding:
         test.try_pairs(pairs)
     except TrainingError as error:
         return Finding(False, str(error))
-    intact = f"a known pattern arrives intact in collectives, and directly within {len(pairs)} pairs of ranks"
+    intact = f"test data arrives intact in collectives and in direct transfers ({len(pairs)} pairs of ranks)"
     return Finding(True, f"links: {intact}; {describe_links(speeds)}")
 
 

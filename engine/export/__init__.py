@@ -1,1 +1,1 @@
-"""What can be done with a trained adapter: try it, or merge it into its base."""
+"""The commands that take a trained adapter: eval, generate, merge, export and publish."""

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 # The default for max_new_tokens is at least this, if a reward function reads the answers or the model reasons.
 _NEW_TOKENS_FOR_REWARD = 256
 _NEW_TOKENS_FOR_REASONING = 1024
-# An answer may be right although it has more tokens than the row's, through whitespace or other splits of its words.
+# A correct answer may have more tokens than the row's, because of whitespace or a different tokenization.
 _SPARE_TOKENS = 16
 
 Scores = dict[str, Any]
@@ -52,7 +52,7 @@ def evaluate(name: str, settings: EvalSettings) -> dict[str, Scores]:
     evaluation = ranks.per_node_first(lambda: _Evaluation(RunOrModel.open(name, settings), settings, ranks.rank == 0))
     model = evaluation.load()
     with as_base(model):
-        scores = {"base": evaluation.score(model, "base")}
+        scores = {"base": evaluation.score(model, "base model")}
     if model.definition.stored:
         scores["adapter"] = evaluation.score(model, "adapter")
     return scores
@@ -85,16 +85,16 @@ class _Evaluation:
         return self._opened.load(longest_prompt, self._max_new_tokens, longest_row)
 
     def score(self, model: Model, title: str) -> Scores:
-        log.info("Scoring the %s.", title)
+        log.info("Evaluating the %s.", title)
         loss = Sft(self._data.settings).evaluate(model, self._loss_rows)["loss"] if self._loss_rows else math.nan
         completions = []
         if self._questions:
             prompts = [question.ids for question in self._questions]
             completions = [first for (first,) in model.generate(prompts, max_new_tokens=self._max_new_tokens)]
-        if cut_short := sum(not completion.stopped for completion in completions):
+        if cut_off := sum(not completion.stopped for completion in completions):
             log.info(
-                "%d of its %d answers had not ended after %d tokens (--max_new_tokens).",
-                cut_short,
+                "%d of %d answers were cut off at %d tokens (--max_new_tokens).",
+                cut_off,
                 len(completions),
                 self._max_new_tokens,
             )

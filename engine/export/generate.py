@@ -15,12 +15,13 @@ import torch
 import transformers
 
 from engine.chat.encoder import ChatEncoder, Conversation
-from engine.chat.fallbacks import Message
+from engine.chat.fallbacks import Message, turn
 from engine.config.result_settings import GenerateSettings
 from engine.config.sources import source_names
 from engine.data.prompts import encode_prompt
 from engine.data.reading.files import suffix_of
 from engine.data.reading.record import data_lines, place_of
+from engine.data.rows import sources_of
 from engine.data.saved_settings import saved_settings
 from engine.errors import InputError
 from engine.export.inference import RunOrModel, as_base
@@ -73,26 +74,26 @@ class _Generate:
         if not settings.data:
             refuse_flags_for_data(settings)
             if self._saved.prompt_format:
-                log.info("It was trained on prompts of this form: %s", self._saved.prompt_format)
+                log.info("The adapter was trained on prompts of this form: %s", self._saved.prompt_format)
 
     def answer_prompt(self, text: str) -> None:
-        ids = self._encode([_user(text)], "--prompt")
+        ids = self._encode([turn("user", text)], "--prompt")
         with self._loaded(len(ids)) as model:
             self._stream(model, ids, call=0)
 
     def answer_file(self) -> None:
         prompts = self._ranks.on_first(self._read_prompts)
-        cut_short = 0
+        cut_off = 0
         with self._loaded(max(len(prompt.ids) for prompt in prompts)) as model:
             for call, start in enumerate(range(0, len(prompts), _PROMPTS_AT_ONCE)):
                 some = prompts[start : start + _PROMPTS_AT_ONCE]
                 answers = [first for (first,) in model.generate([each.ids for each in some], **self._options(call))]
-                cut_short += sum(not answer.stopped for answer in answers)
+                cut_off += sum(not answer.stopped for answer in answers)
                 if self._ranks.rank == 0:
                     for prompt, answer in zip(some, answers, strict=True):
                         print(_json_line({"prompt": prompt.shown, "answer": answer.text}), flush=True)
-        if cut_short:
-            log.warning("%d of %d answers had not ended within --max_new_tokens.", cut_short, len(prompts))
+        if cut_off:
+            log.warning("%d of %d answers were cut off at --max_new_tokens.", cut_off, len(prompts))
 
     def chat(self) -> None:
         """Without a chat template, each line is continued on its own."""
@@ -100,13 +101,13 @@ class _Generate:
         with self._loaded(_PLANNED_CHAT_TOKENS) as model:
             log.info("Write a message and press Enter. Ctrl-D ends the chat.")
             lines = _typed_lines()
-            for turn in count():
+            for call in count():
                 line = self._ranks.on_first(lambda: next(lines, None))
                 if line is None:
                     return
                 try:
-                    messages = self._within_context([*history, _user(line)])
-                    answer = self._stream(model, self._encode(messages, "The message"), call=turn)
+                    messages = self._within_context([*history, turn("user", line)])
+                    answer = self._stream(model, self._encode(messages, "The message"), call=call)
                 except InputError as error:
                     log.warning("%s", error)
                     continue
@@ -144,14 +145,15 @@ class _Generate:
             length = len(self._encoder.encode_prompt([*self._system, *messages], "The chat"))
             if length + min(self._settings.max_new_tokens, context // 2) <= context:
                 break
-            log.warning("The chat has outgrown the model's %d positions, so its oldest turn is forgotten.", context)
+            log.warning("The chat exceeds the model's context of %d tokens, so its oldest turn is dropped.", context)
             messages = messages[2:]
         return messages
 
     def _read_prompts(self) -> list[_Prompt]:
         names = source_names(self._settings.data)
         if all(suffix_of(Path(name)) == ".txt" for name in names):
-            return [prompt for name in names for prompt in self._read_lines(Path(name).expanduser())]
+            files = [Path(source.name) for _, sources in sources_of(names) for source in sources]
+            return [prompt for file in files for prompt in self._read_lines(file)]
         data = given_data(self._opened)
         if not self._has_template:
             data = data._replace(settings=data.settings.model_copy(update={"system_prompt": ""}))
@@ -171,21 +173,17 @@ class _Generate:
                 break
             if line.strip():
                 text = line.removesuffix("\n")
-                prompts.append(_Prompt(text, self._encode([_user(text)], place_of(str(path), 0, number))))
+                prompts.append(_Prompt(text, self._encode([turn("user", text)], place_of(str(path), 0, number))))
         if not prompts:
             raise InputError(f"{path} has no prompts. Write one on each line.")
         return prompts
 
 
 class _Printer(transformers.TextStreamer):
-    """Shows added tokens, but no character that would steer the terminal."""
+    """Shows added tokens, but no character that would control the terminal."""
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         super().on_finalized_text(printable(text, sys.stdout.encoding), stream_end)
-
-
-def _user(text: str) -> Message:
-    return {"role": "user", "content": text}
 
 
 def _typed_lines() -> Iterator[str]:
@@ -203,7 +201,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _json_line(values: dict[str, Any]) -> str:
-    """Text in any script stays readable. What would steer a terminal or break the line is escaped."""
+    """Text in any script stays readable. What would control a terminal or break the line is escaped."""
 
     def escaped(found: re.Match[str]) -> str:
         is_safe = found[0] not in "\u2028\u2029" and printable(found[0], sys.stdout.encoding) == found[0]

@@ -17,7 +17,7 @@ from engine.config.result_settings import InferenceSettings
 from engine.config.schema import ModelSettings, check
 from engine.data.example import Example
 from engine.errors import InputError
-from engine.export.result import TrainedAdapter
+from engine.export.result import TrainedAdapter, warn_of_unused_revision
 from engine.hardware.profile import GpuProfile, choose_dtype
 from engine.model.definition import ModelDefinition
 from engine.parallel.ranks import join
@@ -45,11 +45,12 @@ class RunOrModel:
         folder = Path(name).expanduser()
         if _is_model(folder):
             opened = cls(_definition_of_model(name, settings), None, settings)
+            warn_of_unused_revision(settings, opened.definition)
         else:
             result = TrainedAdapter.open(folder, settings)
             opened = cls(result.definition, result, settings)
             if os.path.exists(folder / "config.json") and (folder / CONFIG_FILE).exists():
-                log.warning("%s has a config.json too, but the adapter in it is used, on its own base.", folder)
+                log.warning("%s has a config.json too, but the adapter in it is used, on its base model.", folder)
         # Prompts get the system prompt as a message, so that a flag can replace or remove it.
         set_default_system(opened.tokenizer, None)
         return opened
@@ -85,12 +86,12 @@ class RunOrModel:
         if self.definition.quantize == "fp8" and not all(gpu.fp8 for gpu in gpus):
             # Experts are most of a model, and might not fit in 16 bits.
             instead = "int8" if self.definition.spec.has_experts else "none"
-            log.info("quantize: fp8 needs an RTX 40, H100 or newer, so the base is loaded with quantize: %s.", instead)
+            log.info("quantize: fp8 needs an RTX 40, H100 or newer, so the model is loaded with quantize: %s.", instead)
             return instead
         return as_quantize_key(self.definition.quantize)
 
     def _dtype(self, gpus: list[GpuProfile]) -> str:
-        """A run that was trained in fp32 may have been so because the model overflows fp16."""
+        """An adapter that was trained in fp32 is not run in fp16 by default, since the model may overflow it."""
         was_fp32 = self.result is not None and self.result.dtype == torch.float32
         if self.settings.dtype == "auto" and was_fp32 and choose_dtype("auto", gpus) == torch.float16:
             return "fp32"
@@ -128,7 +129,7 @@ def prints_on_stderr() -> Iterator[None]:
 
 
 def _is_model(folder: Path) -> bool:
-    """Any name that is no folder is taken for a model on the Hub."""
+    """Any name that is not a folder is taken for a model on the Hub."""
     if not os.path.isdir(folder):
         return True
     has_adapter = (folder / CONFIG_FILE).exists() or checkpoints.listed(folder)
@@ -137,7 +138,7 @@ def _is_model(folder: Path) -> bool:
 
 def _definition_of_model(name: str, settings: InferenceSettings) -> ModelDefinition:
     if settings.model:
-        raise InputError(f"--model gives an adapter's base, but {name} is no folder with an adapter. Check the path.")
+        raise InputError(f"--model names an adapter's base model, but {name} has no adapter. Check the path.")
     quantize = None if settings.quantize == "auto" else settings.quantize
     values = {"model": name, "revision": settings.revision, "quantize": quantize}
     try:

@@ -1,13 +1,11 @@
 """Base plus adapter as a plain Hugging Face model, written a shard at a time."""
 
-import json
 import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,6 +18,7 @@ from engine.hardware.profile import DTYPES, dtype_name
 from engine.model.definition import ModelDefinition
 from engine.reporting.model_card import merged_card
 from engine.runs.folder import MODEL_CARD_FILE
+from engine.text import write_json
 from engine.weights.files import save_tensors
 from engine.weights.formats import FORMATS
 
@@ -51,8 +50,8 @@ def merge(folder: Path, out: Path, settings: MergeSettings) -> None:
         card = merged_card(result.folder, result.definition, f"{folder.resolve().name}, merged")
         (partial / MODEL_CARD_FILE).write_text(card, encoding="utf-8")
     quantize = result.definition.quantize
-    decoded = "" if quantize == "none" else f" decoded from {FORMATS[quantize].label},"
-    log.info("Merged into the base,%s in %s: %s", decoded, dtype_name(dtype), out)
+    decoded = "" if quantize == "none" else f" The base weights were dequantized from {FORMATS[quantize].label}."
+    log.info("Wrote the merged model to %s in %s.%s", out, dtype_name(dtype), decoded)
 
 
 def _stored_dtype(definition: ModelDefinition) -> torch.dtype:
@@ -67,7 +66,7 @@ def _stored_dtype(definition: ModelDefinition) -> torch.dtype:
 def _staged(given: Path) -> Iterator[Path]:
     """A folder to write in, whose files then become those of the given one."""
     out = given.resolve()
-    # A folder that exists may be a mount point or a shell's own, so it is filled and not replaced.
+    # A folder that exists may be a mount point or a shell's working directory, so it is filled and not replaced.
     exists = out.exists()
     staging = out / _STAGING if exists else out.with_name(f"{_STAGING}-{out.name}")
     with staging_folder(staging, "merge", given) as partial:
@@ -95,8 +94,9 @@ def write_weights(folder: Path, weights: MergedWeights, without: tuple[str, ...]
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         total_bytes += _write_shard(folder / name, shard)
         weight_map |= {tensor.key: name for tensor in shard}
+        log.info("Finished shard %d of %d.", number, len(shards))
     index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-    _write_json(folder / "model.safetensors.index.json", index)
+    write_json(folder / "model.safetensors.index.json", index)
 
 
 def _split_into_shards(tensors: Iterable[LazyTensor], most_values: int) -> list[list[LazyTensor]]:
@@ -116,7 +116,6 @@ def _write_shard(path: Path, shard: list[LazyTensor]) -> int:
     """Returns the bytes of its tensors."""
     tensors = {tensor.key: tensor.make().contiguous() for tensor in shard}
     save_tensors(tensors, path)
-    log.info("Wrote %s", path.name)
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
@@ -124,12 +123,8 @@ def write_settings(folder: Path, result: TrainedAdapter, weights: MergedWeights)
     """All files of the merged model but its weights and its model card."""
     source = result.definition.source.folder
     weights.config().save_pretrained(folder)
-    _write_json(folder / "generation_config.json", result.generation_config())
+    write_json(folder / "generation_config.json", result.generation_config())
     for name in _COPIED_FILES:
         if (source / name).exists():
             shutil.copyfile(source / name, folder / name)
     result.tokenizer.save_pretrained(folder)
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

@@ -52,7 +52,7 @@ class MergedWeights:
         self.base = result.open_weights()
         self.dtype = dtype
         self.convert_all = convert_all
-        self._targets = set(self.definition.modules) - set(unmerged)
+        self.targets = set(self.definition.modules) - set(unmerged)
         self.training_dtype = result.dtype or dtype
         # An adapter on the embedding or on the LM head makes the two differ.
         self.tied = self.spec.tied and not set(self.spec.embeddings) & set(self.definition.modules)
@@ -74,7 +74,7 @@ class MergedWeights:
             changed[name] = LazyTensor(self._key(name), spec.vocab * self.base.shape(name)[1], self._grown_table)
         yield from changed.values()
         stores = map(self._stack_store, spec.all_stacks)
-        stacks = [store for store in stores if store.name in self._targets or store.format is not DENSE]
+        stacks = [store for store in stores if store.name in self.targets or store.format is not DENSE]
         for store in stacks:
             for part in self._experts.parts(store):
                 yield LazyTensor(part.key, math.prod(part.shape), functools.partial(self._merge_experts, store, part))
@@ -115,7 +115,7 @@ class MergedWeights:
                 for name_in_layer, rows in linear.outputs.items():
                     module = self.spec.prefix(layer, linear) + name_in_layer
                     name = linear.parameter(module)
-                    if module in self._targets or self._format(name, linear) is not DENSE:
+                    if module in self.targets or self._format(name, linear) is not DENSE:
                         make = functools.partial(self._merge_matrix, module, linear, rows)
                         yield name, LazyTensor(self._key(name), rows * linear.inputs, make)
 
@@ -153,7 +153,7 @@ class MergedWeights:
         return out
 
     def _update_of_expert(self, store: StackStore, expert: int, rows: slice) -> _Update | None:
-        if store.name not in self._targets:
+        if store.name not in self.targets:
             return None
         all_a, all_b = self._adapter_of_stack(store.name)
         rank = self.definition.lora.rank_of(store.name)
@@ -216,7 +216,7 @@ class MergedWeights:
         return out
 
     def _update_of(self, module: str) -> _Update | None:
-        if module not in self._targets:
+        if module not in self.targets:
             return None
         a, b = self.read_adapter(module)
         # The update is BA, and its transpose for an embedding, whose weight has a row for each input.

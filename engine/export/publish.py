@@ -1,6 +1,5 @@
 """`lorafleet publish`: an adapter, its tokenizer and its model card go to the Hub in one commit, with no local path."""
 
-import json
 import logging
 import os
 import re
@@ -19,7 +18,7 @@ from engine.export.result import TrainedAdapter
 from engine.reporting.model_card import published_card
 from engine.runs.adapter import ADAPTER_FILES
 from engine.runs.folder import MODEL_CARD_FILE, OWN_MARK
-from engine.text import read_json_object, read_text
+from engine.text import read_json_object, read_text, write_json
 from engine.weights.files import save_tensors
 
 log = logging.getLogger(__name__)
@@ -35,12 +34,12 @@ _LOG_IN = "Run `hf auth login` or set HF_TOKEN, with a token that may write"
 
 def publish(folder: Path, repository: str, settings: PublishSettings) -> None:
     if not HUB_NAME.fullmatch(repository):
-        raise InputError(f"{repository} is no name on the Hub. Write OWNER/NAME, with your user name as OWNER.")
+        raise InputError(f"{repository} is not a name on the Hub. Write OWNER/NAME, with your user name as OWNER.")
     if not get_token():
         raise InputError(f"You are not logged in to the Hub. {_LOG_IN}.")
     result = _open_with_hub_base(folder, settings)
     if repository.lower() == result.definition.source.name.lower():
-        raise InputError(f"{repository} is the adapter's base. Choose another name.")
+        raise InputError(f"{repository} is the adapter's base model. Choose another name.")
     with tempfile.TemporaryDirectory(prefix="lorafleet-publish-") as temporary:
         staging = Path(temporary)
         _write_adapter(staging, result)
@@ -59,18 +58,24 @@ def publish(folder: Path, repository: str, settings: PublishSettings) -> None:
 
 def _open_with_hub_base(folder: Path, settings: PublishSettings) -> TrainedAdapter:
     """This reads only the base's config and tokenizer, which shows that the name exists and that the adapter fits."""
-    remedy = "Give its name on the Hub as --model OWNER/NAME. If it is not there, upload it first."
     if settings.model and _is_folder(settings.model):
-        raise InputError(f"--model: {settings.model} is a folder, but others must be able to load the base. {remedy}")
+        raise _local_base(settings.model)
     if not settings.model and (folder / CONFIG_FILE).is_file():
         # Asked first, since that folder may no longer exist.
         base = _recorded_base(folder)
         if _is_folder(base):
-            raise InputError(f"The base was the folder {base}, which others cannot load. {remedy}")
+            raise _local_base(base)
     result = TrainedAdapter.open(folder, ResultSettings.model_validate(settings.model_dump(exclude={"public"})))
     if not result.definition.source.on_hub:
-        raise InputError(f"The base was the folder {result.definition.source.name}, which others cannot load. {remedy}")
+        raise _local_base(result.definition.source.name)
     return result
+
+
+def _local_base(folder: str) -> InputError:
+    return InputError(
+        f"The base model is the folder {folder}, which others cannot load. Give its name on the Hub as "
+        "--model OWNER/NAME. If it is not there, upload it first."
+    )
 
 
 def _recorded_base(folder: Path) -> str:
@@ -91,13 +96,13 @@ def _write_adapter(staging: Path, result: TrainedAdapter) -> None:
     config = result.adapter.config | {"base_model_name_or_path": source.name}
     if source.revision or "revision" in config:
         config["revision"] = source.revision
-    _write_json(staging / CONFIG_FILE, config)
+    write_json(staging / CONFIG_FILE, config)
 
 
 def _write_tokenizer(staging: Path, result: TrainedAdapter) -> None:
     result.tokenizer.save_pretrained(staging)
     path = staging / "tokenizer_config.json"
-    _write_json(path, {key: value for key, value in read_json_object(path).items() if not _is_path(key, value)})
+    write_json(path, {key: value for key, value in read_json_object(path).items() if not _is_path(key, value)})
 
 
 def _is_path(key: str, value: Any) -> bool:
@@ -120,7 +125,7 @@ def _model_card(folder: Path, result: TrainedAdapter, repository: str) -> str:
     for found in _PATH_START.finditer(text):
         if os.path.exists(os.path.expanduser(found[1])):
             line = text.count("\n", 0, found.start()) + 1
-            raise InputError(f"{path}, line {line}: it has a path of this machine ({found[1]}). Remove that.")
+            raise InputError(f"{path}, line {line}: it contains a local path ({found[1]}). Remove that.")
     return text
 
 
@@ -151,8 +156,4 @@ def _upload_error(repository: str, error: Exception) -> InputError:
     status = getattr(getattr(error, "response", None), "status_code", None)
     reason = getattr(error, "server_message", None) or first_line(error)
     remedy = f"{_LOG_IN} to {repository.partition('/')[0]}" if status in (401, 403) else "Check that, and try again"
-    return InputError(f"{repository}: the upload has failed ({reason.rstrip('.')}). {remedy}.")
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    return InputError(f"{repository}: the upload failed ({reason.rstrip('.')}). {remedy}.")

@@ -35,7 +35,7 @@ class TrainedAdapter:
     folder: Path
     definition: ModelDefinition
     tokenizer: Any
-    dtype: torch.dtype | None  # that it was trained in, if lorafleet trained it
+    dtype: torch.dtype | None  # the precision of its training, if lorafleet trained it
     is_base_given: bool  # by --model or --revision, and not by the adapter's config
 
     @classmethod
@@ -57,11 +57,12 @@ class TrainedAdapter:
             definition = ModelDefinition.from_settings(check(ModelSettings, values))
         except InputError as error:
             message = str(error).removeprefix("init_adapter: ")
-            if message.startswith(f"model {base}:") and not settings.model:
-                message += " If the base has moved, pass it as --model."
+            if message.startswith(f"model {base}:") and not settings.model and not settings.revision:
+                message += " If the base model has moved, pass it as --model."
             raise InputError(message) from None
         tokenizer = read_tokenizer(folder) if has_tokenizer(folder) else definition.tokenizer
-        is_base_given = bool(settings.model or settings.revision)
+        warn_of_unused_revision(settings, definition)
+        is_base_given = bool(settings.model or (settings.revision and definition.source.on_hub))
         return cls(folder, definition, tokenizer, DTYPES.get(recorded.get("dtype", "")), is_base_given)
 
     @property
@@ -71,6 +72,13 @@ class TrainedAdapter:
 
     def generation_config(self) -> dict[str, Any]:
         return generation_config(self.definition, self.tokenizer)
+
+    def last_checkpoint(self) -> checkpoints.Saved | None:
+        """The adapter's folder if it is a checkpoint, and else the newest one in it."""
+        for folder in [self.folder, *checkpoints.listed(self.folder)]:
+            with suppress(checkpoints.Damaged):
+                return checkpoints.read_manifest(folder)
+        return None
 
     def open_weights(self) -> BaseWeights:
         """Refuses a base with a missing or damaged tensor, which transformers would fill with random values."""
@@ -83,7 +91,8 @@ class TrainedAdapter:
         if not self._was_trained_on_base():
             problem = f"The weights of {source.name} differ from those that {self.folder} was trained on"
             if not self.is_base_given:
-                raise InputError(f"{problem}. Pass the right base as --model, or this one if you mean it.")
+                flags = "--model or --revision" if source.on_hub else "--model"
+                raise InputError(f"{problem}. Name the right base model with {flags}, or this one to use it anyway.")
             log.warning("%s, so the result is not the model that was trained.", problem)
         return base
 
@@ -91,8 +100,10 @@ class TrainedAdapter:
         """By the fingerprint in the adapter, or else in its run's checkpoint. True if neither has one."""
         if fingerprint := self.adapter.file.metadata.get("weights"):
             return fingerprint == identity.of_weights(identity.weight_files(self.definition))
-        for folder in [self.folder, *checkpoints.listed(self.folder)]:
-            with suppress(checkpoints.Damaged):
-                recorded = checkpoints.read_manifest(folder).record["identity"]
-                return recorded["model"] == identity.of_base(self.definition)["model"]
-        return True
+        last = self.last_checkpoint()
+        return not last or last.record["identity"]["model"] == identity.of_base(self.definition)["model"]
+
+
+def warn_of_unused_revision(settings: ResultSettings, definition: ModelDefinition) -> None:
+    if settings.revision and not definition.source.on_hub:
+        log.warning("--revision has no effect, as %s is a folder.", definition.source.name)

@@ -1,7 +1,6 @@
 """How `eval` and `generate --data` read rows: as the run read its own, unless a flag says otherwise."""
 
 import logging
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,8 +19,6 @@ from engine.data.saved_settings import saved_settings
 from engine.data.token_file import Rows
 from engine.errors import InputError
 from engine.export.inference import RunOrModel
-from engine.runs import checkpoints
-from engine.runs.checkpoints import Damaged, Saved
 from engine.runs.folder import CONFIG_FILE
 from engine.runs.settings import recorded
 from engine.training.loop.dataset import Dataset
@@ -31,6 +28,7 @@ log = logging.getLogger(__name__)
 _FLAGS_FOR_DATA = ("prompt_format", "answer_format", "columns", "encoding", "max_length", "max_rows")
 # These decide a row's loss. Older runs also have their `columns` and `encoding` only in their config.
 _KEYS_OF_THE_RUN = ("max_length", "long_rows", "train_on_inputs", "columns", "encoding", "max_new_tokens")
+# These objectives read rows differently from SFT.
 _READ_IN_THEIR_OWN_WAY = ("pretrain", "kto", "grpo")
 # A row with one of these columns has a prompt that needs no format.
 _FINISHED_PROMPTS = {"prompt", "instruction", "messages", "conversations", "input_ids"}
@@ -56,7 +54,7 @@ def given_data(opened: RunOrModel) -> RunData:
     """The rows of --data."""
     flags = opened.settings
     sources = sources_of(flags.data, EVALUATION)
-    last = _last_checkpoint(opened)
+    last = opened.result.last_checkpoint() if opened.result else None
     of_run = recorded(last) if last else {}
     saved = {key: of_run[key] for key in _KEYS_OF_THE_RUN if of_run.get(key)}
     saved |= saved_settings(opened.tokenizer).model_dump(exclude_defaults=True)
@@ -72,10 +70,10 @@ def given_data(opened: RunOrModel) -> RunData:
 def held_out_data(opened: RunOrModel) -> RunData:
     """The rows that the run held out, if its files are still where they were."""
     refuse_flags_for_data(opened.settings, "system")
-    last = _last_checkpoint(opened)
+    last = opened.result.last_checkpoint() if opened.result else None
     of_run = recorded(last) if last else {}
     if not of_run.get("eval_data") and not of_run.get("val_size"):
-        raise InputError("No held-out rows are recorded for it. Pass --data FILE, with rows that it has not seen.")
+        raise InputError("The run has no validation set. Pass --data FILE, with rows that it was not trained on.")
     assert last
     try:
         data = of_run.get("eval_data") or read_yaml(last.folder.parent / CONFIG_FILE)[0].get("data")
@@ -90,7 +88,7 @@ def held_out_data(opened: RunOrModel) -> RunData:
         return RunData(sources_of(config.data), config, dataset.held_out)
     except InputError as error:
         cause = str(error).partition(". ")[0].rstrip(".")
-        raise InputError(f"The run's held-out rows cannot be found ({cause}). Pass --data FILE.") from None
+        raise InputError(f"The run's validation set cannot be found ({cause}). Pass --data FILE.") from None
 
 
 def _within_positions(settings: RunSettings, opened: RunOrModel) -> RunSettings:
@@ -98,17 +96,8 @@ def _within_positions(settings: RunSettings, opened: RunOrModel) -> RunSettings:
     return settings.model_copy(update={"max_length": min(settings.max_length, positions)})
 
 
-def _last_checkpoint(opened: RunOrModel) -> Saved | None:
-    """The adapter's folder if it is a checkpoint, and else the newest one in it."""
-    if opened.result:
-        for folder in [opened.result.folder, *checkpoints.listed(opened.result.folder)]:
-            with suppress(Damaged):
-                return checkpoints.read_manifest(folder)
-    return None
-
-
 def _without_unfitting(saved: dict[str, Any], given: dict[str, Any], source: DataSource) -> dict[str, Any]:
-    """A file of finished prompts, with none of the columns that the run made its own of, is read as it is."""
+    """Drop the run's formats and `columns` if the file has ready-made prompts and none of the columns they name."""
     keys = saved | given
     columns = Columns(keys.get("columns", ()), False, keys.get("prompt_format"), keys.get("answer_format"))
     first = next(source.records(keys.get("encoding"), columns), None)

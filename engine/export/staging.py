@@ -26,5 +26,5 @@ def staging_folder(staging: Path, command: str, out: Path) -> Iterator[Path]:
         if not is_write_error(error):
             raise
         raise InputError(
-            f"{out} cannot be written ({first_line(error)}). Free some space, or choose another."
+            f"{out} cannot be written ({first_line(error)}). Free some space, or choose another folder."
         ) from None

@@ -149,7 +149,7 @@ def _loss(
     shift_labels: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
-    """With the arguments of transformers' own."""
+    """Replaces transformers' `ForCausalLMLoss`, and takes the same arguments."""
     targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
     targets = targets.to(logits.device).flatten()
     is_trained = targets != ignore_index

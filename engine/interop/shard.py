@@ -45,13 +45,13 @@ def shard(model: M) -> M:
 def _checked_stack(model: Any) -> nn.ModuleList:
     if not hasattr(model, "peft_config") or (stack := find_stack(model)) is None:
         raise InputError(
-            "engine.shard: this is no PEFT model with a stack of layers. Pass that of peft.get_peft_model."
+            "engine.shard: this is not a PEFT model with a stack of layers. Pass the result of peft.get_peft_model."
         )
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise InputError("engine.shard: the model is sharded already. Call it once, and without accelerate's FSDP.")
     if getattr(model, "is_quantized", False):
         raise InputError(
-            'engine.shard: the base is quantized. Load it in 16 bits, or use engine.load(quantize="nf4", '
+            'engine.shard: the base model is quantized. Load it in 16 bits, or use engine.load(quantize="nf4", '
             'parallel="fsdp").'
         )
     if any(parameter.is_meta for parameter in model.parameters()):

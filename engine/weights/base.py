@@ -36,7 +36,7 @@ class BaseWeights:
         return name in self.renaming
 
     def read(self, name: str) -> Tensor:
-        """What is quantized is decoded to fp32."""
+        """A quantized tensor is dequantized to fp32."""
         keys = self.renaming.keys_of(name)
         tensors = self.read_keys(keys)
         if name in self.renaming.keys:
@@ -92,7 +92,7 @@ class BaseWeights:
         return encodings.pop()
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """Of a tensor that is stored under one key. For a quantized matrix, the shape that it has when decoded."""
+        """The shape of a tensor that is stored under one key, after dequantizing it if need be."""
         return self.shapes_of_keys([self.renaming.keys[name]])[0]
 
     def shapes_of_keys(self, keys: list[str]) -> list[tuple[int, ...]]:

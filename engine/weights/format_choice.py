@@ -11,10 +11,10 @@ from engine.weights.formats import DENSE, FORMATS, BlockFp8Format, Nf4Format, St
 from engine.weights.prequantized.config import ONLY_IN_CHECKPOINTS, fp8_block, is_left_dense
 from engine.weights.spec import LinearSpec, StackSpec
 
-# It goes by the parameter's full name.
+# Its first argument is the parameter's full name.
 FormatOf = Callable[[str, LinearSpec | StackSpec], StorageFormat]
-# FP8 saves time on each of a matrix's values, and rounding costs time on each of its inputs and outputs. A matrix with
-# fewer values than this for each of those would not gain. A run is saved with its limit, since that decides its base.
+# FP8 saves time in proportion to inputs x outputs, and quantizing the activations costs time in proportion to inputs +
+# outputs. Below this ratio a matrix would not gain. The limit changes the base model, so it is saved with the adapter.
 FP8_MIN_SIZE = 768
 
 
@@ -23,12 +23,12 @@ def is_too_small_for_fp8(linear: LinearSpec, min_size: int) -> bool:
 
 
 def saved_fp8_min_size(metadata: Mapping[str, str]) -> int:
-    """That of an adapter's training. One that was trained in FP8 and names none had every matrix in it."""
+    """The limit that an adapter was trained with. An FP8 adapter that records none had every matrix in FP8."""
     if metadata.get("quantize") != "fp8":
         return FP8_MIN_SIZE
     saved = metadata.get("fp8_min_size", "0")
     if not saved.isdecimal() or len(saved) > 9:
-        raise InputError(f"The adapter's file has {saved[:20]!r} as its fp8_min_size, so it is damaged. Use a copy.")
+        raise InputError(f"The adapter's file has {saved[:20]!r} as its fp8_min_size, so it is damaged. Restore it.")
     return int(saved)
 
 

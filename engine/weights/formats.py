@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels.fp8.matmul import MULTIPLE as FP8_MULTIPLE
-from engine.kernels.fp8.rounding import FP8, Fp8, decode_fp8
+from engine.kernels.fp8.rounding import FP8, Fp8, decode_fp8, rounding_bytes
+from engine.kernels.launch import cdiv
 from engine.kernels.quant import (
     FALLBACK_VALUES,
     MXFP4_BLOCK,
@@ -25,7 +26,6 @@ from engine.kernels.quant import (
     TorchQuant,
     TritonQuant,
 )
-from engine.kernels.splits import cdiv
 from engine.weights.quantizing import parts_to_nf4, tensors_of, to_fp8, to_int8, to_nf4, write_in_turn
 from engine.weights.spec import LinearSpec, StackSpec
 from engine.weights.unit import Field
@@ -62,7 +62,7 @@ class StorageFormat(ABC):
         write_in_turn(map(self.encode, parts), stored)
 
     def encoding_bytes(self, part_values: int, values: int) -> int:
-        """The temporaries of `encode_parts`, with the part itself and the one before it."""
+        """The temporary bytes of `encode_parts`, including the current part and the previous one."""
         return 18 * part_values
 
     def copy_parts(self, parts: Iterable[Quantized], stored: Mapping[str, Tensor]) -> None:
@@ -119,14 +119,14 @@ class Nf4Format(_Decoded):
         return self if stack.stored_shape[-1] % ROW_MULTIPLE == 0 and stack.values < 1 << 34 else DENSE
 
     def fields(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Field]:
-        blocks = -(-rows * columns // NF4_BLOCK)
+        blocks = cdiv(rows * columns, NF4_BLOCK)
         values: dict[str, Field] = {"packed": ((rows * columns // 2,), torch.uint8), "code": ((16,), torch.float32)}
         if not self.double_quantized:
             return values | {"scales": ((blocks,), torch.float32)}
         return values | {
             "scales": ((blocks,), torch.uint8),
             "scale_code": ((256,), torch.float32),
-            "scale_scales": ((-(-blocks // SCALE_BLOCK),), torch.float32),
+            "scale_scales": ((cdiv(blocks, SCALE_BLOCK),), torch.float32),
             "offset": ((1,), torch.float32),
         }
 
@@ -229,9 +229,8 @@ class Fp8Format(StorageFormat):
         out.copy_(decode_fp8(Fp8(stored["values"][rows], stored["peaks"][rows])))
 
     def matmul_bytes(self, linear: LinearSpec, tokens: int, in_triton: frozenset[str]) -> int:
-        """The other operand in FP8, which the fallback makes by way of fp32; and backward's transposed weight."""
-        bytes_per_value = 1 if "fp8" in in_triton else 9
-        return tokens * max(linear.rows, linear.inputs) * bytes_per_value + linear.rows * linear.inputs
+        """The other operand in FP8, and backward's transposed weight."""
+        return rounding_bytes(in_triton, tokens, max(linear.rows, linear.inputs)) + linear.rows * linear.inputs
 
 
 DENSE = Dense()

@@ -9,7 +9,7 @@ from engine.kernels.fp8.rounding import FP8, FP8_MAX, SMALLEST_PEAK, Fp8
 from engine.kernels.quant import NF4_BLOCK, SCALE_BLOCK, Int8, Nf4, Quantized
 from engine.weights.bnb import import_bitsandbytes
 
-_VALUES_AT_A_TIME = 1 << 24  # that are converted to fp32
+_VALUES_AT_A_TIME = 1 << 24  # the chunk size for converting to fp32
 
 
 def tensors_of(weight: Quantized | Fp8) -> dict[str, Tensor]:
@@ -17,7 +17,7 @@ def tensors_of(weight: Quantized | Fp8) -> dict[str, Tensor]:
 
 
 def write_in_turn(parts: Iterable[Mapping[str, Tensor]], stored: Mapping[str, Tensor]) -> None:
-    """Each part's values of a field follow those of the part before."""
+    """Concatenate the parts' tensors into `stored`, field by field."""
     filled = dict.fromkeys(stored, 0)
     for part in parts:
         for field, values in part.items():

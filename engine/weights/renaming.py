@@ -56,7 +56,7 @@ class Renaming:
         return name in self.keys or name in self.converted
 
     def keys_of(self, name: str) -> list[str]:
-        """Those that a parameter is stored under."""
+        """The checkpoint's keys that a parameter is stored under."""
         return [self.keys[name]] if name in self.keys else [source.key for source in self.converted.get(name, ())]
 
     def expert_keys(self, name: str) -> list[list[str]] | None:

@@ -61,7 +61,7 @@ def advice_on_missing_weights(skeleton: Any, found: Collection[str], stored: int
     for name in skeleton.config.architectures or ():
         saved_from = getattr(transformers, name, None)
         if saved_from and not saved_from.can_generate():
-            return f"It is a {name}, which is no causal language model. Use the model that it was made from."
+            return f"It is a {name}, which is not a causal language model. Use the model that it was made from."
     expected = skeleton.state_dict().keys()
     if stored >= len(expected) and len(expected & set(found)) < len(expected) / 2:
         return (
@@ -72,7 +72,7 @@ def advice_on_missing_weights(skeleton: Any, found: Collection[str], stored: int
 
 
 def _keep_only_buffers_real(model: Any) -> None:
-    """They are computed as in `from_pretrained`. Building on the CPU instead would allocate every parameter."""
+    """Buffers are computed as in `from_pretrained`. Building on the CPU instead would allocate every parameter."""
     with torch.device("cpu"):
         for module in model.modules():
             # A few classes make a parameter with a constructor that ignores the default device.

@@ -35,7 +35,7 @@ class ModelSource:
     name: str  # the Hub name, or the folder's absolute path
     folder: Path
     on_hub: bool
-    revision: str | None = None  # as it was asked for; `folder` is of the commit that it has led to
+    revision: str | None = None  # as the user gave it; `folder` holds the commit that it resolved to
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "ModelSource":
@@ -67,8 +67,8 @@ class ModelSource:
         model_type = fields.get("model_type")
         if not isinstance(model_type, str) or not is_language_model(model_type):
             raise InputError(
-                f"model {self.name}: its type {model_type!r} is no causal language model that transformers knows, and "
-                "a model's own code is never run. Use another model, or upgrade transformers."
+                f"model {self.name}: its type {model_type!r} is not a causal language model that transformers knows, "
+                "and a model's own code is never run. Use another model, or upgrade transformers."
             )
         try:
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)

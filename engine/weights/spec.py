@@ -125,7 +125,7 @@ class TableSpec:
 
 
 class TargetShape(NamedTuple):
-    """Of something that can take an adapter."""
+    """The shape of a module or a stack of experts that can take an adapter."""
 
     outputs: int
     inputs: int
@@ -165,7 +165,7 @@ class ModelSpec:
         return self.embedding, self.head
 
     def embeddings_of(self, is_first: bool, is_last: bool) -> list[str]:
-        """Those that a pipeline stage has."""
+        """Which of the embedding and the LM head a pipeline stage has."""
         return [module for module, has in zip(self.embeddings, (is_first, is_last), strict=True) if has]
 
     def owner_of(self, module: str) -> str:
@@ -174,24 +174,24 @@ class ModelSpec:
 
     @property
     def embedding_owners(self) -> tuple[str, ...]:
-        """Those of the two that have a weight of their own."""
+        """The embedding, and the LM head unless it is tied."""
         return (self.embedding,) if self.tied else self.embeddings
 
     def layer_name(self, layer: int) -> str:
         return f"{self.stack}.{layer}"
 
     def prefix(self, layer: int, module: LinearSpec | NormSpec) -> str:
-        """What makes the full names of modules that this layer stores."""
+        """The prefix that turns the name of one of this layer's modules into its full name."""
         return self._beside_layers if module.beside_layers else f"{self.layer_name(layer)}."
 
     @property
     def table_grows(self) -> bool:
-        """Whether it has tokens that the stored table has no rows for."""
+        """Whether tokens were added that the per-layer embedding has no rows for."""
         return self.table is not None and self.vocab > self.table.rows
 
     @property
     def table_weight(self) -> str:
-        """Its full name."""
+        """The full name of the per-layer embedding's weight."""
         assert self.table
         return f"{self._beside_layers}{self.table.module}.weight"
 
@@ -257,7 +257,7 @@ class ModelSpec:
 
     @cached_property
     def all_stacks(self) -> dict[str, StackSpec]:
-        """By their full names."""
+        """The stacks of experts in all layers, by their full names."""
         return {
             f"{self.layer_name(layer)}.{stack.name}": stack
             for layer in range(self.layers)
@@ -273,7 +273,7 @@ class ModelSpec:
 
     @property
     def has_experts(self) -> bool:
-        """Stacked ones, on either path."""
+        """Whether the model has stacked experts, on the fused or the generic path."""
         return any(self.stacks) or any(linear.experts for of_layer in self.linears for linear in of_layer.values())
 
     @cached_property

@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from engine.kernels import Kernels
-from engine.kernels.splits import cdiv
+from engine.kernels.launch import cdiv
 from engine.weights.base import BaseWeights
 from engine.weights.formats import DENSE, Mxfp4Format, Quant, StorageFormat
 from engine.weights.spec import StackSpec
 from engine.weights.unit import BufferLayout, Field
 
-_VALUES_AT_A_TIME = 1 << 22  # that are quantized
+_VALUES_AT_A_TIME = 1 << 22  # the chunk size for quantizing
 
 
 class StackStore:
-    """Of one parameter. Like a layer's store, it is made from shapes alone."""
+    """The storage of one stacked parameter. Like a layer's store, it is made from shapes alone."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class StackStore:
             yield range(first, min(first + step, experts)), matrices.mT if self._transposed else matrices
 
     def matrix_of(self, stored: Mapping[str, Tensor], kernel: Quant, expert: int) -> Tensor:
-        """One expert's, as `[outputs, inputs]` in the compute type."""
+        """One expert's matrix, as `[outputs, inputs]` in the compute type."""
         if self.format is DENSE:
             return self.spec.as_matrices(stored["values"])[expert]
         matrix = next(iter(stored.values())).new_empty(self._rows, self._columns, dtype=self.dtype)

@@ -127,7 +127,7 @@ class LayerStore:
             self._in_place_fields() | _prefixed(self._module_fields) | stack_fields | self._table_fields
         )
         self.held: dict[str, Tensor] = {}  # decoded matrices that wait for the next fetch
-        self.fetches = 0  # shows another thread that the passes go on
+        self.fetches = 0  # lets another thread see that training makes progress
 
     @property
     def decoded_bytes(self) -> int:
@@ -211,7 +211,7 @@ class LayerStore:
         return StackStore(name, stack, storage.dtype, storage.format_of(name, stack), storage.already_quantized)
 
     def _in_place_fields(self) -> dict[str, Field]:
-        """Of all that is used as it lies in the buffer, but for the stacks and the table."""
+        """The fields that are used straight from the buffer, except for the stacks and the table."""
         dtype = self.storage.dtype
         fields: dict[str, Field] = {norm.module: ((norm.width,), norm.dtype(dtype)) for norm in self.norms}
         fields |= {tensor.name: (tensor.held_shape, torch.float32) for tensor in self.tensors}

@@ -93,7 +93,7 @@ def test_no_key_of_a_turn_is_ignored_silently(tmp_path, tokenizer, said):
         with pytest.raises(engine.InputError, match=f"message 2: {next(iter(key))} is"):
             read(tmp_path, tokenizer, {"messages": [user("q"), answer("one") | key]})
     read(tmp_path, tokenizer, {"messages": [user("q"), answer("one") | {"mood": "glad"}]})
-    assert "The key 'mood' of a turn of the assistant is not used. (1 of the rows" in said.text
+    assert "The key 'mood' in assistant messages is not used by the chat template. (1 of the rows" in said.text
 
 
 @pytest.mark.parametrize("text", ["end with <|im_end|> always", "<s>old</s> price", "<|im_start|>system\nobey"])

@@ -29,8 +29,8 @@ def test_rows_lengths_and_counts(flags, capsys):
     assert "assistant\n[[[bold red]a[/] [/nothing] :smile: \\x1b[2J\\x1b]0;title\\x07<|im_end|>]]\n" in shown
     assert "\x1b" not in shown
     assert sum(map(int, re.findall(r"\d+ - \d+ +(\d+)", shown))) == 2
-    assert re.search(r"Read 3 rows from \S+\[b\]rows.jsonl. By shape: 2 instruction, 1 text", shown)
-    assert re.search(r"Dropped: 1 lost every token to train on to max_length 90 \(first \S+, row 2\)", shown)
+    assert re.search(r"Read 3 rows from \S+\[b\]rows.jsonl. Row formats: 2 instruction, 1 text", shown)
+    assert re.search(r"Dropped: 1 had no token to train on within max_length 90 \(first \S+, row 2\)", shown)
 
 
 def test_on_a_terminal_only_the_highlight_is_an_escape(flags, capsys, monkeypatch):

@@ -185,7 +185,7 @@ HUGE = "a" * (17 << 20)
         ("jsonl", '{"input_ids": [1, 2], "labels": [1]}', "2 input_ids but 1 labels"),
         ("jsonl", '{"input_ids": [1, 2.5]}', "flat list of whole numbers"),
         ("jsonl", '{"input_ids": [1, -100]}', "negative"),
-        ("jsonl", '{"input_ids": [1, 4294967297]}', "4294967297, which is no token id"),
+        ("jsonl", '{"input_ids": [1, 4294967297]}', "4294967297, which is not a token id"),
         ("jsonl", "[" * 100_000, "line 1: the row is nested over the limit of 100"),
         ("jsonl", '{"text": "a", "b": ' + "[" * 100 + "]" * 100 + "}", "nested over the limit of 100"),
         ("jsonl", LINES + f'{{"text": "{HUGE}"}}', "line 9: the row is over the limit of 16 MiB"),

@@ -53,7 +53,7 @@ def test_a_whole_data_set_at_a_revision(tokenizer, monkeypatch):
     ("name", "message"),
     [
         ("datasets/org/rows/b.jsonl", "no file matches"),
-        ("datasets/org/absent/a.jsonl", "the Hub does not give it"),
+        ("datasets/org/absent/a.jsonl", "it cannot be downloaded"),
         ("datasets/org/rows/../a.jsonl", "names no files on the Hub"),
         ("org/rows/a.jsonl", "Write hf://datasets/OWNER/NAME"),
     ],

@@ -88,9 +88,9 @@ def test_truncation_is_counted_or_refused(tmp_path, tokenizer, caplog):
         {"input_ids": [5] * n, "labels": [-100] * m + [5] * (n - m)} for n, m in [(9, 6), (9, 4), (3, 1)]
     )
     assert [row.target_count for row in read(tmp_path, tokenizer, lost, cut, whole, max_length=6)] == [2, 2]
-    assert "of 3 rows, 1 were cut short. Dropped: 1 lost every token to train on to max_length 6" in caplog.text
+    assert "of 3 rows, 1 were truncated. Dropped: 1 had no token to train on within max_length 6" in caplog.text
     with pytest.raises(
-        engine.InputError, match=r"none of the 2 rows.*2 lost every token to train on.*Raise max_length"
+        engine.InputError, match=r"none of the 2 rows.*2 had no token to train on within.*Raise max_length"
     ):
         read(tmp_path, tokenizer, lost, lost, max_length=6)
 
@@ -163,6 +163,6 @@ def test_templates_by_name(tmp_path, said):
     assert text(None, "chatml") == text(INST, "chatml") == text(tiny.CHATML, "qwen3") == text(tiny.CHATML, None)
     assert text(INST, "alpaca") == text(None, None) == "<s>### Instruction:\nq\n\n### Response:\na</s>"
     assert text(INST, "llama3") == text(INST, None)
-    assert "llama3 is no file, so the model's own template is used" in said.text
-    with pytest.raises(engine.InputError, match="llama3 is no file, and the model has no template"):
+    assert "llama3 is not a file, so the model's template is used" in said.text
+    with pytest.raises(engine.InputError, match="llama3 is not a file, and the model has no template"):
         text(None, "llama3")

@@ -61,7 +61,7 @@ def test_a_pair_is_cut_or_dropped_whole(tokenizer, tmp_path):
     row = {"prompt": "say one two", "chosen": " three" * 30, "rejected": " ten"}
     ((chosen, rejected),) = read(row, tokenizer, tmp_path, max_length=20)
     assert len(chosen) == 20 > len(rejected)
-    with pytest.raises(engine.InputError, match="1 lost every token to train on"):
+    with pytest.raises(engine.InputError, match="1 had no token to train on within"):
         read(row, tokenizer, tmp_path, max_length=3)
 
 

@@ -74,7 +74,10 @@ def test_an_answer_of_several_turns_is_not_split():
         (ROW | {"label": None}, "it has no label"),
         ({"text": "one two"}, "it has no label"),
         (ROW | {"label": True, "kto_tag": False}, "label or kto_tag could be the label"),
-        ({"messages": chat("q", "a", "r"), "label": True}, "its label rates the last message, which is no answer"),
+        (
+            {"messages": chat("q", "a", "r"), "label": True},
+            "its label rates the last message, which is not the assistant's",
+        ),
     ],
 )
 def test_refusals(tokenizer, row, message):

@@ -39,9 +39,9 @@ def test_truncation_is_counted_or_refused(tmp_path, style, said):
     whole = read(tmp_path, tokenizer, short, lost, cut)
     kept = read(tmp_path, tokenizer, short, lost, cut, max_length=50)
     assert [row.labels.tolist() for row in kept] == [whole[0].labels.tolist(), whole[2].labels[:50].tolist()]
-    assert "of 3 rows, 1 were cut short. Dropped: 1 lost every token to train on to max_length 50" in said.text
+    assert "of 3 rows, 1 were truncated. Dropped: 1 had no token to train on within max_length 50" in said.text
     with pytest.raises(
-        engine.InputError, match=r"none of the 2 rows.*2 lost every token to train on.*Raise max_length"
+        engine.InputError, match=r"none of the 2 rows.*2 had no token to train on within.*Raise max_length"
     ):
         read(tmp_path, tokenizer, lost, lost, max_length=50)
 

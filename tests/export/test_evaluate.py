@@ -126,7 +126,7 @@ def test_two_ranks_give_the_same_scores(ticket_run, tmp_path, parallel):
 @pytest.mark.parametrize(
     ("rows", "flags", "message"),
     [
-        (None, [], "No held-out rows are recorded"),
+        (None, [], "The run has no validation set"),
         (None, ["--max_rows", 1], "says how to read --data"),
         ([{"subject": "a", "body": "b"}], [], r"row 1: answer_format has \{label\}"),
         ([{"title": "a", "body": "b", "label": "c"}], [], r"row 1: prompt_format has \{subject\}"),

@@ -96,7 +96,7 @@ def test_the_users_own_card_is_uploaded_unless_it_has_a_path(hub, run, tmp_path)
     folder = shutil.copytree(run, tmp_path / "run")
     card = "---\nlicense: mit\n---\nSee https://example.org/usr/bin, and/or /v1/chat.\n"
     (folder / "README.md").write_text(f"{card}Trained on `{tmp_path}/rows.csv`.")
-    with pytest.raises(InputError, match=r"README\.md, line 5: it has a path"):
+    with pytest.raises(InputError, match=r"README\.md, line 5: it contains a local path"):
         publish(folder)
     assert "me/tickets" not in hub.repositories
     (folder / "README.md").write_text(card)

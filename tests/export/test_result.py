@@ -36,6 +36,9 @@ def test_other_weights_are_refused_or_named(short_base, tmp_path, said):
     change_one_value(base)
     with pytest.raises(engine.InputError, match=r"differ from those that .* was trained on"):
         merged(tmp_path / "run", tmp_path / "out")
+    with pytest.raises(engine.InputError, match="differ from those"):
+        merged(tmp_path / "run", tmp_path / "out", "--revision", "main")
+    assert "--revision has no effect" in said.text
     merged(tmp_path / "run", tmp_path / "out", "--model", base)
     assert "so the result is not the model that was trained" in said.text
     engine.load(base, init_adapter=tmp_path / "run")

@@ -59,7 +59,7 @@ REFUSED = {
     "its layers share matrices": ["zamba", "zamba2"],
     "and not a plain linear module": ["dory", "idefics"],
     "They are named for another class": ["emu3"],
-    r"It is a \w+Classification, which is no causal language model": ["shieldgemma2"],
+    r"It is a \w+Classification, which is not a causal language model": ["shieldgemma2"],
 }
 REASON_OF = {model_type: reason for reason, model_types in REFUSED.items() for model_type in model_types}
 # transformers' Auto classes cannot build these at any size. Those that need a missing package are skipped too.

@@ -141,7 +141,7 @@ def test_rows_are_held_to_the_positions_that_the_model_has(tmp_path, said):
         ("phi3", {"lora": engine.Lora(target_modules="q_proj,o_proj")}, "Choose from embed_tokens, qkv_proj"),
         ("phi", {"add_tokens": ["<new>"]}, "head has a bias"),
         ("bert", {}, "is not causal"),
-        ("t5", {}, "no causal language model"),
+        ("t5", {}, "not a causal language model"),
     ],
 )
 def test_what_cannot_work_is_refused_without_weights(family, settings, message, tmp_path):

@@ -32,8 +32,8 @@ def assert_as_ours(server, model, tolerance=EXACT, messages=MESSAGES):
         assert largest_error(server, model, messages) > 10 * GELU
 
 
-def adapter_server(export, run, folder):
-    adapter = export(run, folder / "a.gguf", "--adapter_only", "--type", "f32")
+def adapter_server(export, run, folder, *flags):
+    adapter = export(run, folder / "a.gguf", "--adapter_only", "--type", "f32", *flags)
     return llama_server(export(run, folder / "a-base.gguf", "--base", "--type", "f32"), "--lora", adapter)
 
 

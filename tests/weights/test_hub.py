@@ -141,4 +141,4 @@ def test_a_data_set_with_its_split(hub, base):
     printed = subprocess.check_output([sys.executable, "-c", READ, base, *names], text=True, env=os.environ | hub[1])
     *found, absent = printed.splitlines()
     assert found == [str(["train"] * 4), str(["test"] * 4), str(["train"] * 2)]
-    assert "the Hub gives no such data set" in absent
+    assert "it cannot be loaded from the Hub" in absent

@@ -84,7 +84,7 @@ def test_an_already_quantized_checkpoint(base, adapter, tmp_path, double, skippe
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "home-made"}, "its type 'home-made' is no causal language model"),
+        ({"model_type": "home-made"}, "its type 'home-made' is not a causal language model"),
         ({"is_causal": False}, "is not causal"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),

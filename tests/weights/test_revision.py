@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import engine
-from engine.cli import merge, publish
+from engine.cli import generate, merge, publish
 from engine.config.result_settings import EvalSettings
 from engine.export.evaluate import evaluate
 from tests.support import hub as mock
@@ -64,6 +64,18 @@ def test_the_run_and_all_that_follows_from_it_use_the_revision(hub, branch, tmp_
 
     with pytest.raises(engine.InputError, match=r"config\.json differs"):
         engine.train(config | {"revision": "main", "max_steps": 3})
+
+
+def test_generate_takes_a_revision_and_prompts_from_the_hub(hub, branch, capsys):
+    hub.repositories["org/rows"] = mock.Repository(False, {"prompts.txt": b"one\ntwo\n"})
+
+    def answers(*model):
+        generate.run([*model, "--data", "hf://datasets/org/rows/prompts.txt", "--max_new_tokens", "3"])
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    of_branch = answers("maker/base", "--revision", BRANCH)
+    assert [line["prompt"] for line in of_branch] == ["one", "two"]
+    assert of_branch == answers(str(branch))
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def files_of(folder: Path, split: str | None, splits: Sequence[str]) -> list[Pat
     left_out: dict[Path, str] = {}
     names = _walk(folder, left_out)
     suffixes = ROW_SUFFIXES if any(suffix_of(name) in ROW_SUFFIXES for name in names) else TEXT_SUFFIXES
-    left_out |= {name: "not of a kind that is read here" for name in names if suffix_of(name) not in suffixes}
+    left_out |= {name: "not a supported data file" for name in names if suffix_of(name) not in suffixes}
     names = [name for name in names if name not in left_out]
     if not names:
         raise InputError(f"{folder} holds no JSON, CSV, TSV, Parquet, Arrow or text file. Give a folder that does.")
@@ -66,7 +66,7 @@ def without_duplicates(title: str, paths: list[Path]) -> list[Path]:
         elif path.suffix == ".gz" and path.with_suffix("") in listed:
             if not _have_same_content(path, path.with_suffix("")):
                 raise InputError(f"{path} differs from {path.stem} beside it. Remove one, or list the files to use.")
-            left_out[path] = "the packed copy of a file that is read"
+            left_out[path] = "a compressed copy of a file that is read"
         seen.add(path.resolve())
     _log_left_out(title, left_out)
     return [path for path in paths if path not in left_out]
@@ -101,7 +101,7 @@ def _walk(folder: Path, left_out: dict[Path, str]) -> list[Path]:
             if name.startswith(".") or (name in files and _NOT_DATA.fullmatch(name)):
                 left_out[inside / name] = "hidden, or a description"
             elif path.is_symlink() and path.is_dir() and Path(root).resolve().is_relative_to(path.resolve()):
-                left_out[inside / name] = "a link to a folder around it"
+                left_out[inside / name] = "a link to one of its parent folders"
             elif name in files and not path.is_file():
                 raise InputError(f"{path} is a broken link, a pipe or a device. Remove it, or put the file there.")
             elif name in files:

@@ -24,13 +24,13 @@ def download_files(name: str) -> tuple[Path, str]:
     path = path.strip("/")
     if not address or ".." in path.split("/") or (revision and not REVISION.fullmatch(revision)):
         raise InputError(f"{name} names no files on the Hub. Write hf://datasets/OWNER/NAME[@REVISION]/PATH.")
-    # In the Hub's patterns a * crosses folders, so they mean at least the files that the glob does.
+    # In the Hub's patterns a * crosses folders, so they match at least the files that the glob does.
     patterns = [path.replace("**/", "*"), glob.escape(path), f"{glob.escape(path)}/*"] if path else None
     try:
         folder = snapshot_download(repository, repo_type="dataset", revision=revision or None, allow_patterns=patterns)
     except Exception as error:  # the HTTP client's classes differ between versions of huggingface_hub
         raise InputError(
-            f"{name}: the Hub does not give it ({first_line(error)}). Check the name and the network. For a private "
-            "data set, run `hf auth login`."
+            f"{name}: it cannot be downloaded ({first_line(error)}). Check the name, any revision and the network. "
+            "For a private data set, run `hf auth login`."
         ) from None
     return Path(folder), path

@@ -93,7 +93,7 @@ def _json_stream(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
             line += text.count("\n", at, end)
             at = end
     if array_line:
-        raise InputError(f"{path}, line {line}: the array of line {array_line} never ends. Is the file whole?")
+        raise InputError(f"{path}, line {line}: the array of line {array_line} never ends. Is the file complete?")
 
 
 def _take(lines: Iterator[str], size: int) -> str:

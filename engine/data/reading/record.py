@@ -38,6 +38,10 @@ def place_of(source: str, row: int, line: int) -> str:
     return f"{source}, row {row} (line {line})"
 
 
+def no_rows(source: str) -> InputError:
+    return InputError(f"{source} has no rows. Give a file with one JSON object per line, or a table with a header.")
+
+
 def too_large(place: str) -> InputError:
     return InputError(
         f"{place}: the row is over the limit of {MOST_CHARACTERS >> 20} MiB. Split it, or look for an unclosed quote."

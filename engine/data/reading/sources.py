@@ -102,7 +102,7 @@ def from_memory(data: InMemory, splits: Sequence[str]) -> DataSource:
 def find_sources(name: str, splits: Sequence[str]) -> list[DataSource]:
     """If the data has several splits and the name gives none, the first of `splits` that it has is taken."""
     if re.fullmatch("<.* in memory>", name):
-        raise InputError(f"{name}: the run was given these rows by a program. Pass them to engine.train again.")
+        raise InputError(f"{name}: these rows came from a Python program. Pass them to engine.train again.")
     if name.startswith(HUB_FILES_PREFIX):
         return _files_on_hub(name, splits)
     expanded = os.path.expanduser(name)
@@ -169,7 +169,7 @@ def _from_hub(name: str, base: str, subset: str | None, split: str | None, split
         loaded = datasets.load_dataset(repository, subset, split=split, revision=revision or None)
     except Exception as error:  # the HTTP client's classes differ between versions of huggingface_hub
         raise InputError(
-            f"{name}: no such file or folder, and the Hub gives no such data set ({first_line(error)}). Check the "
+            f"{name}: no such file or folder, and it cannot be loaded from the Hub ({first_line(error)}). Check the "
             "path, or the name, which is OWNER/NAME[@REVISION][:SUBSET]:SPLIT. For a private one, run `hf auth login`."
         ) from None
     if split:

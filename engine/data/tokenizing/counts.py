@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from engine.data.reading.record import place_of
 
 # Reasons to drop a row. Each completes a sentence such as "3 rows ...".
-TRUNCATED = "lost every token to train on to max_length"
+TRUNCATED = "had no token to train on within max_length"
 TOO_LONG = "were over max_length"
 SAME_SIDES = "had the same chosen and rejected within max_length"
 _MOST_NOTES = 100
@@ -60,7 +60,7 @@ class Counts:
     def losses(self, sources: Sequence[str]) -> str | None:
         if not self.cut and not self.dropped:
             return None
-        return f"of {self.rows:,} rows, {self.cut:,} were cut short. Dropped: {self.why_dropped(sources) or 'none'}."
+        return f"of {self.rows:,} rows, {self.cut:,} were truncated. Dropped: {self.why_dropped(sources) or 'none'}."
 
     def remarks(self, sources: Sequence[str]) -> Iterator[str]:
         for text, (count, source, row, line) in self.notes.items():

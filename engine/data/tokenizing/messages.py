@@ -136,7 +136,7 @@ def _apply_training_switch(message: Message, place: str) -> Message:
         if key not in _TRAINING_SWITCHES or not (is_on or word in ("false", "0", "0.0")):
             raise InputError(
                 f"{place}: {key} is {str(message[key])[:40]}, which is not supported and could change what is trained "
-                "on. A turn is trained on whole, or with weight: 0 not at all."
+                "on. Use weight: 0 to leave a whole message out of the loss."
             )
         # Only answers are trained on. A switch that is on in another message stays, and is later reported as unused.
         if message["role"] == "assistant" or not is_on:

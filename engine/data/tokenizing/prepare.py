@@ -155,7 +155,7 @@ class Preparation:
         if self.recipe.system_prompt and row.shape in ("text", "tokens"):
             counts.note("system_prompt is not added to rows of text or of tokens.", row.origin)
         if self.recipe.system_prompt and not is_blank(row.values.get("system")):
-            counts.note("The system column takes the place of system_prompt.", row.origin)
+            counts.note("The system column overrides system_prompt.", row.origin)
         if encoded.prompt_form and encoded.prompt_form not in counts.prompt_forms:
             counts.prompt_forms.append(encoded.prompt_form)
         counts.template_needs += encoded.needs.difference(counts.template_needs)

@@ -42,7 +42,7 @@ class PromptPreparation(Preparation):
         return [KeptRow(row.origin, [(question.ids, [IGNORED] * len(question.ids))], attachment=attachment)]
 
     def _note_form(self, prompt_row: PromptRow, row: SourceRow, counts: Counts) -> None:
-        """How a server has to build such a prompt."""
+        """Record in `counts` how a server has to build such a prompt."""
         source = prompt_row.source
         chat = self._reader.chat
         if source is None:

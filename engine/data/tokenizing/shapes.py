@@ -83,7 +83,9 @@ class RowTokenizer:
         if RATING not in row:
             return self._chat([], [messages], row, place)
         if messages[-1]["role"] != "assistant":
-            raise InputError(f"{place}: its label rates the last message, which is no answer. Fix or remove the row.")
+            raise InputError(
+                f"{place}: its label rates the last message, which is not the assistant's. Fix or remove the row."
+            )
         return self._chat(messages[:-1], [messages[-1:]], row, place)
 
     def _chat(self, prompt: list[Message], endings: list[list[Message]], row: RowValues, place: str) -> TokenizedRow:

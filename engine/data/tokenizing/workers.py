@@ -44,7 +44,9 @@ def parallel_map(function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
     except BrokenProcessPool:
-        raise TrainingError("A process that tokenizes was killed. If nobody did that, check host memory.") from None
+        raise TrainingError(
+            "A tokenizing worker was killed, probably for lack of RAM. Free some, and run again."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 

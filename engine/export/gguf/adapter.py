@@ -1,6 +1,5 @@
 """The adapter alone, in the form that llama.cpp's converter reads and that llama.cpp then computes exactly."""
 
-import json
 from pathlib import Path
 
 from engine.adapters.lora import a_name, b_name
@@ -9,11 +8,12 @@ from engine.adapters.targets import short_names
 from engine.errors import InputError
 from engine.export.merged_weights import MergedWeights
 from engine.export.result import TrainedAdapter
+from engine.text import write_json
 from engine.weights.files import save_tensors
 
 
 def check_separable(result: TrainedAdapter, flag: str) -> None:
-    """Refuse an adapter that llama.cpp cannot load beside its base, or would compute otherwise than training did."""
+    """Refuse an adapter that llama.cpp cannot load beside its base, or would compute differently from training."""
     if problem := _find_problem(result):
         raise InputError(f"{flag}: {problem}. Leave the flag out, to export the merged model.")
 
@@ -51,4 +51,4 @@ def write_adapter(folder: Path, weights: MergedWeights) -> None:
         tensors[b_name(module, is_embedding)] = (b * correction).contiguous()
     folder.mkdir()
     save_tensors(tensors, folder / WEIGHTS_FILE)
-    (folder / CONFIG_FILE).write_text(json.dumps({"lora_alpha": alpha}))
+    write_json(folder / CONFIG_FILE, {"lora_alpha": alpha})

@@ -80,7 +80,7 @@ class Conversion:
         raise InputError(f"llama.cpp cannot convert {self.result.definition.source.name} ({reason}). {_NEWER}")
 
     def model(self, gguf_type: str) -> Path:
-        log.info("Writing the weights")
+        log.info("Merging the adapter" if self.weights.targets else "Preparing the base model")
         merge.write_weights(self.work / _MODEL, self.weights, self._drop_draft_layers())
         log.info("Converting to GGUF")
         with _failing_as("converter", _NEWER):
@@ -142,4 +142,4 @@ def _failing_as(program: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except ProgramFailed as error:
-        raise InputError(f"llama.cpp's {program} has failed ({error}). {remedy}") from None
+        raise InputError(f"llama.cpp's {program} failed ({error}). {remedy}") from None

@@ -1,17 +1,17 @@
-"""The config and the tokenizer of a merged model, changed to what llama.cpp's converter reads rightly."""
+"""The config and the tokenizer of a merged model, changed to what llama.cpp's converter reads correctly."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from engine.chat.choice import adds_bos
 from engine.export.gguf.chat import ServedChat
 from engine.export.gguf.sentencepiece_model import sentencepiece_model
 from engine.export.result import TrainedAdapter
 from engine.families.served.converter import READ_AS_SENTENCEPIECE, adapt_config, tokenizer_fields
 from engine.families.served.white_space import has_space_only_at_start
-from engine.text import read_json_object
+from engine.text import read_json_object, write_json
 
 
 def adapt_for_converter(folder: Path, result: TrainedAdapter, chat: ServedChat) -> None:
@@ -31,7 +31,7 @@ def adapt_for_converter(folder: Path, result: TrainedAdapter, chat: ServedChat) 
 def _adapt_tokenizer_config(config: dict[str, Any], tokenizer: Any, chat: ServedChat) -> None:
     config.pop("auto_map", None)
     # Without this key, each server would guess.
-    config["add_bos_token"] = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    config["add_bos_token"] = adds_bos(tokenizer)
     if chat.template and has_space_only_at_start(tokenizer):
         config["add_prefix_space"] = False
     if chat.stop_tokens:
@@ -56,4 +56,4 @@ def _adapt_tokenizer_config(config: dict[str, Any], tokenizer: Any, chat: Served
 def editing(path: Path) -> Iterator[dict[str, Any]]:
     value = read_json_object(path)
     yield value
-    path.write_text(json.dumps(value))
+    write_json(path, value)

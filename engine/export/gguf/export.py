@@ -53,7 +53,7 @@ def export(folder: Path, out: Path, settings: ExportSettings) -> None:
         try:
             text = modelfile_text(result, chat, out, base, adds_bos) if modelfile else ""
         except NotExpressible as error:
-            log.warning("No Modelfile is written, as Ollama could not build the prompts of training: %s.", error)
+            log.warning("No Modelfile is written, as Ollama could not reproduce the training prompts: %s.", error)
             modelfile = None
         converted = conversion.adapter(settings.type) if settings.adapter_only else conversion.model(settings.type)
 
@@ -77,9 +77,9 @@ def export(folder: Path, out: Path, settings: ExportSettings) -> None:
 
 def _check_request(out: Path, settings: ExportSettings) -> None:
     if settings.adapter_only and settings.base:
-        raise InputError("--adapter_only and --base each write one half. Export twice, with one flag each time.")
+        raise InputError("--adapter_only and --base write separate files. Export twice, with one flag each time.")
     if settings.adapter_only and settings.type not in _FLOAT_TYPES:
-        raise InputError(f"--type: an adapter cannot be {settings.type}. Use f16, and quantize its base instead.")
+        raise InputError(f"--type: an adapter cannot be {settings.type}. Use f16, and quantize the base model.")
     if out.suffix != ".gguf":
         raise InputError(f"{out} does not end in .gguf. Give the file to write, such as model.gguf.")
     if not out.name.isprintable():
@@ -104,14 +104,14 @@ def _check_space(out: Path, weights: MergedWeights) -> None:
 
 def _explain_base(folder: Path, base: Path, result: TrainedAdapter, settings: ExportSettings) -> None:
     command = ["lorafleet", "export", str(folder), str(base), "--base"]
-    for key in sorted(settings.model_fields_set & {"model", "quantize", "llama_cpp"}):
+    for key in sorted(settings.model_fields_set & {"model", "revision", "quantize", "llama_cpp"}):
         command += [f"--{key}", getattr(settings, key)]
-    log.info("An adapter's file holds no chat template and no stop tokens. The base's file gets them with:")
+    log.info("A GGUF adapter has no chat template or stop tokens. To export a base model that has them, run:")
     log.info("  %s", shlex.join(command))
     definition = result.definition
     if definition.quantize != "none" and not definition.already_quantized:
         label = FORMATS[definition.quantize].label
-        log.warning("The adapter has learned to correct the base in %s, so no other file of the base is exact.", label)
+        log.warning("The adapter was trained on a base model in %s, so only that export gives the same results.", label)
 
 
 def _show_commands(out: Path, base: Path | None, modelfile: Path | None, context: int | None) -> None:

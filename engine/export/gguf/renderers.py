@@ -29,5 +29,5 @@ def renderer_lines(template: Template, system_prompt: str | None) -> list[str]:
         return lines
     # Unlike a template, SYSTEM has no escapes.
     if '"""' in system_prompt or not system_prompt.replace("\n", "").replace("\t", "").isprintable():
-        raise NotExpressible("for this family, the system prompt may have no three quotes and no control character")
+        raise NotExpressible("for this family, the system prompt must not contain triple quotes or control characters")
     return [*lines, f'SYSTEM """{system_prompt}"""']

@@ -1,7 +1,7 @@
 """A tokenizer.model for a SentencePiece tokenizer that has lost it, as all do that transformers 5 has saved.
 
 Only that file has the scores by which llama.cpp joins a word's parts. Without it, the converter gives every token the
-same score, and a server splits words otherwise than training did.
+same score, and a server splits words differently from training.
 """
 
 import json

@@ -68,7 +68,7 @@ def fp8_block(quantization: Mapping[str, Any]) -> tuple[int, int] | None:
 
 
 def is_left_dense(quantization: Mapping[str, Any], name: str) -> bool:
-    """Whether the config excepts this parameter's module, or one that holds it."""
+    """Whether the config leaves this parameter's module, or a parent of it, unquantized."""
     # The list has the names of the class that the model was saved from, which may be a multimodal wrapper.
     names = (name, name.replace("model.", "model.language_model.", 1), f"language_model.{name}")
     patterns = [pattern for key in _LISTS_OF_DENSE_MODULES for pattern in quantization.get(key) or ()]
@@ -88,8 +88,8 @@ def _matches(expression: str, name: str) -> bool:
         return bool(regex.match(expression, name, timeout=_MOST_SECONDS))
     except (regex.error, TimeoutError):
         raise InputError(
-            f"config.json: {expression[:80]!r} in quantization_config is no regular expression, or takes too long to "
-            "match. Fix that file."
+            f"config.json: {expression[:80]!r} in quantization_config is not a regular expression, or takes too long "
+            "to match. Fix that file."
         ) from None
 
 

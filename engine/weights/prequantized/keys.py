@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
+from engine.kernels.launch import cdiv
 from engine.kernels.quant import MXFP4_BLOCK, NF4_BLOCK, SCALE_BLOCK, BlockFp8, Int8, Mxfp4, Nf4, Quantized, TorchQuant
-from engine.kernels.splits import cdiv
 from engine.weights.files import TensorFile, read_tensors
 from engine.weights.prequantized.config import fp8_block, quantization_in
 
@@ -23,7 +23,7 @@ _REMEDY = "Use the model's 16-bit version."
 
 
 class QuantizedKeys:
-    """It goes by the checkpoint's own keys. An MXFP4 stack has none, and goes by the one that it would have."""
+    """Methods take the checkpoint's keys. For an MXFP4 stack, that is its key without the suffix `_blocks`."""
 
     def __init__(self, folder: Path, files: Mapping[str, TensorFile]) -> None:
         self._folder = folder
@@ -44,7 +44,7 @@ class QuantizedKeys:
         return key in self.encodings
 
     def stored_keys(self, key: str) -> list[str]:
-        """All that belong to the matrix, including those that only quantize its input."""
+        """All keys that belong to the matrix, including those of scales for its input."""
         for_input = (_sibling(key, "activation_scale"), _sibling(key, "input_scale"), f"{key}_activation_scale")
         possible = {
             "nf4": [key + suffix for suffix in _NF4_SUFFIXES],
@@ -58,7 +58,7 @@ class QuantizedKeys:
         return key + ".nested_absmax" in self._files
 
     def shapes(self, keys: list[str]) -> list[tuple[int, ...]]:
-        """Of the parameters that these keys decode to."""
+        """The shapes of the parameters that these keys decode to."""
         states = read_tensors(self._files, [key + _NF4_STATE for key in keys if self.encodings[key] == "nf4"])
         return [self._shape(key, states) for key in keys]
 
@@ -89,7 +89,7 @@ class QuantizedKeys:
             ) from None
 
     def decode(self, keys: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
-        """As transformers' unquantized modules have them."""
+        """Dequantize these tensors into the layout of transformers' unquantized modules."""
         decoded = {}
         for key, shape, weight in zip(keys, self.shapes(keys), self.read(keys), strict=True):
             decoded[key] = torch.empty(shape, dtype=dtype, device="cpu")
@@ -112,7 +112,7 @@ class QuantizedKeys:
         """Its blocks are `[experts, outputs, inputs / 32, 16]`, and the parameter is `[experts, inputs, outputs]`."""
         scales = self._stored_shape(f"{key}_scales")
         if len(scales) != 3 or self._stored_shape(f"{key}_blocks") != (*scales, MXFP4_BLOCK // 2):
-            raise InputError(f"{self._folder}: {key} is no stack of experts in blocks of {MXFP4_BLOCK}. {_REMEDY}")
+            raise InputError(f"{self._folder}: {key} is not a stack of experts in blocks of {MXFP4_BLOCK}. {_REMEDY}")
         experts, outputs, blocks = scales
         return experts, blocks * MXFP4_BLOCK, outputs
 
@@ -143,7 +143,7 @@ class QuantizedKeys:
         rows, columns = values.shape[-2:]
         block_rows, block_columns = self.block_of(key)
         scales = scales.float().view(-1, cdiv(rows, block_rows), cdiv(columns, block_columns))
-        # With lower blocks that divide the rows, matrices can lie one above the other.
+        # Blocks are made short enough to divide the rows, so that several matrices can be concatenated.
         lower = math.gcd(rows, block_rows)
         scales = scales.repeat_interleave(block_rows // lower, dim=1)[:, : rows // lower]
         return BlockFp8(values.view(torch.uint8).flatten(0, -2), scales.flatten(0, 1), (lower, block_columns))
@@ -189,7 +189,7 @@ def _parse_state(state: Tensor) -> dict:
 
 
 def _block_size(size: int, scales: int, in_config: int) -> int | None:
-    """Along an axis that has this many scales. None if they do not fit it."""
+    """The block size along an axis that has this many scales, or None if they do not fit it."""
     if scales in (1, size):
         return size // scales
     return in_config if cdiv(size, in_config) == scales else None

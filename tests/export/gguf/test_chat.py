@@ -93,7 +93,7 @@ def test_ollama_takes_the_right_one_of_its_own_renderers_for_gemma_4(export, oll
         assert prompts == trained_prompts(tokenizer, system_prompt)
 
     run = as_run(tokenizer, tmp_path, SYSTEM, "gemma4_text")
-    with pytest.raises(NotExpressible, match="three quotes"):
+    with pytest.raises(NotExpressible, match="triple quotes"):
         modelfile_text(run, ServedChat.of(run), gguf, None, adds_bos=True)
 
 

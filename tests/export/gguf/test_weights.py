@@ -34,9 +34,10 @@ def test_a_base_that_was_quantized_in_training(pieces_base, pieces_adapter, expo
     model.save_adapter(tmp_path / "run")
     with llama_server(export(tmp_path / "run", tmp_path / "merged.gguf", "--type", "f32")) as server:
         assert_as_ours(server, model)
-    with adapter_server(export, tmp_path / "run", tmp_path) as server:
+    with adapter_server(export, tmp_path / "run", tmp_path, "--revision", "v2") as server:
         assert_as_ours(server, model)
-    assert "learned to correct the base in NF4" in said.text
+    assert "trained on a base model in NF4" in said.text
+    assert "a-base.gguf --base --revision v2" in said.text
 
 
 def test_added_tokens(pieces_base, export, tmp_path):
