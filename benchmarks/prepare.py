@@ -21,13 +21,14 @@ from pathlib import Path
 def start(model, data):
     from engine.config.schema import Config
     from engine.model.definition import ModelDefinition
+    from engine.objectives.registry import choose_objective
     from engine.training.loop.dataset import Dataset
 
     config = Config(model=model, data=data, cache_dir=Path(data).parent)
     definition = ModelDefinition.from_settings(config)
     began = time.perf_counter()
     rows = Dataset.read(config, definition)
-    rows.workload(config, definition)
+    choose_objective(config, rows.has_pairs).workload(rows.train, rows.held_out, definition.spec)
     rows.train.digest()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(json.dumps([time.perf_counter() - began, peak, int(rows.train.of_rows("length").sum())]))
