@@ -208,6 +208,8 @@ class MemoryModel:
         visiting_state = min(self._host_state, int(STATE_PER_VALUE[self.job.optimizer] * PIECE_VALUES))
         held_weights = self.passes.held_weights.total(recompute.keeping(self.layers)) if self.job.trains else 0
         update = self.mode.update + cast_rows + visiting_state + held_weights
+        if self.job.at_once > 1 and self.placement.stages > 1:
+            update += self.placement.in_flight * self.held(recompute)  # another adapter's step is under way
         activations = max(passes, update, self._loading)
 
         slack = _SLACK_OF_LASTING * (self._weights + self._training + buffers) + _SLACK_OF_PASSING * activations

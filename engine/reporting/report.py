@@ -63,6 +63,8 @@ class Report:
         self._model_name = without_folders(settings["model"])
         self._row_counts = f"{len(train):,} rows, {len(held_out):,} held out"
         self._last_write_time = -math.inf
+        # So that the runs which train together spend no more time on their reports than one does.
+        self._seconds_between_writes = plan.job.at_once * _SECONDS_BETWEEN_WRITES
         self._has_warned = False
         self._curves = {
             **objective_curves,
@@ -83,7 +85,7 @@ class Report:
         }
 
     def write_if_due(self, history: Sequence[Metrics], standing: Standing) -> None:
-        if time.monotonic() - self._last_write_time >= _SECONDS_BETWEEN_WRITES:
+        if time.monotonic() - self._last_write_time >= self._seconds_between_writes:
             self.write(history, standing)
 
     def write(self, history: Sequence[Metrics], standing: Standing) -> None:

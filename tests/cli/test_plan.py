@@ -92,3 +92,12 @@ def test_refusals(plan, words, message):
     status, shown = plan("--model", config_only("llama-3-8b"), *words)
     assert (status, shown.count("\n")) == (2, 1)
     assert message in shown
+
+
+def test_a_sweep(plan):
+    words = ["--model", config_only("llama-7b"), "--gpus", "h100", "--max_length", 256, "--sweep", "lora_r=8,32"]
+    status, printed = plan(*words, "--sweep", "optimizer=sgd,adamw")
+    assert status == 0
+    assert "Sweep: all 4 runs train at once." in printed
+    assert "Trained parameters: 79,953,920." in printed
+    assert json.loads(plan(*words, "--json")[1])["runs_at_once"] == 2

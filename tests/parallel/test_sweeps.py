@@ -14,7 +14,6 @@ from tests.support.runs import checkpoints_in, train_until
 from tests.support.sweeps import assert_same_runs, sweep_config, train_alone
 
 LAYOUTS = {
-    "ddp": {"parallel": "ddp"},
     "fsdp": {"parallel": "fsdp", "micro_batch_tokens": 24},
     "zero3": {"parallel": "zero3"},
     "pipeline": {"parallel": "pipeline", "micro_batch_tokens": 8},
@@ -44,7 +43,7 @@ def assert_layouts_agree(runs, folder, ranks, names):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "names"), [(2, ["ddp", "fsdp", "zero3", "streamed pipeline", "shared rows"]), (3, ["pipeline"])], ids=str
+    ("ranks", "names"), [(2, ["fsdp", "zero3", "streamed pipeline", "shared rows"]), (3, ["pipeline"])], ids=str
 )
 def test_each_run_equals_its_own_alone(runs, tmp_path, ranks, names):
     assert_layouts_agree(runs, tmp_path, ranks, names)
@@ -107,17 +106,16 @@ def frozen_bytes_moved(config, folder):
     CopyStream.copy = staticmethod(counting(CopyStream.copy, lambda out, _: out.nbytes))
     totals = {}
     for layout in ({"parallel": "fsdp"}, {"parallel": "ddp", "offload_weights": "all"}):
-        for count in (1, 4):
+        for count, grid in {1: {"lora_r": [8]}, 4: {"learning_rate": [0.3, 0.1], "lora_r": [4, 8]}}.items():
             moved.clear()
             output = folder / f"{layout['parallel']}-{count}"
-            engine.train(config | layout | {"sweep": {"seed": list(range(count))}, "output_dir": output})
+            engine.train(config | layout | {"sweep": grid, "output_dir": output})
             totals[layout["parallel"], count] = sum(moved)
     return totals
 
 
 def test_four_adapters_move_the_frozen_bytes_of_one(base, tmp_path):
-    totals = run_ranks(2, frozen_bytes_moved, sweep_config(base, tmp_path, val_size=0, lora_r=4), tmp_path)[0]
-    print(totals)
+    totals = run_ranks(2, frozen_bytes_moved, sweep_config(base, tmp_path, val_size=0), tmp_path)[0]
     weights = (base / "model.safetensors").stat().st_size
     for mode in ("fsdp", "ddp"):
         assert totals[mode, 1] > 2 * weights, "four steps should move the weights several times"

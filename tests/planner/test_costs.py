@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,9 +16,11 @@ from engine.layers.cost import BatchShape
 from engine.layers.layer import Layer
 from engine.model.micro_batch import Task, to_device
 from engine.model.streaming import BUFFERS
+from engine.objectives.interface import BatchLoss
 from engine.planner.data_workloads import of_answers
 from engine.planner.workload import Workload
 from engine.training.load import fetch_weights, load_model
+from engine.training.model import Model, PendingBatch, start_batches
 from engine.training.setup.model_setup import check_setup, plan_model
 from tests.support import tiny
 from tests.support.allocations import trace
@@ -257,6 +260,27 @@ def test_a_layer_with_a_large_group(wide, name, number):
 
     cost = layer.cost(BatchShape.of([64]).in_group_of(group.tokens))
     assert_covers(cost.always_kept + cost.recomputed_backward, trace(forward_and_backward).peak)
+
+
+def test_a_sweep_whose_adapters_share_each_fetch(wide):
+    keys = {"dtype": "fp32", "offload_weights": "all", "add_tokens": ["<new>"], "micro_batch_tokens": 256}
+    setup = check_setup(check(ModelSettings, {"model": wide("deep"), **keys}))
+    definitions = [replace(setup.definition, lora=engine.Lora(r=rank)) for rank in (4, 4, 32, 32)]
+    setups = [replace(setup, definition=definition) for definition in definitions]
+    job = plan_model(setup, Workload.of([256], 1)).job.for_sweep(definitions, ["sgd"] * 4)
+    first = load_model(setups[0], setup.cluster.plan(job), fetch_weights(setup))
+    models = [first, *(Model(each, first.base) for each in setups[1:])]
+    (planned,) = first.plan.ranks
+    assert (first.plan.job.at_once, planned.placement.group) == (4, 8)
+
+    def steps():
+        start_batches([PendingBatch(model, BatchLoss([engine.Example([5] * 256)])) for model in models])
+
+    double_buffer = BUFFERS * first.decoder.layers[0].layout.bytes
+    assert_covers(planned.memory.activations + planned.memory.buffers - double_buffer, trace(steps).peak)
+    assert_plan_covers_a_step(models[-1])
+    held = [each for model in models for each in (model.adapters.flat, model.adapters.row_values)]
+    assert planned.memory.training == pytest.approx(2 * sum(each.nbytes for each in held), rel=0.005)
 
 
 def test_a_streamed_lm_head(tmp_path):

@@ -21,7 +21,7 @@ from engine.training.loop.run import Run
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_WRITES = 30
+_SECONDS_BETWEEN_WRITES = 60
 
 
 class Sweep:
