@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from engine.errors import TrainingError
-from engine.parallel.ranks import HOST_TIMEOUT, Ranks
+from engine.parallel.ranks import HOST_TIMEOUT, Ranks, transfer
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ class Heartbeat:
         """Name the ranks that have not reached the collective at which the others wait."""
         place = traceback.extract_stack(sys._current_frames()[self._main_thread], limit=1)[0]
         # With gloo, a rank waits inside the collective. With NCCL it runs on, but has issued more of them.
-        waits = "/torch/distributed/" in place.filename
+        waits = "/torch/distributed/" in place.filename or place.name == transfer.__name__
         groups: list[Any] = [dist.group.WORLD, self._main_ranks.host_group]
         issued = sum(group._get_sequence_number_for_group() for group in groups)
         found = self.ranks.gather(((waits, issued), f"{place.name} ({place.filename}, line {place.lineno})"))

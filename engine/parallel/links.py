@@ -16,7 +16,7 @@ from engine.errors import TrainingError
 from engine.parallel import nccl
 from engine.parallel.buffer_sharding import BufferSharding
 from engine.parallel.layout import Groups
-from engine.parallel.ranks import Ranks
+from engine.parallel.ranks import Ranks, transfer
 
 Pair = tuple[int, int]
 Transfer = Callable[[Sequence[int], Tensor], object]  # from the first of these ranks to the others
@@ -123,8 +123,7 @@ class LinkTest:
     def _swap(self, mine: Tensor, theirs: Tensor, partner: int, group: Any) -> None:
         self._awaited = self.names[partner]
         operations = [dist.P2POp(dist.isend, mine, partner, group), dist.P2POp(dist.irecv, theirs, partner, group)]
-        for work in dist.batch_isend_irecv(operations):
-            work.wait()
+        transfer(operations)
         self._synchronize()
         self._awaited = "the others"
 
@@ -132,8 +131,7 @@ class LinkTest:
         partner = sum(pair) - self.ranks.rank
         self._awaited = self.names[partner]
         direction = dist.isend if self.ranks.rank == pair[0] else dist.irecv
-        for work in dist.batch_isend_irecv([dist.P2POp(direction, values, partner)]):
-            work.wait()
+        transfer([dist.P2POp(direction, values, partner)])
 
     def _time_both_ways(self, groups: Sequence[Sequence[int]], send: Transfer) -> list[float]:
         """One way at a time, since each would hold up the other's acknowledgements. Returns the slower."""
@@ -146,7 +144,7 @@ class LinkTest:
         sizes = dict.fromkeys(groups, _FIRST_BYTES)
         rates = {}
 
-        def transfer() -> float | None:
+        def timed_transfer() -> float | None:
             members = next((members for members in sizes if self.ranks.rank in members), None)
             if members is None:
                 return None
@@ -159,7 +157,7 @@ class LinkTest:
             return time.perf_counter() - start
 
         while sizes:
-            results = self._on_all(transfer)
+            results = self._on_all(timed_transfer)
             for members in list(sizes):
                 seconds = max(results[rank] for rank in members)
                 rates[members] = sizes[members] / seconds

@@ -110,6 +110,12 @@ class Ranks:
             _start_group(dist.HashStore(), 0, 1, self.device)
 
 
+def transfer(operations: list[dist.P2POp]) -> None:
+    """Even one goes as a batch, because NCCL opens a further communicator for a plain send."""
+    for work in dist.batch_isend_irecv(operations) if operations else ():
+        work.wait()
+
+
 @functools.cache
 def join() -> Ranks:
     """Join the launcher's other ranks, or use the process group that the user's program has started."""

@@ -102,6 +102,7 @@ def _settings(definition: ModelDefinition) -> dict[str, Any]:
     lora = definition.lora
     return {
         "Base model": without_folders(definition.source.name),
+        **({"Revision": definition.source.revision} if definition.source.revision else {}),
         "Base stored as": _stored_as(definition),
         "Rank": ", ".join(map(str, sorted({lora.rank_of(target) for target in definition.modules}))),
         "Alpha": ", ".join(map(str, sorted({lora.alpha_of(target) for target in definition.modules}))),

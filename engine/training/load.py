@@ -97,7 +97,7 @@ def load_for_inference(settings: ModelSettings, assumed_gpu: GpuProfile | None =
     workload = Workload.assumed(setup.definition.max_length, setup.ranks.size)
     job = setup.cluster.job(setup.settings, setup.definition, workload, optimizer="sgd")  # which has no state
     plan = setup.cluster.plan(replace(job, trains=False))
-    return load_model(setup, plan, fetch_weights(setup))
+    return load_model(setup, plan, fetch_weights(setup, trains=False))
 
 
 def model_settings(model: PathLike, lora: Lora | None = None, **keys: Any) -> ModelSettings:
@@ -128,10 +128,15 @@ def load_for_custom_loop(setup: ModelSetup, optimizer: str = "adamw") -> Model:
     return load_model(setup, plan, fingerprint, refused_tokens=refused_tokens)
 
 
-def fetch_weights(setup: ModelSetup) -> str:
+def fetch_weights(setup: ModelSetup, trains: bool = True) -> str:
     """Download the base's weights if need be, and return their fingerprint."""
     setup.ranks.per_node_first(setup.definition.source.fetch_weights)
-    return check_same_weights(setup.ranks, setup.definition)
+    fingerprint = check_same_weights(setup.ranks, setup.definition)
+    stored = setup.definition.stored
+    # The commands that only read an adapter say this in their own words.
+    if trains and stored and stored.file.metadata.get("weights", fingerprint) != fingerprint:
+        log.warning("init_adapter was trained on other weights than those of %s.", setup.definition.source.name)
+    return fingerprint
 
 
 def train_unlearned_tokens(setup: ModelSetup, plan: Plan, tokens: Sequence[int]) -> tuple[ModelSetup, Plan]:

@@ -14,8 +14,8 @@ from engine.parallel.buffer_sharding import BufferSharding
 from engine.parallel.layout import Groups, ParallelLayout, RankPlacement, fewest_micro_batches
 from engine.parallel.modes.ddp import Ddp
 from engine.parallel.modes.mode import Choose, ModeCost, Queued, RankSizes
-from engine.parallel.modes.pipeline_schedule import Schedule, StagePass, boundary_buffer, transfer
-from engine.parallel.ranks import Ranks
+from engine.parallel.modes.pipeline_schedule import Schedule, StagePass, boundary_buffer
+from engine.parallel.ranks import Ranks, transfer
 
 
 class Pipeline(Ddp):

@@ -22,12 +22,7 @@ from torch import Tensor
 from engine.layers.batch import DeviceBatch
 from engine.model.decoder import Decoder
 from engine.parallel.modes.mode import Queued
-
-
-def transfer(operations: list[dist.P2POp]) -> None:
-    """Even one goes as a batch, because NCCL opens a further communicator for a plain send."""
-    for work in dist.batch_isend_irecv(operations) if operations else ():
-        work.wait()
+from engine.parallel.ranks import transfer
 
 
 def boundary_buffer(decoder: Decoder, layer: int, tokens: int) -> Tensor:

@@ -1,14 +1,10 @@
 """Checks that all ranks have the same settings and files. Otherwise they would train on a mix, or hang."""
 
-import logging
-
 from engine.config.schema import ModelSettings
 from engine.model.definition import ModelDefinition
 from engine.parallel.ranks import Ranks
 from engine.runs import identity
 from engine.runs.checkpoints import digest
-
-log = logging.getLogger(__name__)
 
 SAME_FILES_REMEDY = "Give every node the same files and the same command."
 
@@ -44,6 +40,4 @@ def check_same_weights(ranks: Ranks, definition: ModelDefinition) -> str:
     """Returns the fingerprint of the base's weights."""
     fingerprint = ranks.on_each(lambda: identity.of_weights(identity.weight_files(definition)))
     ranks.require_same(lambda: {"the model's weights": fingerprint}, SAME_FILES_REMEDY)
-    if definition.stored and definition.stored.file.metadata.get("weights", fingerprint) != fingerprint:
-        log.warning("init_adapter was trained on other weights than those of %s.", definition.source.name)
     return fingerprint
