@@ -69,21 +69,28 @@ def test_a_stopped_sweep_goes_on_in_another_layout(runs, tmp_path):
 
 
 def gaps_in_the_pipeline(config, folder):
+    """Also returns how many steps each run had taken at its updates, in their order."""
     entered = []
+    steps = []
     advance = Schedule.advance
+    step = engine.Optimizer.step
     Schedule.advance = lambda schedule, entering: (entered.append(entering), advance(schedule, entering))
+    engine.Optimizer.step = lambda optimizer: steps.append(optimizer.steps) or step(optimizer)
     gaps = {}
-    for count in (1, 2):
+    for count in (1, 3):
         entered.clear()
+        steps.clear()
         engine.train(config | {"sweep": {"seed": list(range(count))}, "output_dir": folder / str(count)})
         gaps[count] = (entered.count(None), len(entered))
-    return gaps
+    return gaps, steps
 
 
 def test_a_pipeline_does_not_drain_between_steps(base, tmp_path):
     config = sweep_config(base, tmp_path, val_size=0, parallel="pipeline", micro_batch_tokens=1)
+    gaps, steps = run_ranks(3, gaps_in_the_pipeline, config, tmp_path)[0]
     # Four steps of four micro-batches. Draining three stages takes two gaps.
-    assert run_ranks(3, gaps_in_the_pipeline, config, tmp_path)[0] == {1: (8, 16 + 8), 2: (2, 32 + 2)}
+    assert gaps == {1: (8, 16 + 8), 3: (2, 48 + 2)}
+    assert steps == sorted(steps), "no run should get ahead, or the last would end up alone"
 
 
 def frozen_bytes_moved(config, folder):

@@ -44,7 +44,7 @@ class StepLoop:
         log.info("The worst micro-batch fits. %s; %d steps.", rows, runs[0].total_steps)
         self._bars = ProgressBars()
         self._watcher = StopWatcher(self._ranks, self._progress, self._save_and_stop)
-        self._trainers = []
+        self._trainers: list[Trainer] = []
         for run, model, optimizer in zip(runs, models, optimizers, strict=True):
             if run.name:
                 log.info("Preparing %s.", run.name)
@@ -70,9 +70,10 @@ class StepLoop:
 
     def _take_rounds(self) -> None:
         under_way: list[Step] = []
-        while training := [trainer for trainer in self._trainers if not trainer.has_ended]:
-            busy = [step.trainer for step in under_way]
-            begun = [step for trainer in training if trainer not in busy and (step := trainer.begin_step())]
+        # In the order of their updates, so that they take turns at being last and none runs ahead.
+        free = self._trainers
+        while free:
+            begun = [step for trainer in free if not trainer.has_ended and (step := trainer.begin_step())]
             start_time = min((step.start_time for step in begun), default=time.perf_counter())
             if begun:
                 start_batches([step.batch for step in begun])
@@ -83,6 +84,7 @@ class StepLoop:
             under_way = under_way[len(due) :]
             self._update(due, start_time)
             self._report(False)
+            free = [step.trainer for step in due]
 
     def _update(self, steps: Sequence[Step], start_time: float) -> None:
         def tokens_per_second() -> float:
