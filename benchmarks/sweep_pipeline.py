@@ -99,7 +99,7 @@ def main():
     parser.add_argument("--micro-batches", type=int, default=8, help="in each adapter's step")
     parser.add_argument("--adapters", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--steps", type=int, default=3, help="that are measured")
-    parser.add_argument("--forward", type=float, default=0.2, help="seconds")
+    parser.add_argument("--forward", type=float, default=0.4, help="seconds")
     parser.add_argument(
         "--ratios", type=float, nargs="+", default=[1, 2], help="of backward to forward: 1, or 2 with recomputation"
     )
