@@ -97,7 +97,7 @@ def _kill_once(command, folder, kill):
     processes = dict(zip(("launcher", "rank 0", "rank 1"), (command.launcher, *command.ranks()), strict=True))
     if kill.moment != "starting":
         command.run_until(lambda: _newest(folder) > before)
-        resumed_from = re.findall(r"Going on from \S+-(\d+)", command.log.read_text())
+        resumed_from = re.findall(r"Resuming from \S+-(\d+)", command.log.read_text())
         assert resumed_from == ([str(before)] if before else [])
     if kill.moment == "saving":
         command.run_until(lambda: any(folder.glob(".partial-checkpoint-*")))

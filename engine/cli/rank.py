@@ -1,5 +1,6 @@
 """Running a command as one rank of many: rank 0 logs, and whatever ends one rank ends them all."""
 
+import atexit
 import gc
 import importlib
 import io
@@ -56,6 +57,7 @@ def import_quickly(module: str) -> None:
         try:
             importlib.import_module(module)
             gc.freeze()
+            atexit.register(gc.unfreeze)  # or Triton 3.9 reports the frozen objects as leaks
         finally:
             gc.enable()
 

@@ -46,8 +46,7 @@ def from_values(
     if "sweep" in draft.ours:
         with problems.collect():
             draft.ours["sweep"] = _checked_sweep(draft)
-    settings: Any = check(schema, draft.ours, draft.places_of_ours(), problems)
-    settings._deferred = deferred
+    settings: Any = check(schema, draft.ours, draft.places_of_ours(), problems).with_deferred(deferred)
     if settings.sweep:
         settings._written = written
     if "seed" in settings.sweep and settings.val_size and settings.shuffle:
@@ -66,7 +65,7 @@ def defaults_of_other_tool(config: RunSettings, swept: Mapping[str, Any]) -> tup
     Some defaults depend on other keys. For instance, LLaMA-Factory's alpha is twice the rank.
     """
     if not config._written:
-        return {key: getattr(config, key) for key in config._deferred.defaults}, config._deferred
+        return {key: getattr(config, key) for key in config.deferred.defaults}, config.deferred
     values, places, folder = config._written
     draft = ConfigDraft({**values, **swept}, {**places, **{key: f"--sweep {key}" for key in swept}}, folder)
     deferred = translate(draft)

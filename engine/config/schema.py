@@ -398,6 +398,21 @@ class RunSettings(OptimizerSettings, ModelSettings):
     _written: WrittenConfig | None = None  # only under `sweep`
 
     @property
+    def deferred(self) -> DeferredValues:
+        """It is no field, so that it is neither a config key nor part of a dump."""
+        return self._deferred
+
+    def with_deferred(self: "RunSettingsT", values: DeferredValues) -> "RunSettingsT":
+        copy = self.model_copy()
+        copy._deferred = values
+        return copy
+
+    @property
+    def keys_set_by_user(self) -> set[str]:
+        """Without those that only hold another tool's default."""
+        return self.model_fields_set - self._deferred.defaults
+
+    @property
     def skips_missing_targets(self) -> bool:
         return self._deferred.skips_missing_targets
 

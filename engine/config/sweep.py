@@ -20,7 +20,7 @@ def combinations(config: RunSettingsT) -> dict[str, RunSettingsT]:
     """By folder name, with the last key changing fastest. A config without `sweep` has none."""
     if not config.sweep:
         return {}
-    shared_keys = config.model_fields_set - config._deferred.defaults - {"sweep"}
+    shared_keys = config.keys_set_by_user - {"sweep"}
     shared = {key: getattr(config, key) for key in shared_keys}
     grid = check_grid(config.sweep, shared, "sweep")
     problems = Problems()
@@ -31,8 +31,8 @@ def combinations(config: RunSettingsT) -> dict[str, RunSettingsT]:
         defaults, deferred = defaults_of_other_tool(config, values)
         own = values | {"output_dir": str(Path(config.output_dir) / name)}
         with problems.collect():
-            runs[name] = check(type(config), defaults | shared | own, {key: f"sweep {key}" for key in grid})
-            runs[name]._deferred = deferred
+            run = check(type(config), defaults | shared | own, {key: f"sweep {key}" for key in grid})
+            runs[name] = run.with_deferred(deferred)
     problems.raise_any()
     return runs
 

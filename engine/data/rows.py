@@ -89,7 +89,7 @@ def fit_tokenizer(tokenizer: Any, settings: RunSettings) -> None:
         if settings.eos_token not in tokenizer.get_vocab():
             raise InputError(f"eos_token: the tokenizer has no {settings.eos_token}. List it in add_tokens too.")
         tokenizer.eos_token = settings.eos_token
-    wanted = settings._deferred.bos_token
+    wanted = settings.deferred.bos_token
     if wanted not in (None, tokenizer.bos_token):
         raise InputError(
             f"special_tokens: bos_token is {wanted}, but the tokenizer's is {tokenizer.bos_token}. Remove it."

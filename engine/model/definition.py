@@ -134,9 +134,9 @@ class ModelDefinition:
         total = count_values(spec, self.modules, self.lora) + row_values
         stacks = [stack for stack in spec.all_stacks if stack in self.modules]
         if stacks:
-            yield f"Trained parameters: {total:,}, with {count_values(spec, stacks, self.lora):,} on the experts."
+            yield f"Trainable parameters: {total:,}, with {count_values(spec, stacks, self.lora):,} on the experts."
             return
-        yield f"Trained parameters: {total:,}."
+        yield f"Trainable parameters: {total:,}."
         if spec.all_stacks and self.stored:
             yield "The experts stay frozen, as init_adapter has no adapters on them."
         elif spec.all_stacks:
@@ -148,7 +148,10 @@ class ModelDefinition:
     def notes(self, settings: ModelSettings) -> Iterator[str]:
         """Where the run differs from what the settings and config.json might lead one to expect."""
         if self.spec.why_generic:
-            yield f"The model takes the generic path, which is slower than the fused layers: {self.spec.why_generic}."
+            yield (
+                "The model runs on transformers' own layers (the generic path), which is slower: "
+                f"{self.spec.why_generic}."
+            )
         if is_multimodal(self.config):
             yield "The model is multimodal. Only its text model trains; its image and audio encoders get no adapter."
             says_tied = read_json_object(self.source.folder / "config.json").get("tie_word_embeddings")
@@ -194,14 +197,14 @@ class ModelDefinition:
         return initial_rows(self.vocabulary, self.stored, module, frozen)
 
     def with_unlearned_rows(self, unlearned: Sequence[int]) -> "ModelDefinition":
-        """A copy in which the rows of these tokens, which the base has never learned, train as well."""
+        """A copy in which the rows of these tokens, which the base model has not learned, train as well."""
         if not unlearned:
             return self
         trained = sorted({*self.vocabulary.trained, *unlearned})
         return replace(self, vocabulary=replace(self.vocabulary, trained=trained, unlearned=tuple(unlearned)))
 
     def with_fp8_of(self, adapter_file: Path) -> "ModelDefinition":
-        """A run goes on with the base that it began on."""
+        """A run resumes with the base that it began on."""
         return replace(self, fp8_min_size=saved_fp8_min_size(TensorFile(adapter_file).metadata))
 
     def base_options(self) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class HostPool(CopyStream):
                 self.pinned = False
                 # As an error, because only rank 0 shows warnings.
                 log.error(
-                    "Pinning host memory failed after %d MiB (%s). Offloading goes on in pageable memory, "
+                    "Pinning host memory failed after %d MiB (%s). Offloading continues in pageable memory, "
                     "which is slower.",
                     len(self.pages) * PAGE_BYTES >> 20,
                     first_line(error),

@@ -30,9 +30,9 @@ def rows_to_train(definition: ModelDefinition, settings: ModelSettings, occurrin
     tokens = unlearned(definition, {*occurring, *listed})
     if not tokens:
         return []
-    problem = f"The base has never learned {names_of(definition, tokens)}: their embedding rows are near zero."
+    problem = f"The base model has untrained tokens, whose embeddings are near zero: {names_of(definition, tokens)}."
     if settings.train_embeddings != "auto":
-        log.warning("%s With train_embeddings: %s they stay so.", problem, settings.train_embeddings)
+        log.warning("%s With train_embeddings: %s they stay untrained.", problem, settings.train_embeddings)
         return []
     spec = definition.spec
     if any(module in definition.modules for module in spec.embeddings):
@@ -46,7 +46,9 @@ def rows_to_train(definition: ModelDefinition, settings: ModelSettings, occurrin
             "chat_template: alpaca, or set train_embeddings: none to leave the rows as they are."
         )
     log.warning(
-        "%s These rows train too, so run `lorafleet merge` before serving: vLLM takes no such adapter.", problem
+        "%s Their embeddings will be trained too. vLLM cannot load such an adapter, so run `lorafleet merge` before "
+        "serving.",
+        problem,
     )
     return tokens
 

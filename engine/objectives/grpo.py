@@ -88,7 +88,7 @@ class Grpo(Objective):
         return plots | {
             "spread": ("reward_std", "Standard deviation of the reward"),
             "no_signal": ("no_signal_share", "Share of prompts whose answers all have one reward"),
-            "answer_tokens": ("answer_tokens", "Tokens of an answer"),
+            "answer_tokens": ("answer_tokens", "Tokens per answer"),
             "cut_off": ("cut_off_share", "Share of answers that are cut off"),
             "kl": ("kl", "KL divergence from the starting model"),
             "clipped": ("clipped_share", "Share of tokens that are clipped"),
@@ -128,7 +128,7 @@ class Grpo(Objective):
     def adapt_definition(self, definition: ModelDefinition) -> ModelDefinition:
         if not definition.lora.dropout:
             return definition
-        log.warning("lora_dropout is off under GRPO: the model that is trained must be the one that has sampled.")
+        log.warning("lora_dropout is off under GRPO: the trained model must match the one that samples.")
         return replace(definition, lora=replace(definition.lora, dropout=0.0))
 
     def load(self, ranks: Ranks, definition: ModelDefinition) -> None:

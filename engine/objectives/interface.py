@@ -125,7 +125,7 @@ class Objective(ABC):
     def prepare(self, model: TrainedModel, upcoming: Iterable[Sequence[Group]], checkpoint: Path | None) -> None:
         """Called once, with every batch that the run will train or evaluate on.
 
-        The model is still as it was before the first step, even if the run goes on from `checkpoint`.
+        The model is still as it was before the first step, even if the run resumes from `checkpoint`.
         """
         return None
 
@@ -134,7 +134,7 @@ class Objective(ABC):
         return None
 
     def saver(self, steps_done: int) -> Callable[[Path], None]:
-        """What writes its files into the checkpoint of this step. A thread calls that, while the run goes on."""
+        """What writes its files into the checkpoint of this step. A thread calls that, while the run continues."""
         return self.save
 
     def progress(self) -> int:
@@ -155,10 +155,10 @@ class Objective(ABC):
 
     @abstractmethod
     def evaluate(self, model: TrainedModel, held_out: Sequence[Group]) -> dict[str, float]:
-        """The `loss` on the held-out rows, or else their `reward`, and any other metrics."""
+        """The `loss` on the validation set, or else their `reward`, and any other metrics."""
 
     def row_losses(self, model: TrainedModel, held_out: Sequence[Group]) -> list[float]:
-        """Each held-out row's own loss, by which the report finds the worst. Prompts have none."""
+        """Each validation row's own loss, by which the report finds the worst. Prompts have none."""
         return []
 
     def describe_metrics(self, metrics: Mapping[str, float]) -> list[str]:

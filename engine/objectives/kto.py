@@ -49,7 +49,7 @@ class Kto(PreferenceObjective):
 
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)
-        if settings.global_batch_size == 1 and not settings._deferred.batch_is_per_rank:
+        if settings.global_batch_size == 1 and not settings.deferred.batch_is_per_rank:
             raise InputError("global_batch_size: KTO's baseline needs other rows' answers. Set it to 2 or more.")
         self._reference = ReferenceScores(total, "answers")
         self._mismatched = MismatchedRows()

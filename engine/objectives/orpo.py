@@ -1,6 +1,6 @@
 """Odds ratio preference optimization: SFT and preferences in one run, with no reference.
 
-With p the exponential of an answer's mean log-probability a token, its odds are p / (1 - p). The loss is the
+With p the exponential of an answer's mean log-probability per token, its odds are p / (1 - p). The loss is the
 cross-entropy of the chosen rows, plus beta * the mean of -log sigmoid(log(chosen odds / rejected odds)).
 As in TRL, the cross-entropy is the mean over all tokens of the step's chosen rows, prompts included.
 """

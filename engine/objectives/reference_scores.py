@@ -43,7 +43,8 @@ class ReferenceScores:
             if not groups:
                 continue
             if time.monotonic() - last_log_time > _SECONDS_BETWEEN_LOG_LINES:
-                log.info("Scoring the %s with the reference: %d so far.", self._noun, len(self._scores))
+                so_far = f": {len(self._scores):,} so far" if self._scores else ""
+                log.info("Computing reference log-probabilities for the %s%s.", self._noun, so_far)
                 last_log_time = time.monotonic()
             for group, logprobs in zip(groups, model.logprobs(groups), strict=True):
                 self._scores[_key(group)] = self._score(logprobs).item()

@@ -1,8 +1,8 @@
 """Simple preference optimization, which needs no reference.
 
-An answer's reward is beta * its mean log-probability a token. The reward margin is the chosen answer's reward less the
-rejected one's, and the loss is the mean of -log sigmoid(margin - gamma). `simpo_sft_weight` adds the cross-entropy of
-the chosen answers, as a mean over all of their tokens in the step.
+An answer's reward is beta * its mean log-probability per token. The reward margin is the chosen answer's reward less
+the rejected one's, and the loss is the mean of -log sigmoid(margin - gamma). `simpo_sft_weight` adds the cross-entropy
+of the chosen answers, as a mean over all of their tokens in the step.
 """
 
 from collections.abc import Iterator, Sequence

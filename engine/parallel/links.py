@@ -33,7 +33,7 @@ _MOST_BYTES = {"cuda": 64 << 20, "cpu": 8 << 20}
 
 @dataclass(frozen=True)
 class LinkSpeeds:
-    """In bytes a second."""
+    """In bytes per second."""
 
     collective: float  # of a broadcast to all ranks, which uses the same rings as all-gather and all-reduce
     neighbours: tuple[float, ...]  # between each rank and the next, the slower way; empty if they were not timed

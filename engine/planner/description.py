@@ -39,7 +39,7 @@ def describe(plan: Plan) -> str:
             *job.definition.describe_trained(),
             *measurements(job),
             *_nccl_line(plan),
-            f"Host memory: about {_gib(host_bytes(plan))} GiB a node, {_gib(plan.offloaded_bytes)} of it pinned. "
+            f"Host memory: about {_gib(host_bytes(plan))} GiB per node ({_gib(plan.offloaded_bytes)} GiB pinned). "
             f"Checkpoint size: {job.checkpoint_bytes / GIB:.1f} GiB.",
             f"Speed: about {tokens_per_second(plan):,} tokens/s, an estimate from {_basis(job)}.",
         ]
@@ -98,8 +98,8 @@ def measurements(job: Job) -> Iterator[str]:
 
 
 def describe_speed(speed: Speed) -> str:
-    copy = describe_rate(speed.bandwidth)
-    return f"{speed.flops / 1e12:.3g} TFLOP/s, {copy} in a copy, and {describe_rate(speed.host_link)} from the host"
+    memory = f"{describe_rate(speed.bandwidth)} memory bandwidth"
+    return f"{speed.flops / 1e12:.3g} TFLOP/s, {memory}, and {describe_rate(speed.host_link)} from the host"
 
 
 def describe_links(links: LinkSpeeds) -> str:
@@ -113,9 +113,9 @@ def describe_links(links: LinkSpeeds) -> str:
     return text
 
 
-def describe_rate(bytes_a_second: float) -> str:
-    unit, size = ("GB/s", 1e9) if bytes_a_second >= 1e9 else ("MB/s", 1e6)
-    value = bytes_a_second / size
+def describe_rate(bytes_per_second: float) -> str:
+    unit, size = ("GB/s", 1e9) if bytes_per_second >= 1e9 else ("MB/s", 1e6)
+    value = bytes_per_second / size
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
 
 
@@ -160,7 +160,7 @@ def _row(number: int, rank: RankPlan) -> dict[str, object]:
         "buffers": _gib(memory.buffers),
         "other": _gib(memory.slack + gpu.context),
         "peak": _gib(memory.peak + gpu.context),
-        "of": _gib(gpu.memory + gpu.context),
+        "limit": _gib(gpu.memory + gpu.context),
     }
 
 
@@ -178,12 +178,12 @@ def _sweep_lines(job: Job) -> Iterator[str]:
         groups = math.ceil(runs / job.at_once)
         yield f"Sweep: {job.at_once} of {runs} runs at once, in {groups} groups. The base is loaded only once."
     if len(job.kinds) > 1:
-        yield "The trained parameters and the checkpoint size below are those of the largest adapter."
+        yield "The trainable parameters and the checkpoint size below are those of the largest adapter."
 
 
 def _recompute_lines(plan: Plan) -> Iterator[str]:
     if any(rank.by_micro_batch and rank.usual.kept < len(rank.placement.layers) for rank in plan.ranks):
-        yield "The counts of layers are for a full micro-batch. Smaller micro-batches recompute fewer."
+        yield "keep, recompute and offload count layers, for a full micro-batch. Smaller micro-batches recompute fewer."
     differing = [rank for rank in plan.ranks if rank.largest != rank.usual]
     if differing:
         rank = max(differing, key=lambda rank: len(rank.placement.layers) - rank.largest.kept)
@@ -202,7 +202,7 @@ def _sampling_lines(plan: Plan) -> Iterator[str]:
     cache = max(rank.memory.sampling for rank in plan.ranks)
     yield (
         f"Sampling: {plan.answers_at_once:,} of {load.answers_for(replicas):,} answers at once{where}, "
-        f"in {_gib(cache)} GiB. It takes about {plan.sampling_seconds / plan.seconds:.0%} of the time."
+        f"with a {_gib(cache)} GiB cache; about {plan.sampling_seconds / plan.seconds:.0%} of the step time."
     )
     if plan.fetches_weights:
         yield "Weights cross the links for every sampled token. A layout that keeps them in place samples much faster."
@@ -222,7 +222,9 @@ def _host_lines(plan: Plan) -> Iterator[str]:
 
     for held, members in groupby(range(len(plan.ranks)), key=on_host):
         if held:
-            yield f"{_ranks(members)}: in host memory: {', and '.join(held)}."
+            numbers = list(members)
+            verb = "offloads" if len(numbers) == 1 else "offload"
+            yield f"{_ranks(numbers)} {verb} to host memory: {', and '.join(held)}."
 
 
 def _kernel_lines(plan: Plan) -> Iterator[str]:
@@ -243,7 +245,7 @@ def _kernel_lines(plan: Plan) -> Iterator[str]:
 def _nccl_line(plan: Plan) -> Iterator[str]:
     reserve = max(rank.placement.gpu.nccl for rank in plan.ranks)
     if reserve and not plan.job.opened:
-        yield f"Of `other`, up to {reserve / GIB:.1f} GiB is a reserve for NCCL. A run measures what NCCL takes."
+        yield f"`other` includes up to {reserve / GIB:.1f} GiB reserved for NCCL. A real run measures NCCL's memory."
 
 
 def _basis(job: Job) -> str:

@@ -15,7 +15,7 @@ _SHARING_LANES = 4
 
 
 def host_rate(job: Job, placement: RankPlacement) -> float:
-    """Bytes a second, each way."""
+    """Bytes per second, each way."""
     speed = placement.gpu.speed
     return speed.host_link if speed.measured else speed.host_link / min(job.node_size, _SHARING_LANES)
 

@@ -72,12 +72,12 @@ def _shortage(plan: Plan) -> str:
     gpu = rank.placement.gpu
     if not rank.shortfall:
         return (
-            f"what it offloads needs {max(plan.offloaded_bytes / GIB, 0.01):.2f} GiB of host memory on a node, "
+            f"what it offloads needs {max(plan.offloaded_bytes / GIB, 0.01):.2f} GiB of host memory per node, "
             f"and can have {plan.job.offload_limit / GIB:.2f}."
         )
     return (
         f"it is {max(rank.shortfall / GIB, 0.01):.2f} GiB short. "
-        f"In the leanest layout ({plan.layout.name}), rank {number} ({gpu.name}) needs "
+        f"In the layout that needs the least memory ({plan.layout.name}), rank {number} ({gpu.name}) needs "
         f"{(rank.memory.peak + gpu.context) / GIB:.2f} GiB and has {(gpu.memory + gpu.context) / GIB:.2f}."
     )
 

@@ -37,7 +37,7 @@ def write_comparison(folder: Path, runs: Sequence[ComparedRun]) -> str:
     )
     try:
         replace_own(folder / REPORT_FILE, page)
-    except OSError as error:  # the runs are whole without it
+    except OSError as error:  # the runs are complete without it
         log.warning("%s is not written: %s.", folder / REPORT_FILE, error.strerror)
     best = f"\nThe best result is in {folder / ranking.best.name}" if ranking.best else ""
     return printable(ranking.as_text() + best)
@@ -59,6 +59,6 @@ def _plots(ranking: Ranking) -> dict[str, Plot]:
         for run in ranking.runs
     ]
     metric = ranking.metric
-    titles = {f"eval_{metric}": f"Held-out {metric}"} if ranking.has_scores else {}
+    titles = {f"eval_{metric}": f"Validation {metric}"} if ranking.has_scores else {}
     titles |= {metric: f"Training {metric}", "grad_norm": "Gradient norm, before clipping"}
     return {key: overlaid_plot(curves, key, title) for key, title in titles.items()}

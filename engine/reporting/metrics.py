@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 Metrics = dict[str, float]
 
-# The held-out score before step 1 is in that step's line, under `initial_eval_loss` and so on. A line of its own
+# The validation score before step 1 is in that step's line, under `initial_eval_loss` and so on. A line of its own
 # would break the programs that expect one line for each step, each with a loss.
 INITIAL = "initial_"
 
@@ -66,7 +66,9 @@ def read_history(saved: Saved) -> list[Metrics]:
             other_lines = (folder / METRICS_FILE).read_bytes().splitlines()
             lines = other_lines[: other_lines.index(lines[0])] + lines
     if len(lines) < saved.step:
-        log.warning("%s is apart from its run, so its metrics lack the first steps.", saved.folder)
+        log.warning(
+            "%s is not in its original run folder, so the metrics of the first steps are missing.", saved.folder
+        )
     history = [_parse_line(line) for line in lines]
     # A checkpoint that a signal wrote in the middle of an evaluation gets that score later, in checkpoint.json only.
     scores = Scores.of(saved)

@@ -39,7 +39,7 @@ def write_model_card(folder: Path, definition: ModelDefinition, facts: Mapping[s
     )
     try:
         replace_own(folder / MODEL_CARD_FILE, text)
-    except OSError as error:  # the adapter is whole without it
+    except OSError as error:  # the adapter is complete without it
         log.warning("%s is not written: %s.", folder / MODEL_CARD_FILE, error.strerror)
 
 

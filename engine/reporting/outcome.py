@@ -21,7 +21,7 @@ def describe_status(step: int, total_steps: int, result_step: int | None) -> str
 
 
 def score_facts(scores: Scores, result_step: int | None) -> list[Fact]:
-    facts = [Fact(f"Held-out {scores.before.name}", _value(scores.before), "before training")]
+    facts = [Fact(f"Validation {scores.before.name}", _value(scores.before), "before training")]
     if scores.best:
         label = "Best so far" if result_step is None else "Best"
         facts.append(Fact(label, _value(scores.best), _note(scores.best, result_step)))
@@ -39,7 +39,7 @@ def caution(scores: Scores, result_step: int | None) -> str:
     if not scores.best.beats(scores.before):
         return "No evaluated step is better than the model that the run started with."
     if scores.at(result_step) and not scores.is_best(result_step):
-        return f"The result is not the best. With keep_best it would be checkpoint-{scores.best.step}."
+        return f"The last step is not the best. keep_best would select checkpoint-{scores.best.step}."
     return ""
 
 

@@ -31,9 +31,9 @@ class RunCurve(NamedTuple):
 
 
 def metric_plot(lines: Sequence[Metrics], key: str, title: str, checkpoints: Sequence[int], best: Score | None) -> Plot:
-    """A metric by step, together with its value on the held-out rows if it has one."""
+    """A metric by step, together with its value on the validation set if it has one."""
     traces = []
-    for name, label in ((key, "training"), (f"eval_{key}", "held out")):
+    for name, label in ((key, "training"), (f"eval_{key}", "validation")):
         if lines_with_it := [line for line in lines if name in line]:
             traces.append(_curve(lines_with_it, name) | {"name": label})
     has_legend = key == "loss" or len(traces) > 1

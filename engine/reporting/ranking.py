@@ -24,7 +24,7 @@ class ComparedRun:
     history: list[Metrics]
     result_step: int | None  # None unless it has a result
     status: str  # a few words, such as "finished" or "diverged at step 7"
-    held_out: str = ""  # a hash of its held-out rows, which with val_size depend on the seed
+    held_out: str = ""  # a hash of its validation set, which with val_size depends on the seed
 
     @property
     def has_diverged(self) -> bool:
@@ -32,7 +32,7 @@ class ComparedRun:
 
     @cached_property
     def scores(self) -> list[Score]:
-        """On the held-out rows. The one before training has step 0."""
+        """On the validation set. The one before training has step 0."""
         return [score for line in with_step_zero(self.history) if (score := held_out_score(line))]
 
     @property
@@ -65,7 +65,7 @@ class Row(NamedTuple):
 class Ranking:
     """Runs with a result come first, then unfinished ones, and diverged ones last.
 
-    Scores on different held-out rows cannot be compared, so each set of those has an order of its own.
+    Scores on different validation sets cannot be compared, so each set's runs are ranked separately.
     """
 
     def __init__(self, runs: Sequence[ComparedRun]) -> None:
@@ -77,12 +77,12 @@ class Ranking:
 
     @property
     def best(self) -> ComparedRun | None:
-        """None unless held-out scores on the same rows show it."""
+        """None unless scores on one validation set show it."""
         return self.runs[0] if len(self._row_sets) == 1 and self._has_place(self.runs[0]) else None
 
     @property
     def header(self) -> list[str]:
-        held_out = [f"Held-out {self.metric}", "At step"] if self.has_scores else []
+        held_out = [f"Validation {self.metric}", "At step"] if self.has_scores else []
         return ["#", *self._keys, *held_out, f"Training {self.metric}", "Status"]
 
     @property
@@ -98,7 +98,7 @@ class Ranking:
         first = "highest first" if self.metric == "reward" else "lowest first"
         if not self.has_scores:
             return f"Ordered by the mean training {self.metric} of each run's last tenth of steps, {first}."
-        order = f"Ordered by the held-out {self.metric} of each run's result, {first}."
+        order = f"Ordered by the validation {self.metric} of each run's result, {first}."
         before = self.runs[0].score_before
         if before and len(self._row_sets) == 1:
             order += f" Before training it was {_as_number(before.value)}."
@@ -108,12 +108,14 @@ class Ranking:
         if not any(run.history for run in self.runs):
             return []
         if not self.has_scores:
-            return ["No rows are held out, so the order says nothing of new ones. Set val_size or eval_data."]
+            return [
+                "There is no validation set, so this order says nothing about unseen data. Set val_size or eval_data."
+            ]
         cautions = []
         if len(self._row_sets) > 1:
             cautions.append(
-                "With val_size, each seed holds out other rows, so each has an order of its own. To compare seeds, "
-                "set eval_data."
+                "With val_size, each seed has a different validation set, so each seed is ranked separately. "
+                "To compare seeds, set eval_data."
             )
         ranked = [run for run in self.runs if self._has_place(run)]
         if ranked and not any(run.has_improved for run in ranked):

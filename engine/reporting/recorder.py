@@ -48,7 +48,7 @@ class Recorder:
                 file.write(as_json_lines([metrics]))
         except OSError as error:
             raise TrainingError(
-                f"{self._metrics_path} cannot be written ({error.strerror}). The checkpoints are whole. "
+                f"{self._metrics_path} cannot be written ({error.strerror}). The checkpoints are intact. "
                 "Free some space or fix the folder, and run the same command again."
             ) from None
         self._recorded.append(metrics)

@@ -61,7 +61,7 @@ class Report:
         self._plan = plan
         self._seconds_so_far = seconds_so_far
         self._model_name = without_folders(settings["model"])
-        self._row_counts = f"{len(train):,} rows, {len(held_out):,} held out"
+        self._row_counts = f"{len(train):,} training rows, {len(held_out):,} for validation"
         self._last_write_time = -math.inf
         # So that the runs which train together spend no more time on their reports than one does.
         self._seconds_between_writes = plan.job.at_once * _SECONDS_BETWEEN_WRITES

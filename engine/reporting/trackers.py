@@ -34,7 +34,7 @@ class Trackers:
             # W&B and MLflow have one current run in a process, which a sweep's runs cannot all be.
             if in_sweep and tracker.name == "wandb":
                 name = tracker.init_kwargs["name"]
-                # Runs that go on from the same checkpoint have the same id.
+                # Runs that resume from the same checkpoint have the same id.
                 tracker.init_kwargs |= {"id": digest([run_id, name])[:32], "reinit": "create_new", "config": values}
                 tracker.start()
                 return
@@ -63,7 +63,7 @@ class Trackers:
             try:
                 action(tracker)
             except Exception as error:  # each service has errors of its own
-                log.warning("report_to: %s has failed (%s). The run goes on without it.", name, first_line(error))
+                log.warning("report_to: %s has failed (%s). The run continues without it.", name, first_line(error))
                 del self._trackers[name]
 
 

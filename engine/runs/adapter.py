@@ -81,7 +81,7 @@ def _copy_to_top(folder: Path, saved: Saved) -> None:
             _replace(folder, copy)
     except OSError as error:
         raise TrainingError(
-            f"{folder} cannot be written ({error.strerror}). The adapter is whole in {saved.folder}."
+            f"{folder} cannot be written ({error.strerror}). The complete adapter is in {saved.folder}."
         ) from None
 
 

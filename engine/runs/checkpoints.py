@@ -24,7 +24,7 @@ _LEAVING = ".leaving-"  # and of one that is being deleted
 
 class Damaged(InputError):
     def __init__(self, folder: Path, reason: str) -> None:
-        super().__init__(f"{folder} is not a whole checkpoint: {reason}. Copy it again, or use an earlier one.")
+        super().__init__(f"{folder} is not a complete checkpoint: {reason}. Copy it again, or use an earlier one.")
         self.folder = folder
         self.reason = reason
 
@@ -45,7 +45,7 @@ class Saved:
 
     @property
     def best_step(self) -> int | None:
-        """The step with the best held-out score, up to this one."""
+        """The step with the best validation score, up to this one."""
         best = (self.record.get("scores") or {}).get("best")
         return best["step"] if best else None
 
@@ -93,7 +93,7 @@ def write(parent: Path, record: dict[str, Any], fill: Callable[[Path], None]) ->
         if not is_write_error(error):
             raise
         raise TrainingError(
-            f"{folder} cannot be written ({first_line(error)}). Earlier checkpoints are whole. "
+            f"{folder} cannot be written ({first_line(error)}). Earlier checkpoints are intact. "
             "Free some space or fix the folder, and run the same command again."
         ) from None
     return Saved(folder, record)
@@ -158,7 +158,7 @@ def folder_of(parent: Path, step: int) -> Path:
 
 
 def of_same_run(saved: Saved, step: int | None) -> Saved | None:
-    """The checkpoint of this step that lies beside `saved`, if it is there and whole."""
+    """The checkpoint of this step that lies beside `saved`, if it is there and intact."""
     if step == saved.step:
         return saved
     if step is None:
@@ -180,7 +180,7 @@ def step_of(folder: Path) -> int:
     return int(folder.name.rpartition("-")[2])
 
 
-def newest_whole(parent: Path) -> tuple[Saved | None, list[Damaged]]:
+def newest_intact(parent: Path) -> tuple[Saved | None, list[Damaged]]:
     """The newest intact checkpoint, and the damaged ones after it.
 
     If all are damaged it raises, so that a run never silently starts again from step 0.
@@ -193,7 +193,7 @@ def newest_whole(parent: Path) -> tuple[Saved | None, list[Damaged]]:
             damaged.append(error)
     if damaged:
         raise InputError(
-            f"{damaged[0].folder} is not a whole lorafleet checkpoint ({damaged[0].reason}), and no earlier one is. "
+            f"{damaged[0].folder} is not a complete lorafleet checkpoint ({damaged[0].reason}), and no earlier one is. "
             "Copy it again; or choose another output_dir, with init_adapter to start from its adapter."
         )
     return None, []

@@ -54,13 +54,13 @@ def refuse_foreign(folder: Path) -> None:
     """Refuse a folder with an adapter or a model that no run of ours has written, or with a sweep."""
     if os.path.exists(folder / SWEEP_FILE):
         raise InputError(
-            f"output_dir: {folder} holds a sweep. Set sweep to go on with it, give one of the folders inside to go on "
-            "with that run alone, or choose another folder."
+            f"output_dir: {folder} holds a sweep. Set sweep to resume it, give one of the folders inside to resume "
+            "that run alone, or choose another folder."
         )
     for file, what in _FOREIGN_FILES.items():
         if os.path.exists(folder / file) and not checkpoints.listed(folder):
             raise InputError(
-                f"output_dir: {folder} already holds {what}, and no checkpoint to go on from. Choose another folder."
+                f"output_dir: {folder} already holds {what}, and no checkpoint to resume from. Choose another folder."
             )
 
 
@@ -95,7 +95,7 @@ def locked(folder: Path, name: str = "output_dir") -> Iterator[None]:
 
 def find_start(folder: Path, resume: str) -> Start:
     """The checkpoint that the key `resume` stands for. No file is changed."""
-    own, damaged = checkpoints.newest_whole(folder)
+    own, damaged = checkpoints.newest_intact(folder)
     if own and resume == "false":
         raise InputError(
             f"resume: false, but {folder} holds {own.folder.name}. Choose another output_dir, or remove it."
@@ -108,7 +108,7 @@ def find_start(folder: Path, resume: str) -> Start:
         raise InputError(f"resume: {resume} is no checkpoint, and holds none. Give such a folder, auto or false.")
     if own and not own.folder.samefile(requested.folder):
         raise InputError(
-            f"resume: going on from {requested.folder} would overwrite {own.folder}. Choose another output_dir for it."
+            f"resume: continuing from {requested.folder} would overwrite {own.folder}. Choose another output_dir."
         )
     if not own:
         for error in skipped:
@@ -119,7 +119,7 @@ def find_start(folder: Path, resume: str) -> Start:
 def find_checkpoint(path: Path) -> tuple[Saved | None, list[Damaged]]:
     """`path` is a checkpoint, or a folder of them."""
     is_checkpoint = any(os.path.exists(path / file) for file in (MANIFEST, OPTIMIZER_FILE))
-    return (checkpoints.verify(path), []) if is_checkpoint else checkpoints.newest_whole(path)
+    return (checkpoints.verify(path), []) if is_checkpoint else checkpoints.newest_intact(path)
 
 
 def check_space(folder: Path, needed: int) -> None:
@@ -143,7 +143,7 @@ def begin(folder: Path, start: Start, config: str, metrics: str) -> None:
             aside.mkdir()
             for path in earlier:
                 path.rename(aside / path.name)
-            log.warning("%s has the files of a run that saved nothing. They are now in %s.", folder, aside.name)
+            log.warning("%s has files from a run that saved no checkpoint. They were moved to %s.", folder, aside.name)
         (folder / DIVERGED_FILE).unlink(missing_ok=True)
         replace_text(folder / CONFIG_FILE, config)
         replace_text(folder / METRICS_FILE, metrics)

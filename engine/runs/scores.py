@@ -1,4 +1,4 @@
-"""A run's held-out scores: before step 1, at its best step, and at its last evaluation."""
+"""A run's validation scores: before step 1, at its best step, and at its last evaluation."""
 
 import math
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ class Score:
 class Scores:
     """Every checkpoint holds them, so that a resumed run decides as an unbroken one would."""
 
-    basis: str  # a hash of the held-out rows, and of the keys that change their score
+    basis: str  # a hash of the validation set, and of the keys that change their score
     # It is never the best: it has no checkpoint, and an adapter that changes nothing would be no use as a result.
     before: Score
     best: Score | None = None
@@ -76,7 +76,7 @@ class Scores:
 
     @classmethod
     def of(cls, saved: Saved | None) -> "Scores | None":
-        """None if the run has had no held-out rows, or the checkpoint is of a release that recorded no scores."""
+        """None if the run has had no validation set, or the checkpoint is of a release that recorded no scores."""
         record = saved.record.get("scores") if saved else None
         if not record:
             return None

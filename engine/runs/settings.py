@@ -65,22 +65,22 @@ def inherit(config: Config, earlier: dict[str, Any]) -> Config:
     """`config`, with the keys that the user left unset taken from `earlier`."""
     if not earlier:
         return config
-    deferred = config._deferred
-    set_by_user = (config.model_fields_set - deferred.defaults) | {*deferred.share_of_epoch, *deferred.share_of_run}
+    deferred = config.deferred
+    set_by_user = config.keys_set_by_user | {*deferred.share_of_epoch, *deferred.share_of_run}
     taken = {
         key: value
         for key, value in earlier.items()
         if key not in set_by_user and _ALTERNATIVES.get(key) not in set_by_user
     }
     resumed = check(Config, taken | {key: getattr(config, key) for key in set_by_user})
-    resumed._deferred = replace(deferred, has_default_warmup=False)
+    deferred = replace(deferred, has_default_warmup=False)
     if "global_batch_size" in taken:
-        resumed._deferred = replace(resumed._deferred, batch_is_per_rank=False, batch_is_packed=False)
+        deferred = replace(deferred, batch_is_per_rank=False, batch_is_packed=False)
     changed = {key: str(getattr(resumed, key)) for key in taken if getattr(resumed, key) != getattr(config, key)}
     if changed:
         shown = (f"{key}: {value}" if len(value) < 40 else key for key, value in changed.items())
-        log.info("Not set, so taken from the checkpoint: %s.", ", ".join(shown))
-    return resumed
+        log.info("Settings taken from the checkpoint: %s.", ", ".join(shown))
+    return resumed.with_deferred(deferred)
 
 
 def adapted_parameters(saved: Saved, config: Config) -> ParameterTargets | None:

@@ -74,7 +74,7 @@ class Answer:
 
 
 class Request(NamedTuple):
-    """Answers that go on from the same tokens."""
+    """Answers that continue from the same tokens."""
 
     ids: NDArray[np.int32]
     answers: list[Answer]

@@ -135,7 +135,7 @@ def fetch_weights(setup: ModelSetup, trains: bool = True) -> str:
     stored = setup.definition.stored
     # The commands that only read an adapter say this in their own words.
     if trains and stored and stored.file.metadata.get("weights", fingerprint) != fingerprint:
-        log.warning("init_adapter was trained on other weights than those of %s.", setup.definition.source.name)
+        log.warning("init_adapter was trained on different weights than those of %s.", setup.definition.source.name)
     return fingerprint
 
 

@@ -76,7 +76,11 @@ class Recovery:
             self._apply(plan.ranks[ranks.rank])
             for rank in failed:
                 described = _described(plan.ranks[rank])
-                log.warning("Rank %d ran out of memory. All plan again, and it takes %s.", rank, described)
+                log.warning(
+                    "Rank %d ran out of memory. All ranks switch to a plan that needs less; this rank now uses %s.",
+                    rank,
+                    described,
+                )
 
     def start_anew(self) -> None:
         """Free what earlier passes have left, such as CUDA graphs, which keep their adapters alive."""
@@ -118,7 +122,7 @@ class Recovery:
         self.decoder.use_graphs(plan.graph_tokens, functools.partial(fits_graphs, self.plan.job, plan))
         self.decoder.pool.reserve(plan.memory.pinned)
 
-    def _advice(self, cause: str, why: str = "its settings allow no leaner plan") -> str:
+    def _advice(self, cause: str, why: str = "its settings allow no plan that needs less") -> str:
         job = self.plan.job
         memory = self.current.memory
         gpu = self.current.placement.gpu
@@ -126,7 +130,7 @@ class Recovery:
         remedies = [f"{key}: auto" for key in keys]
         if not self.mode.can_retry or self.current.placement.streamed:
             lower = (memory.peak + gpu.context - memory.activations / 3) / GIB
-            remedies.append(f"gpu_memory: {lower:.3g}, for a leaner plan")
+            remedies.append(f"gpu_memory: {lower:.3g}, for a plan that needs less")
         if job.definition.quantize != "nf4" and not job.definition.already_quantized:
             remedies.append("quantize: nf4")
         remedies.append("a lower max_new_tokens" if job.sampling else "a lower max_length")

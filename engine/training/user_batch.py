@@ -46,8 +46,9 @@ def refuse_unlearned_tokens(rows: Sequence[Example], unlearned: Sequence[int], d
     for row in rows:
         if found := np.intersect1d(row.input_ids, unlearned).tolist():
             raise InputError(
-                f"{row.place}: the base has never learned {untrained.names_of(definition, found)}, and no "
-                "adapter can. List them in load's add_tokens to train their rows, or pass train_embeddings='none'."
+                f"{row.place}: the base model has untrained tokens, which no adapter can learn: "
+                f"{untrained.names_of(definition, found)}. "
+                "List them in load's add_tokens to train their rows, or pass train_embeddings='none'."
             )
 
 

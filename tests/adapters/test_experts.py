@@ -98,7 +98,7 @@ def test_all_linear_leaves_the_experts_frozen_here_and_in_peft(zoo, tmp_path, sa
     model = engine.load(base, dtype="fp32")
     parameters = model.adapter_parameters()
     assert {name.split(".")[-3] for name in parameters} == set(SEVEN)
-    assert f"Trained parameters: {sum(each.numel() for each in parameters.values()):,}." in said.text
+    assert f"Trainable parameters: {sum(each.numel() for each in parameters.values()):,}." in said.text
     assert "stay frozen. To train them, set lora_target_parameters: mlp.experts.gate_up_proj,mlp" in said.text
     assert_peft_loads_the_same(base, randomize(model), tmp_path)
 

@@ -52,7 +52,7 @@ def test_each_config_fits_the_gpus_that_it_is_named_for(plan, config, shape, gpu
     status, shown = plan(ROOT / f"configs/{config}.yaml", "--model", config_only(shape), "--gpus", gpus)
     assert status == 0, shown
     assert "an estimate from data sheets" in shown
-    assert ("a reserve for NCCL" in shown) == ("x" in gpus.replace("tx", ""))
+    assert ("reserved for NCCL" in shown) == ("x" in gpus.replace("tx", ""))
 
 
 def test_added_tokens_count_without_a_tokenizer(plan):
@@ -79,7 +79,10 @@ def test_without_gpus_it_plans_for_this_machine(plan, base):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--gpus", "rtx3060", "--host_memory", "0"], "GiB short. In the leanest layout (ddp), rank 0 (rtx3060) needs"),
+        (
+            ["--gpus", "rtx3060", "--host_memory", "0"],
+            "GiB short. In the layout that needs the least memory (ddp), rank 0",
+        ),
         (["--gpus", "3090"], "unknown GPU '3090'. Did you mean 'rtx3090'?"),
         (["--gpus"], "unknown GPU ''"),
         (["--gpus", "h100", "--nproc", "2"], "both given"),
@@ -99,5 +102,5 @@ def test_a_sweep(plan):
     status, printed = plan(*words, "--sweep", "optimizer=sgd,adamw")
     assert status == 0
     assert "Sweep: all 4 runs train at once." in printed
-    assert "Trained parameters: 79,953,920." in printed
+    assert "Trainable parameters: 79,953,920." in printed
     assert json.loads(plan(*words, "--json")[1])["runs_at_once"] == 2

@@ -32,7 +32,7 @@ def test_each_combination_is_the_config_that_its_flags_would_give():
 def test_another_tools_defaults_follow_the_swept_values(tmp_path, text, swept, key, expected):
     runs = combinations(from_yaml(tmp_path, f"{text}\nsweep:\n  {swept}")).values()
     assert [getattr(run, key) for run in runs] == expected
-    assert not any(run._deferred.has_default_warmup for run in runs)
+    assert not any(run.deferred.has_default_warmup for run in runs)
 
 
 def test_lists_of_targets_and_arrays():

@@ -42,7 +42,7 @@ def test_other_weights_are_refused_or_named(short_base, tmp_path, said):
     merged(tmp_path / "run", tmp_path / "out", "--model", base)
     assert "so the result is not the model that was trained" in said.text
     engine.load(base, init_adapter=tmp_path / "run")
-    assert "init_adapter was trained on other weights" in said.text
+    assert "init_adapter was trained on different weights" in said.text
 
 
 def test_a_run_that_was_extended_and_stopped_gives_its_newest_adapter(short_base, tmp_path, said):

@@ -95,7 +95,7 @@ def test_a_field_that_the_fused_layers_lack_sends_the_model_to_the_generic_path(
     base = edited(zoo(name)[0], tmp_path / "base", **fields)
     adapter = zoo(name)[1]
     model = engine.load(base, init_adapter=adapter, dtype="fp32")
-    (line,) = [line for line in said.messages if "takes the generic path" in line]
+    (line,) = [line for line in said.messages if "the generic path), which is slower" in line]
     assert f"config.json has {next(iter(fields))} = " in line
     model.forward_backward(ROWS)
     assert_same(engine_gradients(model), reference.gradients(reference.load(base, adapter), ROWS)[1])

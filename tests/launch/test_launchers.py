@@ -74,7 +74,7 @@ def test_torchrun_restarts_after_a_dead_rank(config, check):
     settings = ["--parallel", "pipeline", "--save_steps", 1, "--resume", "false"]
     output = finish(start(PYTHON, "-m", "torch.distributed.run", *flags, "train", config, *settings))
     restart = output[output.rindex("pipeline, fp32") :]
-    assert "Going on from" in restart
+    assert "Resuming from" in restart
     check(restart, "pipeline", 2)
 
 
@@ -202,7 +202,7 @@ def test_a_slurm_job_is_signalled_requeues_and_finishes(cluster, config, tmp_pat
     time.sleep(2)  # SLURM refuses to start a job in the second in which it has revoked its credential
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # a requeued job would wait two minutes
     wait_for(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", job))
-    assert "Going on from" in log.read_text()
+    assert "Resuming from" in log.read_text()
     finish(start(PYTHON, "-m", "engine", "train", config, *flags, "--nproc", 2, "--output_dir", tmp_path / "unbroken"))
     reference.assert_same(adapter_of(tmp_path / "run"), adapter_of(tmp_path / "unbroken"))
     assert [line["step"] for line in metrics_of(tmp_path / "run")] == list(range(1, 151))

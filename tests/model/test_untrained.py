@@ -85,7 +85,7 @@ def test_load_trains_those_of_the_template_and_refuses_others(base, tmp_path):
     assert trained_rows(tmp_path / "adapter") == [END]
     plain = with_zero_rows(tmp_path / "plain")
     (plain / "chat_template.jinja").unlink()
-    with pytest.raises(engine.InputError, match=r"never learned <\|im_end\|>.*add_tokens"):
+    with pytest.raises(engine.InputError, match=r"untrained tokens.*: <\|im_end\|>.*add_tokens"):
         engine.load(plain).forward_backward([engine.Example([5, END, 6])])
     assert engine.load(plain, add_tokens=["<|im_end|>"]).forward_backward([engine.Example([5, END, 6])]).isfinite()
 

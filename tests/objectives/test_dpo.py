@@ -188,7 +188,7 @@ def test_the_progress_line_the_report_and_the_model_card_show_its_own_metrics_an
     assert f"GiB  margin {last['reward_margin']:.3f}  accuracy {last['reward_accuracy']:.0%}  " in said.text
     report = (tmp_path / "report.html").read_text()
     assert '<div id="loss"></div><div id="reward"></div>' in report
-    assert '"name": "held out"' in report.partition('"reward": {')[2].partition('"layout"')[0]
+    assert '"name": "validation"' in report.partition('"reward": {')[2].partition('"layout"')[0]
     assert "| Objective | DPO |" in (tmp_path / "README.md").read_text()
 
 

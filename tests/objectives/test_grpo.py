@@ -245,7 +245,7 @@ def test_a_reward_that_fails_ends_the_run_with_a_checkpoint(config, fault, messa
     expected = engine.train(config | {"output_dir": tmp_path / "unbroken"})
 
     (tmp_path / rewards.FAULT_FILE).write_text(fault)
-    with pytest.raises(engine.InputError, match=f"{message}.* go on from {tmp_path}/run/checkpoint-2"):
+    with pytest.raises(engine.InputError, match=f"{message}.* resume from {tmp_path}/run/checkpoint-2"):
         engine.train(config | {"output_dir": tmp_path / "run"})
     (tmp_path / rewards.FAULT_FILE).unlink()
     assert_same_lines(engine.train(config | {"output_dir": tmp_path / "run"}), expected)
@@ -268,7 +268,7 @@ def test_the_best_step_has_the_highest_reward_and_eval_agrees(config, tmp_path, 
     held_out = [line["eval_reward"] for line in lines]
     assert max(held_out) > held_out[-1]
     assert (
-        f"Held-out reward: {lines[0]['initial_eval_reward']:.4f} before training, {max(held_out):.4f} after"
+        f"Validation reward: {lines[0]['initial_eval_reward']:.4f} before training, {max(held_out):.4f} after"
         in said.text
     )
     scores = evaluate(str(tmp_path), EvalSettings(reward=config["reward"], reward_weights=config["reward_weights"]))
@@ -279,7 +279,7 @@ def test_the_best_step_has_the_highest_reward_and_eval_agrees(config, tmp_path, 
     assert "".join(f'<div id="{name}"></div>' for name in plots) in report
     assert "Answers before and after" in report
     card = (tmp_path / "README.md").read_text()
-    assert f"| Held-out reward | {max(held_out):.4f} |" in card
+    assert f"| Validation reward | {max(held_out):.4f} |" in card
     assert os.path.dirname(rewards.__file__) not in report + card + (tmp_path / "metrics.jsonl").read_text()
 
 

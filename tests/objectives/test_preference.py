@@ -216,7 +216,7 @@ def test_the_default_learning_rate_the_report_and_the_model_card(configs, name, 
     assert f"| Objective | {objective.title} |" in (tmp_path / "README.md").read_text()
     report = (tmp_path / "report.html").read_text()
     assert all(f'<div id="{html_id}">' in report for html_id in objective.curves)
-    assert f"{line['eval_loss']:.4f}" in report.partition("Worst held-out rows")[2], "the one row's loss is the mean"
+    assert f"{line['eval_loss']:.4f}" in report.partition("Worst validation rows")[2], "the one row's loss is the mean"
 
 
 def test_eval_and_the_report_expect_only_good_answers(configs, tokenizer, tmp_path):
@@ -227,7 +227,7 @@ def test_eval_and_the_report_expect_only_good_answers(configs, tokenizer, tmp_pa
         good = engine.read_examples([row for row in rows if row["label"]], tokenizer)
         scores = evaluate(str(tmp_path), EvalSettings(dtype="fp32", max_new_tokens=1, **flags))
         assert scores["adapter"]["loss"] == pytest.approx(reference.loss(model, good).item(), rel=1e-4)
-    answers, _, worst = (tmp_path / "report.html").read_text().partition("Worst held-out rows")
+    answers, _, worst = (tmp_path / "report.html").read_text().partition("Worst validation rows")
     assert "row 9" in answers
     assert "row 8" not in answers
     assert "row 8, bad" in worst

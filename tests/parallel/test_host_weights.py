@@ -127,7 +127,7 @@ def test_a_run_with_dropout_goes_on_across_streaming_groups_and_shared_rows(zoo,
     engine.train(config | {"output_dir": tmp_path / "unbroken"})
     config |= {"output_dir": tmp_path / "run", "micro_batch_tokens": 12}
     streamed = {"offload_weights": "all"}
-    assert "in host memory: the weights of 3 of 3" in stop_after(config | streamed, step=2, ranks=1)
+    assert "to host memory: the weights of 3 of 3" in stop_after(config | streamed, step=2, ranks=1)
     assert "for each fetch" in stop_after(config | {"parallel": "fsdp", "context_parallel": 2}, step=4, ranks=2)
     assert "context parallel over 2" in stop_after(config | streamed | {"context_parallel": 2}, step=6, ranks=2)
     run_ranks(2, engine.train, config | streamed | {"parallel": "pipeline"})

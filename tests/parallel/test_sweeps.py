@@ -60,7 +60,7 @@ def test_a_stopped_sweep_goes_on_in_another_layout(runs, tmp_path):
     two_pipelines = {"parallel": "pipeline", "pipeline_stages": 2}
     statuses, printed = run_to_failure(4, train_until, config | two_pipelines, 2, signal.SIGTERM, 1)
     assert statuses == [75] * 4, printed
-    assert printed.count("lorafleet: Stopped by SIGTERM. Each run's last whole step is saved.") == 1
+    assert printed.count("lorafleet: Stopped by SIGTERM. Each run's last completed step is saved.") == 1
     # The first run is a step ahead of the last, whose micro-batches were in the pipeline when that was updated.
     assert sorted(checkpoints_in(tmp_path / run.name) for run in alone.iterdir()) == [[1], [1], [2], [2]]
     assert "at step 2 of 4" in (tmp_path / "report.html").read_text()

@@ -49,7 +49,7 @@ def test_as_many_layers_stay_resident_as_fit(keys):
     assert fit(plan.job, replace(rank.placement, streamed=streamed - 1), rank.budget).shortfall
     assert not rank.placement.state_on_host
     assert rank.graph_tokens == 0
-    assert f"in host memory: the weights of {streamed} of" in describe(plan)
+    assert f"to host memory: the weights of {streamed} of" in describe(plan)
     assert plan.offloaded_bytes / GIB < as_json(plan)["host_gib"] < 48
 
 

@@ -33,7 +33,7 @@ def test_the_order_is_by_the_results_score_with_diverged_runs_last(tmp_path):
     assert cells(text, 1) == ["kept-best", "last", "stopped", "waiting", "diverged"]
     assert cells(text, 0) == ["1", "2", "-", "-", "-"]
     assert cells(text, 2) == ["1.5000", "2.0000", "0.2000", "-", "-"]
-    assert "held-out loss of each run's result, lowest first. Before training it was 3.0000." in text
+    assert "validation loss of each run's result, lowest first. Before training it was 3.0000." in text
     assert text.endswith(f"The best result is in {tmp_path}/kept-best")
 
 
@@ -47,7 +47,7 @@ def test_without_held_out_rows_it_says_what_it_goes_by(tmp_path):
     text = write_comparison(tmp_path, [run("a", [], training=2.0), run("b", [], training=1.0)])
     assert cells(text, 1) == ["b", "a"]
     assert "Ordered by the mean training loss" in text
-    assert "No rows are held out" in text
+    assert "There is no validation set" in text
 
 
 def test_scores_on_different_rows_are_not_ordered_together(tmp_path):

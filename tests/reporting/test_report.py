@@ -47,7 +47,7 @@ def test_the_report_in_a_browser(config, tmp_path):
     assert not re.search("<img|<b>", body)
     assert body.index("Step 3 of 3, finished") < body.index("before training") < body.index("js-plotly-plot")
     assert "Answers before and after" in body
-    assert "Worst held-out rows" in body
+    assert "Worst validation rows" in body
     assert "ddp, " in body
 
 
@@ -79,7 +79,7 @@ def test_the_model_card(config, tmp_path):
     history = engine.train(config)
     model_card = ModelCard.load(tmp_path / "out/README.md")
     assert model_card.data.library_name == "peft"
-    assert f"| Held-out loss | {history[-1]['eval_loss']:.4f} |" in model_card.text
+    assert f"| Validation loss | {history[-1]['eval_loss']:.4f} |" in model_card.text
     assert "| Data | &#60;b&#62;rows.jsonl |" in model_card.text
 
 

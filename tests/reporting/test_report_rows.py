@@ -87,7 +87,7 @@ def test_a_failure_to_sample_costs_only_the_answers(config, monkeypatch, said):
         engine.train(config)
     assert "answers could not be worked out (no sampling today)" in said.text
     assert "Saved the adapter" in said.messages[-1]
-    assert "Worst held-out rows" in page_of(config)
+    assert "Worst validation rows" in page_of(config)
     saved = adapter_of(config["output_dir"])
     assert len(engine.train(config)) == 1
     assert len(shown_under("After training", page_of(config))) == 3

@@ -84,7 +84,7 @@ def test_the_best_checkpoint_stays_and_the_last_line_names_it(config, script, sa
     run = config["output_dir"]
     engine.train(config | keys | {"max_steps": 6})
     assert (checkpoints_in(run), result_step(run)) == (kept, 6)
-    assert f"not the best: step 2 had 3.0000, and is in {run}/checkpoint-2." in said.messages[-1]
+    assert f"not the best: step 2 scored 3.0000, and is in {run}/checkpoint-2." in said.messages[-1]
 
 
 def test_keep_best_can_be_switched_on_and_off_after_the_run(config, script, said):
@@ -94,7 +94,7 @@ def test_keep_best_can_be_switched_on_and_off_after_the_run(config, script, said
     assert "not the best" not in said.messages[-1], "step 4 ties with step 2"
     assert engine.train(config | {"max_steps": 4, "keep_best": True}) == history
     assert (result_step(run), adapter.newest(run)) == (2, run)
-    assert "that of step 2" in said.messages[-1]
+    assert "is from step 2" in said.messages[-1]
     card = (run / "README.md").read_text()
     assert "| Steps | 2, the best of 4 |" in card
     assert f"| Last loss | {history[1]['loss']:.4f} |" in card
@@ -256,7 +256,7 @@ def test_a_checkpoint_without_scores_gets_them(tmp_path):
 
 @pytest.mark.parametrize("keys", [{"keep_best": True}, {"early_stopping_patience": 50}])
 def test_the_keys_need_held_out_rows_and_bring_their_own_eval_steps(config, script, keys):
-    with pytest.raises(engine.InputError, match=f"{next(iter(keys))} goes by the score on held-out rows"):
+    with pytest.raises(engine.InputError, match=f"{next(iter(keys))} needs a validation set"):
         engine.train(config | keys | {"val_size": 0})
     script([1] * 23)
     config |= keys | {"eval_steps": None}

@@ -81,7 +81,7 @@ def test_resume_as_people_write_it(flags, value):
 def test_another_trainers_checkpoints_are_left_alone(config, adapter):
     shutil.copytree(adapter, config["output_dir"] / "checkpoint-500")
     before = contents(config["output_dir"])
-    with pytest.raises(engine.InputError, match=r"checkpoint-500 is not a whole lorafleet checkpoint.*init_adapter"):
+    with pytest.raises(engine.InputError, match=r"checkpoint-500 is not a complete lorafleet checkpoint.*init_adapter"):
         engine.train(config)
     assert contents(config["output_dir"]) == before
 
@@ -137,7 +137,7 @@ def test_killed_midway_through_a_save_keeping_one(config, tmp_path, said):
     assert checkpoints_in(config["output_dir"]) == [4]
     engine.train(config)
     assert "The save of checkpoint-6 did not finish." in said.text
-    assert f"Going on from {config['output_dir']}/checkpoint-4." in said.text
+    assert f"Resuming from {config['output_dir']}/checkpoint-4." in said.text
     engine.train(config | {"output_dir": tmp_path / "unbroken"})
     assert [line["step"] for line in metrics_of(config["output_dir"])] == list(range(1, 9))
     reference.assert_same(adapter_of(config["output_dir"]), adapter_of(tmp_path / "unbroken"))

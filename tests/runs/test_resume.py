@@ -217,7 +217,7 @@ def test_a_checkpoint_of_format_1_from_the_generic_path_goes_on_in_the_fused_lay
     monkeypatch.chdir(folder / family)
     config = yaml.safe_load((folder / "config.yaml").read_text())
     engine.train(config | {"quantize": "nf4"} if family.endswith("nf4") else config)
-    assert "Going on from" in said.text
+    assert "Resuming from" in said.text
     assert "generic path" not in said.text
     assert_same_end(folder / family / "run", folder / family / "unbroken", exactly=False)
 

@@ -65,7 +65,7 @@ def test_a_run_whose_labels_are_corrected_goes_on_in_a_new_folder(stored, said):
         engine.train(config)
     config |= {"output_dir": "next", "resume": "mentions-run"}
     assert len(engine.train(config)) == 2
-    assert "goes on with this version's corrected labels" in said.text
+    assert "continues with this version's corrected labels" in said.text
     assert len(engine.train(config | {"max_steps": 3})) == 3
     assert contents(Path("mentions-run")) == before
 

@@ -71,7 +71,7 @@ def train_until(config, step, number=signal.SIGTERM, rank=0):
 def stop_after(config, step, ranks=1, *signal_and_rank):
     statuses, printed = run_to_failure(ranks, train_until, config, step, *signal_and_rank)
     assert statuses == [75] * ranks, printed
-    assert printed.count("lorafleet: ") == printed.count(f"go on from {config['output_dir']}/checkpoint-{step}.") == 1
+    assert printed.count("lorafleet: ") == printed.count(f"resume from {config['output_dir']}/checkpoint-{step}.") == 1
     assert [line["step"] for line in metrics_of(config["output_dir"])] == list(range(1, step + 1))
     return printed
 

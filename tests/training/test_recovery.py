@@ -114,7 +114,7 @@ def test_the_memory_check_meets_the_worst_row_first_and_changes_no_number(base, 
     caplog.set_level("INFO")
     assert numbers("leaner") == pytest.approx(expected, rel=1e-5)
     assert seen[0] == len(rows[4])
-    assert 0 < caplog.text.rindex("ran out of memory") < caplog.text.index("The worst micro-batch fits")
+    assert 0 < caplog.text.rindex("ran out of memory") < caplog.text.index("Memory check passed")
 
 
 def out_of_memory_on_rank_1(base, mode):
@@ -154,7 +154,7 @@ def test_if_the_memory_check_fails_all_ranks_plan_again(base, adapter, tmp_path,
     config |= {"output_dir": tmp_path / "run", "parallel": mode}
     statuses, printed = run_to_failure(2, train_with_a_failing_check, config)
     assert statuses == [0, 0], printed
-    assert "Rank 1 ran out of memory. All plan again" in printed
+    assert "Rank 1 ran out of memory. All ranks switch" in printed
     for line, its_expected in zip(metrics_of(tmp_path / "run"), expected, strict=True):
         assert [line["loss"], line["grad_norm"]] == pytest.approx(
             [its_expected["loss"], its_expected["grad_norm"]], 1e-4
@@ -162,7 +162,7 @@ def test_if_the_memory_check_fails_all_ranks_plan_again(base, adapter, tmp_path,
     config |= {"output_dir": tmp_path / "fixed", "recompute": "none"}
     statuses, printed = run_to_failure(2, train_with_a_failing_check, config)
     assert statuses == [1, 1]
-    assert re.search("Rank 1 .* ran out of memory .* allow no leaner plan.* recompute: auto", printed)
+    assert re.search("Rank 1 .* ran out of memory .* allow no plan that needs less.* recompute: auto", printed)
 
 
 def killed_on_rank_1():

@@ -38,7 +38,7 @@ def up_to_head(
 ) -> tuple[Tensor, Tensor]:
     """Returns the LM head's input, and what the model makes of `logits` when it gets them as the head's output.
 
-    With `past`, the rows go on from it, and it takes them in.
+    With `past`, the rows continue from it, and it takes them in.
     """
     head = model.get_submodule(spec.head)
     head_output = ids.new_zeros(1, 1, len(head.weight), dtype=torch.float32) if logits is None else logits.clone()
@@ -99,7 +99,7 @@ def try_out(
 
 @torch.no_grad()
 def has_working_cache(model: Any, spec: ModelSpec, device: torch.device) -> bool:
-    """Whether rows that go on from the model's own cache get what whole rows do. It must follow `try_out`."""
+    """Whether rows that continue from the model's own cache get what whole rows do. It must follow `try_out`."""
     ids = torch.tensor(_CACHE_TRIAL_IDS, device=device)
     past = Past()
     try:

@@ -16,7 +16,7 @@ from engine.parallel.modes.mode import Choose, Mode, ModeCost, Queued, RankSizes
 
 
 class Ddp(Mode):
-    """Each rank holds the whole model and takes its share of the rows. One all-reduce a step sums the gradient."""
+    """Each rank holds the whole model and takes its share of the rows. One all-reduce per step sums the gradient."""
 
     name = "ddp"
     allows_retry = True

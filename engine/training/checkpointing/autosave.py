@@ -33,7 +33,7 @@ SECONDS_BETWEEN_SAVES = 600
 _TIMED_CHECKPOINTS_KEPT = 2
 
 _TOKENIZER_BYTES_PER_TOKEN = 128
-_REPORT_BYTES = 12 << 20  # for two copies of report.html, as the old one stays until the new one is whole
+_REPORT_BYTES = 12 << 20  # for two copies of report.html, as the old one stays until the new one is complete
 
 
 class Autosaver:
@@ -182,9 +182,9 @@ class Autosaver:
             self._pending_write = self._writer.submit(write)
 
     def _bring_best_here(self, first: Saved) -> None:
-        """A run that goes on from another folder copies the best checkpoint, so that it needs that folder no more.
+        """A run that resumes from another folder copies the best checkpoint, so that it needs that folder no more.
 
-        It does so after its own first one. Were the copy its only checkpoint, a restart would go on from there.
+        It does so after its own first one. Were the copy its only checkpoint, a restart would resume from there.
         """
         start = self._start_elsewhere
         self._start_elsewhere = None
@@ -213,7 +213,7 @@ def disk_space_needed(config: Config, job: Job, output: Path, steps_left: int, h
     """For what the rest of the run writes, in bytes."""
     new_checkpoints = math.ceil(steps_left / config.save_steps) + 1 if config.save_steps else steps_left
     if kept := _retention(config, None).keep:
-        # There is one more than is kept, since the old one goes only after the new one is whole.
+        # There is one more than is kept, since the old one goes only after the new one is complete.
         room_for = max(kept + 1 - len(checkpoints.listed(output)), 1)
         new_checkpoints = min(new_checkpoints, room_for)
     if has_held_out and config.eval_steps:

@@ -64,7 +64,7 @@ def save_checkpoint(
 
 
 def load_checkpoint(folder: PathLike, model: Model, optimizer: Optimizer) -> dict[str, Any] | None:
-    """Go on from a checkpoint, or from a folder's newest whole one. Returns its `extra`, or None if there is none."""
+    """Resume from a checkpoint, or a folder's newest complete one. Returns its `extra`, or None if there is none."""
     saved = model.ranks.on_first(lambda: _find_matching(Path(folder).expanduser(), model, optimizer))
     if saved is None:
         return None

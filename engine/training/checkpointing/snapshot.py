@@ -42,7 +42,7 @@ class LocalState(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Host copies, so that training can go on while they are written. Only rank 0's has the tensors."""
+    """Host copies, so that training can continue while they are written. Only rank 0's has the tensors."""
 
     model: Model
     record: dict[str, Any]  # for checkpoint.json

@@ -1,15 +1,15 @@
-"""A run's rows: those that it trains on, and those that it holds out."""
+"""A run's rows: its training set, and its validation set, which the code calls `held_out`."""
 
 import logging
 import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from engine.config.other_tools.defaults import axolotl_warmup
-from engine.config.schema import DeferredValues, RunSettings
+from engine.config.schema import DeferredValues, RunSettings, RunSettingsT
 from engine.config.values import MOST_COUNT
 from engine.data.duplicates import without_held_out
 from engine.data.packing import rows_of
@@ -22,8 +22,6 @@ from engine.objectives.registry import choose_objective
 from engine.parallel.modes.registry import requested_stages
 
 log = logging.getLogger(__name__)
-
-SettingsT = TypeVar("SettingsT", bound=RunSettings)
 
 # A share of an epoch or of the run that is above this, or infinite, means "never" just as well.
 _LARGEST_SHARE = 1e9
@@ -79,17 +77,15 @@ class Dataset:
             raise InputError(f"epochs: that makes {steps:,} steps, over the limit of {MOST_COUNT:,}. Lower it.")
         return steps
 
-    def resolve_deferred(self, config: SettingsT, definition: ModelDefinition, ranks: int) -> SettingsT:
+    def resolve_deferred(self, config: RunSettingsT, definition: ModelDefinition, ranks: int) -> RunSettingsT:
         """Work out what another tool's config gives per device, in packed sequences, or as a share of the steps."""
-        deferred = config._deferred
+        deferred = config.deferred
         batch_size = batch_size_on(ranks, config)
         if deferred.batch_is_packed:
             mean_length = self.train.of_rows("length").mean()
             batch_size = max(round(batch_size * definition.max_length / mean_length), 1)
         if deferred.batch_is_per_rank:
-            log.info(
-                "global_batch_size comes to %d. Set that key to get the same run on any number of ranks.", batch_size
-            )
+            log.info("global_batch_size is %d. Set that key to get the same run on any number of ranks.", batch_size)
         config = config.model_copy(update={"global_batch_size": batch_size})
 
         step_counts = {}
@@ -102,8 +98,7 @@ class Dataset:
 
         if deferred.has_default_warmup:
             config = config.model_copy(update={"warmup_steps": axolotl_warmup(self.steps(config))})
-        config._deferred = DeferredValues()
-        return config
+        return config.with_deferred(DeferredValues())
 
     def steps_per_epoch(self, config: RunSettings) -> int:
         return math.ceil(len(self.train) / config.global_batch_size) * config.num_iterations
@@ -115,7 +110,7 @@ def batch_size_on(ranks: int, config: RunSettings) -> int:
     The stages of a pipeline that the user asks for count as one device. A pipeline that the planner chooses does not
     change the batch.
     """
-    deferred = config._deferred
+    deferred = config.deferred
     if not deferred.batch_is_per_rank:
         return config.global_batch_size
     ranks_per_device = (requested_stages(config, ranks) or 1) * deferred.ranks_per_batch
@@ -148,8 +143,8 @@ def _check_not_trained_on(
     if shared or is_trained_on.all():
         name = shared[0] if shared else held_out_sources[0][0]
         raise InputError(
-            f"eval_data: {name} is also trained on, so the held-out score would say nothing of new rows. "
-            "Give other rows, or hold some out with val_size in place of eval_data."
+            f"eval_data: {name} is also trained on, so it cannot serve as a validation set. "
+            "Give different rows, or hold some out with val_size in place of eval_data."
         )
     if is_trained_on.any():
         log.warning("eval_data: %d of its %d rows are in data too.", is_trained_on.sum(), len(held_out))

@@ -1,4 +1,4 @@
-"""The held-out scores that a run starts with, and the keys that depend on them."""
+"""The validation scores that a run starts with, and the keys that depend on them."""
 
 import logging
 import math
@@ -21,14 +21,12 @@ _FEWEST_EVALUATIONS_BY_DEFAULT = 10
 
 
 def with_eval_steps(config: Config, data: Dataset) -> Config:
-    """keep_best and early_stopping_patience need held-out rows, and evaluations before the end."""
+    """keep_best and early_stopping_patience need a validation set, and evaluations before the end."""
     if not config.keep_best and not config.early_stopping_patience:
         return config
     key, off = ("keep_best", "false") if config.keep_best else ("early_stopping_patience", "0")
     if not data.held_out:
-        raise InputError(
-            f"{key} goes by the score on held-out rows, and there are none. Set val_size or eval_data, or {key}: {off}."
-        )
+        raise InputError(f"{key} needs a validation set. Set val_size or eval_data, or {key}: {off}.")
     if config.eval_steps:
         return config
     eval_steps = min(data.steps_per_epoch(config), max(data.steps(config) // _FEWEST_EVALUATIONS_BY_DEFAULT, 1))
@@ -37,7 +35,7 @@ def with_eval_steps(config: Config, data: Dataset) -> Config:
 
 
 def basis_of(config: Config, data: Dataset, objective: Objective) -> str:
-    """Held-out scores can be compared only if this is the same."""
+    """Validation scores can be compared only if this is the same."""
     return checkpoints.digest([data.held_out.digest(), config.dpo_beta, *objective.own_settings().values()])
 
 
@@ -61,7 +59,7 @@ def starting_scores(
         return stored
 
     if stored:
-        log.info("The held-out rows or the objective's keys have changed, so the earlier scores are measured again.")
+        log.info("The validation set or the objective's settings have changed, so the scores are measured again.")
     scores = Scores(basis, evaluate(model, objective, data, 0))
     log.info("Before training: eval %s %.4f", scores.before.name, scores.before.value)
     if saved:

@@ -78,7 +78,7 @@ def _setup_beside(first: ModelSetup, config: Config) -> ModelSetup:
 def _read_data(config: Config, setup: ModelSetup) -> Dataset:
     """One rank of each node tokenizes, and the others find the tokens in the cache."""
     data = setup.ranks.per_node_first(lambda: Dataset.read(config, setup.definition))
-    digests = {"the training rows' tokens": data.train.digest(), "the held-out rows' tokens": data.held_out.digest()}
+    digests = {"the training rows' tokens": data.train.digest(), "the validation rows' tokens": data.held_out.digest()}
     setup.ranks.require_same(lambda: digests, SAME_FILES_REMEDY)
     return data
 

@@ -1,4 +1,4 @@
-"""The finished run's answers before and after training, and its worst held-out rows, for the report."""
+"""The finished run's answers before and after training, and its worst validation rows, for the report."""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What a checkpoint records about its run, and whether another run may go on from it."""
+"""What a checkpoint records about its run, and whether another run may resume from it."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from engine.training.loop.dataset import Dataset
 from engine.training.setup.model_setup import ModelSetup
 from engine.weights.prequantized.config import as_quantize_key
 
-# Raise it when the same rows get other tokens or labels, so that stored runs can still go on.
+# Raise it when the same rows get other tokens or labels, so that stored runs can still resume.
 _LABELS_VERSION = 2
 _TARGETS = "lora_target_modules"
 # A run that differs in one of these keys is another run.
@@ -48,7 +48,7 @@ def resolved_config(config: Config, setup: ModelSetup, data: Dataset) -> dict[st
 
 
 def with_adapters_of(saved: Saved, definition: ModelDefinition) -> ModelDefinition:
-    """On the generic path, `all-linear` leaves out any linear module beside the layers. A run begun so goes on so."""
+    """On the generic path, `all-linear` leaves out any linear module beside the layers. A run begun so stays so."""
     spec = definition.spec
     modules = [module for module in definition.modules if module not in spec.modules_beside_layers]
     without_them = replace(definition, modules=modules)
@@ -94,7 +94,7 @@ def has_older_labels(start: Start, record: dict[str, Any]) -> bool:
 
 
 def check_resumable(start: Start, record: dict[str, Any], total_steps: int) -> None:
-    """Raise InputError unless the run of this `record` may go on from the checkpoint of `start`."""
+    """Raise InputError unless the run of this `record` may resume from the checkpoint of `start`."""
     saved = start.saved
     assert saved
     labels_are_older = has_older_labels(start, record)
@@ -103,7 +103,7 @@ def check_resumable(start: Start, record: dict[str, Any], total_steps: int) -> N
         del run_identity["data"]
     identity.check_same(saved, "identity", run_identity, "Set that back, or start anew in another output_dir.")
     if start.is_own:
-        remedy = f"choose another output_dir, with resume: {saved.folder} to go on from there."
+        remedy = f"choose another output_dir, with resume: {saved.folder} to continue from there."
         if labels_are_older:
             raise InputError(
                 f"data: its tokens differ from those of {saved.folder}. An earlier version of lorafleet made those, "

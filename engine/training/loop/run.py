@@ -1,4 +1,4 @@
-"""One run, as far as it needs no weights: where it stands, whether it may go on, and what is in its folder."""
+"""One run, as far as it needs no weights: where it stands, whether it may resume, and what is in its folder."""
 
 import logging
 import time
@@ -144,8 +144,8 @@ class Run:
         step = last_step(self.history)
         if step < self.total_steps:
             log.info(
-                "%sStopped early at step %d of %d, as the held-out score has stopped improving. "
-                "To go on, raise early_stopping_patience, or set it to 0.",
+                "%sStopped early at step %d of %d, because the validation score stopped improving. "
+                "To continue, raise early_stopping_patience or set it to 0.",
                 self.label,
                 step,
                 self.total_steps,

@@ -23,7 +23,7 @@ from engine.training.optimizer import Optimizer
 log = logging.getLogger(__name__)
 
 _OPTIMIZER_KEYS = set(OptimizerSettings.model_fields)
-_SWEEP_IS_SAVED = "Each run's last whole step is saved. Run the same command to go on."
+_SWEEP_IS_SAVED = "Each run's last completed step is saved. Run the same command to resume."
 
 
 class StepLoop:
@@ -40,8 +40,10 @@ class StepLoop:
         ]
         max(models, key=_adapter_size).check_memory()
         data = runs[0].data
-        rows = f"{len(data.train)} rows, {len(data.held_out)} held out"
-        log.info("The worst micro-batch fits. %s; %d steps.", rows, runs[0].total_steps)
+        work = f"{len(data.train):,} rows for {runs[0].total_steps:,} steps"
+        if data.held_out:
+            work += f", with {len(data.held_out):,} validation rows"
+        log.info("Memory check passed. Training on %s.", work)
         self._bars = ProgressBars()
         self._watcher = StopWatcher(self._ranks, self._progress, self._save_and_stop)
         self._trainers: list[Trainer] = []
@@ -114,7 +116,7 @@ class StepLoop:
             return self._trainers[0].save_unfinished(ranks)
         for trainer in self._trainers:
             if not trainer.has_ended:
-                with suppress(Diverged):  # that run goes on from an earlier checkpoint, and is given up then
+                with suppress(Diverged):  # that run resumes from an earlier checkpoint, and is given up then
                     trainer.save_unfinished(ranks)
         return _SWEEP_IS_SAVED
 

@@ -26,7 +26,7 @@ class Ending:
     history: list[Metrics]
     scores: Scores | None
     result_step: int  # of the adapter at the top of `output`
-    better_folder: Path | None  # the best checkpoint, if the result is not the best and that is whole
+    better_folder: Path | None  # the best checkpoint, if the result is not the best and that checkpoint is complete
 
     @classmethod
     def publish(cls, output: Path, last: Saved, history: list[Metrics]) -> "Ending":
@@ -44,7 +44,7 @@ class Ending:
 
     @property
     def result_line(self) -> Metrics:
-        """It is empty if the run went on from a checkpoint that lacks the first steps' metrics."""
+        """It is empty if the run resumed from a checkpoint that lacks the first steps' metrics."""
         return next((line for line in reversed(self.history) if line["step"] == self.result_step), {})
 
 
@@ -56,12 +56,12 @@ def log_ending(ending: Ending, opening: str) -> None:
     result = ending.result_score
     if result and ending.result_step != last_step(ending.history):
         sentences.append(
-            f"The adapter is that of step {ending.result_step}, which has the best held-out {result.name}."
+            f"The final adapter is from step {ending.result_step}, which has the best validation {result.name}."
         )
     is_no_gain = False
     if scores and result and not problem:
         sentences.append(
-            f"Held-out {result.name}: {scores.before.value:.4f} before training, {result.value:.4f} after."
+            f"Validation {result.name}: {scores.before.value:.4f} before training, {result.value:.4f} after."
         )
         is_no_gain = scores.best is not None and not scores.best.beats(scores.before)
     if is_no_gain:
@@ -78,10 +78,13 @@ def _where_the_best_is(ending: Ending) -> str | None:
         return None
     if ending.result_score is None:
         folder = checkpoints.folder_of(ending.output, scores.best.step)
-        return f"The last step has not been evaluated. The best that has is {folder}, with {scores.best.value:.4f}."
-    fact = f"The result is not the best: step {scores.best.step} had {scores.best.value:.4f}"
+        return (
+            "The last step has not been evaluated. "
+            f"The best evaluated checkpoint is {folder}, with {scores.best.value:.4f}."
+        )
+    fact = f"The last step is not the best: step {scores.best.step} scored {scores.best.value:.4f}"
     if ending.better_folder:
-        return f"{fact}, and is in {ending.better_folder}. Run again with --keep_best to make it the result."
+        return f"{fact}, and is in {ending.better_folder}. Run again with --keep_best to make it the final adapter."
     return f"{fact}, but {checkpoints.folder_of(ending.output, scores.best.step)} is missing or damaged."
 
 
@@ -121,17 +124,17 @@ def write_run_model_card(
         "Objective": objective.title,
         "Rows": len(data.train),
         "Steps": steps if ending.result_step == steps else f"{ending.result_step}, the best of {steps}",
-        "Rows a step": config.global_batch_size,
-        "Longest row": setup.definition.max_length,
+        "Batch size": config.global_batch_size,
+        "Max length": setup.definition.max_length,
         "Learning rate": f"{config.learning_rate:g}, {config.lr_scheduler}",
-        "Computed in": dtype_name(setup.dtype),
+        "Precision": dtype_name(setup.dtype),
     }
     if "reward" in line:
         facts["Last reward"] = f"{line['reward']:.4f}"
     elif line:
         facts["Last loss"] = f"{line['loss']:.4f}"
     if ending.scores and ending.result_score:
-        facts[f"Held-out {ending.result_score.name} before training"] = f"{ending.scores.before.value:.4f}"
+        facts[f"Validation {ending.result_score.name} before training"] = f"{ending.scores.before.value:.4f}"
     if score := ending.result_score or held_out_score(line):
-        facts[f"Held-out {score.name}"] = f"{score.value:.4f}"
+        facts[f"Validation {score.name}"] = f"{score.value:.4f}"
     write_model_card(ending.output, setup.definition, facts)

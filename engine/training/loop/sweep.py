@@ -60,7 +60,7 @@ class Sweep:
         for run in self._runs:
             if run.divergence and run not in self._given_up:
                 self._given_up.add(run)
-                log.warning("%s has diverged, and the sweep goes on without it. %s", run.name, run.divergence)
+                log.warning("%s diverged, and the sweep continues without it. %s", run.name, run.divergence)
                 record = {"message": str(run.divergence), "run": self._digests[run]}
                 with suppress(OSError):  # without the file, the next command only tries the run again
                     replace_text(run.output / DIVERGED_FILE, json.dumps(record))
@@ -74,7 +74,7 @@ class Sweep:
         self._ranks.wait()
         diverged = [run for run in self._runs if run.divergence]
         if len(diverged) == len(self._runs):
-            raise Diverged(f"Every run of the sweep has diverged. {diverged[0].label}{diverged[0].divergence}")
+            raise Diverged(f"Every run of the sweep diverged. {diverged[0].label}{diverged[0].divergence}")
         if diverged:
             log.warning("%d of %d runs diverged, and have no result.", len(diverged), len(self._runs))
         log.info("Each run's adapter is in its folder in %s, and %s there compares them.", self._output, REPORT_FILE)
@@ -118,7 +118,7 @@ class Sweep:
     def _shared_values(self, run: Run) -> dict[str, Any]:
         """Without those that may follow from the swept ones, as other tools' lora_alpha does from lora_r."""
         own = set(self._keys)
-        if "lora_r" in own and "lora_alpha" not in run.config.model_fields_set - run.config._deferred.defaults:
+        if "lora_r" in own and "lora_alpha" not in run.config.keys_set_by_user:
             own.add("lora_alpha")
         if any(key.startswith("lora_") and key.endswith(("_modules", "_parameters")) for key in own):
             own |= {"lora_target_modules", "lora_target_parameters"}
@@ -146,7 +146,9 @@ class Sweep:
             run.divergence = Diverged(found[0])
             run.history = found[1]
             self._given_up.add(run)
-            log.warning("%s has diverged before. To try it again, remove %s.", run.name, run.output / DIVERGED_FILE)
+            log.warning(
+                "%s diverged in an earlier attempt. To retry it, remove %s.", run.name, run.output / DIVERGED_FILE
+            )
 
 
 def _status(run: Run) -> str:

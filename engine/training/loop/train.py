@@ -117,7 +117,7 @@ def _train_runs(runs: Sequence[Run], sweep: Sweep | None, output: Path, start_ti
 
 
 def _as_in_checkpoint(setup: ModelSetup, saved: Saved) -> ModelSetup:
-    """Runs go on with the base that they began on. Only rank 0 needs to see the checkpoint."""
+    """Runs resume with the base that they began on. Only rank 0 needs to see the checkpoint."""
     setup = setup.with_checkpoint_dtype(saved.record["dtype"])
     definition = setup.definition.with_unlearned_rows(saved.record.get("unlearned", ()))
     fp8_min_size = setup.ranks.on_first(lambda: definition.with_fp8_of(saved.folder / WEIGHTS_FILE).fp8_min_size)
@@ -155,7 +155,7 @@ def _train_in_groups(runs: Sequence[Run], models: list[Model], sweep: Sweep | No
                 base.mode.release(models.pop().adapters)
             base.recovery.start_anew()
         if len(group) < len(runs):
-            log.info("Runs %d to %d of %d are next.", first + 1, first + len(group), len(runs))
+            log.info("Starting runs %d to %d of %d.", first + 1, first + len(group), len(runs))
         models += [Model(each.setup, base) for each in group[len(models) :]]
         for each in group:
             each.start_time = start_time

@@ -149,7 +149,7 @@ class Trainer:
         saved = self._autosaver.save_now(ranks, run.history, self._scores)
         if self._recorder:
             replace_text(run.output / METRICS_FILE, as_json_lines(run.history))
-        return f"Run the same command to go on from {saved.folder}." if saved else "No step had been completed."
+        return f"Run the same command to resume from {saved.folder}." if saved else "No step had been completed."
 
     def close(self) -> None:
         """Wait for what is being written, and write the last report."""
@@ -183,10 +183,10 @@ class Trainer:
         scores = starting_scores(run.config, run.data, self._model, self._objective, saved, run.history)
         if saved:
             restore(saved, self._model, self._optimizer)
-            log.info("Going on from %s.", saved.folder)
+            log.info("Resuming from %s.", saved.folder)
         if has_older_labels(run.start, run.record):
             log.warning(
-                "The tokens differ from the checkpoint's. The run goes on with this version's corrected labels."
+                "The tokens differ from the checkpoint's. The run continues with this version's corrected labels."
             )
         return scores
 

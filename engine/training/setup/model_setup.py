@@ -43,11 +43,11 @@ class ModelSetup:
         return _with_tested_kernels(self.settings, self.definition, self.cluster, dtype)
 
     def with_checkpoint_dtype(self, name: str) -> "ModelSetup":
-        """Under `dtype: auto`, a run goes on in the type that its checkpoint was trained in."""
+        """Under `dtype: auto`, a run resumes in the type that its checkpoint was trained in."""
         if self.settings.dtype != "auto":
             return self
         if name == "bf16" and any(gpu.capability and not gpu.bf16 for gpu in self.cluster.gpus):
-            raise InputError("dtype: the run is in bf16, which not every GPU here has. Set fp16 or fp32 to go on.")
+            raise InputError("dtype: the run is in bf16, which not every GPU here has. Set fp16 or fp32 to resume.")
         setup = replace(self, settings=self.settings.model_copy(update={"dtype": name}))
         return setup if DTYPES[name] == self.dtype else setup.with_dtype(DTYPES[name])
 

@@ -115,7 +115,7 @@ def test_later_groups_take_the_place_of_earlier_ones_on_the_same_base(config, tm
     assert "Sweep: 2 of 3 runs at once, in 2 groups." in said.text
     assert_same_runs(config["output_dir"], alone, 3)
     printed = capsys.readouterr().out
-    assert "each seed holds out other rows" in printed
+    assert "each seed is ranked separately" in printed
     assert [line[0] for line in printed.splitlines()[1:4]] == ["1"] * 3
 
 
@@ -129,14 +129,14 @@ def test_runs_that_diverge_or_stop_early_leave_the_others_running(config, tmp_pa
     table = capsys.readouterr().out
     for status in ("finished", "stopped early at step 6", "diverged at step 4"):
         assert status in table
-    assert "learning_rate=1e+30 has diverged, and the sweep goes on without it. Step 4: the loss" in said.text
+    assert "learning_rate=1e+30 diverged, and the sweep continues without it. Step 4: the loss" in said.text
     assert "1 of 3 runs diverged" in said.text
     assert not (config["output_dir"] / "learning_rate=1e+30" / "adapter_model.safetensors").exists()
 
     refuse_loading()
     engine.train(config)
     assert capsys.readouterr().out == table
-    with pytest.raises(TrainingError, match="Every run of the sweep has diverged"):
+    with pytest.raises(TrainingError, match="Every run of the sweep diverged"):
         engine.train(config | {"sweep": {"learning_rate": [1e30]}})
 
 
