@@ -14,6 +14,7 @@ from subprocess import DEVNULL
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from engine.cli.main import main
 from engine.export.gguf import llama_cpp
@@ -105,6 +106,7 @@ def run(command):
     return 0
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a rank would start for each GPU, without the local Hub")
 @pytest.mark.parametrize("page", [page for page in PAGES if any(steps_of(page))])
 def test_the_page_runs(page, models, local_hub, capsys):
     if any("--nproc" in text for _, text in steps_of(page)):
