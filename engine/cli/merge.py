@@ -9,7 +9,7 @@ from engine.config.read import from_file
 from engine.config.result_settings import MergeSettings
 from engine.signals import interrupting
 
-SUMMARY = "Merge an adapter into its base, as a plain Hugging Face model"
+SUMMARY = "Merge an adapter into its base model, as a plain Hugging Face model"
 
 
 def parser() -> FlagParser:

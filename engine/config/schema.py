@@ -175,6 +175,10 @@ class ModelSettings(Settings):
     def skips_missing_targets(self) -> bool:
         return False
 
+    @property
+    def resumed_parameters(self) -> ParameterTargets | None:
+        return self._resumed_parameters
+
     def resuming(self: M, parameters: ParameterTargets | None) -> M:
         resumed = self.model_copy()
         resumed._resumed_parameters = parameters

@@ -196,7 +196,7 @@ def _spread_runs(items: Sequence[int], runs: Runs, speeds: Sequence[float], pari
 def _pack_runs(
     items: Sequence[int], runs: Runs, budget: int, member_budget: float, at_least: int, stages: int
 ) -> list[list[int]]:
-    """A pipeline may get fewer micro-batches than `at_least`, down to one a stage, if more would repeat too much."""
+    """A pipeline may get fewer micro-batches than `at_least`, down to one per stage, if more would repeat too much."""
 
     def pack(most: float) -> list[list[int]]:
         pieces = runs.pieces(items, min(most, member_budget))

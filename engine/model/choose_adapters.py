@@ -54,11 +54,11 @@ def _from_settings(settings: ModelSettings, config: Any, spec: DecoderSpec) -> t
     if not any(spec.stacks):
         module_names = _plain_names(settings)
         parameters = ParameterTargets((), {}, {})
-    elif settings._resumed_parameters is None:
+    elif settings.resumed_parameters is None:
         module_names, parameters = _as_peft_takes_them(settings, config, spec)
     else:
         module_names = [name for name in _plain_names(settings) if _means_modules(spec, name)]
-        parameters = settings._resumed_parameters
+        parameters = settings.resumed_parameters
     modules = _of_expressions(settings, config, spec)
     parameter_targets = match_parameters(spec, parameters.names)
     present = [name for name in module_names if _means_modules(spec, name)]

@@ -78,7 +78,7 @@ def load_rewards(names: Sequence[str]) -> list[Reward]:
         if not callable(function):
             hint = suggest(attribute, vars(modules[path]))
             raise InputError(f"reward: {file} has no function {attribute}.{hint} Write FILE.py:FUNCTION.")
-        rewards.append(Reward(name, _UserFunction(name, path, function).score))
+        rewards.append(Reward(name, _UserFunction(name, path, modules[path], function).score))
     return rewards
 
 
@@ -102,9 +102,12 @@ def _run_file(path: Path, module_name: str) -> ModuleType:
 class _UserFunction:
     name: str
     path: Path
+    module: ModuleType
     function: Callable[..., Any]
 
     def score(self, answers: Sequence[Answer], call: Call) -> Scores:
+        # Each run of a sweep has its own copy of the module, and a process pool pickles functions by their names.
+        sys.modules[self.module.__name__] = self.module
         try:
             values = self._call(answers, call)
         except (Exception, SystemExit) as error:

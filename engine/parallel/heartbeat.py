@@ -1,4 +1,4 @@
-"""Finding a rank that hangs. A thread on each rank exchanges a few numbers with the others several times a second."""
+"""Finding a rank that hangs. A thread on each rank exchanges a few numbers with the others several times per second."""
 
 import logging
 import sys

@@ -81,7 +81,7 @@ class Ranks:
         return self.on_each(lambda: cast(T, ahead) if self.local_rank == 0 else work())
 
     def require_same(self, facts: Callable[[], Mapping[str, Any]], remedy: str) -> None:
-        """Refuse to go on if the ranks differ in these facts: they would train different runs, or deadlock."""
+        """Refuse to continue if the ranks differ in these facts: they would train different runs, or deadlock."""
         first, *others = self.gather_results(facts)
         for rank, theirs in enumerate(others, start=1):
             if different := [name for name in {**first, **theirs} if first.get(name) != theirs.get(name)]:

@@ -129,7 +129,7 @@ class Job:
 
     @property
     def snapshot_bytes(self) -> int:
-        """Rank 0 holds a whole checkpoint of each run while it is written."""
+        """Rank 0 holds a complete checkpoint of each run while it is written."""
         return self.at_once * self.checkpoint_bytes
 
     @cached_property

@@ -174,7 +174,7 @@ class MemoryModel:
         self.mode = mode_cost(job, placement, shape)
         self._embeddings = _embeddings(job, placement)
         self._row_values = _row_values(job, placement)
-        self._host_bytes_a_layer = placement.in_flight * offload.host_bytes(self.passes.hidden)
+        self._host_bytes_per_layer = placement.in_flight * offload.host_bytes(self.passes.hidden)
         self._weights = self._weight_bytes()
         state = state_bytes(job, placement)
         self._host_state = state if placement.state_on_host else 0
@@ -195,7 +195,7 @@ class MemoryModel:
     def most_offloaded(self) -> int:
         if not self.job.spec.supports("recompute: offload"):
             return 0
-        return min(host_room(self.job, self.placement) // self._host_bytes_a_layer, len(self.layers) - 1)
+        return min(host_room(self.job, self.placement) // self._host_bytes_per_layer, len(self.layers) - 1)
 
     def estimate(self, recompute: Recompute) -> Memory:
         buffers = self._buffers + self._decoding_graph
@@ -218,7 +218,7 @@ class MemoryModel:
         if self.placement.gpu.capability:
             slack += _FIXED_SLACK
 
-        pinned = recompute.offloaded * self._host_bytes_a_layer
+        pinned = recompute.offloaded * self._host_bytes_per_layer
         # While it loads, the embedding is converted on the host, and its trained rows start there in fp32.
         host_loading = self.model.embedding + 8 * self._row_values if self._embeddings else 0
         host = _HOST_PROCESS + max(host_loading, pinned + self._host_state)

@@ -18,7 +18,7 @@ _PYTHON_SECONDS = 4e-3  # the least that Python needs for a layer, measured besi
 _PASSES_OVER_ADAPTERS = 7
 # Assumed.
 _PYTHON_SECONDS_IN_FORWARD = _PYTHON_SECONDS / 3
-_NETWORK = 3e9  # bytes a second between nodes
+_NETWORK = 3e9  # bytes per second between nodes
 _TENSOR_CORE_GAIN = 8  # over fp32
 _LARGE_STEP = 1.25  # its tokens, against the usual step's
 _NOT_HIDDEN = 0.1  # of work that runs beside other work
@@ -36,8 +36,8 @@ def python_bound_tokens(job: Job, gpu: GpuProfile) -> int:
     """Beyond this many, the matmuls alone outlast Python's calls. Python runs ahead during the LM head's too."""
     spec = job.spec
     speedup = job.cost_on(gpu).context.storage.format.matmul_speedup
-    flops_a_token = 4 * spec.mean_active_weights / speedup + head_work(spec, 1).flops / spec.layers
-    return math.ceil(_PYTHON_SECONDS * _flops_a_second(job, gpu) / flops_a_token)
+    flops_per_token = 4 * spec.mean_active_weights / speedup + head_work(spec, 1).flops / spec.layers
+    return math.ceil(_PYTHON_SECONDS * _flops_per_second(job, gpu) / flops_per_token)
 
 
 def rank_seconds(
@@ -175,16 +175,16 @@ def _update_seconds(job: Job, placement: RankPlacement, tokens: float) -> float:
 
 
 def _seconds(job: Job, gpu: GpuProfile, work: Work) -> float:
-    return work.flops / _flops_a_second(job, gpu) + work.traffic / gpu.speed.bandwidth
+    return work.flops / _flops_per_second(job, gpu) + work.traffic / gpu.speed.bandwidth
 
 
-def _flops_a_second(job: Job, gpu: GpuProfile) -> float:
+def _flops_per_second(job: Job, gpu: GpuProfile) -> float:
     loses_tensor_cores = gpu.has_tensor_cores and job.dtype.itemsize == 4
     return gpu.speed.flops / _TENSOR_CORE_GAIN if loses_tensor_cores else gpu.speed.flops
 
 
 def _collective_rate(job: Job, placement: RankPlacement, span: int) -> float:
-    """Bytes a second that each rank receives, in groups of `span` consecutive ranks."""
+    """Bytes per second that each rank receives, in groups of `span` consecutive ranks."""
     if job.links is None:
         return _assumed_rate(job, placement, span)
     within = [rate for first, rate in enumerate(job.links.neighbours) if (first + 1) % span]

@@ -15,7 +15,7 @@ from engine.data.prefixes import LEAST_SAVING, SHORTEST_PREFIX
 from engine.layers.cost import BatchShape
 
 # Enough to fill any token budget, for a program whose batches are not known.
-_ASSUMED_TOKENS_A_RANK = 1 << 16
+_ASSUMED_TOKENS_PER_RANK = 1 << 16
 _ASSUMED_ROWS = 256
 # Attention's workspace grows with the number of rows. Whatever the data, a plan has room for rows this short.
 _SHORTEST_ROW_COUNTED = 32
@@ -63,7 +63,7 @@ class Workload:
 
     @classmethod
     def unknown(cls, length: int, ranks: int) -> "Workload":
-        return cls.assumed(length, max(ranks * -(-_ASSUMED_TOKENS_A_RANK // length), _ASSUMED_ROWS))
+        return cls.assumed(length, max(ranks * -(-_ASSUMED_TOKENS_PER_RANK // length), _ASSUMED_ROWS))
 
     def sharing(self, prefix: float, answers: int = 1) -> "Workload":
         """With so many shared tokens in each pair, or in each run of `answers` rows. Too few are not shared."""

@@ -16,8 +16,6 @@ from engine.reporting.ranking import ComparedRun, Ranking
 from engine.runs.folder import REPORT_FILE, replace_own
 from engine.text import printable
 
-__all__ = ["ComparedRun", "write_comparison"]
-
 log = logging.getLogger(__name__)
 
 

@@ -35,6 +35,16 @@ def eval_metrics(score: Score, prefix: str = "") -> Metrics:
     return {f"{prefix}eval_{name}": value for name, value in score.metrics.items()}
 
 
+def with_scores(history: Sequence[Metrics], scores: Scores) -> list[Metrics]:
+    """A copy whose lines have these scores, which differ from their own if they were measured again."""
+    lines = []
+    for line in history:
+        score = scores.at(int(line["step"]))
+        initial = eval_metrics(scores.before, INITIAL) if line["step"] == 1 else {}
+        lines.append(line | initial | (eval_metrics(score) if score else {}))
+    return lines
+
+
 def with_step_zero(lines: Iterable[Metrics]) -> Iterator[Metrics]:
     """The lines, with the score before step 1 moved to a line of its own, as charts need it."""
     for line in lines:

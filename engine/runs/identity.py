@@ -42,10 +42,10 @@ _DIGESTS = {
     "model": "model: its weights differ",
     "weights": "model: its weights differ",
     "model_config": "model: its config.json differs",
-    "lora_target_modules": "lora_target_modules: other modules have adapters",
-    "lora_patterns": "some adapters have another rank or alpha, as rank_pattern and alpha_pattern give them",
+    "lora_target_modules": "lora_target_modules: different modules have adapters",
+    "lora_patterns": "some adapters have a different rank or alpha, as rank_pattern and alpha_pattern give them",
     "add_tokens": "add_tokens: the tokens differ",
-    "init_adapter": "init_adapter: it is another adapter",
+    "init_adapter": "init_adapter: it is a different adapter",
     "data": "data: its tokens differ, or what else is read of the rows, through the file, val_size, max_length, "
     "the tokenizer or the template, or system_prompt, prompt_format or answer_format",
 }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.model.decoder import Decoder
-from engine.parallel.modes.registry import Mode
+from engine.parallel.modes.mode import Mode
 from engine.parallel.named_tensors import LocalSlice, fill_slices
 from engine.training.loss_scaler import LossScaler
 from engine.training.setup.model_setup import ModelSetup

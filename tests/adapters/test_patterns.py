@@ -63,5 +63,5 @@ def test_a_checkpoint_with_other_patterns_is_of_another_run(short_base, short_ad
     engine.save_checkpoint(tmp_path / "run", model, engine.Optimizer(model))
     edited = with_config(short_adapter, tmp_path / "edited", alpha_pattern={"q_proj": 1})
     model = engine.load(short_base, init_adapter=edited)
-    with pytest.raises(engine.InputError, match="some adapters have another rank or alpha"):
+    with pytest.raises(engine.InputError, match="some adapters have a different rank or alpha"):
         engine.load_checkpoint(tmp_path / "run", model, engine.Optimizer(model))

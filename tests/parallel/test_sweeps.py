@@ -15,6 +15,7 @@ from tests.support.sweeps import assert_same_runs, sweep_config, train_alone
 
 LAYOUTS = {
     "fsdp": {"parallel": "fsdp", "micro_batch_tokens": 24},
+    "zero2": {"parallel": "zero2"},
     "zero3": {"parallel": "zero3"},
     "pipeline": {"parallel": "pipeline", "micro_batch_tokens": 8},
     "streamed pipeline": {"parallel": "pipeline", "offload_weights": "all"},
@@ -54,7 +55,19 @@ def test_each_run_equals_its_own_alone_over_nccl(runs, tmp_path):
     assert_layouts_agree(runs, tmp_path, 3, ["pipeline", "fsdp"])
 
 
-def test_a_stopped_sweep_goes_on_in_another_layout(runs, tmp_path):
+def test_a_run_that_diverges_leaves_no_trace_in_the_others(base, tmp_path):
+    """The narrower adapters use columns beside the weights that the diverged one has filled with huge values."""
+    grid = {"learning_rate": [1e30, 0.05], "lora_r": [40, 2]}
+    config = sweep_config(base, tmp_path, sweep=grid, max_grad_norm=0, max_steps=5, keep_best=True, eval_steps=2)
+    alone = train_alone(config | {"sweep": grid | {"learning_rate": [0.05]}}, tmp_path / "alone")
+    names = ["zero2", "pipeline"]
+    run_ranks(2, train_each, config, tmp_path, names)
+    for name in names:
+        assert len(list((tmp_path / name).glob("*/diverged.json"))) == 2
+        assert_same_runs(tmp_path / name, alone, 2)
+
+
+def test_a_stopped_sweep_resumes_in_another_layout(runs, tmp_path):
     config, alone = runs
     config = config | {"output_dir": tmp_path}
     two_pipelines = {"parallel": "pipeline", "pipeline_stages": 2}

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from engine.reporting.comparison import ComparedRun, write_comparison
+from engine.reporting.comparison import write_comparison
+from engine.reporting.ranking import ComparedRun
 from tests.reporting.test_report import ATTACK, BROWSER, in_browser
 
 

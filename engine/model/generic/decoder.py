@@ -50,7 +50,11 @@ class GenericDecoder(Decoder):
             layer.lend_scratch(module, self.device)
         self._read_unsharded_tensors()
 
-        self.logit_scale, logit_cap = try_out(model, definition, self.context.storage, self.device)
+        # In a sweep, those that any run has an adapter on.
+        adapted = [name for name in spec.modules() if any(name in own.adapted for own in self.context.of_each_kind)]
+        self.logit_scale, logit_cap = try_out(
+            model, replace(definition, modules=adapted), self.context.storage, self.device
+        )
         self.has_working_cache = has_working_cache(model, spec, self.device)
         bias = model.get_submodule(spec.head).bias
         scaled_bias = None if bias is None else bias * self.logit_scale
@@ -59,7 +63,7 @@ class GenericDecoder(Decoder):
         model.get_submodule(spec.embedding).forward = self._embed_rows
         for layer, module in zip(layers, modules, strict=True):
             layer.take_over(module, self.inner.current_batch)
-        for name in {name for own in self.context.of_each_kind for name in own.adapted}:
+        for name in adapted:
             if name not in spec.embeddings:
                 model.get_submodule(name).register_forward_hook(functools.partial(self._add_lora, name))
         self._length_aware_rotaries = []

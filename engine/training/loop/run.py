@@ -13,6 +13,7 @@ import yaml
 from engine.config.schema import Config
 from engine.data.example import batches
 from engine.data.packing import Group
+from engine.hardware.profile import DTYPES
 from engine.objectives.interface import Objective, Standing
 from engine.planner.job import Job
 from engine.reporting.metrics import Metrics, as_json_lines, held_out_score, last_step, read_history
@@ -110,8 +111,10 @@ class Run:
             return False
         if saved.record.get("reported_rows", 0) != config.report_rows:
             return False
-        goes_by_scores = config.keep_best or config.early_stopping_patience
-        if goes_by_scores and (not scores or scores.basis != basis_of(config, self.data, self.objective)):
+        if not scores and (config.keep_best or config.early_stopping_patience):
+            return False
+        # Scores on an earlier validation set would pass for those on this one.
+        if scores and self.data.held_out and scores.basis != basis_of(config, self.data, self.objective):
             return False
         return not self.has_steps_left(scores) and not self.awaits_evaluation()
 
@@ -133,7 +136,8 @@ class Run:
         return recorded
 
     def publish(self, last: Saved) -> Ending:
-        """Make its result of its last checkpoint."""
+        """Make its result from its last checkpoint."""
+        self._take_dtype_of(last)
 
         def write() -> Ending:
             ending = Ending.publish(self.output, last, self.history)
@@ -156,8 +160,13 @@ class Run:
         """It may have been killed between writing its last checkpoint and its result."""
         saved = self.start.saved
         assert saved
+        self._take_dtype_of(saved)
         self.begin_output()
         opening = f"The run in {self.output} is finished, at step {saved.step}."
         if saved.step == self.total_steps:
             opening += " Raise max_steps or epochs to extend it."
         log_ending(self.publish(saved), opening)
+
+    def _take_dtype_of(self, last: Saved) -> None:
+        """With no step left, its files name the type that it was trained in, whichever this command asks for."""
+        self.setup = replace(self.setup, dtype=DTYPES[last.record["dtype"]])

@@ -53,7 +53,7 @@ def _write_job(path: Path, config: Config, nproc: int) -> None:
 
 def _launcher_command(folder: str) -> list[str]:
     # The ranks must find the packages that this process has found. An empty entry stands for the current folder,
-    # which may be another by now than when this package was imported.
+    # which may have changed since this package was imported.
     paths = [os.path.abspath(path or _FOLDER_OF_PACKAGE) for path in sys.path if isinstance(path, str)]
     code = f"import sys; sys.path[:] = {paths!r}; from engine.cli.nproc import main; main({folder!r}, {os.getpid()})"
     return [sys.executable, "-c", code]

@@ -12,8 +12,9 @@ from typing import Any
 from engine.adapters.trained_rows import check_rows_can_train
 from engine.config.schema import Config
 from engine.errors import Diverged, InputError
-from engine.reporting.comparison import ComparedRun, write_comparison
-from engine.reporting.metrics import last_step, read_recorded
+from engine.reporting.comparison import write_comparison
+from engine.reporting.metrics import Metrics, last_step, read_recorded, with_scores
+from engine.reporting.ranking import ComparedRun
 from engine.runs import settings
 from engine.runs.checkpoints import digest
 from engine.runs.folder import DIVERGED_FILE, REPORT_FILE, SWEEP_FILE, replace_text
@@ -35,8 +36,8 @@ class Sweep:
         self._given_up: set[Run] = set()  # those whose divergence has been recorded
         self._last_write_time = -math.inf
         self._held_out = {run: run.data.held_out.digest() if run.data.held_out else "" for run in runs}
-        # Taken now, as a run's record gets the base's weights later.
-        self._digests = {run: digest([run.record["config"], run.record["identity"], run.config.dtype]) for run in runs}
+        # Taken now, as a run's record gets the base model's weights later.
+        self._digests = {run: _digest_of_causes(run) for run in runs}
         self._refuse_unswept_differences()
         self._refuse_unused_dropout()
         for run in runs:
@@ -84,7 +85,7 @@ class Sweep:
             ComparedRun(
                 name=run.name,
                 values={key: getattr(run.config, key) for key in self._keys},
-                history=list(run.history),
+                history=_history(run),
                 result_step=run.ending.result_step if run.ending else None,
                 status=_status(run),
                 held_out=self._held_out[run],
@@ -100,6 +101,7 @@ class Sweep:
         if not first or not first.start.saved:
             return
         expected = self._shared_values(first)
+        first_record = first.start.saved.record
         for run in self._runs:
             for key, value in self._shared_values(run).items():
                 if value != expected[key]:
@@ -107,12 +109,16 @@ class Sweep:
                         f"sweep: {key} is not swept, but {first.name} has {expected[key]} from its checkpoint, and "
                         f"{run.name} has {value}. Set {key}, or choose another output_dir."
                     )
-            record = run.start.saved.record if run.start.saved else first.start.saved.record
-            keys = ["unlearned", "dtype"] if run.config.dtype == "auto" else ["unlearned"]
-            if any(record.get(key, []) != first.start.saved.record.get(key, []) for key in keys):
+            record = run.start.saved.record if run.start.saved else first_record
+            if run.config.dtype == "auto" and record["dtype"] != first_record["dtype"]:
                 raise InputError(
-                    f"sweep: {first.name} and {run.name} differ in their dtype or in the embedding rows that train, "
-                    "so they cannot share a base. Move one of the two folders away."
+                    f"sweep: {first.name} was trained in {first_record['dtype']}, and {run.name} in {record['dtype']}. "
+                    "Set dtype."
+                )
+            if record.get("unlearned", []) != first_record.get("unlearned", []):
+                raise InputError(
+                    f"sweep: {first.name} and {run.name} train different embedding rows, so they cannot share a base "
+                    "model. Move one of the two folders away."
                 )
 
     def _shared_values(self, run: Run) -> dict[str, Any]:
@@ -149,6 +155,18 @@ class Sweep:
             log.warning(
                 "%s diverged in an earlier attempt. To retry it, remove %s.", run.name, run.output / DIVERGED_FILE
             )
+
+
+def _digest_of_causes(run: Run) -> str:
+    """Of all that a user may change so that the run no longer diverges. A checkpoint's config lacks some of it."""
+    other_keys = run.config.model_dump(mode="json", include={"model", "dtype", "kernels", "reward"})
+    return digest([run.record["config"], run.record["identity"], other_keys])
+
+
+def _history(run: Run) -> list[Metrics]:
+    """With the result's scores on the current validation set, by which the runs are ranked."""
+    scores = run.ending.scores if run.ending else None
+    return with_scores(run.history, scores) if scores else list(run.history)
 
 
 def _status(run: Run) -> str:

@@ -18,6 +18,13 @@ from tests.support.sweeps import assert_same_runs, sweep_config, train_alone
 TWO_RATES = {"learning_rate": [0.3, 0.1]}
 # Without what the generic path, adapters on the embedding or some objectives refuse.
 PLAIN = {"add_tokens": [], "max_steps": 2, "val_size": 0}
+REWARD = """
+import pickle
+
+def length(completions, **_):
+    pickle.dumps(length)  # as a process pool does
+    return list(map(len, completions))
+"""
 
 
 @pytest.fixture
@@ -76,12 +83,19 @@ def test_unlike_adapters_share_a_fetch(base, zoo, tmp_path, plain_rows, monkeypa
     assert max(together) == (1 if name == "gpt2" else count)
 
 
+def test_a_target_that_is_never_called_is_refused_in_any_run(tmp_path, plain_rows):
+    model = tiny.write_model(tmp_path / "gpt2", "gpt2", add_cross_attention=True)
+    sweep = {"lora_target_modules": ["c_fc", "q_attn"]}
+    with pytest.raises(engine.InputError, match=r"never calls \S+q_attn"):
+        engine.train(sweep_config(model, tmp_path, sweep=sweep, data=plain_rows, **PLAIN))
+
+
 @pytest.mark.parametrize("objective", ["dpo", "kto", "grpo"])
 def test_each_run_has_its_own_objective(base, tmp_path, objective):
     prompts = [f"Say {'a ' * number}" for number in range(4)]
     keys = {"objective": objective, "lora_dropout": 0, "offload_weights": "all", "global_batch_size": 2} | PLAIN
     if objective == "grpo":
-        (tmp_path / "reward.py").write_text("def length(completions, **_):\n    return list(map(len, completions))\n")
+        (tmp_path / "reward.py").write_text(REWARD)
         rows = [{"prompt": prompt} for prompt in prompts]
         keys |= {"reward": f"{tmp_path}/reward.py:length", "num_generations": 3, "max_new_tokens": 4, "grpo_beta": 0.1}
     else:
@@ -164,6 +178,35 @@ def test_a_grid_is_extended_and_a_run_goes_on_alone(config, tmp_path, said):
         engine.train(single | {"output_dir": output})
     with pytest.raises(engine.InputError, match="holds a single run"):
         engine.train(config | {"output_dir": output / "learning_rate=0.1"})
+
+
+def test_a_diverged_run_is_retried_once_a_cause_may_be_fixed(config, base, tmp_path, said):
+    config |= {"val_size": 0, "max_steps": 4, "max_grad_norm": 0, "sweep": {"learning_rate": [0.05, 1e30]}}
+    engine.train(config)
+    (tmp_path / "repaired").symlink_to(base)
+    for retries, change in enumerate([{"model": tmp_path / "repaired"}, {"dtype": "bf16"}], 1):
+        config |= change
+        engine.train(config)
+        assert said.text.count("1e+30 diverged, and the sweep continues") == 1 + retries
+    finished = config["output_dir"] / "learning_rate=0.05"
+    assert "| Precision | fp32 |" in (finished / "README.md").read_text()
+    assert "dtype: fp32" in (finished / "lorafleet.yaml").read_text()
+
+
+@pytest.mark.parametrize("keep_best", [False, True])
+def test_runs_are_ranked_on_the_current_validation_set(config, tmp_path, capsys, refuse_loading, keep_best):
+    old, new = (tiny.write_jsonl(tmp_path / f"{size}.jsonl", tiny.make_rows([size, 40])) for size in (33, 37))
+    config |= {"max_steps": 2, "val_size": 0, "keep_best": keep_best, "eval_steps": 2, "eval_data": new}
+
+    def table_of(**changes):
+        engine.train(config | changes)
+        return capsys.readouterr().out.splitlines()[:4]
+
+    expected = table_of(output_dir=tmp_path / "at-once")
+    assert table_of(eval_data=old, sweep={"learning_rate": [0.3]})[1].split()[2] not in " ".join(expected)
+    assert table_of() == expected
+    refuse_loading()
+    assert table_of() == expected
 
 
 def test_running_out_of_memory_redoes_all_the_steps_of_the_round(config, tmp_path, monkeypatch, said):
