@@ -32,6 +32,7 @@ def main():
 
     def training_pass():
         model.forward_backward(rows)
+        model.trainable.clear_gradient()
 
     skipping = []
     not_skipping = []

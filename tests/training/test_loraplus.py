@@ -13,9 +13,11 @@ from tests.support.ranks import run_ranks
 # Each has another way to share the flat buffer.
 MODES = ["fsdp", "zero2", "pipeline"]
 RATE = 1e-3
+# Its B is of order 1, so a smaller change would drown in fp32's rounding.
+EMBEDDING_RATE = 3e-3
 KEYS = {
     "loraplus_lr_ratio": 8,
-    "loraplus_lr_embedding": 3e-4,
+    "loraplus_lr_embedding": EMBEDDING_RATE,
     "weight_decay": 0.5,
     "adam_beta1": 0.5,
     "adam_beta2": 0.7,
@@ -39,7 +41,7 @@ def peft_changes(base, adapter, optimizer_class, **options):
         optimizer_class,
         lr=RATE,
         loraplus_lr_ratio=8,
-        loraplus_lr_embedding=3e-4,
+        loraplus_lr_embedding=EMBEDDING_RATE,
         loraplus_weight_decay=0.5,
         **options,
     )

@@ -134,8 +134,6 @@ def _delta_key_grads(
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-    STAGES: tl.constexpr,
 ):
     """Write some columns of dQ and dK of one chunk and value head, and those columns' share of the gradient of a."""
     QKV: tl.constexpr = (2 * KEY_HEADS + HEADS) * HEAD_DIM
@@ -149,22 +147,17 @@ def _delta_key_grads(
     states_ptr += state_offset(chunk_start - CHUNK, head, HEADS) + first_column * HEAD_DIM
     d_states_ptr += state_offset(chunk_start, head, HEADS) + first_column * HEAD_DIM
 
+    # The states are taken whole, and transposed. In a pipelined loop over their columns, Triton 3.6 gives a dK that
+    # differs from run to run on Hopper, since they are operands of both matmuls and an element-wise product.
+    offsets = tl.arange(0, HEAD_DIM)[:, None] + tl.arange(0, BLOCK_K)[None, :] * HEAD_DIM
+    state = tl.load(states_ptr + offsets, chunk_start > start, 0.0)
+    d_state = tl.load(d_states_ptr + offsets, chunk_start + CHUNK < end, 0.0)
+    value = head * HEAD_DIM
+    dq = matmul(load_tile(d_out_ptr + value, chunk_start, end, VALUES, HEAD_DIM), state)
     # k enters both where a token reads the state, and where it writes to it.
-    dq = tl.zeros((CHUNK, BLOCK_K), tl.float32)
-    dk_reading = dq
-    dk_writing = dq
-    state_products = tl.zeros((BLOCK_V, BLOCK_K), tl.float32)
-    for column in tl.range(0, HEAD_DIM, BLOCK_V, num_stages=STAGES):
-        # Transposed.
-        offsets = column + tl.arange(0, BLOCK_V)[:, None] + tl.arange(0, BLOCK_K)[None, :] * HEAD_DIM
-        state = tl.load(states_ptr + offsets, chunk_start > start, 0.0)
-        d_state = tl.load(d_states_ptr + offsets, chunk_start + CHUNK < end, 0.0)
-        value = head * HEAD_DIM + column
-        dq = add_matmul(load_tile(d_out_ptr + value, chunk_start, end, VALUES, BLOCK_V), state, dq)
-        dv = load_tile(d_qkv_ptr + 2 * VALUES + value, chunk_start, end, 3 * VALUES, BLOCK_V)
-        dk_reading = add_matmul(dv, state, dk_reading)
-        dk_writing = add_matmul(load_tile(u_ptr + value, chunk_start, end, VALUES, BLOCK_V), d_state, dk_writing)
-        state_products += state.to(tl.float32) * d_state
+    dk_reading = matmul(load_tile(d_qkv_ptr + 2 * VALUES + value, chunk_start, end, 3 * VALUES, HEAD_DIM), state)
+    dk_writing = matmul(load_tile(u_ptr + value, chunk_start, end, VALUES, HEAD_DIM), d_state)
+    state_products = state.to(tl.float32) * d_state
 
     q_ptr = qkv_ptr + head // (HEADS // KEY_HEADS) * HEAD_DIM + first_column
     q = load_tile(q_ptr, chunk_start, end, QKV, BLOCK_K)

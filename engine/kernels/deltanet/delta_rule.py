@@ -202,7 +202,6 @@ def _decays(g: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
 _LARGE_SCAN = {"BLOCK_V": 64, "STAGES": 3}
 _SMALL_SCAN = {"BLOCK_V": 32, "STAGES": 2}
 _KEY_COLUMNS = 64
-_KEY_GRADS_OPTIONS = {"BLOCK_K": _KEY_COLUMNS, "BLOCK_V": 32, "STAGES": 3}
 
 
 class TritonDeltaRule:
@@ -272,7 +271,7 @@ class TritonDeltaRule:
             *sizes,
             heads.keys,
             heads.values,
-            **_KEY_GRADS_OPTIONS,
+            _KEY_COLUMNS,
         )
         a.copy_(d_a.sum(2))
         return d_qkv
