@@ -49,7 +49,8 @@ def as_text(value: Any) -> str:
 
 
 def _folder_name(values: Mapping[str, Any]) -> str:
-    name = ",".join(f"{key}={_as_path_text(value)}" for key, value in values.items())
+    """The keys are sorted, so that the order of the flags does not make other runs."""
+    name = ",".join(f"{key}={_as_path_text(values[key])}" for key in sorted(values))
     return name if len(name) <= _LONGEST_NAME else _with_hash(name[: _LONGEST_NAME - 9], name)
 
 

@@ -20,6 +20,8 @@ def test_each_combination_is_the_config_that_its_flags_would_give():
         assert run == alone
         assert run.model_fields_set == alone.model_fields_set
         assert "sweep" not in run.model_dump()
+    reordered = read_config(None, [*NEEDED, "--sweep=lora_r=32,8", "--sweep=learning_rate=1e-4,3e-4", "--epochs=2"])
+    assert combinations(reordered) == runs
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,10 @@ import engine
 from engine.objectives.advantages import group_advantages
 from engine.training.model import Model
 from engine.training.starting_weights import StartingWeights
-from tests.support import reference, rewards, runs, tiny
+from tests.support import reference, runs, tiny
 from tests.support.layouts import changes
 from tests.support.ranks import run_ranks, run_to_failure
+from tests.support.user_files import rewards
 
 # Long enough for a prompt's answers to share it.
 QUESTIONS = ["what is the capital of France? " * 2, "say hello, " * 6, "think first and then reply", "the same"]
