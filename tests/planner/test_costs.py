@@ -346,6 +346,8 @@ def trace_answers(base, workload_of, **keys):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt-oss", "qwen3.5", "sharing"])
 def test_shared_prefixes(wide, name, recompute, monkeypatch):
     monkeypatch.setattr("engine.kernels.attention.capped._MOST_QUERIES", 128)
+    # A plan cannot count on the last layer's skipping the prompt, so it is tight only without that.
+    monkeypatch.setattr("engine.model.micro_batch.MOST_NEEDED_SHARE", 0)
     workload_of = functools.partial(of_answers, [192], 1, 8, 40)
     model, planned, traced, saved = trace_answers(wide(name), workload_of, recompute=recompute)
     assert saved == 7 * 192
