@@ -4,6 +4,7 @@ It runs the real training loop and schedule on CPU ranks, with the optimizer's s
 are stand-ins: a tiny model whose every forward and backward sleeps until it has taken a fixed time. So it shows the
 schedule, and not a GPU's speed. All else counts as idle. The first two steps and the last are left out, since a long
 run has its imports and its last checkpoint only once. Other work on the CPU slows the collectives, and adds idle time.
+With the defaults it takes about 13 minutes.
 """
 
 import argparse
