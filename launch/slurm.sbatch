@@ -6,7 +6,8 @@
 # Submit from lorafleet's folder, or with `lorafleet` on the PATH.
 # Two minutes before its time limit the job saves and requeues itself, and then resumes from that checkpoint.
 # Where node names do not resolve, export MASTER_ADDR as the first node's address.
-# No line below asks for GPUs: sbatch would combine it with a flag of another kind, not replace it.
+# A job that asks for no GPUs requeues itself with two on each node, which delays its start by about two minutes.
+# A line below cannot be that default: sbatch would combine it with a flag of another kind, not replace it.
 #SBATCH --job-name=lorafleet
 #SBATCH --cpus-per-gpu=2
 #SBATCH --signal=USR1@120
@@ -15,6 +16,7 @@
 set -uo pipefail
 PATH="$PATH:$SLURM_SUBMIT_DIR/.venv/bin"
 STOPPED=75
+DEFAULT_GPUS=2
 job=$SLURM_JOB_ID
 # In an array, that id can stand for all of its jobs.
 if [ -n "${SLURM_ARRAY_JOB_ID-}" ]; then
@@ -34,7 +36,15 @@ while read -r nodes resources; do
   done
 done < <(grep '^ *Nodes=' <<<"$details")
 if [ -z "${hosts[*]-}" ]; then
+  # Only a waiting job can be given GPUs. Requeueing sends SIGTERM, and the job waits until this script has ended.
+  trap '' TERM
+  request=(Gres="gpu:$DEFAULT_GPUS" MinCPUsNode=$((DEFAULT_GPUS * SLURM_CPUS_PER_GPU)))
+  if ! grep -q 'TresPer.*gpu' <<<"$details" && scontrol requeue "$job" && scontrol update JobId="$job" "${request[@]}"; then
+    echo "This job did not ask for GPUs. It is back in the queue, and will get $DEFAULT_GPUS on each node."
+    exit
+  fi
   echo "This job has no GPUs. Ask for them, as in: sbatch --nodes=2 --gpus-per-node=2 launch/slurm.sbatch CONFIG" >&2
+  scancel "$job"  # in case it was requeued
   exit 2
 fi
 

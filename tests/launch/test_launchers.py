@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -112,6 +113,20 @@ def cluster():
         pytest.skip("needs a SLURM cluster with two idle nodes")
 
 
+def slurm(*command):
+    return finish(start(*command)).strip()
+
+
+def start_requeued_job():
+    """It would wait two minutes."""
+    deadline = time.monotonic() + 300
+    while not (job := re.search(r"(\d+) BeginTime", slurm("squeue", "-h", "--states=PENDING", "--format=%i %r"))):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    time.sleep(2)  # SLURM refuses to start a job in the second in which it has revoked its credential
+    slurm("scontrol", "update", f"JobId={job[1]}", "StartTime=now")
+
+
 @pytest.fixture
 def submit(cluster, tmp_path):
     """Runs the batch script with a `lorafleet` that only says what it got. Returns the job's status and lines."""
@@ -123,9 +138,10 @@ def submit(cluster, tmp_path):
     )
     stand_in.chmod(0o755)
 
-    def submit(flags, status=0):
+    def submit(flags, status=0, meanwhile=lambda: None):
         command = ["sbatch", "--wait", *flags.split(), f"--output={tmp_path}/log-%j", "launch/slurm.sbatch", status]
         job = start(*command, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+        meanwhile()
         output = job.communicate(timeout=60)[0]
         assert "Submitted" in output, output
         return job.returncode, [line for log in tmp_path.glob("log-*") for line in log.read_text().splitlines()]
@@ -162,11 +178,16 @@ def test_each_job_of_an_sbatch_array_counts_only_its_own_gpus(submit):
     assert [line.split()[:2] for line in lines] == [["0", "1"], ["0", "1"]]
 
 
-def test_sbatch_without_gpus_says_how_to_ask(submit):
-    status, lines = submit("--nodes=2")
-    assert status == 2
-    assert len(lines) == 1
-    assert "--gpus-per-node" in lines[0]
+def test_sbatch_without_gpus_gets_two_on_each_node(submit):
+    status, lines = submit("--nodes=2", meanwhile=start_requeued_job)
+    assert status == 0, lines
+    assert sorted(line for line in lines if line[0].isdigit()) == [f"{rank} 4 {rank // 2} 2 0,1" for rank in range(4)]
+
+
+def test_sbatch_that_cannot_get_gpus_says_how_to_ask(submit):
+    status, lines = submit("--nodes=2 --no-requeue")
+    assert status != 0
+    assert any("--gpus-per-node" in line for line in lines)
 
 
 def test_sbatch_ends_with_the_ranks_status(submit):
@@ -181,9 +202,6 @@ def test_sbatch_on_two_nodes(cluster, config, check, tmp_path):
 
 
 def test_a_slurm_job_is_signalled_requeues_and_finishes(cluster, config, tmp_path):
-    def slurm(*command):
-        return finish(start(*command)).strip()
-
     def wait_for(condition):
         deadline = time.monotonic() + 300
         while not condition():
@@ -197,10 +215,8 @@ def test_a_slurm_job_is_signalled_requeues_and_finishes(cluster, config, tmp_pat
     job = slurm("sbatch", "--parsable", *size, "--time=30", f"--output={log}", "launch/slurm.sbatch", config, *flags)
     wait_for(lambda: metrics.exists() and metrics.read_text())
     slurm("scancel", "--signal=USR1", job)
-    wait_for(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", job))
+    start_requeued_job()
     assert "Stopped by SIGUSR1" in log.read_text()
-    time.sleep(2)  # SLURM refuses to start a job in the second in which it has revoked its credential
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # a requeued job would wait two minutes
     wait_for(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", job))
     assert "Resuming from" in log.read_text()
     finish(start(PYTHON, "-m", "engine", "train", config, *flags, "--nproc", 2, "--output_dir", tmp_path / "unbroken"))
