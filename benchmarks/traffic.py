@@ -14,6 +14,7 @@ import engine
 from benchmarks.modes import MODES
 from benchmarks.shapes import add_model_arguments, model_from
 from benchmarks.shared_gpu import connect_by_loopback
+from engine.data.packing import NO_SHARING
 from engine.parallel.ranks import join
 from engine.planner.memory import mode_cost
 
@@ -31,7 +32,8 @@ def formula(model, batch):
     if mode.layout.shards > 1:
         layers = sum(layer.layout.bytes for layer in decoder.layers)
         embedding = decoder.spec.vocab * decoder.spec.hidden * model.dtype.itemsize
-        sent += len(mode.split(batch, plan.placement.group * plan.budget)) * (ranks - 1) * 2 * (layers + embedding)
+        fetch_groups = mode.split(batch, plan.placement.group * plan.budget, NO_SHARING)[mode.replica]
+        sent += len(fetch_groups) * (ranks - 1) * 2 * (layers + embedding)
     return sent
 
 

@@ -71,7 +71,7 @@ def _split_batch(
 
     def split(budget: int, sharing: Sharing) -> _Split:
         group = own.placement.group
-        by_replica = mode.split_all(groups, group * budget, sharing)
+        by_replica = mode.split(groups, group * budget, sharing)
         first = by_replica.pop(mode.replica)
         # Ranks that gather each other's weights run equally many.
         agreed = [first, *by_replica] if mode.layout.shards > 1 else [first]

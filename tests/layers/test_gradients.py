@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import engine
+from engine.data.packing import NO_SHARING
 from engine.hardware.profile import GpuProfile
 from engine.kernels.dropout import Dropout
 from engine.layers.mlp import Mlp
@@ -208,7 +209,8 @@ def test_packed_rows_do_not_see_each_other(base, adapter):
     model = engine.load(base, init_adapter=adapter, dtype="fp32")
     first, second = tiny.make_rows([9, 9])
     changed = engine.Example((first.input_ids + 1) % tiny.VOCAB, first.labels)
-    assert len(model.mode.split([first, second], model.recovery.current.budget)) == 1
+    [micro_batches] = model.mode.split([first, second], model.recovery.current.budget, NO_SHARING)
+    assert len(micro_batches) == 1
     before = model.logprobs([first, second])
     after = model.logprobs([changed, second])
     assert not torch.allclose(before[0], after[0])

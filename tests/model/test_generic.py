@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import engine
+from engine.data.packing import NO_SHARING
 from engine.hardware.profile import GpuProfile
 from engine.model.generic.layer import GenericLayer
 from tests.support import reference, tiny
@@ -60,7 +61,8 @@ def test_rows_do_not_see_each_other(zoo, name):
     model = engine.load(zoo(name)[0], init_adapter=zoo(name)[1], dtype="fp32")
     first, second = tiny.make_rows([19, 9])
     changed = engine.Example((first.input_ids + 1) % tiny.VOCAB, first.labels)
-    assert len(model.mode.split([first, second], model.recovery.current.budget)) == 1
+    [micro_batches] = model.mode.split([first, second], model.recovery.current.budget, NO_SHARING)
+    assert len(micro_batches) == 1
     before = model.logprobs([first, second])
     after = model.logprobs([changed, second])
     assert not torch.allclose(before[0], after[0])

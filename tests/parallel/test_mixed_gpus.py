@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import engine
+from engine.data.packing import NO_SHARING
 from engine.diagnostics.checkup import examine
 from engine.hardware.profile import GpuProfile
 from engine.parallel import buffer_sharding, links
@@ -60,7 +61,8 @@ def one_fast_gpu(base, adapter, mode):
     gpu = GpuProfile.detect(reference.DEVICE)
     gpu = replace(gpu, speed=gpu.speed._replace(flops=[1e9, 2e8][join().rank]))
     model = load_as(gpu, base, init_adapter=adapter, dtype="fp32", parallel=mode)
-    rows = sum(len(micro.groups) for micro in model.mode.split([engine.Example([1] * 9)] * 12, 4096))
+    by_replica = model.mode.split([engine.Example([1] * 9)] * 12, 4096, NO_SHARING)
+    rows = sum(len(micro.groups) for micro in by_replica[model.mode.replica])
     return train_steps(model) | {"share": (len(model.mode.layers), rows)}
 
 

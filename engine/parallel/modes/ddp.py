@@ -38,7 +38,7 @@ class Ddp(Mode):
     def unload(self) -> None:
         pass
 
-    def split_all(self, batch: Sequence[Group], budget: int, sharing: Sharing) -> list[list[MicroBatch]]:
+    def split(self, batch: Sequence[Group], budget: int, sharing: Sharing) -> list[list[MicroBatch]]:
         return plan_step(
             batch,
             self.layout.speeds,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.adapters.buffer import Adapters
-from engine.data.packing import NO_SHARING, Group, MicroBatch, Sharing
+from engine.data.packing import Group, MicroBatch, Sharing
 from engine.kernels.attention.split_rows import ContextRanks
 from engine.layers.batch import DeviceBatch
 from engine.model.decoder import Decoder
@@ -97,10 +97,6 @@ class Mode(ABC):
         """Which share of a batch's rows this rank works on. Ranks that share rows have the same."""
         return self.replicas.index // self.layout.context
 
-    def split(self, batch: Sequence[Group], budget: int) -> list[MicroBatch]:
-        """This rank's micro-batches, if rows share no prefixes."""
-        return self.split_all(batch, budget, NO_SHARING)[self.replica]
-
     def needs_another_pass(self, has_work: bool) -> bool:
         """Asked before each of the sampler's passes. Ranks that gather each other's weights must run equally many."""
         return any(self.ranks.gather(has_work)) if self.layout.shards > 1 else has_work
@@ -127,7 +123,7 @@ class Mode(ABC):
         """Let go of whatever would keep the decoder alive."""
 
     @abstractmethod
-    def split_all(self, batch: Sequence[Group], budget: int, sharing: Sharing) -> list[list[MicroBatch]]:
+    def split(self, batch: Sequence[Group], budget: int, sharing: Sharing) -> list[list[MicroBatch]]:
         """Each replica's micro-batches."""
 
     @abstractmethod

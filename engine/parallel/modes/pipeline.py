@@ -51,7 +51,7 @@ class Pipeline(Ddp):
         widest = max(sizes.incoming, sizes.outgoing)
         return super().cost(placement, sizes)._replace(buffers=received + 2 * widest, sent=2 * widest)
 
-    def split_all(self, batch: Sequence[Group], budget: int, sharing: Sharing) -> list[list[MicroBatch]]:
+    def split(self, batch: Sequence[Group], budget: int, sharing: Sharing) -> list[list[MicroBatch]]:
         speeds = self.layout.speeds
         share = speeds[self.replicas.index] / sum(speeds)
         tokens = share * sum(map(tokens_in, batch))
