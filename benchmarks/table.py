@@ -1,8 +1,7 @@
 """The headline table: lorafleet beside Unsloth at its best settings, in one run. Every job is a new process.
 
-Where Unsloth compiles for minutes, its jobs first run together on a few layers of the same widths, which
-fills the compilers' caches. They then load and warm up together as far as the GPU's memory allows, and each is timed
-while the others are paused. Ours run alone, since the planner reads the free memory.
+Where compiling takes minutes, the jobs first run on a few layers of the same widths, which fills the compilers' caches.
+They then load and warm up together as far as the GPU's memory allows, and each is timed while the others are paused.
 """
 
 import argparse
@@ -25,6 +24,7 @@ import engine
 from benchmarks import trainers, workers
 from benchmarks.shapes import SHAPES, add_model_arguments, is_mixture, write_model
 from engine.config.schema import ModelSettings
+from engine.hardware.timing import measured_speed
 from engine.model.definition import ModelDefinition
 
 USUAL = {"shape": "llama-3-8b", "rows": 4, "length": 2048, "quantize": "none", "recompute": "none", "dropout": 0.0}
@@ -46,11 +46,13 @@ KEEPING_AND_FOLDING = ({"recompute": "none", "environment": _FOLDS_LORA},)
 _KEEPS_NO_OUTPUTS = {"UNSLOTH_MOE_GC_KEEP_BASE": "0"}
 LEANEST = (OFFLOAD | {"environment": _KEEPS_NO_OUTPUTS},)
 LEANEST_AND_FOLDING = (OFFLOAD | {"environment": _KEEPS_NO_OUTPUTS | _FOLDS_LORA},)
-# For the CUDA contexts of its waiting workers, and because Unsloth sizes its loss's chunks by the free memory.
+# With less, Unsloth computes its loss in smaller chunks.
 _FREE_FOR_UNSLOTH_GIB = 8
+# Importing Unsloth starts a CUDA context.
+_WAITING_UNSLOTH_GIB = 0.5
 _UNSLOTH_PRECOMPILE_GIB = 10
 _OUR_PRECOMPILE_GIB = 9
-# Of a mixture's `peer_gib`, about this much is for the embeddings, the head and the loss.
+# Of a mixture's `gib`, about this much is for the embeddings, the head and the loss.
 _OUTSIDE_LAYERS_GIB = 6
 # gpu_memory includes CUDA's context, and torch's figures do not.
 _CONTEXT_GIB = 1
@@ -76,36 +78,36 @@ _PARTS = {
 
 class Setting(NamedTuple):
     job: dict
+    gib: float  # the most GPU memory that one of its jobs takes
     peers: tuple[dict, ...] = ({},)  # Unsloth's ways to run it; the fastest counts
     is_capped: bool = False  # whether lorafleet gets only as much memory as the leanest of those used
-    peer_gib: float | None = None  # the most GPU memory that one of those takes; without it they run alone
     unused_gib: float = 0.0  # of our plan's slack, which equal micro-batches never take; it is added to the cap
 
 
 SETTINGS = {
-    "16-bit": Setting({}),
-    "nf4": Setting(NF4),
-    "16-bit-dropout": Setting(DROPOUT),
-    "nf4-dropout": Setting(NF4 | DROPOUT),
-    "nf4-lean": Setting(NF4 | {"recompute": "auto"}, BOTH_CHECKPOINTINGS, is_capped=True),
-    "nf4-16k": Setting(LONG_ROW, (OFFLOAD,), is_capped=True),
-    "512": Setting({"rows": 1, "length": 512, "steps": 15}),
-    "1b": Setting({"shape": "llama-3.2-1b", "steps": 15}),
-    "alpaca": Setting(ALPACA, BOTH_PADDINGS),
-    "fp8": Setting({"quantize": "fp8"}, ({"quantize": "none"},)),
-    "fp8-both": Setting({"quantize": "fp8"}),  # Unsloth's needs torchao
-    "gemma-4-e4b": Setting({"shape": "gemma-4-e4b"}, peer_gib=72),
-    "qwen3.5-4b": Setting({"shape": "qwen3.5-4b"}, peer_gib=46),
-    "qwen3.5-9b": Setting({"shape": "qwen3.5-9b"}, peer_gib=66),
-    "qwen3.5-16k": Setting(LONG_ROW | {"shape": "qwen3.5-9b"}, BOTH_CHECKPOINTINGS, is_capped=True, peer_gib=19),
+    "16-bit": Setting({}, 48),
+    "nf4": Setting(NF4, 39),
+    "16-bit-dropout": Setting(DROPOUT, 56),
+    "nf4-dropout": Setting(NF4 | DROPOUT, 47),
+    "nf4-lean": Setting(NF4 | {"recompute": "auto"}, 15, BOTH_CHECKPOINTINGS, is_capped=True),
+    "nf4-16k": Setting(LONG_ROW, 15, (OFFLOAD,), is_capped=True),
+    "512": Setting({"rows": 1, "length": 512, "steps": 15}, 23),
+    "1b": Setting({"shape": "llama-3.2-1b", "steps": 15}, 23),
+    "alpaca": Setting(ALPACA, 33, BOTH_PADDINGS),
+    "fp8": Setting({"quantize": "fp8"}, 48, ({"quantize": "none"},)),
+    "fp8-both": Setting({"quantize": "fp8"}, 48),  # Unsloth's needs torchao
+    "gemma-4-e4b": Setting({"shape": "gemma-4-e4b"}, 72),
+    "qwen3.5-4b": Setting({"shape": "qwen3.5-4b"}, 46),
+    "qwen3.5-9b": Setting({"shape": "qwen3.5-9b"}, 66),
+    "qwen3.5-16k": Setting(LONG_ROW | {"shape": "qwen3.5-9b"}, 19, BOTH_CHECKPOINTINGS, is_capped=True),
     # Unsloth compiles again for some row lengths, so both trainers are timed on a second pass over the same rows.
-    "qwen3.5-alpaca": Setting(ALPACA | {"shape": "qwen3.5-4b", "warm_up_steps": 30}, BOTH_PADDINGS, peer_gib=30),
-    "qwen3-moe": Setting(QWEN_MOE, KEEPING, is_capped=True, peer_gib=88, unused_gib=2),
-    "qwen3-moe-experts": Setting(QWEN_MOE | EXPERTS, KEEPING_AND_FOLDING, is_capped=True, peer_gib=118),
-    "qwen3-moe-nf4": Setting(QWEN_MOE | NF4, LEANEST, is_capped=True, peer_gib=21),
-    "qwen3-moe-nf4-experts": Setting(QWEN_MOE | NF4 | EXPERTS, LEANEST_AND_FOLDING, is_capped=True, peer_gib=33),
-    "gpt-oss": Setting({"shape": "gpt-oss-20b", "recompute": "auto"}, KEEPING, is_capped=True, peer_gib=65),
-    "gpt-oss-mxfp4": Setting({"shape": "gpt-oss-20b-mxfp4", "recompute": "auto"}, KEEPING, is_capped=True, peer_gib=40),
+    "qwen3.5-alpaca": Setting(ALPACA | {"shape": "qwen3.5-4b", "warm_up_steps": 30}, 30, BOTH_PADDINGS),
+    "qwen3-moe": Setting(QWEN_MOE, 88, KEEPING, is_capped=True, unused_gib=2),
+    "qwen3-moe-experts": Setting(QWEN_MOE | EXPERTS, 118, KEEPING_AND_FOLDING, is_capped=True),
+    "qwen3-moe-nf4": Setting(QWEN_MOE | NF4, 21, LEANEST, is_capped=True),
+    "qwen3-moe-nf4-experts": Setting(QWEN_MOE | NF4 | EXPERTS, 33, LEANEST_AND_FOLDING, is_capped=True),
+    "gpt-oss": Setting({"shape": "gpt-oss-20b", "recompute": "auto"}, 65, KEEPING, is_capped=True),
+    "gpt-oss-mxfp4": Setting({"shape": "gpt-oss-20b-mxfp4", "recompute": "auto"}, 40, KEEPING, is_capped=True),
 }
 
 
@@ -123,24 +125,24 @@ def plan_jobs(arguments, tokenizer, folder):
         job = USUAL | {"steps": arguments.steps, "timeout": arguments.timeout} | setting.job
         job["profile"] = name in arguments.profile
         job["model"] = str((arguments.models / job["shape"]).resolve())
-        peer_gib = setting.peer_gib
+        gib = setting.gib
         if is_mixture(job["shape"]):
             all_layers = SHAPES[job["shape"]]["num_hidden_layers"]
             job["layers"] = min(arguments.layers or all_layers, all_layers)
             job["counts_routing"] = True
             if job["layers"] < all_layers:
                 job["model"] += f"-{job['layers']}-layers"
-                peer_gib = _OUTSIDE_LAYERS_GIB + (peer_gib - _OUTSIDE_LAYERS_GIB) * job["layers"] / all_layers
+                gib = _OUTSIDE_LAYERS_GIB + (gib - _OUTSIDE_LAYERS_GIB) * job["layers"] / all_layers
         if "data" in job:
             count = job["rows"] * job.get("warm_up_steps", arguments.data_steps)
             passes = 2 if "warm_up_steps" in job else 1
             job["data"] = write_ids(arguments.data, tokenizer, count, folder / f"{name}.jsonl", passes)
-        for_peers = {"trainer": "unsloth", "targets": unsloth_targets(job["shape"], folder)}
-        if peer_gib:
-            for_peers["gib"] = peer_gib
+        for_peers = {"trainer": "unsloth", "targets": unsloth_targets(job["shape"], folder), "gib": gib}
         peers = [job | peer | for_peers for peer in setting.peers if not arguments.alone]
-        # The cached speed may be from precompiling, on a busy GPU.
-        ours = job | {"trainer": "lorafleet", "measures_speed": True}
+        ours = job | {"trainer": "lorafleet"}
+        # `engine.train` cannot wait for the others to pause, so it gets no `gib`, and runs alone.
+        if "data" not in job:
+            ours["gib"] = gib
         planned[name] = [*peers, ours]
     return planned
 
@@ -175,7 +177,6 @@ def plan_precompiling(jobs, trainer, folder):
         else:
             # Our kernels are the same for any number of tokens.
             small_job |= {"gib": _OUR_PRECOMPILE_GIB, "gpu_memory": _OUR_PRECOMPILE_GIB, "length": 256}
-            small_job["measures_speed"] = False
         small_jobs.append(small_job)
     return small_jobs
 
@@ -186,8 +187,8 @@ def write_models(jobs, tokenizer):
     torch.cuda.empty_cache()
 
 
-def run_together(group, room_gib, preparing, start):
-    """Says when each job ends. Only Unsloth's precompiling starts before `preparing` is done."""
+def run_jobs(group, rows, room_gib, preparing, default_cap):
+    """Yields each worker when it has its result. `rows` has each setting's workers, with ours last."""
 
     def can_start(worker):
         job = worker.job
@@ -197,16 +198,38 @@ def run_together(group, room_gib, preparing, start):
             return False
         preparing.result()
         unfinished = [(other.job["trainer"], other.job["shape"]) for other in group if other.result is None]
-        return (job["trainer"], f"{job['shape']}-few-layers") not in unfinished
+        if (job["trainer"], f"{job['shape']}-few-layers") in unfinished:
+            return False
+        for name, (*peers, ours) in rows.items():
+            if ours is worker and SETTINGS[name].is_capped:
+                if any(peer.result is None for peer in peers):
+                    return False
+                job["gpu_memory"] = memory_cap(SETTINGS[name], successes(peers), default_cap)
+        return True
 
-    for worker in workers.run_together(group, room_gib, can_start):
-        job = "{trainer} {shape} {quantize}".format(**worker.job)
-        if worker.job.get("adapts_experts"):
-            job += " with adapters on experts"
-        print(f"After {time.monotonic() - start:.0f} s: {job}: {describe(worker.result)}", file=sys.stderr)
-        # Unsloth goes on without what it cannot compile, and is then not at its best.
-        for warning in re.findall("Unsloth: .*compile failed.*", worker.log.read_text(errors="replace")):
-            print(f"  {warning}", file=sys.stderr)
+    yield from workers.run_together([worker for worker in group if "gib" in worker.job], room_gib, can_start)
+    preparing.result()
+    for worker in group:
+        if worker.result is None:
+            worker.run_alone()
+            yield worker
+
+
+def successes(group):
+    return [worker.result for worker in group if "error" not in worker.result]
+
+
+def memory_cap(setting, theirs, default_cap):
+    caps = [min(result["reserved_gib"], result["peak_gib"] + _GAPS_GIB) for result in theirs]
+    return min(caps, default=default_cap) + _CONTEXT_GIB + setting.unused_gib
+
+
+def print_progress(worker, seconds):
+    job = "{trainer} {shape} {quantize}".format(**worker.job)
+    print(f"After {seconds:.0f} s: {job}: {worker.result.get('error', 'done')}", file=sys.stderr)
+    # Unsloth goes on without what it cannot compile, and is then not at its best.
+    for warning in re.findall("Unsloth: .*compile failed.*", worker.log.read_text(errors="replace")):
+        print(f"  {warning}", file=sys.stderr)
 
 
 def describe(result):
@@ -253,8 +276,39 @@ def print_routing(result):
     )
 
 
+def print_setting(name, row):
+    *peers, our_worker = row
+    for peer in peers:
+        print(f"{name:21} unsloth    {describe(peer.result)}")
+        print_profile(peer.result)
+        print_routing(peer.result)
+    theirs = successes(peers)
+    ours = our_worker.result
+    ratio = ""
+    if theirs and "error" not in ours:
+        best = max(result["tokens_per_second"] for result in theirs)
+        ratio = f"  ratio {ours['tokens_per_second'] / best:.3f}"
+        if any(result["trained_parameters"] != ours["trained_parameters"] for result in theirs):
+            ratio += ", but they train different numbers of parameters"
+        if SETTINGS[name].is_capped and any(ours["peak_gib"] > result["peak_gib"] for result in theirs):
+            ratio += ", but in more memory"
+    print(f"{name:21} lorafleet  {describe(ours)}{ratio}", flush=True)
+    print_profile(ours)
+
+
+def write_json(rows, path):
+    table = {
+        name: {"gpu": torch.cuda.get_device_name(), "lorafleet": ours.result, "unsloth": successes(peers)}
+        for name, (*peers, ours) in rows.items()
+    }
+    path.write_text(json.dumps(table, indent=1))
+
+
 def run(arguments, folder):
     start = time.monotonic()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Tokens/s, peak memory, first and last loss.")
+    # The planner then finds this figure in the cache, and does not measure while other jobs warm up.
+    measured_speed(torch.device("cuda", 0), again=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer)
     planned = plan_jobs(arguments, tokenizer, folder)
     # A job that two settings share runs once.
@@ -262,6 +316,7 @@ def run(arguments, folder):
     their_precompiling = plan_precompiling(jobs.values(), "unsloth", folder)
     our_precompiling = plan_precompiling(jobs.values(), "lorafleet", folder)
     room_gib = torch.cuda.mem_get_info()[0] / 2**30 - _FREE_FOR_UNSLOTH_GIB
+    room_gib -= _WAITING_UNSLOTH_GIB * sum(job["trainer"] == "unsloth" for job in jobs.values())
     with ExitStack() as stack:
         theirs = stack.enter_context(workers.started(trainers.__name__, their_precompiling))
         write_models([*their_precompiling, *our_precompiling], tokenizer)
@@ -269,55 +324,22 @@ def run(arguments, folder):
         # While Unsloth compiles, the other workers import and the full checkpoints are written.
         ours = stack.enter_context(workers.started(trainers.__name__, our_precompiling))
         timed = stack.enter_context(workers.started(trainers.__name__, jobs.values()))
+        worker_of = dict(zip(jobs, timed, strict=True))
+        rows = {name: [worker_of[json.dumps(job)] for job in its_jobs] for name, its_jobs in planned.items()}
 
         def prepare():
             write_models(jobs.values(), tokenizer)
             workers.wait_for_imports([*ours, *timed])
 
-        with ThreadPoolExecutor(1) as pool:
-            preparing = pool.submit(prepare)
-            together = [worker for worker in [*theirs, *timed, *ours] if "gib" in worker.job]
-            run_together(together, room_gib, preparing, start)
-            preparing.result()
-        print_table(arguments, planned, dict(zip(jobs, timed, strict=True)))
-
-
-def print_table(arguments, planned, worker_of):
-    """Runs the jobs that have no result yet, one at a time."""
-
-    def result_of(job, **changes):
-        worker = worker_of[json.dumps(job)]
-        if worker.result is None:
-            worker.job = job | changes
-            worker.run_alone()
-        return worker.result
-
-    table = {}
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Tokens/s, peak memory, first and last loss.")
-    for name, (*peers, job) in planned.items():
-        for peer in peers:
-            print(f"{name:21} unsloth    {describe(result_of(peer))}", flush=True)
-            print_profile(result_of(peer))
-            print_routing(result_of(peer))
-        theirs = [result for result in map(result_of, peers) if "error" not in result]
-        gpu_memory = "auto"
-        if SETTINGS[name].is_capped:
-            caps = [min(result["reserved_gib"], result["peak_gib"] + _GAPS_GIB) for result in theirs]
-            gpu_memory = min(caps, default=arguments.cap) + _CONTEXT_GIB + SETTINGS[name].unused_gib
-        ours = result_of(job, gpu_memory=gpu_memory)
-        table[name] = {"lorafleet": ours, "unsloth": theirs}
-        ratio = ""
-        if theirs and "error" not in ours:
-            best = max(result["tokens_per_second"] for result in theirs)
-            ratio = f"  ratio {ours['tokens_per_second'] / best:.3f}"
-            if any(result["trained_parameters"] != ours["trained_parameters"] for result in theirs):
-                ratio += ", but they train different numbers of parameters"
-            if SETTINGS[name].is_capped and any(ours["peak_gib"] > result["peak_gib"] for result in theirs):
-                ratio += ", but in more memory"
-        print(f"{name:21} lorafleet  {describe(ours)}{ratio}", flush=True)
-        print_profile(ours)
-        if arguments.json:
-            arguments.json.write_text(json.dumps(table, indent=1))
+        preparing = stack.enter_context(ThreadPoolExecutor(1)).submit(prepare)
+        for worker in run_jobs([*theirs, *ours, *timed], rows, room_gib, preparing, arguments.cap):
+            print_progress(worker, time.monotonic() - start)
+            finished = {name: row for name, row in rows.items() if all(each.result for each in row)}
+            for name, row in finished.items():
+                if worker in row:
+                    print_setting(name, row)
+            if arguments.json:
+                write_json(finished, arguments.json)
 
 
 def main():

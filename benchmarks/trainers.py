@@ -160,10 +160,6 @@ def measure(job):
     import torch
 
     is_ours = job["trainer"].startswith("lorafleet")
-    if job.get("measures_speed"):
-        from engine.hardware.timing import measured_speed
-
-        measured_speed(torch.device("cuda", 0), again=True)
     if "data" in job:
         return lorafleet_run(job) if is_ours else unsloth_run(job)
     if is_ours:
