@@ -14,7 +14,7 @@ TITLES = {
     "nf4": "NF4",
     "16-bit-dropout": "16 bits, dropout",
     "nf4-dropout": "NF4, dropout",
-    "nf4-lean": "NF4, recomputing",
+    "nf4-lean": "NF4, gradient checkpointing",
     "nf4-16k": "NF4, one row of 16,384",
     "512": "One row of 512",
     "1b": "Llama-3.2-1B",
@@ -59,9 +59,10 @@ def main():
     bars = axes.barh(titles, ratios, 0.65, color="#1f6fb2")
     axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3)
     axes.axvline(1, color="#222", linestyle="--", linewidth=1)
-    axes.set(xlabel="tokens per second, over Unsloth's (dashed)")
+    gpus = " and ".join(sorted({row["gpu"] for row in table.values()}))
+    axes.set(title=gpus, xlabel="tokens per second, over Unsloth's (dashed)")
     axes.invert_yaxis()
-    axes.margins(x=0.1, y=0.02)
+    axes.margins(x=0.15, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(arguments.image, metadata={"Date": None})

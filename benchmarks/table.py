@@ -349,7 +349,7 @@ def main():
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--steps", type=int, default=9, help="timed steps, after three to warm up")
     parser.add_argument("--layers", type=int, help="of the mixtures of experts, at most; by default all")
-    parser.add_argument("--data-steps", type=int, default=63, help="of the setting `alpaca`")
+    parser.add_argument("--data-steps", type=int, default=43, help="of the setting `alpaca`")
     parser.add_argument("--profile", nargs="*", choices=SETTINGS, default=["16-bit"], help="where a step's time goes")
     parser.add_argument("--alone", action="store_true", help="without Unsloth")
     parser.add_argument("--cap", type=float, default=10, help="GiB for the lean settings, if Unsloth gives no figure")
