@@ -192,6 +192,7 @@ def test_white_space_after_control_tokens_is_dropped_as_in_training(strips, expo
     assert_both_as_ours(export, ollama, adapter, engine.load(base, init_adapter=adapter, dtype="fp32"))
 
 
+@needs_llama_cpp
 @pytest.mark.parametrize(
     ("name", "field"),
     [
