@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from engine.hardware.profile import GpuProfile
+from engine.kernels.launch import HAS_TENSOR_DESCRIPTORS
 from tests.support.ranks import ROOT
 
 GPUS = {"gtx1070": (6, 1), "v100-16gb": (7, 0), "t4": (7, 5), "a100-40gb": (8, 0), "h100": (9, 0)}
@@ -16,7 +17,7 @@ FILES = {
     **{name: [f"experts/{name}"] for name in ("routing", "outer_products", "combine")},
     "cached_attention": ["attention/cached"],
     "recurrent_delta_rule": ["deltanet/recurrent"],
-    "fp8": [f"fp8/{name}" for name in ("rounding", "terms", "matmul", "hopper")],
+    "fp8": [f"fp8/{name}" for name in ("rounding", "terms", "matmul")],
     "repeats": ["attention/repeats"],
     "staging": ["lora/staging"],
     "attention_gate": ["attention/gate"],
@@ -25,6 +26,8 @@ FILES = {
     "wide_attention": ["attention/wide"],
     **{name: [f"deltanet/{name}"] for name in ("convolution", "delta_rule", "gated_norm")},
 }
+if HAS_TENSOR_DESCRIPTORS:
+    FILES["fp8"].append("fp8/hopper")
 
 
 def test_every_kernel_in_use_compiles_for_each_generation_within_its_shared_memory():

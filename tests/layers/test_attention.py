@@ -154,7 +154,7 @@ def test_results_and_gradients(variant, kernels):
 @pytest.mark.parametrize(("variant", "kernels"), [*product(VARIANTS, ["torch"]), ("wide", "triton")])
 def test_costs(variant, kernels, monkeypatch):
     # Kernels allocate nothing, and the interpreter would take minutes.
-    monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None)
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.__getitem__", lambda *_: lambda *_, **__: None)
     case = Case(variant, kernels, [128, 128])
     cost = case.part.cost(BatchShape.of(case.lengths))
     written = sum(case.shared.gradient(name).nbytes for name in case.spec.writes)

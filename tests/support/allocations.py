@@ -1,9 +1,9 @@
 """Tracing the tensors that a call allocates."""
 
-import weakref
 from typing import NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -16,12 +16,14 @@ class Traced(NamedTuple):
 class _NewStorages(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.storages = weakref.WeakSet()
+        # On torch 2.7, the garbage collector clears Python's weak references to storages that are still in use.
+        self.storages = set()
         self.peak = 0
 
     def live_bytes(self):
         """Asked anew each time, as FSDP resizes storages in place."""
-        return sum(storage.nbytes() for storage in self.storages)
+        self.storages = {each for each in self.storages if not each.expired()}
+        return sum(torch.UntypedStorage._new_with_weak_ptr(each.cdata).nbytes() for each in self.storages)
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         result = operator(*arguments, **options or {})
@@ -32,7 +34,7 @@ class _NewStorages(TorchDispatchMode):
 
 def _storages_in(tree):
     tensors = [leaf for leaf in tree_leaves(tree) if type(leaf) in (torch.Tensor, torch.nn.Parameter)]
-    return {tensor.untyped_storage() for tensor in tensors if not tensor.is_meta}
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors if not tensor.is_meta}
 
 
 def trace(call):
