@@ -29,6 +29,8 @@ def treat_as_large(piece_values):
 
 
 def live_bytes():
+    # gloo's threads drop their tensors late. On torch 2.7, one that they drop during the scan is left undefined.
+    torch.distributed.barrier()
     gc.collect()
     tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
