@@ -84,9 +84,6 @@ def measure(folder, mode, batch, **keys):
         line += "   gathers issued a layer ahead: {} of {}".format(
             *gathers_issued_ahead(step, len(model.decoder.layers))
         )
-    # DeepSpeed would keep this model's memory while the next mode runs.
-    model.mode.release(model.adapters)
-    model.mode.unload()
     return line
 
 

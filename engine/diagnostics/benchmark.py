@@ -114,7 +114,6 @@ def _measure(ranks: Ranks, folder: str, keys: dict[str, object], shape: _Shape, 
     token_ids = np.random.default_rng(0).integers(shape.vocab, size=(rows, shape.row_length))
     step_seconds = _median_step_seconds(model, [Example(ids) for ids in token_ids], seconds)
     peak = max(ranks.gather(torch.cuda.max_memory_reserved() - reserved_before)) if on_gpu else None
-    model.mode.unload()
     return _Measurement(
         tokens_per_second=token_ids.size / step_seconds,
         planned_tokens_per_second=token_ids.size / model.plan.seconds,

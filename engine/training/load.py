@@ -165,7 +165,6 @@ def load_model(
         return model
     verb = "trains" if plan.job.trains else "runs"
     log.warning("The model's activations overflow fp16, and not every GPU has bf16. It %s in fp32.", verb)
-    model.mode.unload()
     del model
     gc.collect()
     setup = setup.with_dtype(torch.float32)

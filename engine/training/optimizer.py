@@ -2,8 +2,9 @@
 
 import math
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -106,7 +107,9 @@ class Optimizer:
         self._rows = _row_buffer(model, settings)
         self._buffers = [self._adapters, self._rows] if self._rows else [self._adapters]
         # DeepSpeed sums the gradient only just before the update, so that is where every mode clips it.
-        self._adapters.optimizer.register_step_pre_hook(self._clip)
+        # Its engine outlives a dropped model if it can reach that model through this hook.
+        weak_self = weakref.proxy(self)
+        self._adapters.optimizer.register_step_pre_hook(lambda *_: weak_self._clip())
         self._step_adapters = model.mode.adopt(self._adapters.optimizer, model.adapters)
         for buffer in self._buffers:
             buffer.optimizer.allocate(buffer.peak_rates(), on_host=model.recovery.current.placement.state_on_host)
@@ -200,7 +203,7 @@ class Optimizer:
         """Without one, as after an empty batch, momentum and weight decay must not move the weights either."""
         return 0 < self._grad_norm < math.inf
 
-    def _clip(self, *_: Any) -> None:
+    def _clip(self) -> None:
         self._grad_norm = self._measure_grad_norm()
         limit = self._settings.max_grad_norm
         for buffer in self._buffers:

@@ -35,9 +35,6 @@ class Ddp(Mode):
                 decoder.read_weights(unit, unit.frozen)
         decoder.read_table([unit.frozen for unit in decoder.units()])
 
-    def unload(self) -> None:
-        pass
-
     def split(self, batch: Sequence[Group], budget: int, sharing: Sharing) -> list[list[MicroBatch]]:
         return plan_step(
             batch,

@@ -119,10 +119,6 @@ class Mode(ABC):
         """Give the decoder's units their frozen weights."""
 
     @abstractmethod
-    def unload(self) -> None:
-        """Let go of whatever would keep the decoder alive."""
-
-    @abstractmethod
     def split(self, batch: Sequence[Group], budget: int, sharing: Sharing) -> list[list[MicroBatch]]:
         """Each replica's micro-batches."""
 
@@ -155,6 +151,7 @@ class Mode(ABC):
         """Take the optimizer of the flat adapter parameter, and return the call that steps it.
 
         It leaves the optimizer with this rank's part under `adapter_sharding`, as a view of the adapters.
+        The optimizer must not keep the model alive.
         """
 
     @abstractmethod

@@ -9,6 +9,7 @@ import importlib.util
 import logging
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -43,7 +44,7 @@ class Zero1(Ddp):
         ranks.start_alone()
         self.adapter_sharding = replace(self.replicas, split=True)
         self.row_sharding = self.adapter_sharding
-        self._adapter_engines: dict[Adapters, Any] = {}
+        self._destroy_engine_of: dict[Adapters, Callable[[], None]] = {}
 
     @classmethod
     def missing_package(cls) -> str | None:
@@ -68,11 +69,11 @@ class Zero1(Ddp):
     # Until an optimizer is adopted, gradients are summed as in ddp, so that the user's own optimizer works too.
 
     def open_gradient(self, adapters: Adapters) -> None:
-        if adapters not in self._adapter_engines:
+        if adapters not in self._destroy_engine_of:
             super().open_gradient(adapters)
 
     def close_gradient(self, adapters: Adapters) -> None:
-        if adapters not in self._adapter_engines:
+        if adapters not in self._destroy_engine_of:
             super().close_gradient(adapters)
 
     def adopt(self, optimizer: torch.optim.Optimizer, adapters: Adapters) -> Callable[[], None]:
@@ -90,7 +91,7 @@ class Zero1(Ddp):
         )
         with self._deepspeed() as deepspeed:
             engine, *_ = deepspeed.initialize(model=_KnownGradient(adapters.flat), optimizer=optimizer, config=config)
-        self._adapter_engines[adapters] = engine
+        self._destroy_engine_of[adapters] = self._own(engine)
         adapters.follow_flat()
         # DeepSpeed has made an fp32 copy of this rank's part to update, but the adapters are fp32 themselves. It keeps
         # a view of that copy for its own checkpoints, which we never ask for, so the memory has to be freed by hand.
@@ -107,8 +108,18 @@ class Zero1(Ddp):
         return step
 
     def release(self, adapters: Adapters) -> None:
-        if adapters in self._adapter_engines:
-            self._adapter_engines.pop(adapters).destroy()
+        if adapters in self._destroy_engine_of:
+            destroy = self._destroy_engine_of.pop(adapters)
+            destroy()
+
+    def _own(self, engine: Any) -> Callable[[], None]:
+        """Destroy the engine when this mode is dropped, or earlier through the returned call. That has no collective.
+
+        Until then its hooks keep it alive, with all that it refers to. So it must not refer to this mode.
+        """
+        destroy = weakref.finalize(self, engine.destroy)
+        destroy.atexit = False
+        return destroy
 
     @contextmanager
     def _deepspeed(self) -> Iterator[Any]:
@@ -140,7 +151,6 @@ class Zero3(Zero2):
     allows_retry = False
     allows_cuda_graphs = False
     allows_streaming = False
-    weight_engine: Any = None
 
     @classmethod
     def meshes(cls, ranks: int, node_size: int) -> list[Mesh]:
@@ -178,10 +188,8 @@ class Zero3(Zero2):
             assert dist.group.WORLD is not None
             sharded_weights.fill_shards(decoder, [unit.frozen.ds_tensor for unit in units], dist.group.WORLD)
             # The engine works through its hooks on the decoder.
-            self.weight_engine, *_ = deepspeed.initialize(model=decoder, config=config)
-
-    def unload(self) -> None:
-        self.weight_engine.destroy()
+            engine, *_ = deepspeed.initialize(model=decoder, config=config)
+        self._own(engine)
 
     def run_alone(self, decoder: Decoder, largest: Queued) -> None:
         sharded_weights.run_without_gathering(decoder, largest(), self.layout.shards)

@@ -45,7 +45,7 @@ class StepLoop:
             work += f", with {len(data.held_out):,} validation rows"
         log.info("Memory check passed. Training on %s.", work)
         self._bars = ProgressBars()
-        self._watcher = StopWatcher(self._ranks, self._progress, self._save_and_stop)
+        self._watcher = StopWatcher(self._ranks)
         self._trainers: list[Trainer] = []
         for run, model, optimizer in zip(runs, models, optimizers, strict=True):
             if run.name:
@@ -55,7 +55,7 @@ class StepLoop:
     def run(self, is_last_group: bool) -> None:
         """After it, each run has its ending or has diverged."""
         try:
-            with self._watcher.running():
+            with self._watcher.running(self._progress, self._save_and_stop):
                 if self._ranks.rank == 0:
                     self._bars.open()
                 try:

@@ -21,17 +21,16 @@ _SECONDS_BETWEEN_HEARTBEATS = 0.2
 # After a failure the other ranks may never finish, so this rank waits only so long for its thread.
 _JOIN_SECONDS_AFTER_FAILURE = 2
 
+# Returns a count that rises as long as this rank works.
+Progress = Callable[[], int]
+# Gets ranks with a process group that only the watching threads use. Returns a sentence on where the run stands, or
+# None if the run is finished anyway.
+Save = Callable[[Ranks], str | None]
+
 
 class StopWatcher:
-    def __init__(self, ranks: Ranks, progress: Callable[[], int], save: Callable[[Ranks], str | None]) -> None:
-        """`progress` returns a count that rises as long as this rank works.
-
-        `save` gets ranks with a process group that only the watching threads use. It returns a sentence on where the
-        run stands, or None if the run is finished anyway.
-        """
+    def __init__(self, ranks: Ranks) -> None:
         self._heartbeat = Heartbeat(ranks)
-        self._progress = progress
-        self._save = save
         # In the default stream, a stop's copies would queue behind the abandoned step. So might making a stream then.
         self._stream = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
         self._signal = 0  # the number of the last one that this rank has received
@@ -46,9 +45,9 @@ class StopWatcher:
         self._raised: BaseException | None = None  # by the watching thread
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, progress: Progress, save: Save) -> Iterator[None]:
         """The threads raise what ends the run, which the command line catches. The next section raises it too."""
-        thread = VitalThread(self._watch)
+        thread = VitalThread(lambda: self._watch(progress, save))
         VitalThread(lambda: self._heartbeat.listen(self._closed)).start()
         join_seconds: float | None = _JOIN_SECONDS_AFTER_FAILURE
         with listening(self._on_signal):
@@ -97,16 +96,16 @@ class StopWatcher:
         self._signal = received
         self._wake.set()
 
-    def _watch(self) -> None:
+    def _watch(self, progress: Progress, save: Save) -> None:
         try:
-            self._exchange_heartbeats()
+            self._exchange_heartbeats(progress, save)
         except BaseException as error:
             with self._condition:
                 self._raised = error
                 self._condition.notify_all()
             raise
 
-    def _exchange_heartbeats(self) -> None:
+    def _exchange_heartbeats(self, progress: Progress, save: Save) -> None:
         """It returns when training has ended on every rank, or after a signal to any."""
         ranks = self._heartbeat.ranks
         if ranks.device.type == "cuda":
@@ -114,17 +113,17 @@ class StopWatcher:
         while True:
             self._wake.wait(_SECONDS_BETWEEN_HEARTBEATS)
             self._wake.clear()
-            own_progress = self._progress() + self._sections_completed
-            ended, signals, progress = self._heartbeat.swap(self._training_has_ended, self._signal, own_progress)
+            own_progress = progress() + self._sections_completed
+            ended, signals, counts = self._heartbeat.swap(self._training_has_ended, self._signal, own_progress)
             if all(ended):
                 return
             if any(signals):
-                self._stop(signal.Signals(max(signals)))
+                self._stop(signal.Signals(max(signals)), save)
                 return
             if ranks.size > 1:
-                self._heartbeat.check_progress(progress)
+                self._heartbeat.check_progress(counts)
 
-    def _stop(self, received: signal.Signals) -> None:
+    def _stop(self, received: signal.Signals, save: Save) -> None:
         # This rank enters no further section until it is known how far the furthest rank has come.
         with self._condition:
             self._sections_allowed = self._sections_entered
@@ -137,7 +136,7 @@ class StopWatcher:
         if self._sections_completed < allowed:
             return  # a failure has left the state half changed
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            where_it_stands = self._save(self._heartbeat.ranks)
+            where_it_stands = save(self._heartbeat.ranks)
         if where_it_stands:
             raise _stopped(received, where_it_stands)
 

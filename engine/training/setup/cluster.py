@@ -1,6 +1,7 @@
 """The ranks' GPUs and links, and planning for them so that the plan still holds once NCCL has taken its memory."""
 
 import functools
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -40,6 +41,9 @@ class Cluster:
     @classmethod
     def detect(cls, ranks: Ranks, assumed_gpu: GpuProfile | None = None) -> "Cluster":
         """Tests and benchmarks pass `assumed_gpu`, to make this rank take the code paths of another GPU."""
+        # A dropped model must not count against the next one's memory. The first pass may only destroy ZeRO's engines.
+        gc.collect()
+        gc.collect()
         on_gpu = ranks.device.type == "cuda"
         for problem in ranks.gather(check_build(ranks.device) if on_gpu else None):
             if problem:
