@@ -1,5 +1,6 @@
 """Base plus adapter as a plain Hugging Face model, written a shard at a time."""
 
+import ctypes
 import logging
 import os
 import shutil
@@ -24,6 +25,7 @@ from engine.weights.formats import FORMATS
 
 log = logging.getLogger(__name__)
 
+_LIBC = ctypes.CDLL(None)  # glibc, which the wheels of torch and Triton need too
 _LARGEST_SHARD = 2 << 30
 _STAGING = ".partial-merge"
 # Saving the config and the tokenizer does not write these. llama.cpp converts some models only with tokenizer.model,
@@ -114,7 +116,11 @@ def _split_into_shards(tensors: Iterable[LazyTensor], most_values: int) -> list[
 
 def _write_shard(path: Path, shard: list[LazyTensor]) -> int:
     """Returns the bytes of its tensors."""
-    tensors = {tensor.key: tensor.make().contiguous() for tensor in shard}
+    tensors = {}
+    for tensor in shard:
+        tensors[tensor.key] = tensor.make().contiguous()
+        # Gaps between the tensors that malloc keeps and cannot reuse would take up to a shard's memory again.
+        _LIBC.malloc_trim(0)
     save_tensors(tensors, path)
     return sum(tensor.nbytes for tensor in tensors.values())
 
