@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import pytest
+import torch
 
 import engine
 from engine.training.load import model_settings
@@ -23,11 +24,17 @@ def still_alive(watched):
     return [name for name, reference in watched.items() if reference() is not None]
 
 
+def wait_for_autograd(device):
+    """On a GPU, backward has its own thread. It holds FSDP's last callback until it is next scheduled."""
+    torch.ones(1, device=device, requires_grad=True).sum().backward()
+
+
 def stepped_model(base, mode):
     model = engine.load(base, parallel=mode, max_length=64)
     optimizer = engine.Optimizer(model)
     model.forward_backward(BATCHES[0])
     optimizer.step()
+    wait_for_autograd(model.device)
     return model
 
 
